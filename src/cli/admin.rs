@@ -1,0 +1,190 @@
+//! Commands that check or change the commits of a prefix. Those that take the lease give it back
+//! however they end, and fail at once where there is nothing to act on, so a mistyped URL gets no head.
+
+use serde_json::json;
+use tokio::time::sleep;
+
+use super::logs::Progress;
+use super::once::{limited, persist};
+use super::{inspect, output};
+use crate::error::{Error, Kind, Result};
+use crate::model::commit::Commit;
+use crate::model::time::{Timestamp, spoken};
+use crate::model::{keys, retention};
+use crate::publish;
+use crate::repo::{Claim, Repo, View, Writer};
+
+async fn with_lease<T>(repo: &Repo, work: impl AsyncFnOnce(&mut Writer) -> Result<T>) -> Result<T> {
+    let mut held = None;
+    let leased = async { work(held.insert(Writer::acquire(repo, &Claim::once()).await?)).await };
+    let outcome = limited(&repo.settings, Some(&repo.transfer.meter), leased).await;
+    if let Some(writer) = held {
+        publish::release(writer).await;
+    }
+    outcome
+}
+
+async fn view(repo: &Repo) -> Result<View> {
+    let view = persist(repo, async || repo.view().await).await?;
+    view.ok_or_else(|| {
+        Error::new(Kind::NoCheckpoint, format!("{} holds no commit", repo.url())).remedy(
+            "check the URL; what another program wrote becomes a commit when a publisher first starts there",
+        )
+    })
+}
+
+pub async fn rollback(repo: &Repo, name: &str) -> Result<u8> {
+    view(repo).await?.resolve(name)?;
+    let target = with_lease(repo, async |writer| {
+        writer.survey(None).await?;
+        let target = writer.view().resolve(name)?.clone();
+        writer.roll_back(&target).await.map(|()| writer.view().head.newest.clone().unwrap_or(target))
+    });
+    let target = target.await?;
+    output::print(
+        &repo.settings,
+        json!({ "newest": output::commit(&target) }),
+        [format!("the newest is now {}, commit {}", target.name, target.id)],
+    )
+}
+
+pub async fn reset(repo: &Repo) -> Result<u8> {
+    let is_blank =
+        persist(repo, async || Ok(repo.head().await?.is_none() && repo.transfer.list("").await?.is_empty()))
+            .await?;
+    let abandoned = match is_blank {
+        true => 0,
+        false => {
+            with_lease(repo, async |writer| {
+                writer.survey_by_force().await?;
+                let current = writer.view().commits.iter().filter(|commit| commit.is_current()).count();
+                writer.reset().await.map(|()| current)
+            })
+            .await?
+        }
+    };
+    let text = format!(
+        "the next run starts from nothing; commits abandoned: {abandoned} (`ckpt-sync ls --all` lists them until they are pruned)"
+    );
+    output::print(&repo.settings, json!({ "abandoned": abandoned }), [text])
+}
+
+pub async fn unlock(repo: &Repo) -> Result<u8> {
+    let look = persist(repo, async || {
+        Ok((repo.head().await?.is_some(), repo.transfer.stat(keys::LOCK).await?.is_some()))
+    });
+    let (has_head, was_locked) = look.await?;
+    if has_head {
+        with_lease(repo, async |writer| writer.unlock().await).await?;
+    } else if was_locked {
+        persist(repo, async || repo.transfer.delete(keys::LOCK).await).await?;
+    }
+    output::print(
+        &repo.settings,
+        json!({ "was_locked": was_locked }),
+        [if was_locked { "removed .lock" } else { "there was no .lock" }.into()],
+    )
+}
+
+pub async fn pin(repo: &Repo, name: &str, is_pinned: bool) -> Result<u8> {
+    let commit = persist(repo, async || repo.set_pin(name, is_pinned).await).await?;
+    let text =
+        format!("{} {}, commit {}", if is_pinned { "pinned" } else { "unpinned" }, commit.name, commit.id);
+    output::print(&repo.settings, json!({ "commit": output::commit(&commit), "pinned": is_pinned }), [text])
+}
+
+pub async fn prune(repo: &Repo, dry_run: bool) -> Result<u8> {
+    let mut view = view(repo).await?;
+    let mut removed: Vec<Commit> = Vec::new();
+    if !dry_run {
+        let pruned = with_lease(repo, async |writer| {
+            writer.survey(None).await?;
+            writer.recover().await?;
+            writer.drop_unkept().await?;
+            while let Some(left) = writer.next_purge() {
+                if !left.is_zero() {
+                    tracing::info!("waiting {} for readers; --grace sets how long", spoken(left));
+                }
+                sleep(left).await;
+                removed.extend(writer.purge().await?);
+            }
+            writer.sweep().await.map(|_| writer.view())
+        });
+        view = View::clone(&*pruned.await?);
+    }
+    let verdicts = retention::apply(
+        &repo.settings.retention.or_recorded(&view.head),
+        &view.commits,
+        &view.head,
+        Timestamp::now(),
+    );
+    let (going, kept): (Vec<_>, Vec<_>) =
+        verdicts.into_iter().partition(|(_, reasons)| dry_run && reasons.is_empty());
+    removed.extend(
+        going
+            .into_iter()
+            .map(|(commit, _)| commit)
+            .chain(view.commits.iter().filter(|commit| dry_run && !commit.is_kept()))
+            .cloned(),
+    );
+    let row = |action: &str, commit: &Commit, why: String| {
+        [action.into(), commit.id.to_string(), commit.name.clone(), why]
+    };
+    let rows = kept.iter().map(|(commit, reasons)| row("keep", commit, inspect::verdict(commit, reasons)));
+    let rows = rows.chain(
+        removed
+            .iter()
+            .map(|commit| row(if dry_run { "would remove" } else { "removed" }, commit, String::new())),
+    );
+    let kept_values: Vec<_> = kept
+        .iter()
+        .map(|(commit, reasons)| json!({ "commit": output::commit(commit), "reasons": reasons }))
+        .collect();
+    let value = json!({ "dry_run": dry_run, "kept": kept_values, "removed": removed.iter().map(output::commit).collect::<Vec<_>>() });
+    output::print(&repo.settings, value, output::table(rows.collect()))
+}
+
+pub async fn verify(repo: &Repo, name: Option<&str>) -> Result<u8> {
+    let view = view(repo).await?;
+    let commits: Vec<_> = match name {
+        Some(name) => vec![view.resolve(name)?],
+        None => view.kept().rev().collect(),
+    };
+    if commits.is_empty() {
+        return Err(view.gap.unwrap_or_else(|| repo.no_checkpoint()));
+    }
+    repo.transfer.meter.plan(commits.iter().fold(0, |total, commit| total.saturating_add(commit.bytes)));
+    let progress = Progress::show(repo.transfer.meter.clone());
+    let checks = async {
+        let mut results = Vec::new();
+        for commit in commits {
+            results.extend(repo.verify(commit, &view.head).await?.map(|faults| (commit, faults)));
+        }
+        Ok(results)
+    };
+    let results = limited(&repo.settings, Some(&repo.transfer.meter), checks).await?;
+    drop(progress);
+    let (mut rows, mut values) = (Vec::new(), Vec::new());
+    for (commit, faults) in &results {
+        let faults: Vec<_> = faults.iter().map(|fault| fault.message().to_owned()).collect();
+        let row = |verdict: &str, fault: &str| {
+            [verdict.into(), commit.id.to_string(), commit.name.clone(), fault.into()]
+        };
+        rows.extend(
+            faults.iter().map(|fault| row("DAMAGED", fault)).chain(faults.is_empty().then(|| row("ok", ""))),
+        );
+        values.push(json!({ "commit": output::commit(commit), "faults": faults }));
+    }
+    let damaged = results.iter().filter(|(_, faults)| !faults.is_empty()).count();
+    output::print(
+        &repo.settings,
+        json!({ "ok": damaged == 0 && view.gap.is_none(), "commits": values }),
+        output::table(rows),
+    )?;
+    match (damaged, &view.gap) {
+        (0, None) => Ok(0),
+        (0, Some(gap)) => Err(gap.clone().context("older commits cannot be listed")),
+        _ => Err(Error::new(Kind::Damaged, format!("damaged commits: {damaged} of {}", results.len()))
+            .remedy("`ckpt-sync unlock` repairs plain copies and the state file; otherwise `ckpt-sync rollback` to a whole commit")),
+    }
+}

@@ -1,0 +1,269 @@
+//! The command line. Each command's settings are added from the table, so that a flag, its variable
+//! and its YAML key cannot drift apart.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::{Arg, ArgMatches, Args, CommandFactory, Parser, Subcommand};
+
+use crate::config::table::{Group, Layer, SETTINGS, Setting};
+use crate::error::{Error, Kind, Result};
+use crate::model::text::nearest;
+
+const EXIT_CODES: &str = "\
+URL is s3://bucket/prefix or file:///path. Every --flag can also be set as CKPT_SYNC_FLAG.
+
+Exit codes: 0 done, 1 anything else, 2 usage or configuration, 10 no checkpoint, 11 another
+publisher holds the lease, 12 damaged data, 13 the store is unreachable or refuses, 14 time ran
+out with work left.";
+
+/// Mirrors a trainer's checkpoint directory to and from S3, whole checkpoints only
+#[derive(Parser)]
+#[command(name = "ckpt-sync", version, after_help = EXIT_CODES, arg_required_else_help = true)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Args)]
+pub struct Trailing {
+    /// Started once we are ready, with CKPT_SYNC_RESUME_FROM set; its exit ends us
+    #[arg(last = true, value_name = "CMD")]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct Prefix {
+    /// s3://bucket/prefix or file:///path
+    #[arg(value_name = "URL")]
+    pub url: String,
+}
+
+#[derive(Args)]
+pub struct Dir {
+    /// The local checkpoint directory
+    #[arg(value_name = "DIR")]
+    pub dir: PathBuf,
+}
+
+#[derive(Args)]
+pub struct Named {
+    #[command(flatten)]
+    pub prefix: Prefix,
+    /// A checkpoint's name, or a commit id from `ls`
+    pub name: String,
+}
+
+#[derive(Args)]
+pub struct ConfigFile {
+    /// The file that lists the syncs
+    #[arg(
+        short,
+        long,
+        value_name = "FILE",
+        env = "CKPT_SYNC_CONFIG",
+        hide_env_values = true,
+        default_value = "sidecar.yaml"
+    )]
+    pub config: PathBuf,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Restore the newest checkpoint into DIR, then upload each new one
+    Publish {
+        #[command(flatten)]
+        dir: Dir,
+        #[command(flatten)]
+        prefix: Prefix,
+        #[command(flatten)]
+        trailing: Trailing,
+    },
+    /// Keep DIR at the newest checkpoint
+    Follow {
+        #[command(flatten)]
+        prefix: Prefix,
+        #[command(flatten)]
+        dir: Dir,
+        #[command(flatten)]
+        trailing: Trailing,
+    },
+    /// Publish and follow all that a YAML file lists
+    Run {
+        #[command(flatten)]
+        file: ConfigFile,
+        #[command(flatten)]
+        trailing: Trailing,
+    },
+    /// Upload the complete checkpoints in DIR, once
+    Push {
+        #[command(flatten)]
+        dir: Dir,
+        #[command(flatten)]
+        prefix: Prefix,
+    },
+    /// Install a checkpoint into DIR, once, and print its path
+    Pull {
+        #[command(flatten)]
+        prefix: Prefix,
+        #[command(flatten)]
+        dir: Dir,
+        /// A checkpoint's name, a commit id from `ls`, or `last`
+        #[arg(
+            long,
+            value_name = "NAME",
+            env = "CKPT_SYNC_CHECKPOINT",
+            hide_env_values = true,
+            default_value = "last"
+        )]
+        checkpoint: String,
+        /// Exit 0 if the prefix holds no checkpoint
+        #[arg(long, env = "CKPT_SYNC_IF_EXISTS", hide_env_values = true, value_parser = clap::builder::FalseyValueParser::new())]
+        if_exists: bool,
+    },
+    /// Have DIR's running publisher upload all that is there now, and wait for it
+    Flush {
+        #[command(flatten)]
+        dir: Dir,
+        /// Then mark the run as finished
+        #[arg(long)]
+        finish: bool,
+    },
+    /// Wait until a directory or a prefix has something
+    Wait {
+        #[arg(value_name = "DIR|URL")]
+        place: OsString,
+        /// checkpoint, ready, finished or file:PATH
+        #[arg(long = "for", value_name = "WHAT", default_value = "checkpoint")]
+        awaited: String,
+    },
+    /// List the commits, newest first, each with its reason to stay
+    Ls {
+        #[command(flatten)]
+        prefix: Prefix,
+        /// Include those that a rollback or a reset has abandoned
+        #[arg(long)]
+        all: bool,
+    },
+    /// Show the newest commit, the lease, the lock, the markers and any alarm
+    Status(Prefix),
+    /// Read every byte of every commit again, and check it
+    Verify {
+        #[command(flatten)]
+        prefix: Prefix,
+        /// Only this checkpoint or commit
+        #[arg(long, value_name = "NAME")]
+        checkpoint: Option<String>,
+    },
+    /// Make an earlier commit the newest, for followers and the next restore
+    Rollback(Named),
+    /// Abandon every commit, so that the next run starts from nothing
+    Reset(Prefix),
+    /// Apply retention, and delete what crashed uploads left
+    Prune {
+        #[command(flatten)]
+        prefix: Prefix,
+        /// Only show what would go
+        #[arg(long)]
+        dry_run: bool,
+    },
+    /// Clear a stale .lock, after repairing what it guards
+    Unlock(Prefix),
+    /// Protect a commit from pruning, also while a publisher runs
+    Pin(Named),
+    /// Let a pinned commit be pruned again
+    Unpin(Named),
+    /// Validate a YAML file, and try each store's permissions and conditional writes
+    Check {
+        #[command(flatten)]
+        file: ConfigFile,
+        /// Send no request
+        #[arg(long)]
+        offline: bool,
+    },
+}
+
+fn groups_of(command: &str) -> &'static [Group] {
+    use Group::*;
+    match command {
+        "publish" => &[Directory, Publishing, Writing, Retention, Store, Transfer, Daemon],
+        "follow" => &[Directory, Following, Retention, Store, Transfer, Daemon],
+        "run" | "check" => &[Directory, Publishing, Writing, Following, Retention, Store, Transfer, Daemon],
+        "push" => &[Directory, Publishing, Writing, Retention, Store, Transfer],
+        "pull" => &[Directory, Retention, Store, Transfer],
+        "flush" => &[Directory],
+        "wait" => &[Directory, Store],
+        "ls" => &[Retention, Store],
+        "verify" => &[Store, Transfer],
+        "prune" => &[Writing, Retention, Store],
+        "rollback" | "reset" | "unlock" | "pin" | "unpin" => &[Writing, Store],
+        _ => &[Store],
+    }
+}
+
+fn flag(setting: &Setting) -> Arg {
+    let help = setting
+        .default
+        .filter(|_| setting.value.is_some())
+        .map_or(setting.help.into(), |default| format!("{} [default: {default}]", setting.help));
+    let flag = Arg::new(setting.name)
+        .long(setting.flag())
+        .help(help)
+        .help_heading(format!("{:?}", setting.group))
+        .overrides_with(setting.name);
+    match setting.value {
+        Some(value) => flag.value_name(value).allow_negative_numbers(true),
+        None => flag.value_name("BOOL").num_args(0..=1).require_equals(true).default_missing_value("true"),
+    }
+}
+
+pub fn parser() -> clap::Command {
+    let flags = |groups: &'static [Group]| {
+        SETTINGS.iter().filter(move |setting| groups.contains(&setting.group)).map(flag)
+    };
+    let with_settings = |command: clap::Command| {
+        let groups = groups_of(command.get_name());
+        command.args(flags(groups))
+    };
+    Cli::command().args(flags(&[Group::General]).map(|flag| flag.global(true))).mut_subcommands(with_settings)
+}
+
+/// The command's settings from flags, and where there is no flag from variables.
+pub fn overrides(matches: &ArgMatches) -> Result<Layer> {
+    let mut layer = Layer::default();
+    let Some((command, matches)) = matches.subcommand() else { return Ok(layer) };
+    for setting in SETTINGS
+        .iter()
+        .filter(|setting| setting.group == Group::General || groups_of(command).contains(&setting.group))
+    {
+        let from_flag = matches
+            .get_one::<String>(setting.name)
+            .map(|text| (format!("--{}", setting.flag()), text.clone()));
+        let variable = std::env::var_os(setting.variable()).filter(|text| !text.is_empty());
+        if let Some((source, text)) =
+            from_flag.or(variable.map(|text| (setting.variable(), text.to_string_lossy().into())))
+        {
+            layer
+                .set(setting, &text)
+                .map_err(|fault| Error::new(Kind::Usage, format!("bad value for {source}: {fault}")))?;
+        }
+    }
+    Ok(layer)
+}
+
+/// Other `CKPT_SYNC_*` variables are left alone: Kubernetes makes them for a service of that name.
+pub fn warn_of_misspelt_variables() {
+    for (variable, _) in std::env::vars_os() {
+        let Some(name) =
+            variable.to_str().and_then(|name| name.strip_prefix("CKPT_SYNC_")).map(str::to_lowercase)
+        else {
+            continue;
+        };
+        let guess = nearest(&name, SETTINGS.iter().map(|setting| setting.name)).and_then(Setting::named);
+        if let Some(guess) = guess.filter(|guess| {
+            (1..=2).contains(&strsim::damerau_levenshtein(&name, guess.name)) && name.len() > 3
+        }) {
+            tracing::warn!("ignoring the variable {variable:?}; did you mean {}?", guess.variable());
+        }
+    }
+}

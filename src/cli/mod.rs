@@ -1,0 +1,121 @@
+//! Arguments and output. Data goes to stdout, logs and progress to stderr, and every failure becomes
+//! one message and one of the documented exit codes.
+
+mod admin;
+mod args;
+mod check;
+mod inspect;
+mod logs;
+mod once;
+mod output;
+mod wait;
+
+use std::ffi::OsString;
+use std::io::Read;
+use std::path::Path;
+use std::process::ExitCode;
+
+use clap::FromArgMatches;
+
+use crate::config::file::{self, Config};
+use crate::config::table::Layer;
+use crate::config::{self, Direction, Settings, StoreUrl, SyncSpec};
+use crate::daemon;
+use crate::error::{Error, IoContext, Kind, Result};
+use crate::model::limits;
+use crate::repo::Repo;
+use crate::transfer::Budget;
+use args::{Cli, Command, Dir, Prefix};
+
+/// Runs the `ckpt-sync` command with this process's arguments.
+pub fn main() -> ExitCode {
+    let arguments: Vec<OsString> = std::env::args_os().collect();
+    if arguments.get(1).is_some_and(|first| first == daemon::TRAMPOLINE) {
+        let (code, error) = daemon::exec_tethered(&arguments[2..]);
+        logs::report(&error);
+        return code.into();
+    }
+    let matches = args::parser().get_matches_from(arguments);
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let outcome = args::overrides(&matches).and_then(|overrides| execute(cli.command, &overrides));
+    ExitCode::from(outcome.unwrap_or_else(|error| {
+        logs::report(&error);
+        error.exit_code()
+    }))
+}
+
+fn execute(command: Command, overrides: &Layer) -> Result<u8> {
+    let mut config = Config { settings: Settings::standard(&[overrides]), syncs: Vec::new() };
+    if let Command::Run { file, .. } | Command::Check { file, .. } = &command {
+        config = load(&file.config, overrides).inspect_err(|_| logs::start(&config.settings))?;
+    }
+    logs::start(&config.settings);
+    args::warn_of_misspelt_variables();
+    daemon::raise_descriptor_limit();
+    let runtime = tokio::runtime::Runtime::new()
+        .map_err(|cause| Error::new(Kind::Other, format!("cannot start threads: {cause}")))?;
+    let outcome = runtime.block_on(Box::pin(dispatch(command, config)));
+    // A read that hangs on a dead mount must not hold up the exit.
+    runtime.shutdown_background();
+    outcome
+}
+
+fn load(path: &Path, overrides: &Layer) -> Result<Config> {
+    let mut bytes = Vec::new();
+    let read = std::fs::File::open(path)
+        .and_then(|file| file.take(limits::CONFIG_BYTES + 1).read_to_end(&mut bytes));
+    read.at("read", path)
+        .map_err(|error| error.with_kind(Kind::Usage).remedy("name a readable YAML file with -c"))?;
+    file::parse(&bytes, &format!("{path:?}"), &|name| std::env::var(name).ok(), overrides)
+}
+
+fn parse_url(text: &str) -> Result<StoreUrl> {
+    text.parse().map_err(|fault| Error::new(Kind::Usage, format!("bad URL: {fault}")))
+}
+
+fn sync(direction: Direction, dir: Dir, prefix: &Prefix, settings: &Settings) -> Result<SyncSpec> {
+    if dir.dir.to_string_lossy().contains("://") {
+        return Err(Error::new(Kind::Usage, "a URL stands where the directory should")
+            .remedy("put the source first: publish and push take DIR URL, follow and pull take URL DIR"));
+    }
+    let spec = SyncSpec { direction, dir: dir.dir, url: parse_url(&prefix.url)?, settings: settings.clone() };
+    config::check_syncs(std::slice::from_ref(&spec)).map(|()| spec)
+}
+
+async fn open(url: &StoreUrl, settings: &Settings) -> Result<Repo> {
+    Repo::open(url, settings, Budget::new(settings)).await
+}
+
+async fn dispatch(command: Command, Config { settings, syncs }: Config) -> Result<u8> {
+    let settings = &settings;
+    let repo = async |prefix: &Prefix| open(&parse_url(&prefix.url)?, settings).await;
+    match command {
+        Command::Publish { dir, prefix, trailing } => {
+            daemon::run(settings, &[sync(Direction::Publish, dir, &prefix, settings)?], &trailing.command)
+                .await
+        }
+        Command::Follow { prefix, dir, trailing } => {
+            daemon::run(settings, &[sync(Direction::Follow, dir, &prefix, settings)?], &trailing.command)
+                .await
+        }
+        Command::Run { trailing, .. } => daemon::run(settings, &syncs, &trailing.command).await,
+        Command::Push { dir, prefix } => once::push(&sync(Direction::Publish, dir, &prefix, settings)?).await,
+        Command::Pull { prefix, dir, checkpoint, if_exists } => {
+            once::pull(&sync(Direction::Follow, dir, &prefix, settings)?, &checkpoint, if_exists).await
+        }
+        Command::Flush { dir, finish } => once::flush(&dir.dir, finish, settings).await,
+        Command::Wait { place, awaited } => wait::wait(&place, &awaited, settings).await,
+        Command::Ls { prefix, all } => inspect::ls(&repo(&prefix).await?, all).await,
+        Command::Status(prefix) => inspect::status(&repo(&prefix).await?).await,
+        Command::Verify { prefix, checkpoint } => {
+            admin::verify(&repo(&prefix).await?, checkpoint.as_deref()).await
+        }
+        Command::Rollback(named) => admin::rollback(&repo(&named.prefix).await?, &named.name).await,
+        Command::Reset(prefix) => admin::reset(&repo(&prefix).await?).await,
+        Command::Prune { prefix, dry_run } => admin::prune(&repo(&prefix).await?, dry_run).await,
+        Command::Unlock(prefix) => admin::unlock(&repo(&prefix).await?).await,
+        Command::Pin(named) => admin::pin(&repo(&named.prefix).await?, &named.name, true).await,
+        Command::Unpin(named) => admin::pin(&repo(&named.prefix).await?, &named.name, false).await,
+        Command::Check { offline, .. } => check::check(settings, &syncs, offline).await,
+    }
+}

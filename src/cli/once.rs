@@ -1,0 +1,133 @@
+//! `push`, `pull` and `flush`, and the limit that every one-shot command runs under.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::json;
+use tokio::time::sleep;
+
+use super::logs::Progress;
+use super::output;
+use crate::config::{Settings, SyncSpec};
+use crate::daemon::{self, Signals, control};
+use crate::disk::state_dir::{self, StateDir};
+use crate::error::{Error, Kind, Result};
+use crate::model::time::spoken;
+use crate::publish::{self, Flush, Flushed, Mode, Setup};
+use crate::repo::Repo;
+use crate::transfer::{Backoff, Meter};
+use crate::{follow, install};
+
+/// Runs `work` until `--timeout` or a signal ends it. If the store was failing by then, that is the error.
+pub async fn limited<T>(
+    settings: &Settings,
+    meter: Option<&Meter>,
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    let mut signals = Signals::listen()?;
+    let limit = settings.timeout.unwrap_or(Duration::MAX);
+    tokio::select! {
+        biased;
+        outcome = work => outcome,
+        signal = signals.next_stop() => Err(Error::new(Kind::TimedOut, format!("stopped by {signal} with work left"))),
+        () = sleep(limit) => {
+            let late = Error::new(Kind::TimedOut, format!("not done after {}", spoken(limit))).remedy("raise --timeout");
+            Err(meter.and_then(Meter::failing).map_or(late, |(_, error)| error))
+        }
+    }
+}
+
+/// Like `limited`, and with a `--timeout` sits out an unreachable store until then.
+pub async fn persist<T>(repo: &Repo, mut work: impl AsyncFnMut() -> Result<T>) -> Result<T> {
+    let mut backoff = Backoff::default();
+    let tries = async {
+        loop {
+            match work().await {
+                Err(error) if error.kind == Kind::Unreachable && repo.settings.timeout.is_some() => {
+                    sleep(backoff.fail()).await
+                }
+                outcome => return outcome,
+            };
+        }
+    };
+    limited(&repo.settings, Some(&repo.transfer.meter), tries).await
+}
+
+pub async fn push(spec: &SyncSpec) -> Result<u8> {
+    let nothing = |what: &str| Error::new(Kind::NoCheckpoint, format!("{:?} {what}", spec.dir));
+    if !spec.dir.is_dir() {
+        return Err(nothing("is not a directory")
+            .with_kind(Kind::Usage)
+            .remedy("name the directory that holds the checkpoints"));
+    }
+    let writable = spec.settings.state_dir.is_some()
+        || nix::unistd::access(&spec.dir, nix::unistd::AccessFlags::W_OK).is_ok();
+    let state = Arc::new(if writable {
+        StateDir::open(spec)
+    } else {
+        StateDir::read_only(&spec.dir, None, Some(&spec.url))
+    }?);
+    let repo = super::open(&spec.url, &spec.settings).await?;
+    let (progress, meter) = (Progress::show(repo.transfer.meter.clone()), repo.transfer.meter.clone());
+    let setup = Setup { repo, state, mode: Mode::Once, boot: daemon::boot_and_pod(), file_events: false };
+    let (keeps_trying, mut held, mut running) = (spec.settings.timeout.is_some(), None, None);
+    let work = async {
+        if !setup.holds_anything().await? {
+            return Err(nothing("holds no checkpoint")
+                .remedy("check the path; to upload any files as they are, add --layout files"));
+        }
+        let (publisher, handle) = setup.start(keeps_trying, &mut held).await?;
+        let publisher = running.insert(publisher);
+        let flushed = tokio::select! {
+            flushed = handle.flush(Flush { outage_patience: (!keeps_trying).then_some(Duration::ZERO), ..Flush::default() }) => flushed?,
+            lost = publisher.serve() => lost.map(|never| match never {})?,
+        };
+        publisher.tidy(true).await.unwrap_or_else(|error| tracing::warn!("cannot prune: {error}"));
+        Ok(flushed)
+    };
+    let flushed = limited(&spec.settings, Some(&meter), work).await;
+    drop(progress);
+    match (running, held) {
+        (Some(publisher), _) => publisher.close(false).await,
+        (None, Some(writer)) => publish::release(writer).await,
+        (None, None) => {}
+    }
+    match flushed? {
+        Flushed { newest: None, unfinished: Some(why), .. } => {
+            Err(nothing(&format!("holds no complete checkpoint: {why}")))
+        }
+        flushed => print_flushed(&spec.settings, flushed),
+    }
+}
+
+fn print_flushed(settings: &Settings, flushed: Flushed) -> Result<u8> {
+    let Flushed { newest, finished, .. } = flushed.complete()?;
+    let value = json!({ "newest": newest.as_ref().map(output::commit), "finished": finished });
+    output::print(settings, value, newest.map(|commit| format!("{} {}", commit.id, commit.name)))
+}
+
+pub async fn pull(spec: &SyncSpec, name: &str, if_exists: bool) -> Result<u8> {
+    let repo = super::open(&spec.url, &spec.settings).await?;
+    let progress = Progress::show(repo.transfer.meter.clone());
+    let pulled = persist(&repo, async || follow::pull(&repo, name, spec).await).await;
+    drop(progress);
+    let manifest = match pulled {
+        Err(error) if error.kind == Kind::NoCheckpoint && if_exists => {
+            tracing::info!("nothing to pull: {}", error.message());
+            return output::print(&spec.settings, json!({ "installed": null }), None);
+        }
+        pulled => pulled?,
+    };
+    let path = install::place_of(&state_dir::absolute(&spec.dir)?, &manifest.name, &manifest.layout)
+        .to_string_lossy()
+        .into_owned();
+    let (files, bytes) = (manifest.files().count(), manifest.bytes());
+    let installed = json!({ "id": manifest.id, "name": manifest.name, "step": manifest.step, "layout": manifest.layout, "files": files, "bytes": bytes, "path": path });
+    output::print(&spec.settings, json!({ "installed": installed }), [path])
+}
+
+pub async fn flush(dir: &Path, finish: bool, settings: &Settings) -> Result<u8> {
+    let state_dir = state_dir::locate(dir, settings.state_dir.as_deref())?;
+    print_flushed(settings, limited(settings, None, control::flush(&state_dir, finish)).await?)
+}

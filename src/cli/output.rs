@@ -1,0 +1,48 @@
+//! Results on stdout, as text or as one JSON value. A name stays on its line whatever it holds.
+
+use std::io::{self, Write};
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use crate::config::Settings;
+use crate::error::{IoContext, Result};
+use crate::model::commit::Commit;
+use crate::model::text::printable;
+
+/// Returns exit code 0. A reader that has closed the pipe, as `head` does, is no error.
+pub fn print(settings: &Settings, value: Value, lines: impl IntoIterator<Item = String>) -> Result<u8> {
+    let text: String = match settings.json {
+        true => format!("{value}\n"),
+        false => lines.into_iter().map(|line| printable(&line) + "\n").collect(),
+    };
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(0),
+        written => written.at("write", Path::new("stdout")).map(|()| 0),
+    }
+}
+
+pub fn table<const COLUMNS: usize>(rows: Vec<[String; COLUMNS]>) -> Vec<String> {
+    let rows: Vec<_> = rows.into_iter().map(|row| row.map(|cell| printable(&cell))).collect();
+    let widths: [usize; COLUMNS] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let line = |row: &[String; COLUMNS]| {
+        row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>()
+    };
+    rows.iter().map(|row| line(row).trim_end().into()).collect()
+}
+
+/// Spelled out, so that a change to the stored format cannot change what scripts read.
+pub fn commit(commit: &Commit) -> Value {
+    json!({
+        "id": commit.id,
+        "name": commit.name,
+        "step": commit.step,
+        "layout": commit.layout,
+        "standing": commit.standing,
+        "abandoned": commit.abandoned.is_some(),
+        "created": commit.created,
+        "files": commit.files,
+        "bytes": commit.bytes,
+    })
+}

@@ -1,0 +1,130 @@
+//! `wait`. It only reads, so it can stand beside a running publisher or follower.
+
+use std::ffi::OsStr;
+use std::path::Path;
+use std::time::Duration;
+
+use serde_json::json;
+use tokio::time::sleep;
+
+use super::once::limited;
+use super::output;
+use crate::config::Settings;
+use crate::daemon::control;
+use crate::disk::state_dir::StateDir;
+use crate::error::{Error, Kind, Result, Tolerate};
+use crate::layout::{self, LocalTree, Rules};
+use crate::model::path::RelPath;
+use crate::model::text::nearest;
+use crate::model::{keys, time};
+use crate::repo::{Finder, Look, Repo};
+
+/// A look at a directory costs no request, so it can come sooner than `--poll`.
+const LOCAL_POLL: Duration = Duration::from_millis(100);
+/// `--timeout 0s` asks for one look, which needs time to be answered.
+const FIRST_LOOK_PATIENCE: Duration = Duration::from_secs(2);
+
+enum Awaited {
+    Checkpoint,
+    Ready,
+    Finished,
+    File(RelPath),
+}
+
+fn parse(text: &str) -> Result<Awaited> {
+    let refuse = |fault: String| Error::new(Kind::Usage, format!("bad value for --for: {fault}"));
+    match (text, text.strip_prefix("file:")) {
+        (_, Some(path)) => RelPath::new(path.trim_start_matches("./")).map(Awaited::File).map_err(refuse),
+        ("checkpoint", _) => Ok(Awaited::Checkpoint),
+        ("ready", _) => Ok(Awaited::Ready),
+        ("finished", _) => Ok(Awaited::Finished),
+        _ => {
+            let guess = nearest(text, ["checkpoint", "ready", "finished", "file:PATH"]).unwrap_or_default();
+            Err(refuse(format!(
+                "did you mean `{guess}`? The choices are checkpoint, ready, finished, file:PATH"
+            )))
+        }
+    }
+}
+
+pub async fn wait(place: &OsStr, text: &str, settings: &Settings) -> Result<u8> {
+    let awaited = parse(text)?;
+    let repo = match place.to_str().filter(|place| place.contains("://")) {
+        Some(url) => Some(super::open(&super::parse_url(url)?, settings).await?),
+        None => None,
+    };
+    let (mut finder, started) = (repo.as_ref().map(Finder::new), tokio::time::Instant::now());
+    let polls = async {
+        loop {
+            let (seen, pause) = match repo.as_ref().zip(finder.as_mut()) {
+                Some((repo, finder)) => {
+                    (in_prefix(repo, finder, &awaited).await.tolerate(Kind::Unreachable)?, settings.poll)
+                }
+                None => (
+                    in_directory(Path::new(place), settings, &awaited).await.tolerate(Kind::Changed)?,
+                    settings.poll.min(LOCAL_POLL),
+                ),
+            };
+            let left = settings.timeout.map_or(pause, |timeout| timeout.saturating_sub(started.elapsed()));
+            match seen {
+                Some(true) => return Ok(()),
+                Some(false) if left.is_zero() => {
+                    return Err(Error::new(Kind::TimedOut, "time ran out").remedy("raise --timeout"));
+                }
+                _ => sleep(pause.min(left).max(Duration::from_millis(1))).await,
+            }
+        }
+    };
+    let patient = Settings {
+        timeout: settings.timeout.map(|timeout| timeout.max(FIRST_LOOK_PATIENCE)),
+        ..settings.clone()
+    };
+    let waited = limited(&patient, repo.as_ref().map(|repo| &*repo.transfer.meter), polls).await;
+    waited.map_err(|error| error.context(format!("waiting for {text:?} at {place:?}")))?;
+    output::print(settings, json!({ "found": text }), None)
+}
+
+async fn in_prefix(repo: &Repo, finder: &mut Finder, awaited: &Awaited) -> Result<bool> {
+    if let Awaited::File(path) = awaited {
+        // A reply to HEAD cannot tell a missing key from a missing bucket.
+        return Ok(repo.transfer.list(path.as_str()).await?.iter().any(|listed| listed.key == path.as_str()));
+    }
+    let Look::Seen(latest) = finder.look().await? else { return Ok(false) };
+    // Head runs ahead of the markers, and whoever waits for one may go on to read it.
+    Ok(match awaited {
+        Awaited::Ready => latest.ready && repo.transfer.stat(keys::READY).await?.is_some(),
+        Awaited::Finished => latest.finished && repo.transfer.stat(keys::FINISHED).await?.is_some(),
+        _ => latest.source.is_some(),
+    })
+}
+
+async fn in_directory(dir: &Path, settings: &Settings, awaited: &Awaited) -> Result<bool> {
+    let state = StateDir::read_only(dir, settings.state_dir.as_deref(), None)?;
+    Ok(match awaited {
+        Awaited::File(path) => path.under(dir).exists(),
+        Awaited::Finished => dir.join(keys::FINISHED).exists(),
+        Awaited::Ready => {
+            control::is_ready(&state.path).await.unwrap_or_else(|| dir.join(keys::READY).exists())
+        }
+        Awaited::Checkpoint => {
+            let (was_held, tree) = (state.ledger().base().is_some(), LocalTree::scan(&state).await?);
+            let choice = settings.layout;
+            let survey = layout::survey(
+                &tree,
+                Rules { choice, established: was_held.then_some(layout::Layout::Files), insist: false },
+            )
+            .await?;
+            let is_installing = !StateDir::read_only(dir, settings.state_dir.as_deref(), None)?
+                .ledger()
+                .installing
+                .is_empty();
+            let is_quiet = |checkpoint: &layout::Checkpoint| {
+                checkpoint.nodes().all(|node| time::known_age(node.stamp.ctime_ns) >= settings.settle)
+            };
+            !is_installing
+                && survey
+                    .current()
+                    .is_some_and(|checkpoint| !checkpoint.needs_quiet || was_held || is_quiet(checkpoint))
+        }
+    })
+}

@@ -1,0 +1,224 @@
+//! The one list of settings. Flags, `CKPT_SYNC_*` variables and YAML keys are all made from it, so
+//! a setting has one name, one default and one parser everywhere.
+
+use std::time::Duration;
+
+use tracing::Level;
+
+use super::settings::{LayoutChoice, LogFormat, Prefer, ReadyWhen, Settings};
+use super::values::{address, choice, count, duration, endpoint, header, size, storage_class, switch};
+use crate::model::limits::{MAX_PART_BYTES, MIB, MIN_PART_BYTES};
+
+/// Decides which commands offer a setting, and under which heading.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Group {
+    Directory,
+    Publishing,
+    Writing,
+    Retention,
+    Following,
+    Store,
+    Transfer,
+    /// Of the whole daemon, not of one sync.
+    Daemon,
+    /// Of the whole process, not of one sync.
+    General,
+}
+
+pub struct Setting {
+    /// As a YAML key.
+    pub name: &'static str,
+    pub group: Group,
+    /// What `--help` calls the value. A switch has none.
+    pub value: Option<&'static str>,
+    pub default: Option<&'static str>,
+    pub help: &'static str,
+    pub apply: fn(&mut Settings, &str) -> Result<(), String>,
+}
+
+const ZERO: Duration = Duration::ZERO;
+const MILLISECOND: Duration = Duration::from_millis(1);
+const SECOND: Duration = Duration::from_secs(1);
+
+const LAYOUTS: &[(&str, LayoutChoice)] = &[
+    ("auto", LayoutChoice::Auto),
+    ("coach", LayoutChoice::Coach),
+    ("tensorflow", LayoutChoice::Tensorflow),
+    ("files", LayoutChoice::Files),
+];
+const SIDES: &[(&str, Prefer)] = &[("local", Prefer::Local), ("bucket", Prefer::Bucket)];
+const READINESS: &[(&str, ReadyWhen)] =
+    &[("commit", ReadyWhen::FirstCommit), ("trainer", ReadyWhen::TrainerWrites)];
+const ACLS: [&str; 7] = [
+    "private",
+    "public-read",
+    "public-read-write",
+    "authenticated-read",
+    "aws-exec-read",
+    "bucket-owner-read",
+    "bucket-owner-full-control",
+];
+const FORMATS: &[(&str, LogFormat)] = &[("text", LogFormat::Text), ("json", LogFormat::Json)];
+const LEVELS: &[(&str, Level)] =
+    &[("error", Level::ERROR), ("warn", Level::WARN), ("info", Level::INFO), ("debug", Level::DEBUG)];
+
+macro_rules! settings {
+    ($($group:ident $name:literal $(<$value:ident>)? $(= $default:literal)?, $help:literal,
+       |$s:ident, $text:ident| $assign:expr;)*) => {
+        &[$(Setting {
+            name: $name,
+            group: Group::$group,
+            value: settings!(@optional $(stringify!($value))?),
+            default: settings!(@optional $($default)?),
+            help: $help,
+            apply: |$s, $text| {
+                $assign;
+                Ok(())
+            },
+        }),*]
+    };
+    (@optional) => { None };
+    (@optional $given:expr) => { Some($given) };
+}
+
+pub const SETTINGS: &[Setting] = settings! {
+    Directory "state_dir" <DIR>, "Where staging and our own state live, on DIR's file system [default: DIR/.ckpt-sync]",
+        |s, text| s.state_dir = Some(text.into());
+
+    Publishing "settle" <TIME> = "2s", "How long files must stay unchanged before the files layout takes a snapshot",
+        |s, text| s.settle = duration(text, ZERO)?;
+    Publishing "scan" <TIME> = "5s", "How often to scan the directory when no file event arrives",
+        |s, text| s.scan = duration(text, MILLISECOND)?;
+    Publishing "alarm_after" <TIME> = "1m", "How long the newest checkpoint may stay incomplete before the alarm goes off",
+        |s, text| s.alarm_after = duration(text, MILLISECOND)?;
+    Publishing "spool_limit" <SIZE>, "The most disk for one copy of a checkpoint that is rewritten faster than it uploads [default: a third of the free space]",
+        |s, text| s.spool_limit = Some(size(text, 0..=u64::MAX / 2)?);
+    Publishing "prefer" <SIDE>, "Which side to continue from when both have advanced: local or bucket",
+        |s, text| s.prefer = Some(choice(text, SIDES)?);
+    Publishing "ready_when" <EVENT> = "commit", "When .ready goes up: at the first commit, or when the trainer writes it",
+        |s, text| s.ready_when = choice(text, READINESS)?;
+
+    Writing "lease_ttl" <TIME> = "15s", "How long a silent publisher keeps the lease",
+        |s, text| s.lease_ttl = duration(text, SECOND)?;
+    Writing "sse_kms_key" <KEY>, "Encrypt what we write with this KMS key id, ARN or alias",
+        |s, text| s.sse_kms_key = Some(header(text)?);
+    Writing "storage_class" <CLASS>, "The storage class of checkpoint data, such as STANDARD_IA",
+        |s, text| s.storage_class = Some(storage_class(text)?);
+    Writing "acl" <NAME>, "The canned ACL of what we write, such as bucket-owner-full-control",
+        |s, text| s.acl = Some(choice(text, &ACLS.map(|acl| (acl, acl)))?.into());
+    Writing "single_writer" = "false", "Run on a store without conditional writes; you vouch that nothing else writes the prefix",
+        |s, text| s.single_writer = switch(text)?;
+
+    Retention "keep" <N>, "Keep the latest N checkpoints [default: in the bucket, all named ones and 5 versions of fixed names; on a follower, 3]",
+        |s, text| s.retention.keep = Some(count(text, u32::MAX)? as usize);
+    Retention "keep_every" <N>, "Also keep each checkpoint whose step is a multiple of N",
+        |s, text| s.retention.keep_every = Some(count(text, u32::MAX)?.into());
+    Retention "keep_within" <TIME>, "Also keep each checkpoint younger than this",
+        |s, text| s.retention.keep_within = Some(duration(text, MILLISECOND)?);
+    Retention "keep_abandoned" <TIME>, "How long commits stay after a rollback or a reset has left them behind [default: 7d]",
+        |s, text| s.retention.keep_abandoned = Some(duration(text, ZERO)?);
+    Retention "grace" <TIME> = "30s", "How long a checkpoint that is no longer kept stays for its readers",
+        |s, text| s.grace = duration(text, ZERO)?;
+
+    Following "exit_on_finished" = "false", "Exit once .finished has been installed",
+        |s, text| s.exit_on_finished = switch(text)?;
+
+    Store "layout" <NAME> = "auto", "How checkpoints are laid out: auto, coach, tensorflow or files",
+        |s, text| s.layout = choice(text, LAYOUTS)?;
+    Store "poll" <TIME> = "500ms", "How often to ask the store for news",
+        |s, text| s.poll = duration(text, MILLISECOND)?;
+    Store "stale_lock" <TIME> = "5m", "How long another program's .lock is honoured with no progress behind it",
+        |s, text| s.stale_lock = duration(text, MILLISECOND)?;
+    Store "endpoint" <URL>, "The S3 server [default: from the AWS chain]",
+        |s, text| s.endpoint = Some(endpoint(text)?);
+    Store "region" <NAME>, "The bucket's region [default: from the AWS chain, else us-east-1]",
+        |s, text| s.region = Some(header(text)?);
+    Store "path_style", "Put the bucket in the path, not in the host name [default: true with a custom endpoint]",
+        |s, text| s.path_style = Some(switch(text)?);
+    Store "stall_timeout" <TIME> = "30s", "How long a request may make no progress before it is sent again",
+        |s, text| s.stall_timeout = duration(text, 100 * MILLISECOND)?;
+
+    Transfer "part_size" <SIZE> = "8MiB", "The size of a part; it grows where a file would need more than 10,000",
+        |s, text| s.part_size = size(text, MIN_PART_BYTES..=MAX_PART_BYTES)?;
+    Transfer "memory" <SIZE> = "64MiB", "The budget for transfer buffers, shared by all syncs",
+        |s, text| s.memory = size(text, 2 * MIB..=1024 * 1024 * MIB)?;
+    Transfer "concurrency" <N> = "64", "The most transfers in flight, shared by all syncs",
+        |s, text| s.concurrency = count(text, 4096)? as usize;
+
+    Daemon "listen" <ADDR>, "Serve /livez and /readyz on this address [default: off]",
+        |s, text| s.listen = Some(address(text)?);
+    Daemon "shutdown_timeout" <TIME> = "5m", "How long the last upload may take after SIGTERM",
+        |s, text| s.shutdown_timeout = duration(text, ZERO)?;
+
+    General "timeout" <TIME>, "Give up after this long; for a daemon, the limit on getting ready and on the last upload",
+        |s, text| s.timeout = Some(duration(text, ZERO)?);
+    General "json" = "false", "Print results as JSON",
+        |s, text| s.json = switch(text)?;
+    General "log_format" <FORMAT> = "text", "text or json",
+        |s, text| s.log_format = choice(text, FORMATS)?;
+    General "log_level" <LEVEL> = "info", "error, warn, info or debug",
+        |s, text| s.log_level = Some(choice(text, LEVELS)?);
+};
+
+impl Setting {
+    pub fn named(name: &str) -> Option<&'static Self> {
+        SETTINGS.iter().find(|setting| setting.name == name)
+    }
+
+    pub fn flag(&self) -> String {
+        self.name.replace('_', "-")
+    }
+
+    pub fn variable(&self) -> String {
+        format!("CKPT_SYNC_{}", self.name.to_uppercase())
+    }
+
+    pub fn is_process_wide(&self) -> bool {
+        matches!(self.group, Group::Daemon | Group::General) || matches!(self.name, "memory" | "concurrency")
+    }
+}
+
+/// Values from one source, each already checked by its setting's parser.
+#[derive(Clone, Default)]
+pub struct Layer(Vec<(&'static Setting, String)>);
+
+impl Layer {
+    pub fn set(&mut self, setting: &'static Setting, text: &str) -> Result<(), String> {
+        let text = text.trim();
+        if text.is_empty() {
+            return Err("the value is empty".into());
+        }
+        (setting.apply)(&mut Settings::default(), text)?;
+        self.0.push((setting, text.into()));
+        Ok(())
+    }
+}
+
+impl Settings {
+    /// The defaults, under `layers`, of which later ones win.
+    pub fn standard(layers: &[&Layer]) -> Self {
+        let defaults = SETTINGS.iter().filter_map(|setting| Some((setting, setting.default?)));
+        let given = layers.iter().flat_map(|layer| &layer.0).map(|(setting, text)| (*setting, text.as_str()));
+        let mut settings = Self::default();
+        for (setting, text) in defaults.chain(given) {
+            let applied = (setting.apply)(&mut settings, text);
+            debug_assert_eq!(applied, Ok(()), "{}", setting.name);
+        }
+        settings
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_manual_lists_every_setting_with_its_default() {
+        let manual = include_str!("../../docs/configuration.md");
+        for setting in SETTINGS {
+            let row = manual.lines().find(|line| line.starts_with(&format!("| `{}` |", setting.name)));
+            let row = row.unwrap_or_else(|| panic!("docs/configuration.md lacks {}", setting.name));
+            assert!(setting.default.is_none_or(|default| row.contains(&format!("| `{default}` |"))), "{row}");
+        }
+    }
+}

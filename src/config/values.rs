@@ -1,0 +1,87 @@
+//! Parsers for the values of settings. A refusal says what would have been accepted.
+
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+
+use crate::model::text::nearest;
+
+/// Ten years: beyond any use, and far from overflowing a clock.
+const LONGEST: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
+
+pub fn duration(text: &str, least: Duration) -> Result<Duration, String> {
+    match humantime::parse_duration(text) {
+        Ok(duration) if duration < least => {
+            Err(format!("the least is {}", humantime::format_duration(least)))
+        }
+        Ok(duration) if duration > LONGEST => Err("the most is 10 years".into()),
+        Ok(duration) => Ok(duration),
+        Err(_) => Err("expected a duration with a unit, such as 500ms, 30s, 5m or 2h".into()),
+    }
+}
+
+pub fn size(text: &str, range: RangeInclusive<u64>) -> Result<u64, String> {
+    match text.parse::<ByteSize>() {
+        Ok(size) if range.contains(&size.as_u64()) => Ok(size.as_u64()),
+        _ => Err(format!(
+            "expected a size such as 64MiB, from {} to {}",
+            ByteSize(*range.start()),
+            ByteSize(*range.end())
+        )),
+    }
+}
+
+pub fn count(text: &str, most: u32) -> Result<u32, String> {
+    let count = text.parse().ok().filter(|count| (1..=most).contains(count));
+    count.ok_or_else(|| format!("expected a whole number from 1 to {most}"))
+}
+
+pub fn switch(text: &str) -> Result<bool, String> {
+    match text.to_lowercase().as_str() {
+        "true" | "yes" | "on" | "1" => Ok(true),
+        "false" | "no" | "off" | "0" => Ok(false),
+        _ => Err("expected true or false".into()),
+    }
+}
+
+pub fn choice<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, String> {
+    let chosen = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text));
+    chosen.map(|(_, value)| *value).ok_or_else(|| {
+        let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();
+        let guess = nearest(text, names.iter().copied()).unwrap_or_default();
+        format!("did you mean `{guess}`? The choices are {}", names.join(", "))
+    })
+}
+
+pub fn address(text: &str) -> Result<SocketAddr, String> {
+    let host = if text.starts_with(':') { "0.0.0.0" } else { "" };
+    let resolved = format!("{host}{text}").to_socket_addrs().ok().and_then(|mut all| all.next());
+    resolved.ok_or_else(|| "expected an address and a port, such as 0.0.0.0:9464".into())
+}
+
+pub fn endpoint(text: &str) -> Result<String, String> {
+    if !text.starts_with("http://") && !text.starts_with("https://") || text.contains(['@', ' ']) {
+        return Err("expected http://host:port or https://host, without credentials".into());
+    }
+    Ok(text.trim_end_matches('/').into())
+}
+
+/// A value that is sent as it is in a request header.
+pub fn header(text: &str) -> Result<String, String> {
+    if !text.bytes().all(|byte| byte.is_ascii_graphic()) {
+        return Err("expected only ASCII letters, digits and punctuation".into());
+    }
+    Ok(text.into())
+}
+
+/// Any name passes, since each store has classes of its own, but those that cannot be read at once.
+pub fn storage_class(text: &str) -> Result<String, String> {
+    match header(text)?.to_uppercase() {
+        class if ["GLACIER", "DEEP_ARCHIVE"].contains(&class.as_str()) => {
+            Err("a restore cannot read from an archive class; use GLACIER_IR or STANDARD_IA".into())
+        }
+        class => Ok(class),
+    }
+}

@@ -1,0 +1,198 @@
+//! What the syncs and their supervisor tell each other. Every fact here moves one way only, so a
+//! waiter cannot miss one.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use crate::config::{Direction, Settings, SyncSpec};
+use crate::error::{Error, Result};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// The command exited 0, and we were not told to stop: the run has finished.
+    Succeeded,
+    /// The command exited by itself, in any other way.
+    Exited,
+    /// The command was killed, perhaps in the middle of a save.
+    Killed,
+    /// There is no command, or it never started.
+    Stopped,
+}
+
+#[derive(Clone)]
+struct Member {
+    direction: Direction,
+    /// It follows a prefix that this process publishes, so it must not hold back the trainer.
+    is_fed_here: bool,
+    exits_on_finished: bool,
+    is_ready: bool,
+    resume_from: Option<PathBuf>,
+    has_left: bool,
+}
+
+struct Facts {
+    members: Vec<Member>,
+    ending: Option<Ending>,
+    failure: Option<Error>,
+}
+
+pub struct Lifecycle {
+    pub settings: Settings,
+    pub has_command: bool,
+    /// We have been told to stop.
+    pub terminated: CancellationToken,
+    /// And then told again, from the keyboard.
+    pub aborted: CancellationToken,
+    facts: watch::Sender<Facts>,
+}
+
+/// Resolves after the limit, or never.
+pub async fn expiry(limit: Option<Duration>) -> Duration {
+    match limit {
+        Some(limit) => tokio::time::sleep(limit).await,
+        None => std::future::pending().await,
+    }
+    limit.unwrap_or_default()
+}
+
+impl Lifecycle {
+    pub fn new(settings: &Settings, syncs: &[SyncSpec], has_command: bool) -> Self {
+        let member = |sync: &SyncSpec| Member {
+            direction: sync.direction,
+            is_fed_here: sync.direction == Direction::Follow
+                && syncs.iter().any(|other| other.direction == Direction::Publish && other.url == sync.url),
+            exits_on_finished: sync.direction == Direction::Follow && sync.settings.exit_on_finished,
+            is_ready: false,
+            resume_from: None,
+            has_left: false,
+        };
+        let facts = watch::Sender::new(Facts {
+            members: syncs.iter().map(member).collect(),
+            ending: None,
+            failure: None,
+        });
+        Self {
+            settings: settings.clone(),
+            has_command,
+            terminated: CancellationToken::new(),
+            aborted: CancellationToken::new(),
+            facts,
+        }
+    }
+
+    async fn until(&self, holds: impl FnMut(&Facts) -> bool) {
+        // The sender is ours, so the channel cannot close.
+        let _ = self.facts.subscribe().wait_for(holds).await;
+    }
+
+    pub fn report_ready(&self, index: usize, resume_from: Option<PathBuf>) {
+        self.facts.send_if_modified(|facts| {
+            let member = &mut facts.members[index];
+            member.resume_from = resume_from;
+            !std::mem::replace(&mut member.is_ready, true)
+        });
+    }
+
+    pub fn leave(&self, index: usize, outcome: Result<()>) {
+        outcome.unwrap_or_else(|error| self.fail(error));
+        self.facts.send_modify(|facts| facts.members[index].has_left = true);
+    }
+
+    /// The first failure decides the exit code.
+    pub fn fail(&self, error: Error) {
+        self.facts.send_modify(|facts| match &facts.failure {
+            Some(_) => tracing::error!("{error}"),
+            None => facts.failure = Some(error),
+        });
+    }
+
+    pub fn end(&self, ending: Ending) {
+        self.facts.send_modify(|facts| facts.ending = Some(ending));
+    }
+
+    pub fn terminate(&self, signal: Signal) {
+        if self.terminated.is_cancelled() && signal == Signal::SIGINT {
+            self.aborted.cancel();
+        }
+        self.terminated.cancel();
+    }
+
+    pub fn failure(&self) -> Option<Error> {
+        self.facts.borrow().failure.clone()
+    }
+
+    pub fn is_ready(&self) -> bool {
+        let facts = self.facts.borrow();
+        facts.are_ready() && facts.failure.is_none()
+    }
+
+    pub fn is_fed_here(&self, index: usize) -> bool {
+        self.facts.borrow().members[index].is_fed_here
+    }
+
+    /// The first publisher's, or with none the first follower's.
+    pub fn resume_from(&self) -> Option<PathBuf> {
+        let facts = self.facts.borrow();
+        facts.members.iter().min_by_key(|member| member.direction != Direction::Publish)?.resume_from.clone()
+    }
+
+    pub async fn all_ready(&self) {
+        self.until(Facts::are_ready).await;
+    }
+
+    pub async fn publishers_ready(&self) {
+        self.until(|facts| facts.publishers().all(|member| member.is_ready)).await;
+    }
+
+    pub async fn publishers_left(&self) {
+        self.until(|facts| facts.publishers().all(|member| member.has_left)).await;
+    }
+
+    /// Every follower that exits on `.finished` has, and there is one.
+    pub async fn all_finished(&self) {
+        let leavers = |facts: &Facts| {
+            facts.members.iter().filter(|member| member.exits_on_finished).map(|member| member.has_left).min()
+        };
+        self.until(|facts| leavers(facts) == Some(true)).await;
+    }
+
+    pub async fn all_left(&self) {
+        self.until(|facts| facts.members.iter().all(|member| member.has_left)).await;
+    }
+
+    pub async fn failed(&self) {
+        self.until(|facts| facts.failure.is_some()).await;
+    }
+
+    pub async fn ended(&self) -> Ending {
+        self.until(|facts| facts.ending.is_some()).await;
+        self.facts.borrow().ending.unwrap_or(Ending::Stopped)
+    }
+
+    /// Resolves when the time for last work is up, counted from this call.
+    pub async fn deadline(&self) {
+        let after_signal = async {
+            self.terminated.cancelled().await;
+            tokio::time::sleep(self.settings.shutdown_timeout).await;
+        };
+        tokio::select! {
+            () = after_signal => {}
+            () = self.aborted.cancelled() => {}
+            _ = expiry(self.settings.timeout) => {}
+        }
+    }
+}
+
+impl Facts {
+    fn publishers(&self) -> impl Iterator<Item = &Member> {
+        self.members.iter().filter(|member| member.direction == Direction::Publish)
+    }
+
+    fn are_ready(&self) -> bool {
+        self.members.iter().all(|member| member.is_ready || member.is_fed_here)
+    }
+}

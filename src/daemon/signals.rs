@@ -1,0 +1,65 @@
+//! The signals that we pass on to the command. Three of them also mean that we should stop.
+
+use std::task::Poll;
+
+use nix::sys::signal::Signal;
+use tokio::signal::unix::{self, SignalKind};
+
+use crate::error::{Error, Kind, Result};
+
+const FORWARDED: [Signal; 6] =
+    [Signal::SIGTERM, Signal::SIGINT, Signal::SIGQUIT, Signal::SIGHUP, Signal::SIGUSR1, Signal::SIGUSR2];
+
+pub struct Signals(Vec<(Signal, unix::Signal)>);
+
+pub fn is_stop(signal: Signal) -> bool {
+    matches!(signal, Signal::SIGTERM | Signal::SIGINT | Signal::SIGQUIT)
+}
+
+/// As a shell reports a process that this signal killed.
+pub fn exit_code_for(signal: Signal) -> u8 {
+    128 + signal as u8
+}
+
+impl Signals {
+    pub fn listen() -> Result<Self> {
+        let listen =
+            |signal: Signal| unix::signal(SignalKind::from_raw(signal as i32)).map(|stream| (signal, stream));
+        let streams = FORWARDED
+            .into_iter()
+            .filter(|signal| *signal != Signal::SIGHUP || !hangups_are_ignored())
+            .map(listen);
+        let streams = streams.collect::<std::io::Result<_>>();
+        streams
+            .map(Self)
+            .map_err(|cause| Error::new(Kind::Other, format!("cannot listen for signals: {cause}")))
+    }
+
+    pub async fn next(&mut self) -> Signal {
+        std::future::poll_fn(|cx| {
+            let arrived = self
+                .0
+                .iter_mut()
+                .find_map(|(signal, stream)| stream.poll_recv(cx).is_ready().then_some(*signal));
+            arrived.map_or(Poll::Pending, Poll::Ready)
+        })
+        .await
+    }
+
+    pub async fn next_stop(&mut self) -> Signal {
+        loop {
+            let signal = self.next().await;
+            if is_stop(signal) {
+                return signal;
+            }
+        }
+    }
+}
+
+/// As under nohup. A handler of ours would take that protection from the command.
+fn hangups_are_ignored() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask =
+        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    mask.is_some_and(|mask| mask & 1 << (Signal::SIGHUP as u64 - 1) != 0)
+}

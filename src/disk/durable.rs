@@ -1,0 +1,31 @@
+//! Changes that survive a power cut whole or not at all.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::Path;
+
+use crate::error::{IoContext, Result};
+
+pub fn sync_directory(dir: &Path) -> Result<()> {
+    match File::open(dir).and_then(|handle| handle.sync_all()) {
+        // Some network and FUSE file systems cannot sync a directory.
+        Err(cause) if cause.kind() == std::io::ErrorKind::InvalidInput => Ok(()),
+        other => other.at("sync", dir),
+    }
+}
+
+/// Creates a directory and its missing parents, and syncs the entry of each.
+pub fn create_directories(dir: &Path) -> Result<()> {
+    let missing: Vec<_> = dir.ancestors().take_while(|ancestor| !ancestor.is_dir()).collect();
+    fs::create_dir_all(dir).at("create the directory", dir)?;
+    missing.iter().filter_map(|created| created.parent()).try_for_each(sync_directory)
+}
+
+/// Only one process may write `path` this way at a time.
+pub fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
+    let draft = path.with_extension("new");
+    let mut file = File::create(&draft).at("create", &draft)?;
+    file.write_all(bytes).and_then(|()| file.sync_all()).at("write", &draft)?;
+    fs::rename(&draft, path).at("replace", path)?;
+    path.parent().map_or(Ok(()), sync_directory)
+}

@@ -1,0 +1,104 @@
+//! What we remember about a directory between runs. Losing it costs hashing and perhaps a question
+//! to the user, never a checkpoint: it vouches for a file only while the file's stamp is unchanged.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::commit::CommitId;
+use crate::model::digest::Digest;
+use crate::model::manifest::Manifest;
+use crate::model::node::Stamp;
+use crate::model::path::RelPath;
+use crate::model::time::Timestamp;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Ledger {
+    pub url: String,
+    /// The boot and pod in which a publisher last reported ready here.
+    pub boot: Option<String>,
+    /// The paths of installs that began to rename and did not finish, so the directory may be a mixture.
+    pub installing: BTreeSet<RelPath>,
+    /// A trainer may have been writing when the publisher last stopped.
+    pub interrupted: bool,
+    pub complete: Option<SeenComplete>,
+    /// Head's count of rollbacks and resets when this directory last agreed with it.
+    pub rewinds: u64,
+    /// Set while the local `.finished` is one that we made.
+    pub finished: Option<Stamp>,
+    /// Commits whose files are here, oldest first. The directory continues from the last.
+    pub held: Vec<Held>,
+}
+
+/// The latest checkpoint that was seen to be complete, whether or not it was committed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SeenComplete {
+    pub fingerprint: Digest,
+    /// Its state files, and the files that they vouched for. Empty in a layout without state files.
+    pub state: BTreeMap<RelPath, Stamp>,
+    pub data: BTreeMap<RelPath, Stamp>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Held {
+    pub commit: CommitId,
+    pub name: String,
+    pub step: Option<u64>,
+    pub since: Timestamp,
+    pub paths: BTreeMap<RelPath, HeldPath>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HeldPath {
+    pub stamp: Stamp,
+    /// `Checksums::identity` of a file's bytes.
+    pub content: Option<Digest>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub state: bool,
+}
+
+impl Held {
+    /// `stamp_of` gives the stamp under which a path is known to equal its entry.
+    pub fn new(manifest: &Manifest, stamp_of: impl Fn(&RelPath) -> Option<Stamp>) -> Self {
+        let paths = manifest.entries.iter().filter_map(|entry| {
+            let content = entry.file().map(|stored| stored.sums.identity());
+            Some((
+                entry.path.clone(),
+                HeldPath { stamp: stamp_of(&entry.path)?, content, state: entry.state },
+            ))
+        });
+        Self {
+            commit: manifest.id.clone(),
+            name: manifest.name.clone(),
+            step: manifest.step,
+            since: Timestamp::now(),
+            paths: paths.collect(),
+        }
+    }
+}
+
+impl Ledger {
+    pub fn base(&self) -> Option<&CommitId> {
+        self.held.last().map(|held| &held.commit)
+    }
+
+    pub fn known(&self, path: &RelPath) -> Option<&HeldPath> {
+        self.held.iter().rev().find_map(|held| held.paths.get(path))
+    }
+
+    /// The identity of the file's bytes, if it has not been touched since we knew them.
+    pub fn content(&self, path: &RelPath, stamp: Stamp) -> Option<Digest> {
+        self.held
+            .iter()
+            .rev()
+            .filter_map(|held| held.paths.get(path))
+            .find(|known| known.stamp == stamp)?
+            .content
+    }
+
+    /// Makes `held` the commit that the directory continues from.
+    pub fn continue_from(&mut self, held: Held) {
+        self.held.retain(|earlier| earlier.name != held.name);
+        self.held.push(held);
+    }
+}

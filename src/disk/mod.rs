@@ -1,0 +1,26 @@
+//! Local files. Functions here block; async callers go through `blocking`.
+
+pub mod durable;
+pub mod journal;
+pub mod ledger;
+pub mod open_file;
+pub mod scan;
+pub mod sink;
+pub mod staging;
+pub mod state_dir;
+pub mod watch;
+pub mod writers;
+
+use tokio::runtime::{Handle, RuntimeFlavor};
+
+use crate::error::{Error, Kind, Result};
+
+/// Runs disk or hashing work off the async threads. A single-threaded runtime runs it in place,
+/// which keeps a simulation's order of events a function of its seed.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    if Handle::current().runtime_flavor() == RuntimeFlavor::CurrentThread {
+        return work();
+    }
+    let outcome = tokio::task::spawn_blocking(work).await;
+    outcome.map_err(|cause| Error::new(Kind::Other, format!("a disk task failed: {cause}")))?
+}

@@ -1,0 +1,171 @@
+//! One version of a file, held open so that deleting or renaming it takes nothing away. Bytes
+//! read from it are of that version if `check` passes afterwards.
+
+use std::fs::File;
+use std::io::{self, Read, Seek};
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use nix::libc;
+
+use super::{scan, writers};
+use crate::error::{Error, IoContext, Kind, Result};
+use crate::model::digest::{self, Digest, Hasher};
+use crate::model::manifest::Checksums;
+use crate::model::node::Stamp;
+
+/// Large enough to make system calls cheap, small enough to stay in the processor's cache.
+pub const CHUNK_BYTES: u64 = 512 * 1024;
+
+pub struct OpenFile {
+    file: File,
+    path: PathBuf,
+    stamp: Stamp,
+    links: u64,
+    /// A copy that only we have open.
+    is_private: bool,
+}
+
+impl OpenFile {
+    /// Fails as `Changed` unless the file is still the one that a scan saw with this stamp.
+    pub fn open(path: &Path, stamp: Stamp) -> Result<Self> {
+        let opened = File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path);
+        let file = opened.if_present("read", path)?.ok_or_else(|| changed(path))?;
+        let metadata = file.metadata().at("inspect", path)?;
+        if scan::stamp(&metadata) != stamp {
+            return Err(changed(path));
+        }
+        Ok(Self { file, path: path.into(), stamp, links: metadata.nlink(), is_private: false })
+    }
+
+    pub fn size(&self) -> u64 {
+        self.stamp.size
+    }
+
+    /// Fails as `Changed` if the file may have been written since it was opened.
+    pub fn check(&self) -> Result<()> {
+        let metadata = self.file.metadata().at("inspect", &self.path)?;
+        let now = scan::stamp(&metadata);
+        if now == self.stamp {
+            return Ok(());
+        }
+        // Unlinking, linking and renaming move the ctime too, and leave the bytes alone.
+        let was_moved = metadata.nlink() != self.links
+            || scan::inspect(&self.path)?.is_none_or(|at_path| at_path.ino() != self.stamp.inode);
+        if now.is_same_write(self.stamp) && was_moved { Ok(()) } else { Err(changed(&self.path)) }
+    }
+
+    pub fn has_writer(&self) -> bool {
+        !self.is_private && writers::has_writer(&self.file)
+    }
+
+    /// Like `check`, and also fails for a writer that has yet to move a timestamp, as mmap allows.
+    pub fn check_closed(&self) -> Result<()> {
+        if self.has_writer() { Err(changed(&self.path)) } else { self.check() }
+    }
+
+    /// A private copy at `spare`, which no rewrite can reach. It is a reflink where the file system
+    /// has them, and its space is freed when it is dropped.
+    pub fn duplicate(&self, spare: &Path) -> Result<Self> {
+        let mut copy =
+            File::options().read(true).write(true).create_new(true).open(spare).at("create", spare)?;
+        std::fs::remove_file(spare).at("unlink", spare)?;
+        (&self.file)
+            .rewind()
+            .and_then(|()| io::copy(&mut (&self.file).take(self.size()), &mut copy))
+            .at("write", spare)?;
+        self.check_closed()?;
+        let stamp = scan::stamp(&copy.metadata().at("inspect", spare)?);
+        Ok(Self { file: copy, path: self.path.clone(), stamp, links: 0, is_private: true })
+    }
+
+    pub fn checksums(&self, block_size: u64) -> Result<Checksums> {
+        let sha256 =
+            digest::blocks(self.size(), block_size).map(|block| self.hash(block)).collect::<Result<_>>()?;
+        self.check().map(|()| Checksums { size: self.size(), block_size, sha256 })
+    }
+
+    pub fn read(&self, range: Range<u64>) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; (range.end - range.start) as usize];
+        self.whole(self.file.read_exact_at(&mut bytes, range.start))?;
+        Ok(bytes)
+    }
+
+    pub fn hash(&self, range: Range<u64>) -> Result<Digest> {
+        self.whole(hash_range(&self.file, range))
+    }
+
+    /// Stops at the first block that differs.
+    pub fn matches(&self, sums: &Checksums) -> Result<bool> {
+        if sums.size != self.size() {
+            return Ok(false);
+        }
+        for (block, expected) in sums.blocks().zip(&sums.sha256) {
+            if self.hash(block)? != *expected {
+                return Ok(false);
+            }
+        }
+        self.check().map(|()| true)
+    }
+
+    /// A read that ends early means that the file was cut.
+    fn whole<T>(&self, read: io::Result<T>) -> Result<T> {
+        match read {
+            Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => Err(changed(&self.path)),
+            other => other.at("read", &self.path),
+        }
+    }
+}
+
+pub fn hash_range(file: &File, range: Range<u64>) -> io::Result<Digest> {
+    let mut hasher = Hasher::default();
+    let mut buffer = vec![0; CHUNK_BYTES.min(range.end - range.start) as usize];
+    for offset in range.clone().step_by(CHUNK_BYTES as usize) {
+        let chunk = &mut buffer[..CHUNK_BYTES.min(range.end - offset) as usize];
+        file.read_exact_at(chunk, offset)?;
+        hasher.update(chunk);
+    }
+    Ok(hasher.finish())
+}
+
+fn changed(path: &Path) -> Error {
+    Error::new(Kind::Changed, format!("{path:?} changed while it was being read"))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    fn opened(path: &Path) -> OpenFile {
+        fs::write(path, "first").unwrap();
+        // Lets the clock tick on kernels with coarse timestamps, as pinning does.
+        std::thread::sleep(std::time::Duration::from_millis(20));
+        OpenFile::open(path, scan::stamp(&fs::metadata(path).unwrap())).unwrap()
+    }
+
+    #[test]
+    fn rotation_takes_nothing_away() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("w.pt");
+        let file = opened(&path);
+        fs::rename(&path, dir.path().join("w.pt.bak")).unwrap();
+        fs::write(&path, "other").unwrap();
+        file.check().unwrap();
+        fs::remove_file(dir.path().join("w.pt.bak")).unwrap();
+        assert!(file.matches(&Checksums::of(b"first")).unwrap());
+    }
+
+    #[test]
+    fn a_rewrite_with_the_same_size_and_mtime_is_seen() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("w.pt");
+        let file = opened(&path);
+        let mtime = fs::metadata(&path).unwrap().modified().unwrap();
+        fs::write(&path, "other").unwrap();
+        File::open(&path).unwrap().set_modified(mtime).unwrap();
+        assert_eq!(file.check().unwrap_err().kind, Kind::Changed);
+    }
+}

@@ -1,0 +1,62 @@
+//! Where downloads wait until they are installed. A file's name says which bytes belong in it, so
+//! a download that was cut off, even by a crash, goes on from the blocks that it has.
+
+use std::collections::HashSet;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::blocking;
+use super::sink::Sink;
+use super::state_dir::StateDir;
+use crate::error::{IoContext, Result};
+use crate::model::digest::{Digest, Hasher};
+use crate::model::path::RelPath;
+
+#[derive(Clone)]
+pub struct Staging(PathBuf);
+
+impl Staging {
+    pub fn of(state: &StateDir) -> Self {
+        Self(state.path.join("staging"))
+    }
+
+    pub fn path(&self, path: &RelPath, content: Digest) -> PathBuf {
+        let mut hasher = Hasher::default();
+        hasher.field(path.as_str());
+        hasher.update(content.as_bytes());
+        self.0.join(format!("s{}", hasher.finish()))
+    }
+
+    pub async fn open(&self, file: PathBuf, size: u64) -> Result<Arc<Sink>> {
+        loop {
+            let (folder, file) = (self.0.clone(), file.clone());
+            let opened = blocking(move || {
+                fs::create_dir_all(&folder).at("create the directory", &folder)?;
+                // An earlier run may have got as far as making it read-only.
+                fs::set_permissions(&file, Permissions::from_mode(0o600)).if_present("open", &file)?;
+                Sink::open(&file, size)
+            });
+            match opened.await? {
+                Some(sink) => return Ok(Arc::new(sink)),
+                None => tokio::time::sleep(Duration::from_millis(10)).await,
+            }
+        }
+    }
+
+    pub async fn keep_only(&self, wanted: HashSet<PathBuf>) -> Result<()> {
+        let folder = self.0.clone();
+        blocking(move || {
+            let files = fs::read_dir(&folder).if_present("list", &folder)?.into_iter().flatten().flatten();
+            let mut unwanted = files.map(|entry| entry.path()).filter(|file| !wanted.contains(file));
+            unwanted.try_for_each(|file| fs::remove_file(&file).if_present("delete", &file).map(drop))
+        })
+        .await
+    }
+
+    pub async fn clear(&self) -> Result<()> {
+        self.keep_only(HashSet::new()).await
+    }
+}

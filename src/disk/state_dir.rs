@@ -1,0 +1,159 @@
+//! Our private corner of a synced directory. A lock that dies with its process keeps it to one
+//! ckpt-sync at a time, so holding it proves that the last user of this directory is gone.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{Read, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::ledger::Ledger;
+use super::{blocking, durable};
+use crate::config::{StoreUrl, SyncSpec};
+use crate::error::{Error, IoContext, Kind, Result};
+use crate::model::digest::Digest;
+use crate::model::{document, keys};
+
+const OWNER: &str = "owner";
+const LEDGER: &str = "state.json";
+const SCRATCH: &str = "scratch";
+
+pub struct StateDir {
+    /// The synced directory, as an absolute path.
+    pub dir: PathBuf,
+    pub path: PathBuf,
+    /// The same after a restart here, and different in a copy of the directory.
+    pub id: String,
+    ledger: Arc<Mutex<Arc<Ledger>>>,
+    /// Absent for a directory that we may only read. Locked while the ledger is being written.
+    owner: Option<Arc<Mutex<File>>>,
+}
+
+pub fn locate(dir: &Path, setting: Option<&Path>) -> Result<PathBuf> {
+    absolute(setting.unwrap_or(&dir.join(keys::PRIVATE)))
+}
+
+pub fn absolute(path: &Path) -> Result<PathBuf> {
+    Ok(std::path::absolute(path).at("resolve", path)?.components().collect())
+}
+
+impl StateDir {
+    pub fn open(spec: &SyncSpec) -> Result<Self> {
+        let (dir, path) = (absolute(&spec.dir)?, locate(&spec.dir, spec.settings.state_dir.as_deref())?);
+        durable::create_directories(&dir)?;
+        let (owner, id) = claim(&dir, &path)?;
+        let ledger = Arc::new(Mutex::new(Arc::new(load_ledger(&path, Some(&spec.url))?)));
+        let scratch = path.join(SCRATCH);
+        fs::remove_dir_all(&scratch).if_present("clear", &scratch)?;
+        Ok(Self { dir, path, id, ledger, owner: Some(Arc::new(Mutex::new(owner))) })
+    }
+
+    /// Reads the ledger if it can, and keeps changes to it in memory.
+    pub fn read_only(dir: &Path, setting: Option<&Path>, url: Option<&StoreUrl>) -> Result<Self> {
+        let (dir, path) = (absolute(dir)?, locate(dir, setting)?);
+        let ledger = Arc::new(Mutex::new(Arc::new(load_ledger(&path, url).unwrap_or_default())));
+        Ok(Self { dir, path, id: keys::token(), ledger, owner: None })
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.owner.is_some()
+    }
+
+    pub fn ledger(&self) -> Arc<Ledger> {
+        self.ledger.lock().clone()
+    }
+
+    /// Claims the directory again if it has been deleted and made anew, and says whether it had been.
+    /// It does not make the directory itself, which would fail the `mkdir` of whoever deleted it.
+    pub fn reclaim(&self) -> Result<bool> {
+        let Some(owner) = &self.owner else { return Ok(false) };
+        if self.path.join(OWNER).exists() || !self.dir.is_dir() {
+            return Ok(false);
+        }
+        let mut owner = owner.lock();
+        *owner = claim(&self.dir, &self.path)?.0;
+        durable::replace(&self.path.join(LEDGER), &document::encode(&*self.ledger())?)?;
+        Ok(true)
+    }
+
+    /// Changes the ledger, durably. After an error the change still holds in memory.
+    pub async fn record(&self, change: impl FnOnce(&mut Ledger)) -> Result<()> {
+        {
+            let mut current = self.ledger.lock();
+            let mut changed = Ledger::clone(&current);
+            change(&mut changed);
+            if changed == **current {
+                return Ok(());
+            }
+            *current = Arc::new(changed);
+        }
+        let Some(owner) = self.owner.clone() else { return Ok(()) };
+        let (path, ledger) = (self.path.join(LEDGER), self.ledger.clone());
+        blocking(move || {
+            let _turn = owner.lock();
+            let latest = ledger.lock().clone();
+            durable::replace(&path, &document::encode(&*latest)?)
+        })
+        .await
+    }
+
+    /// A new empty directory on the same file system, which goes when the value is dropped.
+    pub fn scratch(&self) -> Result<Scratch> {
+        let path = self.path.join(SCRATCH).join(format!("s{}", keys::token()));
+        fs::create_dir_all(&path).at("create the directory", &path)?;
+        Ok(Scratch(path))
+    }
+}
+
+/// The locked owner file, and the directory's id.
+fn claim(dir: &Path, state_dir: &Path) -> Result<(File, String)> {
+    durable::create_directories(state_dir)?;
+    let path = state_dir.join(OWNER);
+    let mut owner = File::options().read(true).append(true).create(true).open(&path).at("open", &path)?;
+    match owner.try_lock() {
+        Ok(()) => {}
+        Err(TryLockError::WouldBlock) => {
+            return Err(Error::new(Kind::LeaseHeld, format!("another ckpt-sync is using {dir:?}"))
+                .remedy("stop it first; to make a running publisher upload now, use `ckpt-sync flush`"));
+        }
+        Err(TryLockError::Error(cause)) => {
+            return Err(Error::io("lock", &path, &cause).remedy("use a file system that supports flock"));
+        }
+    }
+    let mut token = Vec::new();
+    (&owner).take(64).read_to_end(&mut token).at("read", &path)?;
+    if token.is_empty() {
+        token = keys::token().into_bytes();
+        owner.write_all(&token).and_then(|()| owner.sync_all()).at("write", &path)?;
+    }
+    token.extend(owner.metadata().at("inspect", &path)?.ino().to_le_bytes());
+    Ok((owner, hex::encode(&Digest::of(token).as_bytes()[..8])))
+}
+
+pub struct Scratch(pub PathBuf);
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        // What is left is cleared at the next start.
+        let _ = fs::remove_dir_all(&self.0);
+    }
+}
+
+/// With no `url`, the ledger is taken for whichever prefix it was written.
+fn load_ledger(state_dir: &Path, url: Option<&StoreUrl>) -> Result<Ledger> {
+    let (path, url) = (state_dir.join(LEDGER), url.map(StoreUrl::to_string).unwrap_or_default());
+    let blank = Ledger { url: url.clone(), ..Ledger::default() };
+    let Some(bytes) = fs::read(&path).if_present("read", &path)? else { return Ok(blank) };
+    match document::decode::<Ledger>(&bytes, &format!("{path:?}")) {
+        Ok(ledger) if ledger.url == url || url.is_empty() => Ok(ledger),
+        // What we know of the directory itself holds for any prefix.
+        Ok(ledger) => Ok(Ledger { url, held: Vec::new(), rewinds: 0, ..ledger }),
+        Err(error) if error.kind == Kind::Damaged => {
+            tracing::warn!("{error}; starting without it");
+            Ok(blank)
+        }
+        Err(error) => Err(error),
+    }
+}

@@ -1,0 +1,129 @@
+//! Changes inside the synced directory. A path counts as present only if all that lead to it are
+//! real directories, so a link that someone put there is never followed.
+
+use std::collections::BTreeSet;
+use std::fs::{self, Metadata, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::disk::state_dir::StateDir;
+use crate::disk::{blocking, durable, scan};
+use crate::error::{IoContext, Result};
+use crate::model::keys;
+use crate::model::path::RelPath;
+use crate::model::time::Timestamp;
+
+const OWNER_ACCESS: u32 = 0o700;
+
+pub fn inspect(root: &Path, path: &RelPath) -> Result<Option<Metadata>> {
+    for ancestor in path.ancestors() {
+        if !scan::inspect(&ancestor.under(root))?.is_some_and(|metadata| metadata.is_dir()) {
+            return Ok(None);
+        }
+    }
+    scan::inspect(&path.under(root))
+}
+
+/// One batch of changes. `sync` makes them durable.
+pub struct Folder {
+    root: PathBuf,
+    aside: PathBuf,
+    has_set_aside: bool,
+    touched: BTreeSet<PathBuf>,
+    /// Read-only directories that had to be opened up, with the modes to give back.
+    opened: Vec<(PathBuf, Permissions)>,
+}
+
+impl Folder {
+    pub fn of(state: &StateDir) -> Self {
+        let batch = format!("at-{}-{}", Timestamp::now().to_string().replace(':', ""), &keys::token()[..4]);
+        let aside = state.path.join("aside").join(batch);
+        Self {
+            root: state.dir.clone(),
+            aside,
+            has_set_aside: false,
+            touched: BTreeSet::new(),
+            opened: Vec::new(),
+        }
+    }
+
+    pub fn inspect(&self, path: &RelPath) -> Result<Option<Metadata>> {
+        inspect(&self.root, path)
+    }
+
+    /// The full path of an entry that is about to change.
+    fn touch(&mut self, path: &RelPath) -> Result<PathBuf> {
+        let full = path.under(&self.root);
+        let parent = full.parent().unwrap_or(&self.root).to_owned();
+        if self.touched.insert(parent.clone()) && parent != self.root {
+            let permissions = fs::metadata(&parent).at("inspect", &parent)?.permissions();
+            if permissions.mode() & OWNER_ACCESS != OWNER_ACCESS {
+                fs::set_permissions(&parent, Permissions::from_mode(permissions.mode() | OWNER_ACCESS))
+                    .at("open up", &parent)?;
+                self.opened.push((parent, permissions));
+            }
+        }
+        Ok(full)
+    }
+
+    pub fn put(&mut self, from: &Path, path: &RelPath) -> Result<()> {
+        let to = self.touch(path)?;
+        fs::rename(from, &to).at("install", &to)
+    }
+
+    /// A directory goes only if it is empty.
+    pub fn remove(&mut self, path: &RelPath) -> Result<()> {
+        let Some(metadata) = self.inspect(path)? else { return Ok(()) };
+        let full = self.touch(path)?;
+        match if metadata.is_dir() { fs::remove_dir(&full) } else { fs::remove_file(&full) } {
+            Err(cause) if cause.kind() == std::io::ErrorKind::DirectoryNotEmpty => Ok(()),
+            outcome => outcome.if_present("delete", &full).map(drop),
+        }
+    }
+
+    pub fn move_aside(&mut self, path: &RelPath) -> Result<()> {
+        if self.inspect(path)?.is_none() {
+            return Ok(());
+        }
+        let (from, to) = (self.touch(path)?, self.shelter(path)?);
+        fs::rename(&from, to).if_present("move aside", &from).map(drop)
+    }
+
+    /// For a file that a rename is about to replace, so that its name is never absent.
+    pub fn link_aside(&mut self, path: &RelPath) -> Result<()> {
+        let to = self.shelter(path)?;
+        fs::hard_link(path.under(&self.root), to).or_else(|_| self.move_aside(path))
+    }
+
+    fn shelter(&mut self, path: &RelPath) -> Result<PathBuf> {
+        if !std::mem::replace(&mut self.has_set_aside, true) {
+            tracing::warn!(
+                "moving {path:?}, and any other file in the way, to {:?}; delete that when you are sure",
+                self.aside
+            );
+        }
+        let to = path.under(&self.aside);
+        let parent = to.parent().unwrap_or(&self.aside);
+        durable::create_directories(parent)?;
+        self.touched.insert(parent.into());
+        Ok(to)
+    }
+
+    pub fn sync(&mut self) -> Result<()> {
+        for (dir, permissions) in self.opened.drain(..).rev() {
+            fs::set_permissions(&dir, permissions).if_present("set the mode of", &dir)?;
+        }
+        std::mem::take(&mut self.touched)
+            .iter()
+            .filter(|dir| dir.is_dir())
+            .try_for_each(|dir| durable::sync_directory(dir))
+    }
+}
+
+/// Moves paths out of the trainer's sight in the order given, and deletes nothing.
+pub async fn set_aside(state: &Arc<StateDir>, paths: Vec<RelPath>) -> Result<()> {
+    let mut folder = Folder::of(state);
+    blocking(move || paths.iter().try_for_each(|path| folder.move_aside(path)).and_then(|()| folder.sync()))
+        .await
+}

@@ -1,0 +1,22 @@
+//! Puts a commit into a directory: stage, verify, rename. Only `Verified` can be installed, the state
+//! file goes in last, and nothing is written or deleted through a link.
+
+mod folder;
+mod markers;
+mod place;
+mod prune;
+mod stage;
+
+use std::path::{Path, PathBuf};
+
+use crate::layout::Layout;
+pub use folder::set_aside;
+pub use markers::{set_marker, withdraw_finished};
+pub use place::{Plan, Spare};
+pub use prune::Pruner;
+pub use stage::stage_source;
+
+/// The path that a trainer loads a checkpoint by.
+pub fn place_of(dir: &Path, name: &str, layout: &str) -> PathBuf {
+    if layout == Layout::Files.name() { dir.into() } else { dir.join(name) }
+}

@@ -1,0 +1,303 @@
+//! Renames a verified commit into the directory. A new folder appears by one rename; a state file is
+//! taken away before any file that it may name is touched, and put back after all of them are durable.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, Metadata, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use nix::fcntl::AT_FDCWD;
+use nix::sys::stat::{UtimensatFlags, utimensat};
+use nix::sys::time::TimeSpec;
+
+use super::folder::Folder;
+use super::stage::{Verified, Whereabouts};
+use crate::disk::ledger::{Held, Ledger};
+use crate::disk::staging::Staging;
+use crate::disk::state_dir::StateDir;
+use crate::disk::{blocking, durable, scan};
+use crate::error::{Error, IoContext, Kind, Result};
+use crate::layout::Layout;
+use crate::model::manifest::{Content, Entry, PERMISSION_BITS};
+use crate::model::node::Stamp;
+use crate::model::path::RelPath;
+use crate::model::time;
+
+/// Which of the files in the way are moved aside. The others are replaced or deleted.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Spare {
+    /// Those that we never installed: a worker may rewrite ours.
+    Unknown,
+    /// Also those that have changed since we installed or published them.
+    Changed,
+    /// Every one, where the bucket cannot be counted on to have it.
+    All,
+}
+
+pub struct Plan {
+    pub spare: Spare,
+    /// More to move aside, once the state file no longer names it.
+    pub aside: Vec<RelPath>,
+}
+
+impl Verified {
+    pub async fn install(self, state: &Arc<StateDir>, plan: Plan) -> Result<()> {
+        let ledger = state.ledger();
+        let is_later = |held: &Held| {
+            self.manifest.step.is_some() && held.step >= self.manifest.step && held.name != self.manifest.name
+        };
+        let is_replaced = |held: &Held| {
+            held.name == self.manifest.name || held.step.is_none() || self.manifest.step.is_none()
+        };
+        let (mut later, mut replaced) = (BTreeSet::new(), BTreeSet::new());
+        let mut gone = Vec::new();
+        for held in ledger.held.iter().filter(|held| is_later(held) || is_replaced(held)) {
+            let is_abandoned = is_later(held) || held.step.is_some() && self.manifest.step.is_none();
+            if is_abandoned { &mut later } else { &mut replaced }.extend(held.paths.keys().cloned());
+            gone.push(held.commit.clone());
+        }
+        later.extend(plan.aside);
+        let is_held = |path: &RelPath| ledger.held.iter().any(|held| held.paths.contains_key(path));
+        later.extend(ledger.installing.iter().filter(|path| !is_held(path)).cloned());
+        state
+            .record(|ledger| {
+                ledger.installing.extend(self.manifest.entries.iter().map(|entry| entry.path.clone()))
+            })
+            .await?;
+        let installer =
+            Installer { folder: Folder::of(state), state: state.clone(), ledger, spare: plan.spare };
+        let held = blocking(move || installer.run(&self, replaced, later)).await?;
+        state
+            .record(|ledger| {
+                ledger.held.retain(|earlier| !gone.contains(&earlier.commit));
+                ledger.continue_from(held);
+                ledger.installing.clear();
+            })
+            .await?;
+        Staging::of(state).clear().await
+    }
+}
+
+struct Installer {
+    state: Arc<StateDir>,
+    ledger: Arc<Ledger>,
+    folder: Folder,
+    spare: Spare,
+}
+
+impl Installer {
+    fn run(
+        mut self,
+        verified: &Verified,
+        mut stale: BTreeSet<RelPath>,
+        mut later: BTreeSet<RelPath>,
+    ) -> Result<Held> {
+        let manifest = &verified.manifest;
+        let mut entries: Vec<_> = manifest.entries.iter().collect();
+        entries.sort_by_key(|entry| &entry.path);
+        for path in entries.iter().flat_map(|entry| entry.path.ancestors().chain([entry.path.clone()])) {
+            stale.remove(&path);
+            later.remove(&path);
+        }
+        // Restored files keep their order in time, and none lies in the future.
+        let shift =
+            entries.iter().map(|entry| entry.mtime_ns.saturating_sub(time::now_nanos())).fold(0, i64::max);
+        let scratch = self.state.scratch()?;
+        let (mut stamps, mut arriving) = (BTreeMap::new(), Vec::new());
+        for entry in &entries {
+            match self.prepare(entry, verified.files.get(&entry.path), &scratch.0, shift)? {
+                Prepared::InPlace(stamp) => drop(stamps.insert(&entry.path, stamp)),
+                Prepared::Arriving(stamp) => {
+                    stamps.insert(&entry.path, stamp);
+                    arriving.push(*entry);
+                }
+            }
+        }
+        sync_tree(&scratch.0)?;
+        let (state_files, data): (Vec<&Entry>, Vec<&Entry>) =
+            arriving.into_iter().partition(|entry| entry.state);
+
+        let is_state =
+            |path: &RelPath| Layout::ALL.iter().any(|layout| layout.state_path() == Some(path.as_str()));
+        let other_states: Vec<_> =
+            stale.extract_if(.., is_state).chain(later.extract_if(.., is_state)).collect();
+        other_states.iter().try_for_each(|path| self.clear(path))?;
+        let overwrites = data
+            .iter()
+            .map(|entry| self.folder.inspect(&entry.path))
+            .collect::<Result<Vec<_>>>()?
+            .iter()
+            .any(Option::is_some);
+        let is_same_name =
+            self.ledger.held.last().is_none_or(|base| base.name == manifest.name || base.step.is_none());
+        let is_member = |path: &RelPath| {
+            path.as_str().strip_prefix(&manifest.name).is_some_and(|rest| rest.starts_with(['.', '/']))
+        };
+        let own_leftovers: Vec<_> =
+            later.extract_if(.., |path| is_member(path) || manifest.step.is_none()).collect();
+        let disturbs_named = is_same_name && (!data.is_empty() || !stale.is_empty())
+            || overwrites
+            || !own_leftovers.is_empty();
+        if disturbs_named && !self.state_names_bystander(manifest.name.as_str(), &state_files)? {
+            state_files.iter().try_for_each(|entry| self.clear(&entry.path))?;
+            self.folder.sync()?;
+        }
+        own_leftovers.iter().rev().try_for_each(|path| self.abandon(path))?;
+        stale.iter().rev().try_for_each(|path| self.clear(path))?;
+        data.iter().try_for_each(|entry| self.merge(&entry.path, &scratch.0))?;
+        self.folder.sync()?;
+        state_files.iter().try_for_each(|entry| self.merge(&entry.path, &scratch.0))?;
+        self.folder.sync()?;
+        later.iter().rev().try_for_each(|path| self.abandon(path))?;
+        self.folder.sync()?;
+
+        for entry in entries.iter().rev().filter(|entry| entry.content == Content::Directory) {
+            if self.folder.inspect(&entry.path)?.is_some_and(|metadata| metadata.is_dir()) {
+                set_attributes(&entry.path.under(&self.state.dir), entry, shift)?;
+            }
+        }
+        // Renaming moves the ctime. A file that a worker has already rewritten is not vouched for.
+        let stamp_of = |path: &RelPath| {
+            let metadata = self.folder.inspect(path).ok()??;
+            Some(scan::stamp(&metadata)).filter(|now| {
+                !metadata.is_file() || stamps.get(path).is_some_and(|was| was.is_same_write(*now))
+            })
+        };
+        Ok(Held::new(manifest, stamp_of))
+    }
+
+    /// Whether each state file is still the one that we installed with a checkpoint of another name.
+    fn state_names_bystander(&self, name: &str, state_files: &[&Entry]) -> Result<bool> {
+        let Some(base) = self
+            .ledger
+            .held
+            .last()
+            .filter(|base| base.name != name && base.step.is_some() && self.ledger.installing.is_empty())
+        else {
+            return Ok(false);
+        };
+        for entry in state_files {
+            let now = self.folder.inspect(&entry.path)?.map(|metadata| scan::stamp(&metadata));
+            if now != base.paths.get(&entry.path).map(|known| known.stamp) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Builds the entry under `scratch`, unless the directory already has it.
+    fn prepare(
+        &self,
+        entry: &Entry,
+        file: Option<&Whereabouts>,
+        scratch: &Path,
+        shift: i64,
+    ) -> Result<Prepared> {
+        let (full, draft) = (entry.path.under(&self.state.dir), entry.path.under(scratch));
+        let present = self.folder.inspect(&entry.path)?;
+        let stamp = present.as_ref().map(scan::stamp);
+        let make_parent =
+            || fs::create_dir_all(draft.parent().unwrap_or(scratch)).at("create the directory of", &draft);
+        match (&entry.content, file) {
+            (_, Some(Whereabouts::InPlace(verified))) => {
+                let metadata = present.filter(|_| stamp == Some(*verified));
+                let metadata = metadata.ok_or_else(|| {
+                    Error::new(Kind::Changed, format!("{full:?} changed during the install"))
+                })?;
+                if metadata.permissions().mode() & PERMISSION_BITS != entry.mode & PERMISSION_BITS {
+                    set_mode(&full, entry)?;
+                }
+                return Ok(Prepared::InPlace(*verified));
+            }
+            (_, Some(Whereabouts::Staged(staged))) => {
+                make_parent()?;
+                fs::rename(staged, &draft).at("rename", staged)?;
+                set_attributes(&draft, entry, shift)?;
+            }
+            (Content::Symlink { target }, None) => {
+                if present.is_some()
+                    && fs::read_link(&full).is_ok_and(|written| written.as_os_str() == target.as_str())
+                {
+                    return Ok(Prepared::InPlace(stamp.unwrap_or_default()));
+                }
+                make_parent()?;
+                std::os::unix::fs::symlink(target, &draft).at("create the link", &draft)?;
+                set_attributes(&draft, entry, shift)?;
+            }
+            _ if present.as_ref().is_some_and(Metadata::is_dir) => {
+                return Ok(Prepared::InPlace(Stamp::default()));
+            }
+            _ => fs::create_dir_all(&draft).at("create the directory", &draft)?,
+        }
+        Ok(Prepared::Arriving(scan::stamp(&fs::symlink_metadata(&draft).at("inspect", &draft)?)))
+    }
+
+    /// Moves in the outermost part of the path that the directory lacks.
+    fn merge(&mut self, path: &RelPath, scratch: &Path) -> Result<()> {
+        for part in path.ancestors().chain([path.clone()]) {
+            let draft = part.under(scratch);
+            let Some(arriving) = scan::inspect(&draft)? else { return Ok(()) };
+            match self.folder.inspect(&part)? {
+                Some(present) if present.is_dir() && arriving.is_dir() => continue,
+                Some(present) if present.is_dir() => self.folder.move_aside(&part)?,
+                Some(_) if arriving.is_dir() => self.clear(&part)?,
+                Some(present) if self.spares(&part, &present) => self.folder.link_aside(&part)?,
+                _ => {}
+            }
+            return self.folder.put(&draft, &part);
+        }
+        Ok(())
+    }
+
+    fn spares(&self, path: &RelPath, present: &Metadata) -> bool {
+        match (self.spare, self.ledger.known(path)) {
+            (Spare::All, _) | (_, None) => true,
+            (Spare::Unknown, Some(_)) => false,
+            (Spare::Changed, Some(known)) => known.stamp != scan::stamp(present),
+        }
+    }
+
+    fn clear(&mut self, path: &RelPath) -> Result<()> {
+        match self.folder.inspect(path)? {
+            Some(present) if !present.is_dir() && self.spares(path, &present) => self.folder.move_aside(path),
+            _ => self.folder.remove(path),
+        }
+    }
+
+    /// A folder is not moved whole, since it may hold what is someone else's.
+    fn abandon(&mut self, path: &RelPath) -> Result<()> {
+        match self.folder.inspect(path)? {
+            Some(present) if present.is_dir() => self.folder.remove(path),
+            _ => self.folder.move_aside(path),
+        }
+    }
+}
+
+enum Prepared {
+    InPlace(Stamp),
+    Arriving(Stamp),
+}
+
+fn sync_tree(root: &Path) -> Result<()> {
+    let folders = walkdir::WalkDir::new(root)
+        .min_depth(1)
+        .into_iter()
+        .flatten()
+        .filter(|entry| entry.file_type().is_dir());
+    folders.into_iter().try_for_each(|folder| durable::sync_directory(folder.path()))
+}
+
+fn set_mode(path: &Path, entry: &Entry) -> Result<()> {
+    fs::set_permissions(path, Permissions::from_mode(entry.mode & PERMISSION_BITS))
+        .at("set the mode of", path)
+}
+
+fn set_attributes(path: &Path, entry: &Entry, shift: i64) -> Result<()> {
+    const NANOS: i64 = 1_000_000_000;
+    let nanos = entry.mtime_ns.saturating_sub(shift);
+    let mtime = TimeSpec::new(nanos.div_euclid(NANOS), nanos.rem_euclid(NANOS));
+    let timed = utimensat(AT_FDCWD, path, &TimeSpec::UTIME_OMIT, &mtime, UtimensatFlags::NoFollowSymlink);
+    timed.map_err(std::io::Error::from).at("set the time of", path)?;
+    if matches!(entry.content, Content::Symlink { .. }) { Ok(()) } else { set_mode(path, entry) }
+}

@@ -1,0 +1,83 @@
+//! Retention in a worker's directory. It deletes only what we installed and nobody has changed since,
+//! and never the checkpoint that the state file names.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::folder::Folder;
+use crate::config::Settings;
+use crate::disk::ledger::{Held, Ledger};
+use crate::disk::state_dir::StateDir;
+use crate::disk::{blocking, scan};
+use crate::error::Result;
+use crate::model::commit::CommitId;
+use crate::model::retention::Policy;
+
+/// From the design: the checkpoints that a follower keeps when `keep` is not set.
+const DEFAULT_KEEP: usize = 3;
+
+pub struct Pruner {
+    policy: Policy,
+    grace: Duration,
+    unkept_since: BTreeMap<CommitId, Instant>,
+}
+
+impl Pruner {
+    pub fn new(settings: &Settings) -> Self {
+        let policy = Policy { keep: settings.retention.keep.or(Some(DEFAULT_KEEP)), ..settings.retention };
+        Self { policy, grace: settings.grace, unkept_since: BTreeMap::new() }
+    }
+
+    pub async fn prune(&mut self, state: &Arc<StateDir>, pins: &[CommitId]) -> Result<()> {
+        let ledger = state.ledger();
+        let due = self.due(&ledger, pins);
+        if due.is_empty() || !ledger.installing.is_empty() {
+            return Ok(());
+        }
+        let (mut folder, doomed) = (Folder::of(state), due.clone());
+        blocking(move || {
+            let (doomed, staying): (Vec<_>, Vec<_>) =
+                ledger.held.iter().partition(|held| doomed.contains(&held.commit));
+            let shared: BTreeSet<_> = staying.iter().flat_map(|held| held.paths.keys()).collect();
+            for held in doomed {
+                let mut paths: Vec<_> =
+                    held.paths.iter().rev().filter(|(path, _)| !shared.contains(path)).collect();
+                paths.sort_by_key(|(_, known)| !known.state);
+                for (path, known) in paths {
+                    if folder
+                        .inspect(path)?
+                        .is_some_and(|now| now.is_dir() || scan::stamp(&now).is_same_write(known.stamp))
+                    {
+                        folder.remove(path)?;
+                    }
+                }
+                tracing::debug!("deleted {:?} from the directory", held.name);
+            }
+            folder.sync()
+        })
+        .await?;
+        state.record(|ledger| ledger.held.retain(|held| !due.contains(&held.commit))).await
+    }
+
+    fn due(&mut self, ledger: &Ledger, pins: &[CommitId]) -> Vec<CommitId> {
+        let newest_first: Vec<&Held> = ledger.held.iter().rev().collect();
+        let keep = self.policy.keep.unwrap_or(DEFAULT_KEEP);
+        let (earlier, mut due) = (std::mem::take(&mut self.unkept_since), Vec::new());
+        for (newer, held) in newest_first.iter().enumerate().skip(keep) {
+            if pins.contains(&held.commit)
+                || !self.policy.reasons(newer, held.step.unwrap_or(0), held.since.age()).is_empty()
+            {
+                continue;
+            }
+            let since = earlier.get(&held.commit).copied().unwrap_or_else(Instant::now);
+            self.unkept_since.insert(held.commit.clone(), since);
+            if since.elapsed().max(newest_first[newer - keep].since.age()) >= self.grace {
+                due.push(held.commit.clone());
+            }
+        }
+        due
+    }
+}

@@ -1,0 +1,123 @@
+//! Gets every file of a commit onto the disk, checked and synced, without touching the directory.
+//! A file that is already in place with the right bytes is not fetched.
+
+use std::collections::{BTreeMap, HashSet};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::folder;
+use crate::disk::open_file::OpenFile;
+use crate::disk::staging::Staging;
+use crate::disk::state_dir::StateDir;
+use crate::disk::{blocking, scan};
+use crate::error::{Error, IoContext, Kind, Result};
+use crate::model::manifest::{Location, Manifest, Stored};
+use crate::model::node::Stamp;
+use crate::model::path::RelPath;
+use crate::repo::{Repo, Source};
+use crate::transfer::{Expected, Transfer};
+
+pub(super) enum Whereabouts {
+    InPlace(Stamp),
+    Staged(PathBuf),
+}
+
+/// A commit whose every file has matched its SHA-256.
+pub struct Verified {
+    pub manifest: Arc<Manifest>,
+    pub(super) files: BTreeMap<RelPath, Whereabouts>,
+}
+
+pub async fn stage_source(repo: &Repo, state: &Arc<StateDir>, source: &Source) -> Result<Verified> {
+    let manifest = match source {
+        Source::Commit(commit) => repo.manifest(commit).await?,
+        Source::Foreign(foreign) => Arc::new(foreign.download(Some(&Staging::of(state))).await?),
+    };
+    stage(repo, state, manifest).await
+}
+
+async fn stage(repo: &Repo, state: &Arc<StateDir>, manifest: Arc<Manifest>) -> Result<Verified> {
+    if let Some(entry) =
+        manifest.entries.iter().find(|entry| entry.path.under(&state.dir).starts_with(&state.path))
+    {
+        return Err(Error::new(
+            Kind::Usage,
+            format!("{:?} would be installed in the state directory", entry.path),
+        )
+        .remedy("choose another --state-dir"));
+    }
+    let (transfer, staging) = (&repo.transfer, Staging::of(state));
+    let data: Vec<_> =
+        (0..manifest.entries.len()).filter(|index| manifest.entries[*index].file().is_some()).collect();
+    let searches = (0..data.len()).map(|n| {
+        let (state, manifest, index) = (state.clone(), manifest.clone(), data[n]);
+        blocking(move || {
+            let entry = &manifest.entries[index];
+            entry
+                .file()
+                .filter(|_| !entry.state)
+                .map_or(Ok(None), |stored| find_in_place(&state, &entry.path, stored))
+        })
+    });
+    let in_place = transfer.each(searches).await?;
+    let (mut files, mut fetches, mut wanted, mut bytes) = (BTreeMap::new(), Vec::new(), HashSet::new(), 0u64);
+    for ((entry, stored), stamp) in manifest.files().zip(in_place) {
+        let whereabouts = stamp.map(Whereabouts::InPlace).unwrap_or_else(|| {
+            let file = staging.path(&entry.path, stored.sums.identity());
+            bytes = bytes.saturating_add(stored.key(&entry.path).map_or(0, |_| stored.sums.size));
+            wanted.insert(file.clone());
+            fetches.push((entry.path.clone(), stored.clone(), file.clone()));
+            Whereabouts::Staged(file)
+        });
+        files.insert(entry.path.clone(), whereabouts);
+    }
+    staging.keep_only(wanted).await?;
+    transfer.meter.plan(bytes);
+    let (shared, staging) = (transfer.clone(), staging.clone());
+    transfer
+        .each(
+            fetches
+                .into_iter()
+                .map(move |(path, stored, file)| fetch(shared.clone(), staging.clone(), path, stored, file)),
+        )
+        .await?;
+    Ok(Verified { manifest, files })
+}
+
+fn find_in_place(state: &StateDir, path: &RelPath, stored: &Stored) -> Result<Option<Stamp>> {
+    let Some(metadata) = folder::inspect(&state.dir, path)?.filter(std::fs::Metadata::is_file) else {
+        return Ok(None);
+    };
+    let stamp = scan::stamp(&metadata);
+    // A file that cannot be read now is simply fetched.
+    let is_same = state.ledger().content(path, stamp) == Some(stored.sums.identity())
+        || OpenFile::open(&path.under(&state.dir), stamp)
+            .and_then(|file| file.matches(&stored.sums))
+            .unwrap_or(false);
+    Ok(is_same.then_some(stamp))
+}
+
+async fn fetch(
+    transfer: Transfer,
+    staging: Staging,
+    path: RelPath,
+    stored: Stored,
+    file: PathBuf,
+) -> Result<()> {
+    let sink = staging.open(file, stored.sums.size).await?;
+    if let Some(key) = stored.key(&path) {
+        transfer.download(&key, Expected::Checksums(&stored.sums), Some(sink.clone())).await.map_err(
+            |error| match error.kind {
+                Kind::Other => error.context(format!("cannot download {path:?}")),
+                _ => error,
+            },
+        )?;
+    }
+    blocking(move || {
+        if let Location::Inline(bytes) = &stored.at {
+            sink.write(bytes, 0)?;
+        }
+        sink.file.sync_all().at("write", &sink.path)
+    })
+    .await
+}

@@ -1,0 +1,87 @@
+//! Any other directory, as one snapshot. Nothing in it says when a save is over, so the snapshot
+//! needs quiet, and promises no more than that.
+
+use super::{Checkpoint, Layout, Status, Survey, Tree};
+use crate::error::{Error, Kind, Result};
+use crate::model::keys;
+use crate::model::node::{Node, NodeKind};
+
+pub const NAME: &str = "snapshot";
+
+const WEIGHTS: &[&str] = &[
+    "bin",
+    "ckpt",
+    "dill",
+    "distcp",
+    "gguf",
+    "h5",
+    "hdf5",
+    "joblib",
+    "keras",
+    "msgpack",
+    "nemo",
+    "npy",
+    "npz",
+    "onnx",
+    "params",
+    "pb",
+    "pdparams",
+    "pickle",
+    "pkl",
+    "pt",
+    "pth",
+    "safetensors",
+    "tar",
+    "weights",
+    "zip",
+];
+const LOGS: &[&str] = &["csv", "err", "jsonl", "log", "out", "wandb"];
+const NOTES: &[&str] = &["cfg", "ini", "json", "md", "pid", "py", "sh", "toml", "txt", "yaml", "yml"];
+/// A file of an unknown kind counts as weights from this size on.
+const WEIGHT_BYTES: u64 = 1024 * 1024;
+
+fn has_extension(node: &Node, extensions: &[&str]) -> bool {
+    let extension = node.path.file_name().rsplit_once('.').map_or("", |(_, extension)| extension);
+    extensions.iter().any(|known| known.eq_ignore_ascii_case(extension))
+}
+
+pub fn is_log(node: &Node) -> bool {
+    node.is_file() && (has_extension(node, LOGS) || node.path.file_name().contains(".tfevents."))
+}
+
+fn data(nodes: &[Node]) -> impl Iterator<Item = &Node> {
+    let may_hold_data = |node: &&Node| matches!(node.kind, NodeKind::File | NodeKind::Unusable(_));
+    nodes
+        .iter()
+        .filter(may_hold_data)
+        .filter(|node| !keys::is_reserved(&node.path) && !is_log(node) && !has_extension(node, NOTES))
+}
+
+pub fn holds_weights(nodes: &[Node]) -> bool {
+    data(nodes).any(|node| has_extension(node, WEIGHTS) || node.stamp.size >= WEIGHT_BYTES)
+}
+
+pub fn holds_more_than_notes(nodes: &[Node]) -> bool {
+    data(nodes).next().is_some()
+}
+
+pub fn survey(tree: &dyn Tree) -> Result<Survey> {
+    let mut members = Vec::new();
+    for node in tree.nodes().iter().filter(|node| !keys::is_reserved(&node.path)) {
+        match &node.kind {
+            NodeKind::Unusable(why) => return Err(Error::new(Kind::Other, why)),
+            NodeKind::Alien(_) => {}
+            _ => members.push(node.clone()),
+        }
+    }
+    let checkpoint = members.iter().any(Node::is_file).then(|| Checkpoint {
+        layout: Layout::Files,
+        name: NAME.into(),
+        step: None,
+        members,
+        state: Vec::new(),
+        status: Status::Current,
+        needs_quiet: true,
+    });
+    Ok(Survey { checkpoints: checkpoint.into_iter().collect(), ..Survey::default() })
+}

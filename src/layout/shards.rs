@@ -1,0 +1,48 @@
+//! TensorFlow's file group, which Coach uses too: `NAME.index` and `NAME.data-00000-of-00002` up.
+
+use std::collections::BTreeSet;
+
+use crate::model::node::{Node, NodeKind};
+
+/// The checkpoint's name, this shard's number and the count of shards.
+pub fn parse(path: &str) -> Option<(&str, u64, u64)> {
+    let (name, numbers) = path.rsplit_once(".data-")?;
+    let (number, count) = numbers.split_once("-of-")?;
+    Some((name, number.parse().ok()?, count.parse().ok()?))
+}
+
+/// Whether what follows a checkpoint's name marks a file that TensorFlow will rename or delete.
+pub fn is_temporary(suffix: &str) -> bool {
+    suffix.starts_with("_temp") || suffix.contains(".tempstate")
+}
+
+/// What keeps these files from being a whole checkpoint.
+pub fn fault(name: &str, members: &[Node]) -> Option<String> {
+    for node in members {
+        match &node.kind {
+            NodeKind::Alien(what) => return Some(format!("{:?} is {what}", node.path)),
+            NodeKind::Unusable(why) => return Some(why.clone()),
+            _ => {}
+        }
+    }
+    let suffixes = suffixes(name, members);
+    let shards: BTreeSet<_> =
+        suffixes.iter().filter_map(|suffix| parse(suffix)).filter(|shard| shard.0.is_empty()).collect();
+    let is_whole = |count: u64| {
+        shards.iter().filter(|shard| shard.2 == count && shard.1 < count).count() as u64 == count
+    };
+    if suffixes.iter().all(|suffix| matches!(*suffix, ".index" | ".meta")) {
+        Some("its data files are missing".into())
+    } else if !shards.is_empty() && !suffixes.contains(".index") {
+        Some(format!("{:?} is missing", format!("{name}.index")))
+    } else if !shards.is_empty() && !shards.iter().any(|shard| is_whole(shard.2)) {
+        Some("some of its data shards are missing".into())
+    } else {
+        None
+    }
+}
+
+pub fn suffixes<'a>(name: &str, members: &'a [Node]) -> BTreeSet<&'a str> {
+    let files = members.iter().filter(|node| node.kind != NodeKind::Directory);
+    files.filter_map(|node| node.path.as_str().strip_prefix(name)).collect()
+}

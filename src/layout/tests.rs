@@ -1,0 +1,149 @@
+use std::collections::BTreeMap;
+
+use async_trait::async_trait;
+use futures::FutureExt;
+use proptest::prelude::*;
+
+use super::*;
+use crate::model::node::{Node, NodeKind, Stamp};
+use crate::model::path::RelPath;
+
+struct Files(Vec<Node>, BTreeMap<String, Vec<u8>>);
+
+#[async_trait]
+impl Tree for Files {
+    fn nodes(&self) -> &[Node] {
+        &self.0
+    }
+
+    async fn read(&self, node: &Node) -> Result<Vec<u8>> {
+        Ok(self.1[node.path.as_str()].clone())
+    }
+}
+
+/// `names` are empty files, and `N.*` stands for TensorFlow's three. `state` is a file with its text.
+fn look(names: &str, state: Option<(&str, &[u8])>) -> Survey {
+    let expand = |name: &str| match name.strip_suffix(".*") {
+        Some(stem) => {
+            [".data-00000-of-00001", ".index", ".meta"].map(|suffix| format!("{stem}{suffix}")).to_vec()
+        }
+        None => vec![name.to_owned()],
+    };
+    let mut files: BTreeMap<_, _> =
+        names.split_whitespace().flat_map(expand).map(|name| (name, Vec::new())).collect();
+    files.extend(state.map(|(path, bytes)| (path.to_owned(), bytes.to_vec())));
+    let node = |(path, bytes): (&String, &Vec<u8>)| {
+        let stamp = Stamp { size: bytes.len() as u64, ..Stamp::default() };
+        Some(Node { path: RelPath::new(path.as_str()).ok()?, kind: NodeKind::File, mode: 0o644, stamp })
+    };
+    let tree = Files(files.iter().filter_map(node).collect(), files);
+    survey(&tree, Rules { choice: LayoutChoice::Auto, established: None, insist: false })
+        .now_or_never()
+        .unwrap()
+        .unwrap()
+}
+
+fn coach(names: &str, state: &str) -> Survey {
+    look(names, Some((".coach_checkpoint", state.as_bytes())))
+}
+
+fn tensorflow(names: &str, state: &str) -> Survey {
+    look(names, Some(("checkpoint", state.as_bytes())))
+}
+
+fn members(survey: &Survey) -> Vec<&str> {
+    survey.current().unwrap().members.iter().map(|node| node.path.as_str()).collect()
+}
+
+fn complete(survey: &Survey) -> Vec<&str> {
+    survey.checkpoints.iter().filter(|c| c.is_complete()).map(|c| c.name.as_str()).collect()
+}
+
+#[test]
+fn coach_names_parse_as_coach_parses_them() {
+    assert_eq!(coach::parse_name("1_Step-10.ckpt\nmore"), Some(("1_Step-10.ckpt", 1)));
+    assert_eq!(coach::parse_name("model.ckpt-7.index"), Some(("model.ckpt-7", 7)));
+    for text in ["", "1_Step-10.ck", "model.ckpt", "7.ckpt", ".1_Step-1.ckpt.tmp", "../1_Step-1.ckpt"] {
+        assert_eq!(coach::parse_name(text), None, "{text:?}");
+    }
+}
+
+#[test]
+fn a_coach_checkpoint_is_the_files_with_its_name_and_no_others() {
+    let names = "1_Step-10.ckpt.* 1_Step-10.ckpt.filters.srs 11_Step-10.ckpt.* 1_Step-10.ckpt.index.tempstate5 checkpoint .lock model_1.pb";
+    let expected = [".data-00000-of-00001", ".filters.srs", ".index", ".meta"]
+        .map(|suffix| format!("1_Step-10.ckpt{suffix}"));
+    assert_eq!(members(&coach(names, "1_Step-10.ckpt")), expected);
+}
+
+#[test]
+fn only_the_state_file_makes_a_coach_checkpoint_complete() {
+    let names = "1_Step-1.ckpt.* 2_Step-2.ckpt.index 3_Step-3.ckpt.* 4_Step-4.ckpt.*";
+    assert_eq!(complete(&coach(names, "3_Step-3.ckpt\n")), ["1_Step-1.ckpt", "3_Step-3.ckpt"]);
+    assert!(coach(names, "3_Step-3.ckpt").unfinished().unwrap().contains("4_Step-4.ckpt"));
+    for survey in [coach(names, ""), coach(names, "3_Step-3.ck"), look(names, None)] {
+        assert!(complete(&survey).is_empty() && survey.layout == Some(Layout::Coach));
+    }
+    assert!(coach(names, "5_Step-5.ckpt").current().is_none());
+}
+
+#[test]
+fn a_missing_shard_or_index_makes_a_checkpoint_incomplete() {
+    let state = "model_checkpoint_path: \"c-1\"";
+    for names in ["c-1.index", "c-1.data-00000-of-00001", "c-1.index c-1.data-00001-of-00002"] {
+        assert!(tensorflow(names, state).current().is_none(), "{names}");
+    }
+    assert!(
+        tensorflow("c-1.index c-1.data-00000-of-00002 c-1.data-00001-of-00002", state).current().is_some()
+    );
+}
+
+#[test]
+fn ckpt_1_does_not_claim_ckpt_10() {
+    let survey =
+        tensorflow("ckpt-1.* ckpt-10.* ckpt-1_temp/part-00000", "model_checkpoint_path: \"ckpt-1\"\n");
+    assert_eq!(members(&survey), ["ckpt-1.data-00000-of-00001", "ckpt-1.index", "ckpt-1.meta"]);
+    assert_eq!(members(&coach("model.ckpt-1.* model.ckpt-10.*", "model.ckpt-1")).len(), 3);
+}
+
+#[test]
+fn tensorflow_paths_become_relative() {
+    let state = |folder: &str| {
+        format!(
+            "model_checkpoint_path: \"{folder}\\303\\251-2\"\nall_model_checkpoint_paths: \"{folder}\\303\\251-1\"\nlast_preserved_timestamp: 1.5\n"
+        )
+    };
+    for folder in ["", "./", "/old/host/run/", "gs://bucket/run/"] {
+        let survey = tensorflow("é-1.* é-2.*", &state(folder));
+        assert_eq!(complete(&survey), ["é-1", "é-2"]);
+        assert_eq!(String::from_utf8_lossy(&survey.current().unwrap().state[0].bytes), state(""));
+    }
+}
+
+#[test]
+fn auto_takes_the_files_layout_only_for_weights_that_no_other_claims() {
+    assert_eq!(look("config.json train.log", None).layout, None);
+    assert_eq!(look("ckpt-1.data-00000-of-00001", None).layout, Some(Layout::Tensorflow));
+    let survey = look("w.pt .lock .ready .finished", Some(("checkpoint", b"\x80 a pickle")));
+    assert_eq!((survey.layout, members(&survey)), (Some(Layout::Files), vec!["checkpoint", "w.pt"]));
+}
+
+proptest! {
+    #![proptest_config(crate::properties::seeded())]
+
+    #[test]
+    fn any_state_file_yields_only_safe_names_and_a_pointer_that_reads_the_same(
+        text in "(model_checkpoint_path: |all_model_checkpoint_paths: |[\"'\\\\/.\n\r é0-9_-]|\\.\\./|c-1|_Step-|\\.ckpt|\\\\303|\u{FEFF}){0,14}",
+        is_coach in any::<bool>(),
+    ) {
+        let (names, read) = ("c-1.* 1_Step-1.ckpt.*", if is_coach { coach } else { tensorflow });
+        for text in [format!("model_checkpoint_path: \"{text}c-1\""), format!("1_Step-1.ckpt{text}"), text] {
+            let survey = read(names, &text);
+            prop_assert!(survey.checkpoints.iter().all(|checkpoint| RelPath::new(checkpoint.name.as_str()).is_ok()));
+            if let Some(current) = survey.current().filter(|current| !current.state.is_empty()) {
+                let again = read(names, str::from_utf8(&current.state[0].bytes).unwrap());
+                prop_assert_eq!(again.current().map(|checkpoint| &checkpoint.name), Some(&current.name));
+            }
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! ckpt-sync mirrors a trainer's checkpoint directory to and from S3, whole checkpoints only.
+//!
+//! The command line is the public interface; this library exists so that the binary can be thin.
+//! Modules are listed from the top layer down, and each imports only from those after its group.
+
+mod cli;
+
+mod daemon;
+
+mod follow;
+mod publish;
+
+mod install;
+
+mod repo;
+
+mod transfer;
+
+mod layout;
+
+mod disk;
+mod store;
+
+mod config;
+mod error;
+mod model;
+
+pub use cli::main;
+
+#[cfg(test)]
+mod properties;
+#[cfg(test)]
+#[path = "../tests/it/harness/servers.rs"]
+mod servers;

@@ -1,0 +1,103 @@
+//! What head and the catalog say about one commit: enough to list it, to apply retention to it,
+//! and to fetch and check its manifest.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::digest::Digest;
+use super::keys;
+use super::time::Timestamp;
+
+/// Unique to one attempt at a commit, so keys made from it are never used twice.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct CommitId(String);
+
+impl CommitId {
+    pub fn unique() -> Self {
+        Self::from_digest(Digest::of(keys::token()))
+    }
+
+    pub fn from_digest(digest: Digest) -> Self {
+        Self(hex::encode(&digest.as_bytes()[..8]))
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl TryFrom<String> for CommitId {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        keys::is_identifier(&text)
+            .then_some(Self(text))
+            .ok_or("a commit id holds only letters, digits and '-'")
+    }
+}
+
+impl fmt::Display for CommitId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Standing {
+    /// A checkpoint of the run.
+    Regular,
+    /// Found in the prefix, written by someone else.
+    Adopted,
+    /// Saved below the newest step. It is never the newest and has no plain keys.
+    Behind,
+    /// Failed its check in a restore.
+    Damaged,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Commit {
+    pub id: CommitId,
+    /// Counts the commits of a prefix in the order they were made.
+    pub sequence: u64,
+    pub name: String,
+    /// Orders checkpoints that have a name of their own. Versions of a fixed name have none.
+    pub step: Option<u64>,
+    pub layout: String,
+    pub standing: Standing,
+    pub created: Timestamp,
+    pub files: u64,
+    pub bytes: u64,
+    pub manifest_sha256: Digest,
+    /// The id of the directory that it came from.
+    pub source: String,
+    /// When a rollback or a reset left it behind.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub abandoned: Option<Timestamp>,
+    /// When it stopped being kept. It stays in the catalog until its keys are deleted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dropped: Option<Timestamp>,
+}
+
+impl Commit {
+    pub fn is_kept(&self) -> bool {
+        self.dropped.is_none()
+    }
+
+    /// Whether it is kept, and belongs to the run as it now stands.
+    pub fn is_current(&self) -> bool {
+        self.is_kept() && self.abandoned.is_none()
+    }
+
+    /// Whether a run may resume from it.
+    pub fn is_resumable(&self) -> bool {
+        self.is_current() && matches!(self.standing, Standing::Regular | Standing::Adopted)
+    }
+
+    /// Sorts from oldest to newest. A late upload of an old step stays old.
+    pub fn age_order(&self) -> (Option<u64>, u64) {
+        (self.step, self.sequence)
+    }
+}

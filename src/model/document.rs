@@ -1,0 +1,77 @@
+//! The JSON documents that we store. Each carries the oldest format that can read it, which is
+//! checked before anything else; unknown fields are ignored.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::digest::Digest;
+use super::keys::Name;
+use crate::error::{Error, Kind, Result};
+
+pub const FORMAT: u32 = 1;
+const SEAL: &str = ",\"seal\":\"";
+
+/// Names an immutable document and vouches for its bytes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Link {
+    pub name: Name,
+    pub sha256: Digest,
+}
+
+#[derive(Serialize)]
+struct Versioned<'a, T> {
+    format: u32,
+    #[serde(flatten)]
+    body: &'a T,
+}
+
+#[derive(Deserialize)]
+struct Version {
+    format: u32,
+}
+
+pub fn encode<T: Serialize>(body: &T) -> Result<Vec<u8>> {
+    serde_json::to_vec(&Versioned { format: FORMAT, body })
+        .map_err(|cause| Error::new(Kind::Other, format!("cannot encode a document: {cause}")))
+}
+
+/// For a document that no link vouches for: its last field is the SHA-256 of the bytes before it.
+pub fn encode_sealed<T: Serialize>(body: &T) -> Result<Vec<u8>> {
+    let mut bytes = encode(body)?;
+    bytes.pop();
+    let seal = Digest::of(&bytes);
+    bytes.extend(format!("{SEAL}{seal}\"}}").bytes());
+    Ok(bytes)
+}
+
+/// A document without a seal passes, so that one can be repaired by hand.
+fn has_broken_seal(bytes: &[u8]) -> bool {
+    let Some((before, seal)) =
+        bytes.trim_ascii_end().strip_suffix(b"\"}").and_then(<[u8]>::split_last_chunk::<64>)
+    else {
+        return false;
+    };
+    before.strip_suffix(SEAL.as_bytes()).is_some_and(|body| Digest::of(body).to_string().as_bytes() != seal)
+}
+
+pub fn decode<T: DeserializeOwned>(bytes: &[u8], place: &str) -> Result<T> {
+    let bytes = bytes.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(bytes);
+    let malformed = |cause: serde_json::Error| {
+        let cause = cause.to_string();
+        damaged(place, &cause[..cause.floor_char_boundary(400)])
+    };
+    let Version { format } = serde_json::from_slice(bytes).map_err(malformed)?;
+    if format <= FORMAT && has_broken_seal(bytes) {
+        return Err(damaged(place, "it does not match its seal"));
+    }
+    if format > FORMAT {
+        let message =
+            format!("{place} is in format {format}, and this ckpt-sync reads up to format {FORMAT}");
+        return Err(Error::new(Kind::Other, message).remedy("upgrade ckpt-sync"));
+    }
+    serde_json::from_slice(bytes).map_err(malformed)
+}
+
+pub fn damaged(place: &str, fault: &str) -> Error {
+    Error::new(Kind::Damaged, format!("{place} is damaged: {fault}"))
+}

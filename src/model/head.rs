@@ -1,0 +1,93 @@
+//! The one mutable object of a prefix. It is replaced only by compare-and-swap, and stays a few
+//! KiB because all but the latest commits live in immutable catalog pages.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::commit::{Commit, CommitId};
+use super::digest::Digest;
+use super::document::Link;
+use super::retention::Policy;
+use super::time::Timestamp;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Head {
+    /// Unique to each write, so that an ETag never repeats and a writer can recognise its own.
+    pub token: String,
+    /// Rises each time the lease is taken.
+    pub epoch: u64,
+    pub lease: Option<Holder>,
+    /// False until the first holder has looked at what the prefix already held.
+    pub surveyed: bool,
+    /// Lists the keys that someone else wrote.
+    pub found: Option<Link>,
+    pub newest: Option<Commit>,
+    /// The latest commit whose plain copies and state file are known to have been written.
+    pub plain: Option<Commit>,
+    /// A hash of the ETags that its plain copies were given.
+    pub plain_etags: Option<Digest>,
+    pub ready: bool,
+    pub finished: bool,
+    /// The commit that the trainer last resumed from.
+    pub restored: Option<CommitId>,
+    pub pins: Vec<CommitId>,
+    /// The rules of the latest publisher.
+    pub retention: Policy,
+    /// A DELETE may still be on its way to the plain keys of any step up to this one.
+    pub retired_step: Option<u64>,
+    /// The sequence number of the latest commit.
+    pub sequence: u64,
+    /// Counts rollbacks and resets, so that a directory can tell that its work was abandoned.
+    pub rewinds: u64,
+    /// Counts collections of leftovers. What an attempt uploaded before one may be deleted at any time.
+    pub sweeps: u64,
+    pub catalog: Page,
+}
+
+impl Head {
+    pub fn newest_step(&self) -> Option<u64> {
+        self.newest.as_ref()?.step
+    }
+
+    pub fn is_newest(&self, id: &CommitId) -> bool {
+        self.newest.as_ref().is_some_and(|newest| newest.id == *id)
+    }
+
+    /// To be written before any plain key of that step is deleted.
+    pub fn retire(&mut self, step: Option<u64>) {
+        self.retired_step = self.retired_step.max(step);
+    }
+}
+
+impl Holder {
+    /// Capped at a day, so that no head can make a contender wait for ever.
+    pub fn ttl(&self) -> Duration {
+        Duration::from_millis(self.ttl_ms).min(Duration::from_secs(24 * 3600))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Holder {
+    /// The id of the publisher's directory.
+    pub id: String,
+    pub host: String,
+    pub pid: u32,
+    pub ttl_ms: u64,
+    pub renewed: Timestamp,
+    /// Why work is not reaching the bucket, if it is not.
+    pub alarm: Option<String>,
+}
+
+/// Commits in sequence order, and the page that holds those before them.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Page {
+    pub commits: Vec<Commit>,
+    pub earlier: Option<Link>,
+}
+
+impl std::fmt::Display for Holder {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "process {} on {:?}", self.pid, self.host)
+    }
+}

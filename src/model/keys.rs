@@ -1,0 +1,107 @@
+//! Every key under a prefix. Existing readers find markers by prefix listing and files by base
+//! name, so no key here starts like a marker, and no base name like a checkpoint.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::commit::CommitId;
+use super::digest::Digest;
+use super::limits;
+use super::path::RelPath;
+
+pub const LOCK: &str = ".lock";
+pub const READY: &str = ".ready";
+pub const FINISHED: &str = ".finished";
+pub const MARKERS: [&str; 3] = [LOCK, READY, FINISHED];
+
+/// Holds all that is ours, in the bucket and in a local directory.
+pub const PRIVATE: &str = ".ckpt-sync";
+pub const HEAD: &str = ".ckpt-sync/head";
+pub const OBJECTS: &str = ".ckpt-sync/objects/";
+pub const ATTEMPTS: &str = ".ckpt-sync/attempts/";
+pub const PROBES: &str = ".ckpt-sync/probes/";
+pub const PAGES: &str = ".ckpt-sync/manifests/page-";
+
+/// The base name of an immutable key of ours. It cannot hold a slash.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Name(String);
+
+impl Name {
+    pub fn blob(commit: &CommitId, index: usize) -> Self {
+        Self(format!("blob-{commit}-{index}"))
+    }
+
+    pub fn unique(purpose: &'static str) -> Self {
+        Self(format!("{purpose}-{}", token()))
+    }
+
+    pub fn object_key(&self) -> String {
+        format!("{OBJECTS}{self}")
+    }
+
+    pub fn document_key(&self) -> String {
+        format!("{PRIVATE}/manifests/{self}.json")
+    }
+}
+
+impl TryFrom<String> for Name {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        is_identifier(&text)
+            .then_some(Self(text))
+            .ok_or("an object's name holds only letters, digits and '-'")
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+pub fn is_identifier(text: &str) -> bool {
+    (1..=128).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
+}
+
+/// A value that no other call, here or elsewhere, returns.
+pub fn token() -> String {
+    // A simulation seeds this generator, so that its keys repeat.
+    let bytes = if cfg!(test) { fastrand::u128(..).to_le_bytes() } else { uuid::Uuid::new_v4().into_bytes() };
+    hex::encode(bytes)
+}
+
+pub fn manifest(commit: &CommitId) -> String {
+    format!("{PRIVATE}/manifests/commit-{commit}.json")
+}
+
+/// What the keys of all the objects that one attempt uploads start with.
+pub fn blobs(commit: &CommitId) -> String {
+    format!("{OBJECTS}blob-{commit}-")
+}
+
+pub fn attempt(commit: &CommitId) -> String {
+    format!("{ATTEMPTS}attempt-{commit}.json")
+}
+
+/// Where the bytes that someone else wrote at a plain key go before a plain copy takes that key.
+pub fn rescue(key: &str) -> String {
+    format!("{OBJECTS}found-{}", Digest::of(key))
+}
+
+/// Whether a path belongs to the protocol, and so never travels as data.
+pub fn is_reserved(path: &RelPath) -> bool {
+    path.first_name() == PRIVATE || MARKERS.contains(&path.first_name())
+}
+
+/// Whether a file may be stored under its own name. XML listings cannot carry control characters,
+/// MinIO reads a backslash as a separator, and readers would take `.lockfile` for `.lock`.
+pub fn can_be_plain(path: &RelPath, prefix_bytes: usize) -> bool {
+    let path = path.as_str();
+    prefix_bytes + path.len() <= limits::KEY_BYTES
+        && !path.chars().any(|c| c.is_control() || matches!(c, '\\' | '\u{FFFE}' | '\u{FFFF}'))
+        && !path.split('/').any(|name| matches!(name.trim(), "." | ".."))
+        && !MARKERS.iter().any(|marker| path.starts_with(marker))
+}

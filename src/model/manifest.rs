@@ -1,0 +1,229 @@
+//! The immutable description of one commit. A manifest that passes `validate` can be installed
+//! without writing outside the directory.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytesize::ByteSize;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use super::commit::CommitId;
+use super::digest::{self, Digest, Hasher};
+use super::keys::{self, Name};
+use super::limits;
+use super::node::Node;
+use super::path::RelPath;
+
+/// No setuid, setgid or sticky bit travels.
+pub const PERMISSION_BITS: u32 = 0o777;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Manifest {
+    pub id: CommitId,
+    pub name: String,
+    pub step: Option<u64>,
+    pub layout: String,
+    pub entries: Vec<Entry>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    pub path: RelPath,
+    pub mode: u32,
+    pub mtime_ns: i64,
+    /// A state file is written last and removed first.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub state: bool,
+    #[serde(flatten)]
+    pub content: Content,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Content {
+    File(Stored),
+    Directory,
+    Symlink { target: String },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Stored {
+    #[serde(flatten)]
+    pub sums: Checksums,
+    pub at: Location,
+    /// Whether the file is copied to its plain key when its commit becomes the newest.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub copied: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Checksums {
+    pub size: u64,
+    pub block_size: u64,
+    pub sha256: Vec<Digest>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Location {
+    Plain,
+    Object(Name),
+    Inline(#[serde(serialize_with = "to_base64", deserialize_with = "from_base64")] Vec<u8>),
+}
+
+impl Checksums {
+    pub fn of(bytes: &[u8]) -> Self {
+        let sha256 = if bytes.is_empty() { Vec::new() } else { vec![Digest::of(bytes)] };
+        Self { size: bytes.len() as u64, block_size: limits::MIN_PART_BYTES.max(bytes.len() as u64), sha256 }
+    }
+
+    pub fn blocks(&self) -> impl Iterator<Item = Range<u64>> + Send + use<> {
+        digest::blocks(self.size, self.block_size)
+    }
+
+    /// Equal for two files only if their bytes are equal.
+    pub fn identity(&self) -> Digest {
+        let mut hasher = Hasher::default();
+        self.sha256.iter().for_each(|block| hasher.update(block.as_bytes()));
+        hasher.finish()
+    }
+}
+
+impl Stored {
+    pub fn inline(bytes: Vec<u8>, copied: bool) -> Self {
+        Self { sums: Checksums::of(&bytes), at: Location::Inline(bytes), copied }
+    }
+
+    /// The key that holds the bytes, unless the manifest does.
+    pub fn key(&self, path: &RelPath) -> Option<String> {
+        match &self.at {
+            Location::Plain => Some(path.as_str().into()),
+            Location::Object(name) => Some(name.object_key()),
+            Location::Inline(_) => None,
+        }
+    }
+
+    pub fn has_plain_key(&self) -> bool {
+        self.copied || self.at == Location::Plain
+    }
+}
+
+impl Entry {
+    pub fn new(node: &Node, content: Content) -> Self {
+        Self {
+            path: node.path.clone(),
+            mode: node.mode,
+            mtime_ns: node.stamp.mtime_ns,
+            state: false,
+            content,
+        }
+    }
+
+    pub fn file(&self) -> Option<&Stored> {
+        match &self.content {
+            Content::File(stored) => Some(stored),
+            _ => None,
+        }
+    }
+
+    fn validate(&self) -> Result<(), &'static str> {
+        match &self.content {
+            _ if keys::is_reserved(&self.path) => Err("is a reserved name"),
+            Content::Symlink { target } if !self.path.link_stays_inside(target) => {
+                Err("is a link that leads out of the directory")
+            }
+            Content::File(Stored { sums, at, .. }) => {
+                if !(1..=limits::MAX_PART_BYTES).contains(&sums.block_size)
+                    || sums.size.div_ceil(sums.block_size) != sums.sha256.len() as u64
+                {
+                    return Err("has checksums that do not cover its size");
+                }
+                match at {
+                    Location::Inline(bytes) if Checksums::of(bytes).sha256 != sums.sha256 => {
+                        Err("does not match its SHA-256")
+                    }
+                    Location::Inline(bytes) if bytes.len() as u64 != sums.size => Err("has the wrong size"),
+                    Location::Plain | Location::Object(_) if self.state => {
+                        Err("is a state file that is not inline")
+                    }
+                    _ => Ok(()),
+                }
+            }
+            _ if self.state => Err("is a state file that is not a file"),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Manifest {
+    pub fn files(&self) -> impl Iterator<Item = (&Entry, &Stored)> + Send {
+        self.entries.iter().filter_map(|entry| Some((entry, entry.file()?)))
+    }
+
+    pub fn data_files(&self) -> impl Iterator<Item = (&Entry, &Stored)> + Send {
+        self.files().filter(|(entry, _)| !entry.state)
+    }
+
+    pub fn state_files(&self) -> impl Iterator<Item = (&RelPath, &[u8])> + Send {
+        self.files().filter_map(|(entry, stored)| match &stored.at {
+            Location::Inline(bytes) if entry.state => Some((&entry.path, bytes.as_slice())),
+            _ => None,
+        })
+    }
+
+    /// The plain keys of its data, and the keys of its objects.
+    pub fn keys(&self) -> impl Iterator<Item = String> + Send {
+        self.data_files().flat_map(|(entry, stored)| {
+            stored.key(&entry.path).into_iter().chain(stored.copied.then(|| entry.path.as_str().into()))
+        })
+    }
+
+    pub fn by_path(&self) -> HashMap<&RelPath, &Entry> {
+        self.entries.iter().map(|entry| (&entry.path, entry)).collect()
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.files().fold(0, |total, (_, stored)| total.saturating_add(stored.sums.size))
+    }
+
+    /// For the log line of a transfer that took this long.
+    pub fn summary(&self, took: Duration) -> String {
+        let files = self.files().count();
+        format!(
+            "{files} file{}, {}, {:.2}s",
+            if files == 1 { "" } else { "s" },
+            ByteSize(self.bytes()),
+            took.as_secs_f64()
+        )
+    }
+
+    pub fn validate(&self) -> Result<(), String> {
+        if self.entries.len() > limits::ENTRIES {
+            return Err(format!("it lists more than {} entries", limits::ENTRIES));
+        }
+        RelPath::new(self.name.as_str())?;
+        let by_path = self.by_path();
+        if by_path.len() != self.entries.len() {
+            return Err("it lists a path twice".into());
+        }
+        for entry in &self.entries {
+            entry.validate().map_err(|fault| format!("{:?} {fault}", entry.path))?;
+            let is_no_directory =
+                |path: &RelPath| by_path.get(path).is_some_and(|e| e.content != Content::Directory);
+            if let Some(parent) = entry.path.ancestors().find(is_no_directory) {
+                return Err(format!("{:?} lies under {parent:?}, which is not a directory", entry.path));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn to_base64<S: Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(&BASE64_STANDARD.encode(bytes))
+}
+
+fn from_base64<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<u8>, D::Error> {
+    BASE64_STANDARD.decode(String::deserialize(deserializer)?).map_err(serde::de::Error::custom)
+}

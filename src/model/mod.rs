@@ -1,0 +1,15 @@
+//! The bucket format and the rules over it. Nothing here does I/O, and every value that can be
+//! parsed is valid, so the layers above need not check it again.
+
+pub mod commit;
+pub mod digest;
+pub mod document;
+pub mod head;
+pub mod keys;
+pub mod limits;
+pub mod manifest;
+pub mod node;
+pub mod path;
+pub mod retention;
+pub mod text;
+pub mod time;

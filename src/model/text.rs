@@ -1,0 +1,33 @@
+//! Text as people's editors save it, and text on its way to a terminal.
+
+/// Decodes UTF-8, or UTF-16 with a byte order mark, and drops the mark.
+pub fn decode(bytes: &[u8]) -> Option<String> {
+    let utf16 = |units: &[u8], read: fn([u8; 2]) -> u16| {
+        let (pairs, []) = units.as_chunks::<2>() else { return None };
+        char::decode_utf16(pairs.iter().copied().map(read)).collect::<Result<String, _>>().ok()
+    };
+    match bytes {
+        [0xFF, 0xFE, units @ ..] => utf16(units, u16::from_le_bytes),
+        [0xFE, 0xFF, units @ ..] => utf16(units, u16::from_be_bytes),
+        [0xEF, 0xBB, 0xBF, text @ ..] | text => String::from_utf8(text.to_vec()).ok(),
+    }
+}
+
+/// Escapes control characters, so that a name can neither forge a line nor steer a terminal.
+pub fn printable(text: &str) -> String {
+    text.chars().fold(String::new(), |mut shown, c| {
+        if c.is_control() {
+            shown.extend(c.escape_default());
+        } else {
+            shown.push(c);
+        }
+        shown
+    })
+}
+
+/// The candidate that is spelled most like `word`.
+pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let word = word.to_lowercase();
+    let likeness = |candidate: &str| strsim::jaro_winkler(&word, candidate);
+    candidates.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+}

@@ -1,0 +1,32 @@
+//! Work that is not reaching the bucket is never silent: it is logged when it begins, again every
+//! minute, and written to head for `status`.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::repo::Lease;
+
+const REMINDER: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub struct Alarm {
+    /// The cause, and when it was last logged.
+    raised: Option<(String, Instant)>,
+}
+
+impl Alarm {
+    pub fn set(&mut self, cause: Option<String>, lease: &Lease) {
+        lease.note_alarm(cause.as_deref());
+        self.raised = match (self.raised.take(), cause) {
+            (Some((old, logged)), Some(new)) if old == new && logged.elapsed() < REMINDER => {
+                Some((old, logged))
+            }
+            (_, Some(cause)) => {
+                tracing::error!(alarm = true, "work is not reaching the bucket: {cause}");
+                Some((cause, Instant::now()))
+            }
+            (old, None) => old.inspect(|_| tracing::info!(alarm = false, "the alarm is over")).and(None),
+        };
+    }
+}

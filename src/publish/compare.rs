@@ -1,0 +1,102 @@
+//! Sets a checkpoint on disk against a commit of the same name. Bytes decide, not times; the ledger
+//! only spares the hashing of files that have not been touched.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::pin::Pinned;
+use super::vet;
+use crate::disk::blocking;
+use crate::disk::ledger::Ledger;
+use crate::error::Result;
+use crate::layout::{Layout, files};
+use crate::model::manifest::{Content, Manifest, Stored};
+use crate::model::node::{Node, NodeKind};
+use crate::model::path::RelPath;
+use crate::transfer::Transfer;
+
+#[derive(Default)]
+pub struct Difference {
+    /// The files whose bytes the commit already has.
+    pub unchanged: BTreeMap<RelPath, Stored>,
+    /// What the commit has otherwise, or not at all.
+    pub changed: Vec<Node>,
+    pub gained: Vec<Node>,
+    /// Whether the commit has something that the disk lacks.
+    pub is_partial: bool,
+}
+
+pub enum Verdict {
+    /// The commit, or a part of it: rotation deletes, and never saves.
+    Known,
+    Save,
+    /// Why the change is no complete save.
+    Unvouched(String),
+}
+
+pub async fn compare(
+    transfer: &Transfer,
+    ledger: Arc<Ledger>,
+    pinned: &Arc<Pinned>,
+    manifest: &Manifest,
+) -> Result<Difference> {
+    let (members, entries) = (&pinned.checkpoint.members, manifest.by_path());
+    let stored = |node: &Node| {
+        entries
+            .get(&node.path)
+            .and_then(|entry| entry.file())
+            .filter(|stored| node.is_file() && stored.sums.size == node.stamp.size)
+    };
+    let checks = (0..members.len()).map(|index| {
+        let (ledger, pinned, sums) =
+            (ledger.clone(), pinned.clone(), stored(&members[index]).map(|stored| stored.sums.clone()));
+        async move {
+            let (Some(sums), node) = (sums, &pinned.checkpoint.members[index]) else { return Ok(false) };
+            if ledger.content(&node.path, node.stamp) == Some(sums.identity()) {
+                return Ok(true);
+            }
+            blocking(move || pinned.open(&pinned.checkpoint.members[index])?.matches(&sums)).await
+        }
+    });
+    let mut difference = Difference::default();
+    for (node, has_same_bytes) in members.iter().zip(transfer.each(checks).await?) {
+        let Some(entry) = entries.get(&node.path) else {
+            difference.gained.push(node.clone());
+            continue;
+        };
+        let is_same = match (&node.kind, &entry.content) {
+            (NodeKind::File, Content::File(stored)) if has_same_bytes => {
+                difference.unchanged.insert(node.path.clone(), stored.clone());
+                node.mode == entry.mode || pinned.checkpoint.layout != Layout::Files
+            }
+            (NodeKind::Symlink(now), Content::Symlink { target }) => now == target,
+            (kind, content) => (kind, content) == (&NodeKind::Directory, &Content::Directory),
+        };
+        if !is_same {
+            difference.changed.push(node.clone());
+        }
+    }
+    let shared = members.len() - difference.gained.len();
+    difference.is_partial = shared < manifest.entries.iter().filter(|entry| !entry.state).count();
+    Ok(difference)
+}
+
+impl Difference {
+    pub fn news(&self) -> impl Iterator<Item = &Node> {
+        self.changed.iter().chain(&self.gained)
+    }
+
+    /// `with_logs` makes a change to logs alone a save. Otherwise each line logged would push a
+    /// version of the weights out of retention.
+    pub fn verdict(&self, pinned: &Pinned, with_logs: bool) -> Verdict {
+        let checkpoint = &pinned.checkpoint;
+        let ignores_logs =
+            !with_logs && checkpoint.layout == Layout::Files && files::holds_weights(&checkpoint.members);
+        if self.news().all(|node| ignores_logs && (files::is_log(node) || node.kind == NodeKind::Directory)) {
+            return Verdict::Known;
+        }
+        let is_changed = |node: &&Node| self.changed.iter().any(|changed| changed.path == node.path);
+        vet::outlives_state(checkpoint, checkpoint.vouched().filter(is_changed))
+            .map_or(Verdict::Save, Verdict::Unvouched)
+    }
+}

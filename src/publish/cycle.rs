@@ -1,0 +1,380 @@
+//! The publisher's loop. In order of urgency: recover, the newest checkpoint, earlier ones, markers,
+//! answers to flushes, and housekeeping.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::alarm::Alarm;
+use super::detect::Sighting;
+use super::flush::{Flushed, Waiter};
+use super::pin::{Hold, Pinned};
+use super::save::Outcome;
+use super::{Mode, Publisher};
+use crate::error::{Error, Kind, Result};
+use crate::layout::Checkpoint;
+use crate::model::retention;
+use crate::model::time::Timestamp;
+use crate::repo::Role;
+use crate::transfer::Backoff;
+
+/// How often the plain keys are checked against head. It costs about seven requests.
+const CHECK_EVERY: Duration = Duration::from_secs(300);
+/// One upload lost to a rewrite is normal; this many in a row mean that the trainer outruns us.
+const LOST_RACES_FOR_ALARM: u32 = 3;
+/// How often the alarm is looked at while nothing happens.
+const IDLE_PAUSE: Duration = Duration::from_secs(1);
+
+struct Cycle {
+    sighting: Arc<Sighting>,
+    pending: Option<Arc<Pinned>>,
+    /// The latest sighting of which the current checkpoint has been dealt with.
+    settled: Arc<Sighting>,
+    /// A sighting before this ticket showed a checkpoint that was then lost to a rewrite.
+    floor: u64,
+    waiters: VecDeque<Waiter>,
+    /// Earlier checkpoints that turned out not to be whole.
+    skipped: BTreeSet<String>,
+    unvouched: Option<String>,
+    incomplete_since: Option<Instant>,
+    lost_races: u32,
+    failure: Option<(Error, Instant)>,
+    damage: Option<Error>,
+    backoff: Backoff,
+    chores: Backoff,
+    /// When the prefix was last checked, and how long until the next time.
+    checked: (Instant, Duration),
+    /// Whether an earlier checkpoint goes before the next new one, so that a flush is not starved.
+    owes_backlog: bool,
+    alarm: Alarm,
+}
+
+impl Cycle {
+    fn succeed(&mut self) {
+        self.failure = None;
+        self.backoff.succeed();
+    }
+}
+
+impl Publisher {
+    /// Ends only when the lease is lost.
+    pub async fn serve(&mut self) -> Result<Infallible> {
+        let lease = self.writer.lease.clone();
+        tokio::select! {
+            biased;
+            error = lease.lost() => Err(error),
+            outcome = self.cycle() => outcome,
+        }
+    }
+
+    async fn cycle(&mut self) -> Result<Infallible> {
+        // A deposed holder's requests land soon after it wakes, so the first checks come early.
+        let first_check = if self.writer.was_contested() {
+            self.writer.repo.settings.lease_ttl.min(CHECK_EVERY)
+        } else {
+            CHECK_EVERY
+        };
+        let mut cycle = Cycle {
+            sighting: Arc::default(),
+            pending: None,
+            settled: Arc::default(),
+            floor: 1,
+            waiters: VecDeque::new(),
+            skipped: BTreeSet::new(),
+            unvouched: None,
+            incomplete_since: None,
+            lost_races: 0,
+            failure: None,
+            damage: None,
+            backoff: Backoff::default(),
+            chores: Backoff::up_to(CHECK_EVERY),
+            checked: (Instant::now(), first_check),
+            owes_backlog: false,
+            alarm: Alarm::default(),
+        };
+        loop {
+            self.gather(&mut cycle);
+            let pause = match self.step(&mut cycle).await {
+                Ok(pause) => pause,
+                Err(error) if error.kind == Kind::LeaseHeld => return Err(error),
+                Err(error) => self.note_failure(&mut cycle, error),
+            };
+            let cause = self.alarm_cause(&mut cycle);
+            cycle.alarm.set(cause, &self.writer.lease);
+            if !pause.is_zero() {
+                tokio::select! {
+                    biased;
+                    Some(waiter) = self.waiters.recv() => self.enlist(&mut cycle, waiter),
+                    () = self.detector.changed(), if cycle.failure.is_none() => {}
+                    () = sleep(pause) => {}
+                }
+            }
+        }
+    }
+
+    fn enlist(&self, cycle: &mut Cycle, mut waiter: Waiter) {
+        waiter.ticket = self.detector.rescan();
+        cycle.waiters.push_back(waiter);
+    }
+
+    fn gather(&mut self, cycle: &mut Cycle) {
+        while let Ok(waiter) = self.waiters.try_recv() {
+            self.enlist(cycle, waiter);
+        }
+        cycle.waiters.retain(|waiter| !waiter.reply.is_closed());
+        let (sighting, pinned) = self.detector.take();
+        if let Some(pinned) = pinned {
+            cycle.pending = Some(Arc::new(pinned));
+        }
+        cycle.sighting = sighting;
+    }
+
+    /// Does the one most urgent thing, and returns how long there is nothing to do.
+    async fn step(&mut self, cycle: &mut Cycle) -> Result<Duration> {
+        if self.is_in_doubt || cycle.checked.0.elapsed() >= cycle.checked.1 {
+            return self.check(cycle).await.map(|()| Duration::ZERO);
+        }
+        if cycle.pending.is_none() {
+            cycle.settled = cycle.sighting.clone();
+        }
+        let backlog = self.next_of_backlog(cycle);
+        if backlog.is_none() {
+            self.conclude(cycle).await?;
+        }
+        let takes_backlog = cycle.pending.is_none() || cycle.owes_backlog && !self.hurry.is_cancelled();
+        if let Some(checkpoint) = backlog.filter(|_| takes_backlog) {
+            cycle.owes_backlog = false;
+            return self.save_earlier(cycle, checkpoint).await.map(|()| Duration::ZERO);
+        }
+        let chores_in = self.do_chores(cycle).await?;
+        let Some(pinned) = cycle.pending.clone() else {
+            cycle.succeed();
+            return Ok(if cycle.waiters.is_empty() { IDLE_PAUSE } else { IDLE_PAUSE / 10 }.min(chores_in));
+        };
+        if !self.writer.gap_owed().is_zero() && !self.hurry.is_cancelled() {
+            return Ok(self.writer.gap_owed());
+        }
+        let role = self.writer.role_of(pinned.checkpoint.step);
+        match self.save(&pinned, role, !cycle.waiters.is_empty()).await {
+            Ok(Outcome::Overtaken) => return Ok(Duration::ZERO),
+            Ok(Outcome::Unvouched(why)) => {
+                cycle.unvouched = Some(format!("{:?} is incomplete: {why}", pinned.checkpoint.name))
+            }
+            Ok(Outcome::Done) => {
+                cycle.succeed();
+                (cycle.unvouched, cycle.lost_races, cycle.incomplete_since) = (None, 0, None);
+                cycle.damage = cycle.damage.take().filter(|_| self.newest_is_suspect());
+            }
+            Err(error) if error.kind == Kind::Changed => {
+                tracing::info!("discarding the upload of {:?}: {error}", pinned.checkpoint.name);
+                (cycle.pending, cycle.lost_races) = (None, cycle.lost_races + 1);
+                self.detector.start_spooling();
+                cycle.floor = self.detector.rescan();
+                return Ok(Duration::ZERO);
+            }
+            Err(error) => return Err(error),
+        }
+        (cycle.pending, cycle.settled, cycle.owes_backlog) =
+            (None, cycle.sighting.clone(), !cycle.waiters.is_empty());
+        Ok(Duration::ZERO)
+    }
+
+    fn newest_is_suspect(&self) -> bool {
+        self.writer.view().head.newest.as_ref().is_some_and(|newest| self.writer.is_suspect(&newest.id))
+    }
+
+    async fn check(&mut self, cycle: &mut Cycle) -> Result<()> {
+        let was_in_doubt = std::mem::replace(&mut self.is_in_doubt, true);
+        match self.writer.recover().await {
+            Err(error) if error.kind == Kind::Damaged => {
+                cycle.damage = Some(error);
+                self.detector.rescan();
+            }
+            outcome => cycle.damage = outcome.map(|()| None)?,
+        }
+        if self.attempt.is_some() {
+            self.writer.abort_unfinished_uploads().await?;
+        }
+        self.wants_sweep |= was_in_doubt;
+        let is_due = cycle.checked.0.elapsed() >= cycle.checked.1;
+        cycle.checked =
+            (Instant::now(), if is_due { CHECK_EVERY.min(cycle.checked.1 * 2) } else { cycle.checked.1 });
+        (self.is_in_doubt, self.attempt) = (false, None);
+        self.wants_sweep |= is_due;
+        Ok(())
+    }
+
+    /// The newest of the earlier checkpoints that the bucket lacks and retention would keep.
+    fn next_of_backlog(&self, cycle: &Cycle) -> Option<Checkpoint> {
+        let (view, policy) = (self.writer.view(), self.writer.repo.settings.retention);
+        let is_wanted = |checkpoint: &&Checkpoint| {
+            let newer = view
+                .commits
+                .iter()
+                .filter(|commit| commit.is_resumable() && commit.step > checkpoint.step)
+                .count();
+            let age =
+                checkpoint.members.iter().map(|node| Timestamp::from_nanos(node.stamp.mtime_ns).age()).min();
+            policy.has_no_rule()
+                || !policy.reasons(newer, checkpoint.step.unwrap_or(0), age.unwrap_or_default()).is_empty()
+        };
+        let names: BTreeSet<_> = view.commits.iter().map(|commit| &commit.name).collect();
+        let is_lacking = |c: &&Checkpoint| {
+            c.step > view.head.retired_step
+                && c.step < view.head.newest_step()
+                && !names.contains(&c.name)
+                && !cycle.skipped.contains(&c.name)
+        };
+        let is_halted = view.gap.is_some() || retention::is_halted(&view.commits, &view.head);
+        cycle.settled.earlier.iter().rev().filter(|_| !is_halted).filter(is_lacking).find(is_wanted).cloned()
+    }
+
+    async fn save_earlier(&mut self, cycle: &mut Cycle, checkpoint: Checkpoint) -> Result<()> {
+        let name = checkpoint.name.clone();
+        let saved = match Pinned::hold(&self.state, checkpoint).await {
+            Ok(Hold::Pinned(pinned)) => self.save(&Arc::new(pinned), Role::Backlog, false).await,
+            Ok(Hold::Busy(why)) => Ok(Outcome::Unvouched(why)),
+            Err(error) if error.kind == Kind::Changed => Err(error),
+            Err(error) => Ok(Outcome::Unvouched(error.to_string())),
+        };
+        match saved {
+            Ok(Outcome::Done | Outcome::Overtaken) => return Ok(()),
+            Ok(Outcome::Unvouched(why)) => {
+                tracing::warn!("leaving out the earlier checkpoint {name:?}: {why}")
+            }
+            // Rotation took it, as is its right.
+            Err(error) if error.kind == Kind::Changed => {}
+            Err(error) => return Err(error),
+        }
+        cycle.skipped.insert(name);
+        Ok(())
+    }
+
+    /// Why the directory's latest work is not the bucket's newest commit, as of a sighting.
+    fn unfinished(&self, cycle: &Cycle, sighting: &Sighting) -> Option<String> {
+        let unvouched = cycle.unvouched.clone();
+        sighting.unfinished.clone().or(unvouched).or(cycle.damage.as_ref().map(Error::to_string))
+    }
+
+    /// With all of `cycle.settled` in the bucket: raises the markers that it calls for, and answers flushes.
+    async fn conclude(&mut self, cycle: &mut Cycle) -> Result<()> {
+        let (settled, settle) = (cycle.settled.clone(), self.writer.repo.settings.settle);
+        if settled.ticket < cycle.floor {
+            return Ok(());
+        }
+        let unfinished = self.unfinished(cycle, &settled);
+        let is_due = |waiter: &mut Waiter| {
+            settled.ticket >= waiter.ticket
+                && (!waiter.flush.finish || cycle.pending.is_none())
+                && waiter.patience(&settled, settle).is_zero()
+        };
+        let due: Vec<bool> = cycle.waiters.iter_mut().map(is_due).collect();
+        let is_told = settled.finished && cycle.pending.is_none()
+            || cycle.waiters.iter().zip(&due).any(|(waiter, due)| *due && waiter.flush.finish);
+        let view = self.writer.view();
+        let raises_ready = settled.ready && view.head.newest.is_some() && !view.head.ready;
+        let raises_finished =
+            is_told && unfinished.is_none() && self.writer.view().halt().is_none() && !view.head.finished;
+        if raises_ready || raises_finished {
+            self.is_in_doubt = true;
+            self.writer.mark(raises_ready.then_some(true), raises_finished.then_some(true)).await?;
+            self.is_in_doubt = false;
+            if raises_finished {
+                tracing::info!("the run has finished");
+            }
+        }
+        let head = self.writer.view().head.clone();
+        let flushed = Flushed {
+            newest: head.newest,
+            finished: head.finished,
+            unfinished,
+            warning: self.writer.view().halt(),
+        };
+        for (waiter, is_due) in std::mem::take(&mut cycle.waiters).into_iter().zip(due) {
+            match is_due {
+                true => drop(waiter.reply.send(settled.failure.clone().map_or(Ok(flushed.clone()), Err))),
+                false => cycle.waiters.push_back(waiter),
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns how long until there is more to do. A failure here endangers no work, so it raises no alarm.
+    async fn do_chores(&mut self, cycle: &mut Cycle) -> Result<Duration> {
+        if !cycle.chores.left().is_zero() || self.hurry.is_cancelled() || self.mode == Mode::Once {
+            return Ok(Duration::MAX);
+        }
+        // A sweep would delete what a new attempt can still use.
+        let is_idle = cycle.pending.is_none() && cycle.sighting.ticket > 0 && !cycle.sighting.is_settling;
+        match self.tidy(is_idle).await {
+            Ok(()) => cycle.chores.succeed(),
+            Err(error) if error.kind == Kind::LeaseHeld => return Err(error),
+            Err(error) => {
+                tracing::warn!("cannot prune: {error}");
+                cycle.chores.fail();
+                self.is_in_doubt = true;
+                return Err(error.with_kind(Kind::Changed));
+            }
+        }
+        Ok(self.writer.next_purge().unwrap_or(Duration::MAX))
+    }
+
+    pub async fn tidy(&mut self, may_sweep: bool) -> Result<()> {
+        self.writer.drop_unkept().await?;
+        self.writer.purge().await?;
+        if may_sweep && self.wants_sweep {
+            self.writer.sweep().await?;
+            self.wants_sweep = false;
+        }
+        Ok(())
+    }
+
+    /// Returns the pause before the next try.
+    fn note_failure(&mut self, cycle: &mut Cycle, error: Error) -> Duration {
+        if error.kind == Kind::Changed {
+            return Duration::ZERO;
+        }
+        let since = cycle.failure.as_ref().map_or_else(Instant::now, |(_, since)| *since);
+        for waiter in std::mem::take(&mut cycle.waiters) {
+            let has_patience = waiter
+                .flush
+                .outage_patience
+                .is_none_or(|patience| since.max(waiter.asked).elapsed() < patience);
+            match matches!(error.kind, Kind::Unreachable | Kind::Conflict) && has_patience {
+                true => cycle.waiters.push_back(waiter),
+                false => drop(waiter.reply.send(Err(error.clone()))),
+            }
+        }
+        cycle.failure = Some((error, since));
+        cycle.backoff.fail()
+    }
+
+    fn alarm_cause(&self, cycle: &mut Cycle) -> Option<String> {
+        let sighting = cycle.sighting.clone();
+        let incomplete = sighting.unfinished.clone().or(cycle.unvouched.clone());
+        cycle.incomplete_since =
+            incomplete.as_ref().map(|_| cycle.incomplete_since.unwrap_or_else(Instant::now));
+        let is_overdue = cycle
+            .incomplete_since
+            .is_some_and(|since| since.elapsed() >= self.writer.repo.settings.alarm_after);
+        let outrun = || {
+            "the trainer rewrites its files faster than they can be uploaded or copied. To fix: save less often, \
+                         save under new names, or raise --spool-limit".to_owned()
+        };
+        let failure = cycle
+            .failure
+            .as_ref()
+            .map(|(error, _)| error)
+            .or(sighting.failure.as_ref())
+            .or(cycle.damage.as_ref());
+        let cause = failure.map(Error::to_string).or_else(|| self.writer.view().halt());
+        let cause = cause
+            .or_else(|| (cycle.lost_races >= LOST_RACES_FOR_ALARM).then(outrun))
+            .or(incomplete.filter(|_| is_overdue));
+        // A one-shot command reports the same as its error.
+        cause.filter(|_| self.mode != Mode::Once)
+    }
+}

@@ -1,0 +1,310 @@
+//! Watches the directory while uploads run, and keeps the newest complete checkpoint pinned until the
+//! publisher takes it or a newer one replaces it. Every scan has a ticket, so a caller can wait for
+//! one that began after it asked.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep};
+use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
+
+use super::pin::{Hold, Pinned};
+use super::vet::{self, Lens};
+use crate::config::{LayoutChoice, Settings};
+use crate::disk::state_dir::StateDir;
+use crate::disk::watch::Hints;
+use crate::disk::{blocking, scan};
+use crate::error::{Error, Kind, Result};
+use crate::layout::{Checkpoint, Layout, Status, Survey, Tree};
+use crate::model::digest::Digest;
+use crate::model::keys;
+use crate::model::node::NodeKind;
+use crate::model::path::RelPath;
+use crate::model::time::{self, spoken};
+
+/// Gathers the events of one save into one scan, and bounds the scans in a storm of them.
+const LEAST_PAUSE: Duration = Duration::from_millis(5);
+/// How soon to look again at a directory that changed during the look.
+const UNSTEADY_PAUSE: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Default)]
+pub struct Sighting {
+    pub ticket: u64,
+    pub ready: bool,
+    /// The trainer's `.finished` was there before the scan began.
+    pub finished: bool,
+    /// Complete checkpoints before the current one, oldest first.
+    pub earlier: Vec<Checkpoint>,
+    /// Why the newest thing in the directory is not a complete checkpoint.
+    pub unfinished: Option<String>,
+    /// Whether it will be one if it is only left alone.
+    pub is_settling: bool,
+    /// Changes whenever an unfinished checkpoint does.
+    pub activity: Option<Digest>,
+    pub failure: Option<Error>,
+}
+
+#[derive(Default)]
+struct Board {
+    tickets: u64,
+    sighting: Arc<Sighting>,
+    slot: Option<Pinned>,
+    /// The fingerprint that was last put in the slot.
+    offered: Option<Digest>,
+    offers_again: bool,
+    spools: bool,
+    insists: bool,
+    /// The trainer was killed, so quiet no longer means that a save has ended.
+    distrusts_quiet: bool,
+    established: Option<Layout>,
+}
+
+#[derive(Default)]
+struct Shared {
+    board: Mutex<Board>,
+    asked: Notify,
+    answered: Notify,
+}
+
+#[derive(Clone)]
+pub struct Detector(Arc<Shared>);
+
+impl Detector {
+    /// It watches until the handle is dropped.
+    pub fn spawn(
+        state: Arc<StateDir>,
+        settings: Arc<Settings>,
+        lens: Lens,
+        events: bool,
+    ) -> (Self, AbortOnDropHandle<()>) {
+        let shared = Arc::new(Shared::default());
+        *shared.board.lock() =
+            Board { established: lens.rules.established, insists: lens.rules.insist, ..Board::default() };
+        let hints = events.then(|| Hints::new(&state.dir, &state.path));
+        let scanner = Scanner {
+            shared: shared.clone(),
+            state,
+            settings,
+            lens,
+            hints,
+            quiet: None,
+            layout: None,
+            noted_aliens: Vec::new(),
+        };
+        (Self(shared), AbortOnDropHandle::new(tokio::spawn(scanner.run().in_current_span())))
+    }
+
+    pub fn take(&self) -> (Arc<Sighting>, Option<Pinned>) {
+        let mut board = self.0.board.lock();
+        (board.sighting.clone(), board.slot.take())
+    }
+
+    pub fn has_newer_than(&self, fingerprint: Digest) -> bool {
+        self.0.board.lock().slot.as_ref().is_some_and(|pinned| pinned.fingerprint != fingerprint)
+    }
+
+    /// Asks for a scan that offers the current checkpoint even if it has been offered before, and
+    /// returns its ticket.
+    pub fn rescan(&self) -> u64 {
+        let mut board = self.0.board.lock();
+        board.offers_again = true;
+        self.0.asked.notify_one();
+        board.tickets + 1
+    }
+
+    pub async fn changed(&self) {
+        self.0.answered.notified().await;
+    }
+
+    /// From now on, checkpoints are copied as soon as they are seen.
+    pub fn start_spooling(&self) {
+        self.0.board.lock().spools = true;
+    }
+
+    /// The user has said that there is a checkpoint here.
+    pub fn insist(&self) {
+        self.0.board.lock().insists = true;
+    }
+
+    pub fn distrust_quiet(&self) {
+        self.0.board.lock().distrusts_quiet = true;
+    }
+
+    pub fn establish(&self, layout: Layout) {
+        self.0.board.lock().established = Some(layout);
+    }
+}
+
+struct Scanner {
+    shared: Arc<Shared>,
+    state: Arc<StateDir>,
+    settings: Arc<Settings>,
+    lens: Lens,
+    hints: Option<Hints>,
+    /// Since when the current checkpoint has had this fingerprint.
+    quiet: Option<(Digest, Instant)>,
+    layout: Option<Layout>,
+    noted_aliens: Vec<RelPath>,
+}
+
+impl Scanner {
+    async fn run(mut self) {
+        loop {
+            let started = Instant::now();
+            let mut sighting = Sighting::default();
+            {
+                let mut board = self.shared.board.lock();
+                board.tickets += 1;
+                if std::mem::take(&mut board.offers_again) {
+                    board.offered = None;
+                }
+                sighting.ticket = board.tickets;
+                (self.lens.rules.established, self.lens.rules.insist) = (board.established, board.insists);
+            }
+            let mut pause = self.settings.scan;
+            let pinned = match self.scan(&mut sighting, &mut pause).await {
+                Ok(pinned) => pinned,
+                Err(error) if error.kind == Kind::Changed => {
+                    (sighting.unfinished, sighting.is_settling, pause) =
+                        (Some(error.to_string()), true, UNSTEADY_PAUSE);
+                    sighting.activity = Some(Digest::of(sighting.ticket.to_le_bytes()));
+                    None
+                }
+                Err(error) => {
+                    (sighting.unfinished, sighting.failure) = (Some(error.to_string()), Some(error));
+                    None
+                }
+            };
+            self.post(sighting, pinned);
+            let took = started.elapsed();
+            let hinted = async {
+                match &self.hints {
+                    Some(hints) => hints.next().await,
+                    None => std::future::pending().await,
+                }
+                // A large directory is scanned at most half the time.
+                sleep(LEAST_PAUSE.max(took)).await;
+            };
+            tokio::select! {
+                biased;
+                () = self.shared.asked.notified() => {}
+                () = sleep(pause) => {}
+                () = hinted => {}
+            }
+        }
+    }
+
+    fn post(&self, sighting: Sighting, pinned: Option<Pinned>) {
+        let mut board = self.shared.board.lock();
+        board.sighting = Arc::new(sighting);
+        if let Some(pinned) = pinned {
+            board.offered = Some(pinned.fingerprint);
+            board.slot = Some(pinned);
+        }
+        self.shared.answered.notify_one();
+    }
+
+    async fn scan(&mut self, sighting: &mut Sighting, pause: &mut Duration) -> Result<Option<Pinned>> {
+        let state = self.state.clone();
+        let (was_replaced, finished) =
+            blocking(move || Ok((state.reclaim()?, scan::inspect(&state.dir.join(keys::FINISHED))?))).await?;
+        if let Some(hints) = &mut self.hints {
+            hints.follow_directory(was_replaced);
+        }
+        sighting.finished =
+            finished.is_some_and(|marker| Some(scan::stamp(&marker)) != self.state.ledger().finished);
+        let (tree, survey) = vet::look(&self.state, self.lens).await?;
+        self.remark_on(&tree, &survey);
+        sighting.ready = tree.file(keys::READY).is_some();
+        sighting.unfinished = survey.unfinished();
+        sighting.activity = survey.checkpoints.last().map(Checkpoint::fingerprint);
+        sighting.earlier =
+            survey.checkpoints.iter().filter(|c| c.status == Status::Earlier).cloned().collect();
+        let Some(current) = survey.current() else { return Ok(None) };
+        let fingerprint = current.fingerprint();
+        let (offered, spools, distrusts_quiet) = {
+            let board = self.shared.board.lock();
+            (board.offered, board.spools, board.distrusts_quiet)
+        };
+        if offered == Some(fingerprint) {
+            return Ok(None);
+        }
+        let mut hold_back = |reason: String| {
+            sighting.unfinished = Some(format!("{:?} is incomplete: {reason}", current.name))
+        };
+        let was_seen =
+            self.state.ledger().complete.as_ref().is_some_and(|seen| seen.fingerprint == fingerprint);
+        if current.needs_quiet && !was_seen {
+            if distrusts_quiet && current.state.is_empty() {
+                hold_back("the trainer was killed, perhaps in the middle of a save".into());
+                return Ok(None);
+            }
+            let left = self.settle_left(current, fingerprint);
+            if !left.is_zero() {
+                hold_back(format!("its files have not been left alone for {}", spoken(self.settings.settle)));
+                (sighting.is_settling, *pause) = (true, left.min(*pause));
+                return Ok(None);
+            }
+        }
+        let mut pinned = match Pinned::hold(&self.state, current.clone()).await? {
+            Hold::Pinned(pinned) => pinned,
+            Hold::Busy(reason) => {
+                hold_back(reason);
+                return Ok(None);
+            }
+        };
+        // A scan is not atomic: it may have listed the folder before a save ended, and read the state file after.
+        let (_, again) = vet::look(&self.state, self.lens).await?;
+        if !again
+            .checkpoints
+            .iter()
+            .any(|checkpoint| checkpoint.is_complete() && checkpoint.has_files_of(current))
+        {
+            return Err(Error::new(Kind::Changed, format!("{:?} is still changing", current.name)));
+        }
+        pinned.outwait_clock().await;
+        if spools && self.state.is_writable() {
+            pinned = pinned.spool(&self.state, self.settings.spool_limit).await?;
+        }
+        if let Err(error) =
+            self.state.record(|ledger| ledger.complete = Some(vet::seen_complete(current))).await
+        {
+            tracing::warn!("{error}");
+        }
+        Ok(Some(pinned))
+    }
+
+    fn settle_left(&mut self, checkpoint: &Checkpoint, fingerprint: Digest) -> Duration {
+        let since = self
+            .quiet
+            .filter(|(before, _)| *before == fingerprint)
+            .map_or_else(Instant::now, |(_, since)| since);
+        self.quiet = Some((fingerprint, since));
+        let latest = checkpoint.nodes().map(|node| node.stamp.ctime_ns).max().unwrap_or(0);
+        self.settings.settle.saturating_sub(since.elapsed().max(time::known_age(latest)))
+    }
+
+    fn remark_on(&mut self, tree: &dyn Tree, survey: &Survey) {
+        let is_guess = self.settings.layout == LayoutChoice::Auto && self.lens.rules.established.is_none();
+        match survey.layout.filter(|layout| self.layout.replace(*layout) != Some(*layout)) {
+            Some(Layout::Files) if is_guess => tracing::warn!(
+                "no known layout is here, so guessing `files`: a snapshot whenever all files have been closed and \
+                 unchanged for {}. Set --layout files to confirm",
+                spoken(self.settings.settle)
+            ),
+            Some(layout) => tracing::info!("the layout is `{}`", layout.name()),
+            None => {}
+        }
+        for node in tree.nodes().iter().filter(|_| survey.layout == Some(Layout::Files)) {
+            if let NodeKind::Alien(what) = node.kind
+                && let Err(index) = self.noted_aliens.binary_search(&node.path)
+            {
+                tracing::warn!("leaving out {:?}, which is {what}", node.path);
+                self.noted_aliens.insert(index, node.path.clone());
+            }
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! Requests to a running publisher. A flush is answered only from a scan that began after it was
+//! made, and only once all that the scan found is in the bucket.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use super::detect::{Detector, Sighting};
+use crate::error::{Error, Kind, Result};
+use crate::model::commit::Commit;
+use crate::model::digest::Digest;
+
+/// How long an incomplete checkpoint may stand still, beyond `settle`, before a flush gives up on it.
+const STILL_PATIENCE: Duration = Duration::from_secs(2);
+/// How long a flush waits for one that keeps changing.
+const BUSY_PATIENCE: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, Default)]
+pub struct Flush {
+    /// Puts `.finished` up afterwards, if nothing is left incomplete.
+    pub finish: bool,
+    /// Waits only for files to settle, not for a save to end: the trainer is gone, or about to be.
+    pub is_last: bool,
+    /// How long an unreachable store may fail it. `None` waits for ever.
+    pub outage_patience: Option<Duration>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Flushed {
+    pub newest: Option<Commit>,
+    pub finished: bool,
+    /// Why something in the directory is not in the bucket.
+    pub unfinished: Option<String>,
+    /// Why what is in the bucket is not what followers and restores will get.
+    pub warning: Option<String>,
+}
+
+impl Flushed {
+    pub fn complete(self) -> Result<Self> {
+        self.warning.iter().for_each(|warning| tracing::warn!("{warning}"));
+        match &self.unfinished {
+            Some(why) => Err(Error::new(Kind::TimedOut, format!("not everything is in the bucket: {why}"))),
+            None => Ok(self),
+        }
+    }
+}
+
+pub(super) struct Waiter {
+    pub flush: Flush,
+    pub ticket: u64,
+    pub reply: oneshot::Sender<Result<Flushed>>,
+    pub asked: Instant,
+    /// The incomplete checkpoint that it waits for, and since when that has stood still.
+    still: Option<(Option<Digest>, Instant)>,
+}
+
+impl Waiter {
+    /// How much longer the incomplete checkpoint in this sighting is worth waiting for.
+    pub fn patience(&mut self, sighting: &Sighting, settle: Duration) -> Duration {
+        if sighting.unfinished.is_none()
+            || sighting.failure.is_some()
+            || self.flush.is_last && !sighting.is_settling
+        {
+            return Duration::ZERO;
+        }
+        let since = self
+            .still
+            .filter(|(before, _)| *before == sighting.activity)
+            .map_or_else(Instant::now, |(_, since)| since);
+        self.still = Some((sighting.activity, since));
+        let busy_patience = if self.flush.is_last { STILL_PATIENCE } else { BUSY_PATIENCE };
+        (settle + STILL_PATIENCE)
+            .saturating_sub(since.elapsed())
+            .min((settle + busy_patience).saturating_sub(self.asked.elapsed()))
+    }
+}
+
+#[derive(Clone)]
+pub struct Handle {
+    pub(super) waiters: mpsc::UnboundedSender<Waiter>,
+    pub(super) detector: Detector,
+    pub(super) hurry: CancellationToken,
+}
+
+impl Handle {
+    pub async fn flush(&self, flush: Flush) -> Result<Flushed> {
+        let stopped = || {
+            Error::new(Kind::Other, "the publisher stopped before the flush was done").remedy("see its log")
+        };
+        if !flush.is_last || flush.finish {
+            self.detector.insist();
+        }
+        let (reply, answer) = oneshot::channel();
+        let waiter = Waiter { flush, ticket: 0, reply, asked: Instant::now(), still: None };
+        self.waiters.send(waiter).map_err(|_| stopped())?;
+        answer.await.map_err(|_| stopped())?
+    }
+
+    /// Time is short: from now on a newer checkpoint ends the upload of an older one.
+    pub fn hurry(&self) {
+        self.hurry.cancel();
+    }
+
+    /// The trainer has been or will be killed, so files at rest may be half a save.
+    pub fn distrust_quiet(&self) {
+        self.detector.distrust_quiet();
+    }
+}

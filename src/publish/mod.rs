@@ -1,0 +1,231 @@
+//! Publishes a directory: watch, detect, pin, commit, prune. One thing is done at a time, the most
+//! urgent first, and after any failure the prefix is recovered before more is done.
+
+mod alarm;
+mod compare;
+mod cycle;
+mod decide;
+mod detect;
+mod flush;
+mod pin;
+mod restore;
+mod save;
+mod upload;
+mod vet;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::mpsc;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::disk::staging::Staging;
+use crate::disk::state_dir::StateDir;
+use crate::error::{Kind, Result, Tolerate};
+use crate::install;
+use crate::layout::{self, Layout, LocalTree, Rules};
+use crate::model::time;
+use crate::repo::{Attempt, Claim, Repo, Source, Writer};
+use crate::transfer::Backoff;
+use detect::Detector;
+pub use flush::{Flush, Flushed, Handle};
+use vet::Lens;
+
+/// How long a clean exit spends on a last check, and again on giving up the lease.
+const CLOSING_PATIENCE: Duration = Duration::from_millis(1500);
+/// The same where a `.lock` of ours may be up.
+const CLEANUP_PATIENCE: Duration = Duration::from_secs(4);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// `push`: changes nothing in the directory, and waits for nobody.
+    Once,
+    /// A trainer may be running beside us.
+    Sidecar,
+    /// We start the trainer, so none is running.
+    Supervisor,
+}
+
+pub struct Setup {
+    pub repo: Repo,
+    pub state: Arc<StateDir>,
+    pub mode: Mode,
+    /// Tells this boot and pod from any other.
+    pub boot: String,
+    pub file_events: bool,
+}
+
+pub struct Publisher {
+    writer: Writer,
+    state: Arc<StateDir>,
+    mode: Mode,
+    detector: Detector,
+    _scanner: AbortOnDropHandle<()>,
+    waiters: mpsc::UnboundedReceiver<flush::Waiter>,
+    hurry: CancellationToken,
+    /// The upload that has been announced and not committed.
+    attempt: Option<Attempt>,
+    /// Whether the prefix may disagree with head.
+    is_in_doubt: bool,
+    wants_sweep: bool,
+    /// The checkpoint for the trainer to resume from.
+    pub resume_from: Option<PathBuf>,
+}
+
+impl Setup {
+    /// Takes the lease and restores. `keeps_trying` sits out an unreachable store; no other failure is tried again.
+    pub async fn start(&self, keeps_trying: bool, held: &mut Option<Writer>) -> Result<(Publisher, Handle)> {
+        let mut backoff = Backoff::default();
+        loop {
+            match self.try_start(held).await {
+                Err(error)
+                    if error.kind == Kind::Changed || keeps_trying && error.kind == Kind::Unreachable =>
+                {
+                    tracing::warn!("not ready yet: {error}");
+                    sleep(backoff.fail()).await;
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Whether the directory has a checkpoint, whole or not. It sends no request.
+    pub async fn holds_anything(&self) -> Result<bool> {
+        let established = self.state.ledger().base().map(|_| Layout::Files);
+        let rules = Rules { choice: self.repo.settings.layout, established, insist: true };
+        let survey =
+            layout::survey(&LocalTree::scan(&self.state).await?, rules).await.tolerate(Kind::Changed)?;
+        Ok(survey.is_none_or(|survey| !survey.checkpoints.is_empty() || survey.trouble.is_some()))
+    }
+
+    /// The lease lives in `held` until the publisher exists, so that a caller who gives up can release it.
+    async fn try_start(&self, held: &mut Option<Writer>) -> Result<(Publisher, Handle)> {
+        let is_retry = held.is_some();
+        let writer = match held.take() {
+            Some(writer) => held.insert(writer),
+            None => held.insert(self.acquire().await?),
+        };
+        let lease = writer.lease.clone();
+        let prepared = async {
+            if is_retry {
+                writer.lease.renew().await?;
+            }
+            writer.survey((self.mode != Mode::Once).then(|| Staging::of(&self.state)).as_ref()).await?;
+            match writer.recover().await {
+                Err(error) if error.kind == Kind::Damaged => tracing::error!("{error}"),
+                recovered => recovered?,
+            }
+            writer.abort_unfinished_uploads().await?;
+            restore::restore(self, writer).await
+        };
+        let resume_from = tokio::select! {
+            biased;
+            error = lease.lost() => return Err(error),
+            restored = prepared => restored?,
+        };
+        let Some(writer) = held.take() else { return Err(lease.lost().await) };
+        let events = self.file_events && self.mode != Mode::Once;
+        let (detector, _scanner) =
+            Detector::spawn(self.state.clone(), self.repo.settings.clone(), self.lens(&writer), events);
+        let (hurry, (requests, waiters)) = (CancellationToken::new(), mpsc::unbounded_channel());
+        let handle = Handle { waiters: requests, detector: detector.clone(), hurry: hurry.clone() };
+        let (state, mode) = (self.state.clone(), self.mode);
+        Ok((
+            Publisher {
+                writer,
+                state,
+                mode,
+                detector,
+                _scanner,
+                waiters,
+                hurry,
+                attempt: None,
+                is_in_doubt: false,
+                wants_sweep: true,
+                resume_from,
+            },
+            handle,
+        ))
+    }
+
+    async fn acquire(&self) -> Result<Writer> {
+        let claim = Claim {
+            id: self.state.id.clone(),
+            waits: self.mode != Mode::Once,
+            retention: Some(self.repo.settings.retention),
+        };
+        tokio::select! {
+            biased;
+            writer = Writer::acquire(&self.repo, &claim) => writer,
+            never = self.stage_ahead() => match never {},
+        }
+    }
+
+    /// While another publisher holds the lease, downloads what will probably be restored.
+    async fn stage_ahead(&self) -> std::convert::Infallible {
+        let mut staged = None;
+        loop {
+            sleep(self.repo.settings.poll.max(Duration::from_secs(1))).await;
+            let newest = self.repo.head().await.ok().flatten().and_then(|version| version.head.newest);
+            if let Some(newest) =
+                newest.filter(|newest| self.mode != Mode::Once && staged.as_ref() != Some(&newest.id))
+            {
+                staged = Some(newest.id.clone());
+                // The restore meets any failure again, and reports it.
+                let _ = install::stage_source(&self.repo, &self.state, &Source::from(&newest)).await;
+            }
+        }
+    }
+
+    fn lens(&self, writer: &Writer) -> Lens {
+        let (settings, view) = (&self.repo.settings, writer.view());
+        let established = view.head.newest.as_ref().and_then(|newest| Layout::named(&newest.layout));
+        let rules = Rules { choice: settings.layout, established, insist: self.mode == Mode::Once };
+        Lens { rules, settle: settings.settle, since_ns: time::now_nanos() }
+    }
+}
+
+impl Publisher {
+    /// Leaves the prefix in order and gives up the lease, as far as a few seconds allow. `is_at_rest`
+    /// says that no save can have been cut short.
+    pub async fn close(mut self, is_at_rest: bool) {
+        drop(self._scanner);
+        if is_at_rest && self.mode != Mode::Once {
+            let _ = self.state.record(|ledger| ledger.interrupted = false).await;
+        }
+        let patience = if self.is_in_doubt { CLEANUP_PATIENCE } else { CLOSING_PATIENCE };
+        let writer = &mut self.writer;
+        let tidy = async {
+            if self.is_in_doubt || self.mode != Mode::Once {
+                let recovered = writer.recover().await;
+                // The new holder may have swept the announcement before our last upload landed.
+                if let Some(attempt) = self
+                    .attempt
+                    .as_ref()
+                    .filter(|_| recovered.as_ref().is_err_and(|e| e.kind == Kind::LeaseHeld))
+                {
+                    writer.announce(attempt).await?;
+                }
+                recovered?;
+            }
+            if self.attempt.is_some() { writer.abort_unfinished_uploads().await } else { Ok(()) }
+        };
+        match timeout(patience, tidy).await {
+            Ok(Err(error)) if error.kind != Kind::LeaseHeld => tracing::warn!("{error}"),
+            Err(_) if self.is_in_doubt => {
+                tracing::warn!("a .lock may be left; the next publisher or `ckpt-sync unlock` removes it")
+            }
+            _ => {}
+        }
+        release(self.writer).await;
+    }
+}
+
+pub async fn release(writer: Writer) {
+    if !matches!(timeout(CLOSING_PATIENCE, writer.release()).await, Ok(Ok(()))) {
+        tracing::warn!("could not give up the lease; a publisher elsewhere must wait for it to run out");
+    }
+}

@@ -1,0 +1,368 @@
+//! Brings the directory and the bucket to a common base before the publisher reports ready. The
+//! directory is changed only while no trainer can be running, and nothing in it is deleted.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use tokio::time::{Instant, sleep};
+
+use super::compare::{Difference, compare};
+use super::decide::{Action, Local, Situation, decide};
+use super::pin::Pinned;
+use super::vet;
+use super::{Mode, Setup};
+use crate::config::{LayoutChoice, Prefer};
+use crate::disk::ledger::Ledger;
+use crate::disk::staging::Staging;
+use crate::disk::{blocking, writers};
+use crate::error::{Error, Kind, Result, Tolerate};
+use crate::install::{self, Plan, Spare};
+use crate::layout::{Checkpoint, Layout, LocalTree, Status, Survey, Tree, files};
+use crate::model::commit::Commit;
+use crate::model::node::Node;
+use crate::model::path::RelPath;
+use crate::model::{keys, time};
+use crate::repo::{Source, View, Writer};
+
+/// Returns the checkpoint for the trainer to resume from.
+pub async fn restore(setup: &Setup, writer: &mut Writer) -> Result<Option<PathBuf>> {
+    if setup.repo.settings.layout == LayoutChoice::Files && writer.view().head.newest_step().is_some() {
+        return Err(wrong_layout(writer));
+    }
+    let (state, mut is_announced) = (&setup.state, false);
+    let (action, situation, tree, survey) = loop {
+        let (tree, survey) = vet::look(state, setup.lens(writer)).await?;
+        let situation = assess(setup, writer, &tree, &survey).await?;
+        let action = decide(&situation);
+        let wants_change = matches!(action, Action::Install { .. } | Action::Abandon);
+        let has_leftovers = situation.has_newest
+            && !leftovers(&tree, &survey, &state.ledger(), Checkpoint::is_complete).is_empty();
+        let is_busy = situation.may_change
+            && setup.mode == Mode::Sidecar
+            && (wants_change || has_leftovers)
+            && is_being_written(setup, &tree).await?;
+        if !is_busy || !wants_change {
+            break (
+                action,
+                Situation { may_change: situation.may_change && !is_busy, ..situation },
+                tree,
+                survey,
+            );
+        }
+        if !std::mem::replace(&mut is_announced, true) {
+            tracing::warn!(
+                "{:?} needs a restore, but something is writing there; start the trainer only once ckpt-sync is ready",
+                state.dir
+            );
+        }
+        sleep(setup.repo.settings.poll).await;
+    };
+    let view = writer.view();
+    let mut resumed = survey
+        .current()
+        .filter(|_| situation.local != Local::Nothing)
+        .map(|checkpoint| install::place_of(&state.dir, &checkpoint.name, checkpoint.layout.name()));
+    let mut restored =
+        view.head.newest.clone().filter(|_| situation.may_change && matches!(situation.local, Local::Newest));
+    match action {
+        Action::Ask(why) => return Err(diverged(setup, &view, &survey, why)),
+        Action::Continue
+            if situation.may_change && (situation.has_newest || setup.mode == Mode::Supervisor) =>
+        {
+            let mut aside = leftovers(&tree, &survey, &state.ledger(), Checkpoint::is_complete);
+            if survey.current().is_none() && aside.iter().any(|path| path.as_str() != keys::LOCK) {
+                aside.extend(tree.nodes().iter().map(|node| node.path.clone()).filter(is_state));
+            }
+            aside.sort_by_key(|path| !is_state(path));
+            install::set_aside(state, aside).await?;
+        }
+        Action::Continue => {}
+        Action::Abandon => {
+            let mut aside = leftovers(&tree, &survey, &Ledger::default(), |_| false);
+            aside.extend(
+                tree.nodes()
+                    .iter()
+                    .map(|node| node.path.clone())
+                    .filter(|path| is_state(path) || path.as_str() == keys::READY),
+            );
+            aside.sort_by_key(|path| !is_state(path));
+            install::set_aside(state, aside).await?;
+            state.record(|ledger| ledger.held.clear()).await?;
+            resumed = None;
+        }
+        Action::Install { discards_work } => {
+            let commit = install_newest(setup, writer, &tree, &survey, discards_work).await?;
+            resumed = Some(install::place_of(&state.dir, &commit.name, &commit.layout));
+            restored = Some(commit);
+        }
+    }
+    let starts_anew = setup.mode == Mode::Supervisor
+        || matches!(action, Action::Install { .. } | Action::Abandon)
+        || situation.may_change && view.head.finished;
+    if starts_anew {
+        install::withdraw_finished(state).await?;
+        if view.head.finished {
+            writer.mark(None, Some(false)).await?;
+        }
+    }
+    if let Some(commit) = restored.filter(|commit| writer.view().head.restored.as_ref() != Some(&commit.id)) {
+        let noted = writer.lease.update(|head, _| {
+            head.restored = Some(commit.id.clone());
+            Ok(())
+        });
+        noted.await?;
+    }
+    if state.is_writable() {
+        Staging::of(state).clear().await?;
+    }
+    state
+        .record(|ledger| {
+            ledger.rewinds = view.head.rewinds;
+            if setup.mode != Mode::Once {
+                (ledger.boot, ledger.interrupted) = (Some(setup.boot.clone()), true);
+            }
+        })
+        .await?;
+    Ok(resumed)
+}
+
+pub fn wrong_layout(writer: &Writer) -> Error {
+    Error::new(
+        Kind::Usage,
+        format!("{} holds numbered checkpoints, which a `files` snapshot cannot follow", writer.repo.url()),
+    )
+    .remedy("leave --layout at auto, use another prefix, or run `ckpt-sync reset`")
+}
+
+fn diverged(setup: &Setup, view: &View, survey: &Survey, why: &str) -> Error {
+    let name = |name: Option<&String>| name.map_or("no checkpoint".into(), |name| format!("{name:?}"));
+    let (here, there) =
+        (name(survey.newest_complete().map(|c| &c.name)), name(view.head.newest.as_ref().map(|c| &c.name)));
+    let remedy = match setup.mode {
+        Mode::Once => "pass --prefer local to upload it all the same, or `ckpt-sync pull` the bucket's",
+        _ => {
+            "stop the trainer, and pass --prefer local to publish the directory's, or --prefer bucket to move it aside and restore"
+        }
+    };
+    Error::new(
+        Kind::Usage,
+        format!("{:?} has {here} and {} has {there}, and {why}", setup.state.dir, setup.repo.url()),
+    )
+    .remedy(remedy)
+}
+
+async fn assess(setup: &Setup, writer: &Writer, tree: &LocalTree, survey: &Survey) -> Result<Situation> {
+    let (view, ledger, settings) = (writer.view(), setup.state.ledger(), &setup.repo.settings);
+    let newest = view.head.newest.as_ref();
+    let holds_data = |checkpoint: &&Checkpoint| {
+        checkpoint.layout != Layout::Files
+            || setup.mode == Mode::Once
+            || files::holds_weights(&checkpoint.members)
+            || checkpoint.members.iter().any(|node| node.is_file() && ledger.known(&node.path).is_some())
+    };
+    let current = survey.current().filter(holds_data);
+    let against = async |checkpoint: &Checkpoint, commit: &Commit| -> Result<Option<Difference>> {
+        let Some(manifest) = writer.manifest(commit).await.tolerate(Kind::Damaged)? else { return Ok(None) };
+        let pinned = Arc::new(Pinned::unheld(&setup.state, checkpoint.clone()));
+        compare(&setup.repo.transfer, ledger.clone(), &pinned, &manifest).await.map(Some)
+    };
+    // In a snapshot, what a launcher or a logger leaves beside the weights is no training.
+    let has_work = |checkpoint: &Checkpoint, difference: &Difference| match checkpoint.layout {
+        Layout::Files if setup.mode != Mode::Once && files::holds_weights(&checkpoint.members) => {
+            files::holds_more_than_notes(&difference.news().cloned().collect::<Vec<_>>())
+        }
+        _ => difference.news().next().is_some(),
+    };
+    let (mut local, mut is_abandoned) = (Local::Nothing, false);
+    if let Some(checkpoint) = current {
+        let is_published = |node: &Node| !node.is_file() || ledger.content(&node.path, node.stamp).is_some();
+        local = match checkpoint.members.iter().all(is_published) {
+            true => Local::Published,
+            false if checkpoint.step < view.head.newest_step() => Local::Behind,
+            false => Local::Work {
+                was_seen_complete: !checkpoint.state.is_empty()
+                    || ledger
+                        .complete
+                        .as_ref()
+                        .is_some_and(|seen| seen.fingerprint == checkpoint.fingerprint()),
+            },
+        };
+        let mut namesakes: Vec<_> = view.kept().filter(|commit| commit.name == checkpoint.name).collect();
+        namesakes.sort_by_key(|commit| std::cmp::Reverse((view.head.is_newest(&commit.id), commit.sequence)));
+        for commit in namesakes {
+            if let Some(difference) =
+                against(checkpoint, commit).await?.filter(|difference| !has_work(checkpoint, difference))
+            {
+                local = match view.head.is_newest(&commit.id) {
+                    true if difference.is_partial => Local::PartOfNewest,
+                    true => Local::Newest,
+                    false => Local::Published,
+                };
+                is_abandoned = commit.abandoned.is_some();
+                break;
+            }
+        }
+    }
+    let mut continues = newest.is_some_and(|newest| {
+        ledger.base() == Some(&newest.id)
+            || newest.source == setup.state.id && ledger.rewinds == view.head.rewinds
+    });
+    if let Some(newest) = newest.filter(|_| !continues)
+        && let Some(base) =
+            survey.checkpoints.iter().find(|c| c.name == newest.name && c.status == Status::Earlier)
+    {
+        continues = against(base, newest).await?.is_some_and(|difference| difference.news().next().is_none());
+    }
+    let is_rewound = view.head.rewinds > ledger.rewinds
+        && (ledger.base().is_some()
+            || is_abandoned
+            || survey.checkpoints.iter().any(|c| {
+                c.step.is_some()
+                    && view.kept().any(|k| k.abandoned.is_some() && k.name == c.name)
+                    && continues
+            }));
+    let is_blank = tree.nodes().iter().all(|node| keys::is_reserved(&node.path));
+    let is_first_start =
+        ledger.boot.as_ref() != Some(&setup.boot) || is_blank || !ledger.installing.is_empty();
+    Ok(Situation {
+        mode: setup.mode,
+        prefer: settings.prefer,
+        may_change: setup.mode == Mode::Supervisor
+            || setup.mode == Mode::Sidecar
+                && (is_first_start || settings.prefer == Some(Prefer::Bucket) && !continues),
+        has_newest: newest.is_some(),
+        is_named: view.head.newest_step().is_some(),
+        local,
+        has_base: ledger.base().is_some(),
+        continues,
+        is_rewound,
+        was_interrupted: ledger.interrupted,
+        is_mixture: !ledger.installing.is_empty(),
+    })
+}
+
+/// By an open file, or by a change within the settle time.
+async fn is_being_written(setup: &Setup, tree: &LocalTree) -> Result<bool> {
+    let watched = |tree: &LocalTree| {
+        tree.nodes().iter().filter(|node| node.is_file() && !files::is_log(node)).cloned().collect::<Vec<_>>()
+    };
+    let (before, root, ledger) = (watched(tree), setup.state.dir.clone(), setup.state.ledger());
+    let unknown =
+        before.iter().filter(|node| ledger.known(&node.path).is_none_or(|known| known.stamp != node.stamp));
+    let age = unknown.map(|node| time::known_age(node.stamp.ctime_ns)).min();
+    let left = age.map(|age| setup.repo.settings.settle.saturating_sub(age)).unwrap_or_default();
+    let paths: Vec<_> = before.iter().map(|node| node.path.under(&root)).collect();
+    if blocking(move || Ok(paths.iter().any(|path| writers::is_open_for_writing(path)))).await? {
+        return Ok(true);
+    }
+    if left.is_zero() {
+        return Ok(false);
+    }
+    sleep(left).await;
+    Ok(watched(&LocalTree::scan(&setup.state).await?) != before)
+}
+
+fn is_state(path: &RelPath) -> bool {
+    Layout::ALL.iter().any(|layout| layout.state_path() == Some(path.as_str()))
+}
+
+/// The files of the checkpoints that do not stay, and what a dead trainer left with them.
+fn leftovers(
+    tree: &LocalTree,
+    survey: &Survey,
+    ledger: &Ledger,
+    stays: impl Fn(&Checkpoint) -> bool,
+) -> Vec<RelPath> {
+    let is_training = |node: &&Node| {
+        survey.layout != Some(Layout::Files)
+            || files::holds_more_than_notes(std::slice::from_ref(node))
+            || ledger.known(&node.path).is_some()
+    };
+    let going = survey.checkpoints.iter().filter(|checkpoint| !stays(checkpoint));
+    let mut paths: Vec<_> = going
+        .flat_map(|checkpoint| &checkpoint.members)
+        .filter(is_training)
+        .map(|node| node.path.clone())
+        .collect();
+    // Coach trusts TensorFlow's state file over its own, and that may name what has just gone.
+    let tensorflow_state =
+        Layout::Tensorflow.state_path().filter(|_| survey.layout == Some(Layout::Coach) && !paths.is_empty());
+    paths.extend(
+        tensorflow_state
+            .into_iter()
+            .chain([keys::LOCK])
+            .filter_map(|path| Some(tree.file(path)?.path.clone())),
+    );
+    paths
+}
+
+/// Installs the newest commit that is whole, and makes it the newest.
+async fn install_newest(
+    setup: &Setup,
+    writer: &mut Writer,
+    tree: &LocalTree,
+    survey: &Survey,
+    discards_work: bool,
+) -> Result<Commit> {
+    let (state, view, started) = (&setup.state, writer.view(), Instant::now());
+    let (mut damaged, mut first_fault) = (Vec::new(), None);
+    for commit in view.resumable() {
+        let verified = match install::stage_source(&setup.repo, state, &Source::from(commit)).await {
+            Err(error) if error.kind == Kind::Damaged => {
+                tracing::error!(commit = %commit.id, "cannot restore {:?}: {error}", commit.name);
+                damaged.push(commit.id.clone());
+                first_fault.get_or_insert(error);
+                continue;
+            }
+            staged => staged?,
+        };
+        if !damaged.is_empty() {
+            tracing::error!(commit = %commit.id, "falling back to {:?}; the training since then is lost", commit.name);
+            writer.fall_back(commit, &damaged).await.tolerate(Kind::Damaged)?;
+        }
+        let ledger = state.ledger();
+        let is_published = |checkpoint: &Checkpoint| {
+            checkpoint
+                .members
+                .iter()
+                .all(|node| !node.is_file() || ledger.content(&node.path, node.stamp).is_some())
+        };
+        let stays = |checkpoint: &Checkpoint| {
+            let is_listed =
+                view.commits.iter().any(|other| other.is_resumable() && other.name == checkpoint.name);
+            checkpoint.step.is_some()
+                && checkpoint.step < commit.step
+                && (is_published(checkpoint) || checkpoint.is_complete() && (is_listed || !discards_work))
+        };
+        let mut aside = leftovers(tree, survey, &ledger, stays);
+        aside.extend(
+            tree.nodes()
+                .iter()
+                .map(|node| node.path.clone())
+                .filter(|path| is_state(path) && commit.step.is_some()),
+        );
+        let base_is_safe = ledger
+            .base()
+            .and_then(|base| writer.view().commit(base).map(Commit::is_resumable))
+            .unwrap_or(true);
+        // Known files that stay in the bucket are replaced; only a snapshot lists them among its leftovers.
+        aside.retain(|path| {
+            !(base_is_safe
+                && commit.step.is_none()
+                && tree.file(path.as_str()).is_some_and(|node| ledger.content(path, node.stamp).is_some()))
+        });
+        let manifest = verified.manifest.clone();
+        install::withdraw_finished(state).await?;
+        verified
+            .install(state, Plan { spare: if base_is_safe { Spare::Changed } else { Spare::All }, aside })
+            .await?;
+        tracing::info!(commit = %commit.id, "restored {:?} ({})", commit.name, manifest.summary(started.elapsed()));
+        return Ok(commit.clone());
+    }
+    let fault = first_fault
+        .or(view.gap.clone())
+        .unwrap_or_else(|| Error::new(Kind::Damaged, "head lists no commit to resume from"));
+    Err(fault
+        .context(format!("no commit at {} is whole", setup.repo.url()))
+        .remedy("repair the objects, or start over with `ckpt-sync reset`"))
+}

@@ -1,0 +1,160 @@
+//! Takes one pinned checkpoint through a commit, if it is news.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use tokio::time::Instant;
+
+use super::Publisher;
+use super::compare::{Difference, Verdict, compare};
+use super::pin::Pinned;
+use super::upload::Upload;
+use crate::config::ReadyWhen;
+use crate::disk::journal::Journal;
+use crate::disk::ledger::Held;
+use crate::error::{Error, Kind, Result, Tolerate};
+use crate::layout::{Checkpoint, Layout};
+use crate::model::commit::{Commit, Standing};
+use crate::model::manifest::Manifest;
+use crate::model::node::Node;
+use crate::repo::{Role, Uploaded, View};
+
+/// How many commits the ledger describes. More than trainers keep on disk; an older one is only hashed again.
+const HELD: usize = 16;
+
+pub enum Outcome {
+    Done,
+    Unvouched(String),
+    /// A newer checkpoint took its place when time was short.
+    Overtaken,
+}
+
+/// The version of this checkpoint that a new save would replace.
+pub fn namesake<'a>(view: &'a View, checkpoint: &Checkpoint) -> Option<&'a Commit> {
+    let is_namesake = |c: &&Commit| {
+        c.name == checkpoint.name && c.layout == checkpoint.layout.name() && c.standing != Standing::Damaged
+    };
+    let namesakes = view.commits.iter().filter(|commit| commit.is_current()).filter(is_namesake);
+    namesakes.max_by_key(|commit| (commit.standing == Standing::Behind, commit.sequence))
+}
+
+impl Publisher {
+    pub(super) async fn save(
+        &mut self,
+        pinned: &Arc<Pinned>,
+        role: Role,
+        with_logs: bool,
+    ) -> Result<Outcome> {
+        let (checkpoint, view, ledger) = (&pinned.checkpoint, self.writer.view(), self.state.ledger());
+        let transfer = self.writer.repo.transfer.clone();
+        let mut difference = Difference::default();
+        let known = view
+            .commits
+            .iter()
+            .rev()
+            .filter(|commit| commit.is_resumable() && commit.name == checkpoint.name)
+            .take(1);
+        let mut candidates: Vec<_> = namesake(&view, checkpoint)
+            .into_iter()
+            .chain(known.filter(|commit| commit.step.is_some()))
+            .collect();
+        candidates.dedup_by_key(|commit| &commit.id);
+        for commit in
+            candidates.into_iter().filter(|commit| !self.writer.is_suspect(&commit.id)).collect::<Vec<_>>()
+        {
+            let Some(manifest) = self.writer.manifest(commit).await.tolerate(Kind::Damaged)? else {
+                continue;
+            };
+            difference = compare(&transfer, ledger.clone(), pinned, &manifest).await?;
+            match difference.verdict(pinned, with_logs) {
+                Verdict::Known => {
+                    self.remember(&manifest, pinned, Some(&difference), view.head.is_newest(&commit.id))
+                        .await;
+                    return Ok(Outcome::Done);
+                }
+                Verdict::Unvouched(why) => return Ok(Outcome::Unvouched(why)),
+                Verdict::Save => {}
+            }
+        }
+        let was_published = |node: &Node| !node.is_file() || ledger.content(&node.path, node.stamp).is_some();
+        if role == Role::Behind && checkpoint.members.iter().all(was_published) {
+            return Ok(Outcome::Done);
+        }
+        if checkpoint.layout == Layout::Files && role == Role::Behind {
+            return Err(super::restore::wrong_layout(&self.writer));
+        }
+
+        let started = Instant::now();
+        let may_go_plain = self.writer.may_go_plain(&checkpoint.name, checkpoint.step, role);
+        let upload = Upload::plan(&transfer, pinned.clone(), difference.unchanged, may_go_plain);
+        let scope = format!(
+            "{:?}",
+            (transfer.url.to_string(), &checkpoint.name, view.head.sequence, view.head.sweeps)
+        );
+        let journal = Arc::new(Journal::open(&self.state, &scope));
+        (self.attempt, self.is_in_doubt) = (Some(upload.attempt.clone()), true);
+        self.writer.begin(&upload.attempt, role).await?;
+        let overtaken = async {
+            self.hurry.cancelled().await;
+            while !self.detector.has_newer_than(pinned.fingerprint) {
+                self.detector.changed().await;
+            }
+        };
+        let manifest = tokio::select! {
+            biased;
+            sent = upload.send(&transfer, journal.clone()) => Arc::new(sent?),
+            () = overtaken => return Ok(Outcome::Overtaken),
+        };
+        let uploaded = Uploaded {
+            manifest,
+            role,
+            ready: self.writer.repo.settings.ready_when == ReadyWhen::FirstCommit,
+        };
+        let commit = self.writer.commit(&uploaded).await?;
+        journal.clear();
+        self.attempt = None;
+        self.detector.establish(checkpoint.layout);
+        self.remember(&uploaded.manifest, pinned, None, role == Role::Newest).await;
+        self.writer.conclude(&uploaded).await?;
+        self.is_in_doubt = false;
+        let late = match role {
+            Role::Newest => "",
+            Role::Backlog => ", an earlier checkpoint",
+            Role::Behind => ", but not as the newest",
+        };
+        tracing::info!(commit = %commit.id, "committed {:?}{late} ({})", commit.name, uploaded.manifest.summary(started.elapsed()));
+        Ok(Outcome::Done)
+    }
+
+    /// A ledger that cannot be written costs only time later, so it stops no commit.
+    async fn remember(
+        &self,
+        manifest: &Manifest,
+        pinned: &Pinned,
+        difference: Option<&Difference>,
+        is_newest: bool,
+    ) {
+        let is_same = |node: &&Node| difference.is_none_or(|d| d.news().all(|new| new.path != node.path));
+        let stamps: BTreeMap<_, _> =
+            pinned.checkpoint.nodes().filter(is_same).map(|node| (&node.path, node.stamp)).collect();
+        let held = Held::new(manifest, |path| stamps.get(path).copied());
+        let recorded: Result<(), Error> = self
+            .state
+            .record(|ledger| {
+                if ledger.held.iter().any(|known| known.commit == held.commit && known.paths == held.paths) {
+                    return;
+                }
+                if is_newest {
+                    ledger.continue_from(held);
+                } else if ledger.held.last().is_some_and(|base| base.commit != held.commit) {
+                    ledger.held.retain(|known| known.commit != held.commit);
+                    ledger.held.insert(ledger.held.len() - 1, held);
+                }
+                ledger.held.drain(..ledger.held.len().saturating_sub(HELD));
+            })
+            .await;
+        if let Err(error) = recorded {
+            tracing::warn!("{error}");
+        }
+    }
+}

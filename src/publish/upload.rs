@@ -1,0 +1,147 @@
+//! Decides where each file's bytes go, and sends them. Bytes go to a plain key only where nothing has
+//! ever been; all else goes to an object of its own, so nothing that a commit needs is overwritten.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::pin::Pinned;
+use crate::disk::blocking;
+use crate::disk::journal::{Journal, Sent};
+use crate::error::{Error, Kind, Result};
+use crate::layout::Layout;
+use crate::model::keys::{self, Name};
+use crate::model::manifest::{Content, Entry, Location, Manifest, Stored};
+use crate::model::node::{Node, NodeKind};
+use crate::model::path::RelPath;
+use crate::repo::Attempt;
+use crate::transfer::Transfer;
+
+/// A file of a fixed name up to this size travels in the manifest, which saves two requests.
+const INLINE_FILE_BYTES: u64 = 1024;
+/// Every follower reads the whole manifest, also for files that it has.
+const INLINE_BYTES: u64 = 1024 * 1024;
+
+#[derive(Clone)]
+enum Route {
+    /// Not a file.
+    Nowhere,
+    Reuse(Stored),
+    Inline,
+    /// To the plain key, or to the object if that key turns out to be taken.
+    Plain(Name),
+    Object(Name),
+}
+
+pub struct Upload {
+    pub attempt: Attempt,
+    pinned: Arc<Pinned>,
+    routes: Vec<Route>,
+    bytes: u64,
+}
+
+impl Upload {
+    pub fn plan(
+        transfer: &Transfer,
+        pinned: Arc<Pinned>,
+        mut unchanged: BTreeMap<RelPath, Stored>,
+        may_go_plain: bool,
+    ) -> Self {
+        let checkpoint = &pinned.checkpoint;
+        let mut attempt = Attempt::new(&checkpoint.name, checkpoint.step);
+        let (mut inlined, mut bytes) = (0, 0);
+        let route = |(index, node): (usize, &Node)| {
+            let (size, blob) = (node.stamp.size, attempt.blob(index));
+            if !node.is_file() {
+                return Route::Nowhere;
+            }
+            if let Some(stored) = unchanged.remove(&node.path) {
+                inlined += if matches!(stored.at, Location::Inline(_)) { size } else { 0 };
+                return Route::Reuse(stored);
+            }
+            if size > transfer.part_size {
+                attempt.large.extend([blob.object_key(), node.path.as_str().into()]);
+            }
+            if may_go_plain && keys::can_be_plain(&node.path, transfer.url.prefix_bytes()) {
+                attempt.plain.push(node.path.clone());
+                bytes += size;
+                Route::Plain(blob)
+            } else if checkpoint.layout == Layout::Files
+                && size <= INLINE_FILE_BYTES
+                && inlined + size <= INLINE_BYTES
+            {
+                inlined += size;
+                Route::Inline
+            } else {
+                bytes += size;
+                Route::Object(blob)
+            }
+        };
+        let routes = checkpoint.members.iter().enumerate().map(route).collect();
+        Self { attempt, pinned, routes, bytes }
+    }
+
+    /// Fails as `Changed` unless every file stayed as it was pinned until all of its bytes were read.
+    pub async fn send(&self, transfer: &Transfer, journal: Arc<Journal>) -> Result<Manifest> {
+        transfer.meter.plan(self.bytes);
+        let jobs = (0..self.routes.len()).map(|index| {
+            let (transfer, pinned, journal, route) =
+                (transfer.clone(), self.pinned.clone(), journal.clone(), self.routes[index].clone());
+            async move {
+                let node = &pinned.checkpoint.members[index];
+                let content = match (&node.kind, route) {
+                    (NodeKind::Symlink(target), _) => Content::Symlink { target: target.clone() },
+                    (_, Route::Nowhere) => Content::Directory,
+                    (_, Route::Reuse(stored)) => Content::File(stored),
+                    (_, route) => Content::File(send_file(&transfer, &pinned, index, route, &journal).await?),
+                };
+                Ok(Entry::new(node, content))
+            }
+        });
+        let checkpoint = &self.pinned.checkpoint;
+        let entries = transfer.each(jobs).await?.into_iter().chain(checkpoint.state_entries()).collect();
+        Ok(checkpoint.manifest(self.attempt.id.clone(), entries))
+    }
+}
+
+async fn send_file(
+    transfer: &Transfer,
+    pinned: &Arc<Pinned>,
+    index: usize,
+    route: Route,
+    journal: &Journal,
+) -> Result<Stored> {
+    let node = &pinned.checkpoint.members[index];
+    let copied = keys::can_be_plain(&node.path, transfer.url.prefix_bytes());
+    let is_usable = |sent: &&Sent| sent.stored.at != Location::Plain || matches!(route, Route::Plain(_));
+    if let Some(sent) = journal.earlier(&node.path, node.stamp).filter(is_usable)
+        && let Some(key) = sent.stored.key(&node.path)
+        && transfer
+            .stat(&key)
+            .await?
+            .is_some_and(|listed| listed.etag == sent.etag && listed.size == node.stamp.size)
+    {
+        transfer.meter.advance(node.stamp.size);
+        return Ok(sent.stored.clone());
+    }
+    let owner = pinned.clone();
+    let file = blocking(move || owner.open(&owner.checkpoint.members[index])).await?;
+    let to_object = async |blob: Name| {
+        Ok::<_, Error>((transfer.upload(&file, &blob.object_key()).await?, Location::Object(blob)))
+    };
+    let ((sums, etag), at) = match route {
+        Route::Plain(blob) => match transfer.upload(&file, node.path.as_str()).await {
+            Err(error) if error.kind == Kind::Conflict => to_object(blob).await?,
+            outcome => (outcome?, Location::Plain),
+        },
+        Route::Object(blob) => to_object(blob).await?,
+        _ => {
+            let read =
+                move || file.read(0..file.size()).and_then(|bytes| file.check_closed().map(|()| bytes));
+            return Ok(Stored::inline(blocking(read).await?, copied));
+        }
+    };
+    blocking(move || file.check_closed()).await?;
+    let stored = Stored { sums, copied: copied && at != Location::Plain, at };
+    journal.add(&Sent { path: node.path.clone(), stamp: node.stamp, etag, stored: stored.clone() });
+    Ok(stored)
+}

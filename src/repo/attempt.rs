@@ -1,0 +1,131 @@
+//! An attempt is announced before it uploads anything, so that whoever holds the lease after a crash
+//! can tell its leftovers from keys that someone else wrote.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::Writer;
+use super::writer::may_share_keys;
+use crate::error::{Kind, Result, Tolerate};
+use crate::model::commit::CommitId;
+use crate::model::keys::{self, Name};
+use crate::model::path::RelPath;
+use crate::model::{document, limits};
+use crate::store::Condition;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Attempt {
+    pub id: CommitId,
+    pub name: String,
+    pub step: Option<u64>,
+    /// The plain keys that it may write.
+    pub plain: Vec<RelPath>,
+    /// The keys that it may leave an unfinished multipart upload to.
+    pub large: Vec<String>,
+}
+
+impl Attempt {
+    pub fn new(name: &str, step: Option<u64>) -> Self {
+        Self { id: CommitId::unique(), name: name.into(), step, plain: Vec::new(), large: Vec::new() }
+    }
+
+    pub fn blob(&self, index: usize) -> Name {
+        Name::blob(&self.id, index)
+    }
+}
+
+impl Writer {
+    pub async fn announce(&self, attempt: &Attempt) -> Result<()> {
+        self.repo
+            .transfer
+            .write(&keys::attempt(&attempt.id), document::encode_sealed(attempt)?, Condition::Always)
+            .await
+            .map(drop)
+    }
+
+    /// To be called only while no attempt of this holder is under way.
+    async fn attempts(&self) -> Result<Vec<Attempt>> {
+        let mut attempts = Vec::new();
+        for listed in self.repo.transfer.list(keys::ATTEMPTS).await? {
+            let read = self.repo.read_document::<Attempt>(&listed.key, None, limits::MANIFEST_BYTES).await;
+            attempts.extend(
+                read.tolerate(Kind::Damaged)?.filter(|attempt| keys::attempt(&attempt.id) == listed.key),
+            );
+        }
+        Ok(attempts)
+    }
+
+    /// Frees the space that unfinished multipart uploads take. Finished files stay, for a new attempt to use.
+    pub async fn abort_unfinished_uploads(&self) -> Result<()> {
+        let attempts = self.attempts().await?;
+        for key in attempts.iter().flat_map(|attempt| &attempt.large).collect::<Vec<_>>() {
+            self.lease.confirm().await?;
+            self.repo.transfer.abort_uploads(key).await?;
+        }
+        Ok(())
+    }
+
+    /// Deletes what failed attempts left, and says how many there were. Everything is listed before
+    /// the write that proves the lease, so nothing of a later holder can be among it.
+    pub async fn sweep(&mut self) -> Result<usize> {
+        self.repo.sweep_probes().await?;
+        let (attempts, pages) = (self.attempts().await?, self.repo.transfer.list(keys::PAGES).await?);
+        let in_use = self.view().page_keys();
+        if self.view().gap.is_some()
+            || attempts.is_empty() && pages.iter().all(|page| in_use.contains(&page.key))
+        {
+            return Ok(0);
+        }
+        let sweeps = self.view().head.sweeps.saturating_add(1);
+        let fence = self.lease.update(|head, commits| {
+            head.sweeps = sweeps;
+            for attempt in attempts
+                .iter()
+                .filter(|attempt| !attempt.plain.is_empty() && commits.iter().all(|c| c.id != attempt.id))
+            {
+                head.retire(attempt.step);
+            }
+            Ok(())
+        });
+        fence.await?;
+        let in_use: BTreeSet<_> = self.view().page_keys().into_iter().collect();
+        self.repo
+            .transfer
+            .delete_all(pages.into_iter().map(|page| page.key).filter(|key| !in_use.contains(key)).collect())
+            .await?;
+        for attempt in &attempts {
+            self.collect(attempt).await.tolerate(Kind::Damaged)?;
+        }
+        Ok(attempts.len())
+    }
+
+    async fn collect(&mut self, attempt: &Attempt) -> Result<()> {
+        let (view, transfer) = (self.view(), self.repo.transfer.clone());
+        let mut keys: Vec<_> =
+            transfer.list(&keys::blobs(&attempt.id)).await?.into_iter().map(|blob| blob.key).collect();
+        if view.commit(&attempt.id).is_none() {
+            keys.extend(
+                attempt
+                    .plain
+                    .iter()
+                    .filter(|path| !keys::is_reserved(path))
+                    .map(|path| path.as_str().to_owned()),
+            );
+            keys.push(keys::manifest(&attempt.id));
+        }
+        let owners = view
+            .commits
+            .iter()
+            .filter(|commit| may_share_keys(commit, &attempt.name, attempt.step))
+            .collect();
+        let keys = self.unclaimed(keys, owners).await?;
+        for key in &attempt.large {
+            self.lease.confirm().await?;
+            transfer.abort_uploads(key).await?;
+        }
+        self.lease.confirm().await?;
+        transfer.delete_all(keys).await?;
+        transfer.delete(&keys::attempt(&attempt.id)).await
+    }
+}

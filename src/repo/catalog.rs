@@ -1,0 +1,158 @@
+//! Head together with every commit that it leads to. The latest commits lie in head and the rest in
+//! a chain of immutable pages, of which a change rewrites only those from the first that it touches.
+
+use std::sync::Arc;
+
+use super::Repo;
+use crate::error::{Error, Kind, Result};
+use crate::model::commit::{Commit, CommitId, Standing};
+use crate::model::document::Link;
+use crate::model::head::{Head, Page};
+use crate::model::{limits, retention, text};
+
+/// At about 350 bytes each, these keep head near 4 KiB.
+const HEAD_COMMITS: usize = 8;
+/// About 180 KiB, a twentieth of `limits::INDEX_BYTES`.
+const PAGE_COMMITS: usize = 512;
+
+#[derive(Clone, Default)]
+pub struct View {
+    pub head: Head,
+    /// In sequence order, with those that are dropped and not yet deleted.
+    pub commits: Vec<Commit>,
+    /// Why the oldest commits are not among them, if a page is damaged.
+    pub gap: Option<Error>,
+    /// Oldest first.
+    pages: Vec<(Link, Arc<Page>)>,
+}
+
+impl View {
+    pub fn commit(&self, id: &CommitId) -> Option<&Commit> {
+        self.commits.iter().find(|commit| commit.id == *id)
+    }
+
+    pub fn kept(&self) -> impl DoubleEndedIterator<Item = &Commit> + Send {
+        self.commits.iter().filter(|commit| commit.is_kept())
+    }
+
+    /// Newest first.
+    pub fn resumable(&self) -> Vec<&Commit> {
+        let mut commits: Vec<_> = self.commits.iter().filter(|commit| commit.is_resumable()).collect();
+        commits
+            .sort_by_key(|commit| std::cmp::Reverse((self.head.is_newest(&commit.id), commit.age_order())));
+        commits
+    }
+
+    /// By a commit's id, or else by a checkpoint's name, of which the run's latest version wins.
+    pub fn resolve(&self, name: &str) -> Result<&Commit> {
+        let name = name.trim_end_matches('/');
+        let by_id = self.kept().find(|commit| commit.id.as_str() == name);
+        let named = self.kept().filter(|commit| commit.name == name);
+        let found = match (by_id, name) {
+            (None, "last") => self.head.newest.as_ref(),
+            _ => by_id.or(named.max_by_key(|c| (self.head.is_newest(&c.id), c.is_resumable(), c.sequence))),
+        };
+        found.ok_or_else(|| {
+            let guess = text::nearest(name, self.kept().map(|commit| commit.name.as_str()));
+            let guess = guess.map(|guess| format!("did you mean {guess:?}? ")).unwrap_or_default();
+            let absent = Error::new(Kind::NoCheckpoint, format!("no commit is named {name:?}"));
+            self.gap
+                .clone()
+                .unwrap_or(absent.remedy(format!("{guess}`ckpt-sync ls --all` lists names and ids")))
+        })
+    }
+
+    /// What to tell the user, if the latest save lies below the newest commit.
+    pub fn halt(&self) -> Option<String> {
+        let (latest, newest) = (
+            self.commits.iter().rfind(|commit| commit.standing == Standing::Behind)?,
+            self.head.newest.as_ref()?,
+        );
+        retention::is_halted(&self.commits, &self.head).then(|| {
+            format!(
+                "the trainer saved {:?}, which is not after the newest commit {:?}. It is stored, but followers and restores \
+                 ignore it, and pruning has stopped. To fix: restart the trainer so that it resumes, or stop it and run \
+                 `ckpt-sync rollback` or `ckpt-sync reset`",
+                latest.name, newest.name
+            )
+        })
+    }
+
+    pub(super) fn page_keys(&self) -> Vec<String> {
+        self.pages.iter().map(|(link, _)| link.name.document_key()).collect()
+    }
+
+    /// The link that the oldest readable page ends in: none, or the damaged page.
+    fn chain_end(&self) -> Option<Link> {
+        self.pages.first().map_or(&self.head.catalog, |(_, page)| page).earlier.clone()
+    }
+}
+
+impl Repo {
+    /// Head and its commits, for a reader. `None` if there is no head.
+    pub async fn view(&self) -> Result<Option<View>> {
+        let mut view = View::default();
+        loop {
+            let Some(version) = self.head().await? else { return Ok(None) };
+            // The holder deletes a page once head has left it, which is no damage.
+            if view.gap.is_some() && version.head.catalog == view.head.catalog {
+                return Ok(Some(view));
+            }
+            view = self.view_of(version.head, &view).await?;
+            if view.gap.is_none() {
+                return Ok(Some(view));
+            }
+        }
+    }
+
+    pub(super) async fn view_of(&self, head: Head, known: &View) -> Result<View> {
+        let (mut pages, mut gap, mut next) = (Vec::new(), None, head.catalog.earlier.clone());
+        while let Some(link) = next.take() {
+            let page = match known.pages.iter().find(|(cached, _)| *cached == link) {
+                Some((_, page)) => Ok(page.clone()),
+                None => self
+                    .read_document(&link.name.document_key(), Some(link.sha256), limits::INDEX_BYTES)
+                    .await
+                    .map(Arc::new),
+            };
+            match page {
+                Ok(page) => {
+                    next.clone_from(&page.earlier);
+                    pages.push((link, page));
+                }
+                Err(error) if error.kind == Kind::Damaged => gap = Some(error),
+                Err(error) => return Err(error),
+            }
+        }
+        pages.reverse();
+        let commits =
+            pages.iter().flat_map(|(_, page)| &page.commits).chain(&head.catalog.commits).cloned().collect();
+        Ok(View { head, commits, gap, pages })
+    }
+
+    /// Writes the pages that `view.commits` now needs, and points `view.head` at them.
+    pub(super) async fn repage(&self, view: &mut View) -> Result<()> {
+        let (chain_end, mut paged) = (view.chain_end(), 0);
+        let is_intact = |(_, page): &&(Link, Arc<Page>)| {
+            let is_intact = view.commits[paged..].starts_with(&page.commits);
+            paged += if is_intact { page.commits.len() } else { 0 };
+            is_intact
+        };
+        let intact = view.pages.iter().take_while(is_intact).count();
+        view.pages.truncate(intact);
+        let last_link = |view: &View| view.pages.last().map(|(link, _)| link.clone()).or(chain_end.clone());
+        if view.commits.len() - paged > HEAD_COMMITS {
+            if let Some((_, page)) = view.pages.pop_if(|(_, page)| page.commits.len() < PAGE_COMMITS) {
+                paged -= page.commits.len();
+            }
+            let spilled = view.commits[paged..view.commits.len() - HEAD_COMMITS / 2].to_vec();
+            for commits in spilled.chunks(PAGE_COMMITS) {
+                let page = Page { commits: commits.to_vec(), earlier: last_link(view) };
+                view.pages.push((self.write_linked("page", &page).await?, Arc::new(page)));
+            }
+            paged += spilled.len();
+        }
+        view.head.catalog = Page { commits: view.commits[paged..].to_vec(), earlier: last_link(view) };
+        Ok(())
+    }
+}

@@ -1,0 +1,266 @@
+//! What a reader should install: head's newest commit, unless another program has written a later
+//! checkpoint. While nothing changes in a prefix of ours, a look is one conditional GET.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::foreign::{Foreign, Prospector, Sight};
+use super::{Repo, Version};
+use crate::config::Settings;
+use crate::error::{Kind, Result, Tolerate};
+use crate::layout::{Checkpoint, Layout};
+use crate::model::commit::{Commit, CommitId};
+use crate::model::head::Head;
+use crate::model::{keys, limits};
+use crate::store::Etag;
+use crate::transfer::Fetched;
+
+/// Every so many looks go to what the usual request cannot show: another program's state file where
+/// no publisher is alive, and the markers where there is no head.
+const WIDE_LOOK_EVERY: u64 = 10;
+
+#[derive(Clone)]
+pub enum Source {
+    Commit(Arc<Commit>),
+    Foreign(Arc<Foreign>),
+}
+
+impl From<&Commit> for Source {
+    fn from(commit: &Commit) -> Self {
+        Self::Commit(Arc::new(commit.clone()))
+    }
+}
+
+impl Source {
+    pub fn id(&self) -> &CommitId {
+        match self {
+            Self::Commit(commit) => &commit.id,
+            Self::Foreign(foreign) => &foreign.id,
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Commit(commit) => &commit.name,
+            Self::Foreign(foreign) => &foreign.checkpoint.name,
+        }
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Latest {
+    pub source: Option<Source>,
+    pub ready: bool,
+    pub finished: bool,
+    pub rewinds: u64,
+    pub pins: Vec<CommitId>,
+}
+
+#[derive(Clone)]
+pub enum Look {
+    /// Another program is writing; the text says how we know.
+    Busy(&'static str),
+    Seen(Latest),
+}
+
+/// The ETag of each state file when it was last judged, or `None` where there was none.
+type Judged = BTreeMap<&'static str, Option<Etag>>;
+
+pub struct Finder {
+    repo: Repo,
+    looks: u64,
+    head: Option<Version>,
+    head_changed: Instant,
+    judged: Judged,
+    prospector: Prospector,
+    /// The last answer, while head is not what it rests on.
+    foreign: Option<Look>,
+}
+
+impl Finder {
+    pub fn new(repo: &Repo) -> Self {
+        let (repo, head_changed) = (repo.clone(), Instant::now());
+        Self {
+            repo,
+            looks: 0,
+            head: None,
+            head_changed,
+            judged: Judged::new(),
+            prospector: Prospector::default(),
+            foreign: None,
+        }
+    }
+
+    /// Makes the next look take nothing for granted.
+    pub fn forget(&mut self) {
+        (self.looks, self.judged, self.foreign) = (0, Judged::new(), None);
+    }
+
+    pub async fn look(&mut self) -> Result<Look> {
+        let look = self.look_cheaply().await;
+        match look {
+            Ok(_) => self.looks += 1,
+            Err(_) => self.forget(),
+        }
+        look
+    }
+
+    async fn look_cheaply(&mut self) -> Result<Look> {
+        let is_wide = self.looks.is_multiple_of(WIDE_LOOK_EVERY);
+        if let Some(last) = self.foreign.clone() {
+            let is_unchanged = !is_wide && self.foreign_is_unchanged(&last).await?;
+            return if is_unchanged { Ok(last) } else { self.look_closely().await };
+        }
+        let is_held = |head: &Head| {
+            head.lease.as_ref().is_some_and(|holder| self.head_changed.elapsed() < holder.ttl())
+        };
+        let checks_state =
+            self.looks == 0 || is_wide && !self.head.as_ref().is_some_and(|version| is_held(&version.head));
+        // A check of the state file takes the place of a poll, unless the layout has none.
+        if self.looks == 0
+            || !checks_state
+            || self.head.as_ref().is_none_or(|version| state_keys(&version.head).is_empty())
+        {
+            self.read_head().await?;
+        }
+        match self.head.as_ref().map(|version| &version.head).filter(|head| head.surveyed) {
+            Some(head) if !checks_state || self.repo.state_is_ours(head, &mut self.judged).await? => {
+                Ok(from_head(head))
+            }
+            _ => self.look_closely().await,
+        }
+    }
+
+    async fn foreign_is_unchanged(&mut self, last: &Look) -> Result<bool> {
+        match last {
+            Look::Busy(_) => Ok(self.repo.transfer.stat(keys::LOCK).await?.is_some()),
+            Look::Seen(Latest { source: Some(Source::Foreign(foreign)), .. })
+                if let Some(key) = foreign.checkpoint.layout.state_path() =>
+            {
+                let etag = foreign.listing.objects.get(key).map(|listed| &listed.etag);
+                Ok(matches!(
+                    self.repo.transfer.fetch(key, limits::STATE_FILE_BYTES, etag).await?,
+                    Fetched::Unchanged
+                ))
+            }
+            Look::Seen(_) => Ok(!self.read_head().await?),
+        }
+    }
+
+    /// Says whether head has changed.
+    async fn read_head(&mut self) -> Result<bool> {
+        let now = self.repo.head_since(self.head.as_ref()).await?;
+        let has_changed =
+            now.as_ref().map(|version| &version.etag) != self.head.as_ref().map(|version| &version.etag);
+        if has_changed {
+            (self.head, self.head_changed) = (now, Instant::now());
+        }
+        Ok(has_changed)
+    }
+
+    async fn look_closely(&mut self) -> Result<Look> {
+        loop {
+            let view = self.repo.view().await?.filter(|view| view.head.surveyed);
+            let sight = self.prospector.look(&self.repo, view.as_ref()).await;
+            self.read_head().await?;
+            let head = self.head.as_ref().map(|version| &version.head).filter(|head| head.surveyed);
+            let progress = |head: &Head| (head.sequence, head.rewinds);
+            // A publisher of ours has been at work, so what the listing showed may be its doing.
+            if head.map(progress) != view.as_ref().map(|view| progress(&view.head)) {
+                let Some(head) = head else { continue };
+                (self.foreign, self.judged) = (None, Judged::new());
+                return Ok(from_head(head));
+            }
+            let rewinds = head.map_or(0, |head| head.rewinds);
+            self.foreign = match sight? {
+                Sight::Nothing(_) if head.is_some() => None,
+                Sight::Nothing(_) => Some(Look::Seen(Latest::default())),
+                Sight::Busy(why) => Some(Look::Busy(why)),
+                Sight::Senseless(_, error) => return Err(error),
+                Sight::Found(foreign) => {
+                    let (ready, finished) =
+                        (foreign.listing.has(keys::READY), foreign.listing.has(keys::FINISHED));
+                    let source = Some(Source::Foreign(Arc::new(foreign)));
+                    Some(Look::Seen(Latest { source, ready, finished, rewinds, pins: Vec::new() }))
+                }
+            };
+            return Ok(self.foreign.clone().or(head.map(from_head)).unwrap_or(Look::Seen(Latest::default())));
+        }
+    }
+}
+
+fn from_head(head: &Head) -> Look {
+    let source = head.newest.as_ref().map(Source::from);
+    Look::Seen(Latest {
+        source,
+        ready: head.ready,
+        finished: head.finished,
+        rewinds: head.rewinds,
+        pins: head.pins.clone(),
+    })
+}
+
+fn state_keys(head: &Head) -> Vec<&'static str> {
+    let is_possible =
+        |layout: &Layout| head.newest.as_ref().is_none_or(|newest| newest.layout == layout.name());
+    Layout::ALL.into_iter().filter(is_possible).filter_map(Layout::state_path).collect()
+}
+
+impl Repo {
+    /// The whole checkpoints that another program has written beyond head, newest first, whatever its `.lock`.
+    pub async fn foreign_checkpoints(&self) -> Result<Vec<Checkpoint>> {
+        let mut finder = Finder::new(&self.heedless());
+        loop {
+            return Ok(match finder.look().await? {
+                Look::Seen(Latest { source: Some(Source::Foreign(foreign)), .. }) => {
+                    foreign.all.iter().rev().cloned().collect()
+                }
+                Look::Seen(_) => Vec::new(),
+                Look::Busy(_) => {
+                    finder.forget();
+                    continue;
+                }
+            });
+        }
+    }
+
+    /// The same prefix, read without waiting for another program's `.lock` or for quiet.
+    pub(super) fn heedless(&self) -> Self {
+        let settings = Settings {
+            stale_lock: Duration::ZERO,
+            settle: Duration::ZERO,
+            ..Settings::clone(&self.settings)
+        };
+        Self { transfer: self.transfer.clone(), settings: Arc::new(settings) }
+    }
+
+    /// True if each state file is absent, is the newest commit's, or is as it was when last judged.
+    pub(super) async fn state_is_ours(&self, head: &Head, judged: &mut Judged) -> Result<bool> {
+        let mut is_ours = true;
+        for key in state_keys(head) {
+            let known = judged.get(key).cloned().flatten();
+            match self
+                .transfer
+                .fetch(key, limits::STATE_FILE_BYTES, known.as_ref())
+                .await
+                .tolerate(Kind::Damaged)?
+            {
+                None | Some(Fetched::Unchanged) => {}
+                Some(Fetched::Absent) => drop(judged.insert(key, None)),
+                Some(Fetched::Found(bytes, etag)) => {
+                    let manifest = match &head.newest {
+                        Some(newest) => self.manifest(newest).await.tolerate(Kind::Damaged)?,
+                        None => None,
+                    };
+                    is_ours &= manifest
+                        .is_some_and(|manifest| manifest.state_files().any(|(_, ours)| ours == bytes));
+                    judged.insert(key, Some(etag));
+                }
+            }
+        }
+        Ok(is_ours)
+    }
+}

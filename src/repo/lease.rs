@@ -1,0 +1,248 @@
+//! The right to change head. Each change is a compare-and-swap on a head that names this holder, so
+//! one that has been deposed commits nothing, whatever its clock says.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
+
+use super::{Repo, Version, View};
+use crate::error::{Error, Kind, Result};
+use crate::model::commit::Commit;
+use crate::model::digest::Digest;
+use crate::model::head::{Head, Holder};
+use crate::model::keys;
+use crate::model::retention::Policy;
+use crate::model::time::{Timestamp, spoken};
+
+/// Two renewals in a row may fail before anyone takes over.
+const RENEWALS_PER_TTL: u32 = 3;
+/// A request for head is sent again after one renewal period of silence, but no sooner than this.
+const LEAST_PATIENCE: Duration = Duration::from_secs(2);
+
+pub struct Claim {
+    /// A lease under the same id is taken over at once: the id's last user is known to be gone.
+    pub id: String,
+    /// Whether to outwait a holder that is alive, or to fail as `LeaseHeld`.
+    pub waits: bool,
+    /// A publisher's rules, to be recorded in head.
+    pub retention: Option<Policy>,
+}
+
+impl Claim {
+    pub fn once() -> Self {
+        Self { id: keys::token(), waits: false, retention: None }
+    }
+}
+
+/// Facts that are worth no request of their own, and travel with the next write.
+struct Notes {
+    plain: (Option<Commit>, Option<Digest>),
+    alarm: Option<String>,
+}
+
+pub struct Lease {
+    repo: Repo,
+    holder: Holder,
+    epoch: u64,
+    /// Locked for the length of a write. `None` once head has been found deleted.
+    version: tokio::sync::Mutex<Option<Version>>,
+    view: Mutex<Arc<View>>,
+    notes: Mutex<Notes>,
+    /// When the last write that succeeded was sent.
+    confirmed: Mutex<Instant>,
+    lost: CancellationToken,
+    /// Whether it was taken from a holder that may still be alive.
+    pub(super) was_contested: bool,
+}
+
+impl Lease {
+    /// The lease is renewed until the handle is dropped.
+    pub(super) async fn acquire(repo: &Repo, claim: &Claim) -> Result<(Arc<Self>, AbortOnDropHandle<()>)> {
+        let ttl = repo.settings.lease_ttl;
+        let repo = Repo {
+            transfer: repo.transfer.hurried(LEAST_PATIENCE.max(ttl / RENEWALS_PER_TTL)),
+            ..repo.clone()
+        };
+        let host = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
+        let (pid, ttl_ms) = (std::process::id(), ttl.as_millis() as u64);
+        let holder =
+            Holder { id: claim.id.clone(), host, pid, ttl_ms, renewed: Timestamp::now(), alarm: None };
+        let (version, sent, was_contested) = loop {
+            let base = await_vacancy(&repo, claim).await?;
+            let mut head = base.as_ref().map(|base| base.head.clone()).unwrap_or_default();
+            let previous = head.lease.replace(Holder { renewed: Timestamp::now(), ..holder.clone() });
+            head.epoch = head.epoch.saturating_add(1);
+            head.retention = claim.retention.unwrap_or(head.retention);
+            let sent = Instant::now();
+            if let Some(won) =
+                repo.swap(base.as_ref(), &mut head).await?.filter(|now| now.head.token == head.token)
+            {
+                break (won, sent, previous.is_some());
+            }
+        };
+        let head = &version.head;
+        let lease = Arc::new(Self {
+            holder,
+            epoch: head.epoch,
+            view: Mutex::new(Arc::new(repo.view_of(head.clone(), &View::default()).await?)),
+            notes: Mutex::new(Notes { plain: (head.plain.clone(), head.plain_etags), alarm: None }),
+            version: Some(version).into(),
+            confirmed: Mutex::new(sent),
+            lost: CancellationToken::new(),
+            was_contested,
+            repo,
+        });
+        let renewer = tokio::spawn(lease.clone().keep_renewing().in_current_span());
+        Ok((lease, AbortOnDropHandle::new(renewer)))
+    }
+
+    async fn keep_renewing(self: Arc<Self>) {
+        let period = self.holder.ttl() / RENEWALS_PER_TTL;
+        while !self.lost.is_cancelled() {
+            let age = self.confirmed.lock().elapsed();
+            if age < period {
+                sleep(period - age).await;
+            } else if let Err(error) = self.renew().await {
+                if error.kind != Kind::LeaseHeld {
+                    tracing::warn!("cannot renew the lease: {error}");
+                }
+                sleep(period / 2).await;
+            }
+        }
+    }
+
+    pub fn view(&self) -> Arc<View> {
+        self.view.lock().clone()
+    }
+
+    pub fn id(&self) -> &str {
+        &self.holder.id
+    }
+
+    /// Also settles an earlier write whose fate is unknown: it has landed by now, or never will.
+    pub async fn renew(&self) -> Result<()> {
+        self.update(|_, _| Ok(())).await
+    }
+
+    /// To be called before a write that no condition can fence.
+    pub(super) async fn confirm(&self) -> Result<()> {
+        let is_fresh = self.confirmed.lock().elapsed() < self.holder.ttl() / 2;
+        if is_fresh && !self.lost.is_cancelled() { Ok(()) } else { self.renew().await }
+    }
+
+    /// `change` may run on a head that already holds it. After an error the write may still land.
+    pub async fn update(&self, change: impl Fn(&mut Head, &mut Vec<Commit>) -> Result<()>) -> Result<()> {
+        let mut version = self.version.lock().await;
+        loop {
+            if self.lost.is_cancelled() {
+                return Err(self.loss());
+            }
+            let base = self.view();
+            let mut next = View::clone(&base);
+            {
+                let notes = self.notes.lock();
+                (next.head.plain, next.head.plain_etags) = notes.plain.clone();
+                next.head.lease = Some(Holder {
+                    renewed: Timestamp::now(),
+                    alarm: notes.alarm.clone(),
+                    ..self.holder.clone()
+                });
+            }
+            change(&mut next.head, &mut next.commits)?;
+            self.repo.repage(&mut next).await?;
+            let sent = Instant::now();
+            match self.repo.swap(version.as_ref(), &mut next.head).await? {
+                Some(now) if now.head.token == next.head.token => {
+                    let (mut superseded, pages) = (base.page_keys(), next.page_keys());
+                    superseded.retain(|key| !pages.contains(key));
+                    (*version, *self.view.lock(), *self.confirmed.lock()) = (Some(now), Arc::new(next), sent);
+                    drop(version);
+                    // A page that stays is collected with the other leftovers.
+                    let _ = self.repo.transfer.delete_all(superseded).await;
+                    return Ok(());
+                }
+                // A pin, or an earlier write of ours that landed late.
+                Some(now)
+                    if now.head.epoch == self.epoch
+                        && now.head.lease.as_ref().is_some_and(|h| h.id == self.holder.id) =>
+                {
+                    let view = self.repo.view_of(now.head.clone(), &base).await?;
+                    (*version, *self.view.lock()) = (Some(now), Arc::new(view));
+                }
+                Some(_) => self.lost.cancel(),
+                None => {
+                    tracing::warn!("{} was deleted; writing it again", self.repo.url().place(keys::HEAD));
+                    *version = None;
+                }
+            }
+        }
+    }
+
+    /// The commit whose plain copies are known to be written, and the hash of their ETags.
+    pub(super) fn plain(&self) -> (Option<Commit>, Option<Digest>) {
+        self.notes.lock().plain.clone()
+    }
+
+    pub(super) fn note_plain(&self, commit: Option<Commit>, etags: Option<Digest>) {
+        self.notes.lock().plain = (commit, etags);
+    }
+
+    pub fn note_alarm(&self, alarm: Option<&str>) {
+        self.notes.lock().alarm = alarm.map(|text| text[..text.floor_char_boundary(600)].into());
+    }
+
+    pub async fn lost(&self) -> Error {
+        self.lost.cancelled().await;
+        self.loss()
+    }
+
+    fn loss(&self) -> Error {
+        Error::new(
+            Kind::LeaseHeld,
+            format!("another publisher has taken over the lease on {}", self.repo.url()),
+        )
+        .remedy("run one publisher for each prefix; if this one was only slow or cut off, raise --lease-ttl")
+    }
+}
+
+/// Returns the head to swap, once its lease is absent, ours, or unchanged for its whole TTL.
+async fn await_vacancy(repo: &Repo, claim: &Claim) -> Result<Option<Version>> {
+    let mut seen = repo.head().await?;
+    let (mut since, mut is_announced) = (Instant::now(), false);
+    loop {
+        let Some(holder) =
+            seen.as_ref().and_then(|v| v.head.lease.clone()).filter(|holder| holder.id != claim.id)
+        else {
+            return Ok(seen);
+        };
+        if since.elapsed() >= holder.ttl() {
+            tracing::warn!(
+                "taking over the lease from {holder}, which was silent for {}",
+                spoken(holder.ttl())
+            );
+            return Ok(seen);
+        }
+        if !std::mem::replace(&mut is_announced, true) {
+            tracing::info!("waiting for the lease, which {holder} holds");
+        }
+        sleep(repo.settings.poll.min(holder.ttl().saturating_sub(since.elapsed()))).await;
+        let now = repo.head_since(seen.as_ref()).await?;
+        if now.as_ref().map(|v| &v.etag) != seen.as_ref().map(|v| &v.etag) {
+            if let Some(holder) =
+                now.as_ref().and_then(|v| v.head.lease.as_ref()).filter(|h| !claim.waits && h.id != claim.id)
+            {
+                return Err(Error::new(
+                    Kind::LeaseHeld,
+                    format!("{holder} holds the lease on {}", repo.url()),
+                )
+                .remedy("stop that publisher first, or use another prefix"));
+            }
+            (seen, since) = (now, Instant::now());
+        }
+    }
+}

@@ -1,0 +1,220 @@
+//! Makes the plain keys say what head says. The state file is removed before any file that it names
+//! is touched, and written after all of them; then come the markers, and `.lock` goes last.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::Writer;
+use super::writer::may_share_keys;
+use crate::error::{Kind, Result, Tolerate};
+use crate::model::digest::{Digest, Hasher};
+use crate::model::manifest::{Location, Manifest, Stored};
+use crate::model::path::RelPath;
+use crate::model::{keys, limits};
+use crate::store::{Condition, Etag};
+
+/// What the plain keys hold.
+#[derive(Default)]
+pub struct Mirrored {
+    /// The commit that they last agreed with.
+    pub manifest: Option<Arc<Manifest>>,
+    /// Those of its plain copies that are known to be right.
+    copies: BTreeMap<RelPath, Etag>,
+    state: BTreeMap<RelPath, Vec<u8>>,
+    ready: bool,
+    finished: bool,
+}
+
+fn copied(manifest: &Manifest) -> impl Iterator<Item = (&RelPath, &Stored)> + Send {
+    manifest.data_files().filter(|(_, stored)| stored.copied).map(|(entry, stored)| (&entry.path, stored))
+}
+
+fn seal(copies: &BTreeMap<RelPath, Etag>) -> Option<Digest> {
+    let mut hasher = Hasher::default();
+    copies.values().for_each(|etag| hasher.field(etag));
+    (!copies.is_empty()).then(|| hasher.finish())
+}
+
+impl Writer {
+    pub(super) async fn mirror(&mut self) -> Result<()> {
+        let target = match &self.view().head.newest {
+            Some(newest) => Some(self.manifest(newest).await?),
+            None => None,
+        };
+        self.mirror_to(target).await
+    }
+
+    /// `target` is the newest commit's manifest.
+    pub(super) async fn mirror_to(&mut self, target: Option<Arc<Manifest>>) -> Result<()> {
+        let view = self.view();
+        let (newest, previous) = (view.head.newest.as_ref(), self.lease.plain().0);
+        let mut now = match self.mirrored.take() {
+            Some(known) => known,
+            None => self.inspect(target.as_ref()).await?,
+        };
+        let wanted = target.as_deref();
+        let state: BTreeMap<_, _> = wanted
+            .into_iter()
+            .flat_map(Manifest::state_files)
+            .map(|(path, bytes)| (path.clone(), bytes.to_vec()))
+            .collect();
+        let copies = now.outdated_copies(wanted);
+        let stale = self.stale_keys(now.manifest.as_deref(), wanted);
+        let moves_data = !copies.is_empty() || !stale.is_empty();
+        if moves_data || now.state != state {
+            self.raise_lock().await?;
+        }
+        if now.finished && !view.head.finished {
+            now.finished = self.set_marker(keys::FINISHED, false).await?;
+        }
+        let names_bystander =
+            previous.as_ref().zip(newest).is_some_and(|(old, new)| !may_share_keys(old, &new.name, new.step))
+                && now.manifest.as_ref().is_some_and(|old| {
+                    old.state_files().eq(now.state.iter().map(|(path, bytes)| (path, bytes.as_slice())))
+                });
+        for path in now
+            .state
+            .clone()
+            .into_keys()
+            .filter(|path| !state.contains_key(path) || moves_data && !names_bystander)
+        {
+            self.remove_state(path.as_str()).await?;
+            now.state.remove(&path);
+        }
+        self.lease.confirm().await?;
+        self.repo.transfer.delete_all(stale).await?;
+        now.copies.extend(self.copy_to_plain_keys(copies).await?);
+        for (path, bytes) in state.iter().filter(|(path, bytes)| now.state.get(*path) != Some(bytes)) {
+            self.rescue(path.as_str()).await?;
+            self.lease.confirm().await?;
+            self.repo.transfer.write(path.as_str(), bytes.clone(), Condition::Always).await?;
+        }
+        self.lease.note_plain(newest.cloned(), seal(&now.copies));
+        if now.ready != view.head.ready {
+            now.ready = self.set_marker(keys::READY, view.head.ready).await?;
+        }
+        if now.finished != view.head.finished {
+            now.finished = self.set_marker(keys::FINISHED, view.head.finished).await?;
+        }
+        if self.holds_lock() {
+            self.lift_lock().await?;
+        }
+        self.mirrored = Some(Mirrored { manifest: target, state, ..now });
+        Ok(())
+    }
+
+    /// Reads what the plain keys hold, and checks that the newest commit's objects are all there.
+    async fn inspect(&mut self, target: Option<&Arc<Manifest>>) -> Result<Mirrored> {
+        let (previous, sealed) = self.lease.plain();
+        let manifest = match (previous, target) {
+            (Some(previous), Some(target)) if previous.id == target.id => Some(target.clone()),
+            (Some(previous), _) => self.repo.manifest(&previous).await.tolerate(Kind::Damaged)?,
+            (None, _) => None,
+        };
+        self.sense_lock().await?;
+        let transfer = &self.repo.transfer;
+        let (ready, finished) =
+            (transfer.stat(keys::READY).await?.is_some(), transfer.stat(keys::FINISHED).await?.is_some());
+        let mut now = Mirrored { manifest, ready, finished, ..Mirrored::default() };
+        let mut paths: Vec<_> = target
+            .into_iter()
+            .chain(&now.manifest)
+            .flat_map(|m| m.state_files())
+            .map(|(path, _)| path.clone())
+            .collect();
+        paths.dedup();
+        for path in paths {
+            // One too large to read is as wrong as an empty one.
+            let bytes =
+                transfer.read(path.as_str(), limits::STATE_FILE_BYTES).await.tolerate(Kind::Damaged)?;
+            now.state.extend(bytes.unwrap_or(Some(Vec::new())).map(|bytes| (path, bytes)));
+        }
+        let Some(target) = target else { return Ok(now) };
+        let present = self.repo.check_presence(target).await?;
+        if now.manifest.as_ref().is_some_and(|previous| previous.id == target.id) {
+            let etags = copied(target)
+                .filter_map(|(path, _)| Some((path.clone(), present.get(path.as_str())?.etag.clone())));
+            now.copies = Some(etags.collect()).filter(|etags| seal(etags) == sealed).unwrap_or_default();
+        }
+        Ok(now)
+    }
+
+    /// Plain keys of the version before that the new version of the same checkpoint lacks.
+    fn stale_keys(&self, old: Option<&Manifest>, new: Option<&Manifest>) -> Vec<String> {
+        let is_replaced = |old: &&Manifest| old.step.is_none() || new.is_some_and(|new| new.name == old.name);
+        let Some(old) = old.filter(is_replaced) else { return Vec::new() };
+        let wanted = new.map(Manifest::by_path).unwrap_or_default();
+        let is_stale = |path: &RelPath| {
+            !wanted.get(path).and_then(|entry| entry.file()).is_some_and(Stored::has_plain_key)
+        };
+        let stale =
+            old.data_files().filter(|(entry, stored)| stored.has_plain_key() && is_stale(&entry.path));
+        stale
+            .map(|(entry, _)| entry.path.as_str().to_owned())
+            .filter(|key| !self.found.contains(key))
+            .collect()
+    }
+
+    /// For a commit that the state file does not name, and that shares no key with the one it does.
+    pub(super) async fn copy_quietly(&mut self, manifest: &Manifest) -> Result<()> {
+        self.copy_to_plain_keys(copied(manifest).collect()).await.map(drop)
+    }
+
+    async fn copy_to_plain_keys(&mut self, files: Vec<(&RelPath, &Stored)>) -> Result<Vec<(RelPath, Etag)>> {
+        for (path, _) in &files {
+            self.rescue(path.as_str()).await?;
+        }
+        let copy = |index: usize| {
+            let (transfer, lease) = (self.repo.transfer.clone(), self.lease.clone());
+            let (path, at, size) =
+                (files[index].0.clone(), files[index].1.at.clone(), files[index].1.sums.size);
+            async move {
+                lease.confirm().await?;
+                let etag = match at {
+                    Location::Inline(bytes) => {
+                        transfer.write(path.as_str(), bytes, Condition::Always).await?
+                    }
+                    Location::Object(name) => transfer.copy(&name.object_key(), path.as_str(), size).await?,
+                    Location::Plain => Etag::new(),
+                };
+                Ok((path, etag))
+            }
+        };
+        self.repo.transfer.each((0..files.len()).map(copy)).await
+    }
+
+    pub(super) async fn remove_state(&mut self, key: &str) -> Result<()> {
+        self.rescue(key).await?;
+        self.lease.confirm().await?;
+        self.repo.transfer.delete(key).await
+    }
+
+    async fn set_marker(&self, key: &str, is_up: bool) -> Result<bool> {
+        self.lease.confirm().await?;
+        if is_up {
+            self.repo.transfer.write(key, "", Condition::Always).await?;
+        } else {
+            self.repo.transfer.delete(key).await?;
+        }
+        Ok(is_up)
+    }
+}
+
+impl Mirrored {
+    /// Forgets the copies that `target` does not share, and lists those that it needs made.
+    fn outdated_copies<'a>(&mut self, target: Option<&'a Manifest>) -> Vec<(&'a RelPath, &'a Stored)> {
+        let old = self.manifest.as_deref().map(Manifest::by_path).unwrap_or_default();
+        let (mut known, mut outdated) = (std::mem::take(&mut self.copies), Vec::new());
+        for (path, stored) in target.into_iter().flat_map(copied) {
+            let is_same = old
+                .get(path)
+                .and_then(|entry| entry.file())
+                .is_some_and(|old| old.sums.sha256 == stored.sums.sha256);
+            match known.remove_entry(path).filter(|_| is_same) {
+                Some((path, etag)) => drop(self.copies.insert(path, etag)),
+                None => outdated.push((path, stored)),
+            }
+        }
+        outdated
+    }
+}

@@ -1,0 +1,111 @@
+//! Retention in the bucket. A commit is first dropped in head, and its keys are deleted a grace period
+//! later. Only keys that its manifest lists, and that no other commit has, are ever deleted.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::Writer;
+use super::writer::may_share_keys;
+use crate::error::{Kind, Result, Tolerate};
+use crate::model::commit::{Commit, CommitId, Standing};
+use crate::model::head::Head;
+use crate::model::keys;
+use crate::model::retention::{self, Policy};
+use crate::model::time::Timestamp;
+
+fn unkept(policy: &Policy, commits: &[Commit], head: &Head) -> Vec<CommitId> {
+    let verdicts = retention::apply(policy, commits, head, Timestamp::now()).into_iter();
+    verdicts.filter(|(_, reasons)| reasons.is_empty()).map(|(commit, _)| commit.id.clone()).collect()
+}
+
+impl Writer {
+    /// Drops the commits that retention does not keep. It does nothing while the plain keys are in doubt.
+    pub async fn drop_unkept(&mut self) -> Result<()> {
+        let view = self.view();
+        let policy = self.repo.settings.retention.or_recorded(&view.head);
+        let head = Head { plain: self.lease.plain().0, ..view.head.clone() };
+        if self.mirrored.is_none() || unkept(&policy, &view.commits, &head).is_empty() {
+            return Ok(());
+        }
+        let dropped = self.lease.update(|head, commits| {
+            let unkept = unkept(&policy, commits, head);
+            for commit in commits.iter_mut().filter(|commit| unkept.contains(&commit.id)) {
+                commit.dropped = Some(Timestamp::now());
+                // A snapshot may hold the files of any step so far.
+                head.retire(commit.step.or(head.newest_step()));
+            }
+            Ok(())
+        });
+        dropped.await
+    }
+
+    /// How long until `purge` has something to delete.
+    pub fn next_purge(&mut self) -> Option<Duration> {
+        self.graces().into_iter().map(|(_, left)| left).min()
+    }
+
+    /// The dropped commits, each with what is left of its grace period.
+    fn graces(&mut self) -> Vec<(Commit, Duration)> {
+        let (view, grace) = (self.view(), self.repo.settings.grace);
+        let is_named = |commit: &Commit| {
+            self.mirrored.is_none() || self.lease.plain().0.is_some_and(|plain| plain.id == commit.id)
+        };
+        let dropped: Vec<_> =
+            view.commits.iter().filter(|commit| !commit.is_kept() && !is_named(commit)).cloned().collect();
+        let left = |commit: Commit| {
+            // Our own clock bounds the wait where another machine's clock ran ahead.
+            let watched = self.dropped_at.entry(commit.id.clone()).or_insert_with(Instant::now).elapsed();
+            let left =
+                grace.saturating_sub(watched.max(commit.dropped.map_or(Duration::ZERO, Timestamp::age)));
+            (commit, left)
+        };
+        dropped.into_iter().map(left).collect()
+    }
+
+    /// Deletes the dropped commits whose grace period is over, and returns them.
+    pub async fn purge(&mut self) -> Result<Vec<Commit>> {
+        let due: Vec<_> =
+            self.graces().into_iter().filter(|(_, left)| left.is_zero()).map(|(commit, _)| commit).collect();
+        if due.is_empty() {
+            return Ok(due);
+        }
+        let is_due = |id: &CommitId| due.iter().any(|commit| commit.id == *id);
+        let view = self.view();
+        for commit in &due {
+            let manifest = self.repo.manifest(commit).await.tolerate(Kind::Damaged)?;
+            // The plain keys of a fixed name belong to its newest version, and a save that was behind has none.
+            let has_plain_keys = commit.step.is_some() && commit.standing != Standing::Behind;
+            let keys = manifest
+                .iter()
+                .flat_map(|manifest| manifest.keys())
+                .filter(|key| has_plain_keys || key.starts_with(keys::OBJECTS))
+                .collect();
+            let owners = view
+                .commits
+                .iter()
+                .filter(|other| !is_due(&other.id) && may_share_keys(other, &commit.name, commit.step));
+            let keys =
+                self.unclaimed(keys, owners.collect()).await.tolerate(Kind::Damaged)?.unwrap_or_else(|| {
+                    tracing::warn!(
+                        "the files of {:?} stay, since a damaged commit may share them",
+                        commit.name
+                    );
+                    Vec::new()
+                });
+            self.lease.confirm().await?;
+            self.repo.transfer.delete_all(keys).await?;
+            self.repo.transfer.delete(&keys::manifest(&commit.id)).await?;
+        }
+        let purged = self.lease.update(|_, commits| {
+            commits.retain(|commit| !is_due(&commit.id));
+            Ok(())
+        });
+        purged.await?;
+        for commit in &due {
+            self.forget(&commit.id);
+            tracing::info!(commit = %commit.id, "pruned {:?}", commit.name);
+        }
+        Ok(due)
+    }
+}

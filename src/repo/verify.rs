@@ -1,0 +1,78 @@
+//! Checks of a commit's bytes in the store. They change nothing.
+
+use std::collections::BTreeMap;
+
+use super::Repo;
+use crate::error::{Error, Kind, Result};
+use crate::model::commit::Commit;
+use crate::model::document::damaged;
+use crate::model::head::Head;
+use crate::model::keys;
+use crate::model::manifest::Manifest;
+use crate::store::Listed;
+use crate::transfer::Expected;
+
+impl Repo {
+    /// Fails as `Damaged` unless each object is there with its size. Returns what it found of the
+    /// manifest's keys.
+    pub(super) async fn check_presence(&self, manifest: &Manifest) -> Result<BTreeMap<String, Listed>> {
+        let present = self.transfer.find(manifest.keys().collect()).await?;
+        for (entry, stored) in manifest.data_files() {
+            let is_amiss =
+                |key: &String| present.get(key).is_none_or(|listed| listed.size != stored.sums.size);
+            if let Some(key) = stored.key(&entry.path).filter(is_amiss) {
+                return Err(damaged(&self.url().place(&key), "it is missing or has the wrong size"));
+            }
+        }
+        Ok(present)
+    }
+
+    /// Reads every byte of a commit, and of the newest also the plain copies and the state file.
+    /// Returns each fault, or `None` if the commit has been dropped since `head` was read.
+    pub async fn verify(&self, commit: &Commit, head: &Head) -> Result<Option<Vec<Error>>> {
+        let faults = self.read_through(commit, head.is_newest(&commit.id)).await?;
+        if faults.is_empty() {
+            return Ok(Some(faults));
+        }
+        let is_locked = self.transfer.stat(keys::LOCK).await?.is_some();
+        let now = self.view().await?.unwrap_or_default();
+        if !now.commit(&commit.id).is_some_and(Commit::is_kept) {
+            return Ok(None);
+        }
+        // Plain keys may lag head only while a publisher is at work on them.
+        let was_at_work =
+            head.lease.is_some() && head.plain != head.newest || !now.head.is_newest(&commit.id);
+        if head.is_newest(&commit.id) && (is_locked || was_at_work) {
+            return self.read_through(commit, false).await.map(Some);
+        }
+        Ok(Some(faults))
+    }
+
+    async fn read_through(&self, commit: &Commit, with_plain_copies: bool) -> Result<Vec<Error>> {
+        let manifest = match self.manifest(commit).await {
+            Err(fault) if fault.kind == Kind::Damaged => return Ok(vec![fault]),
+            manifest => manifest?,
+        };
+        let mut reads = Vec::new();
+        for (entry, stored) in manifest.files() {
+            let copy = (with_plain_copies && stored.copied).then(|| entry.path.as_str().to_owned());
+            for key in stored.key(&entry.path).into_iter().chain(copy) {
+                let (transfer, sums) = (self.transfer.clone(), stored.sums.clone());
+                reads.push(async move {
+                    // An empty file has no block whose read would miss it.
+                    if sums.size == 0 && transfer.stat(&key).await?.is_none_or(|listed| listed.size != 0) {
+                        return Ok(Some(damaged(
+                            &transfer.url.place(&key),
+                            "it is missing or has the wrong size",
+                        )));
+                    }
+                    match transfer.download(&key, Expected::Checksums(&sums), None).await {
+                        Err(fault) if fault.kind == Kind::Damaged => Ok(Some(fault)),
+                        outcome => outcome.map(|_| None),
+                    }
+                });
+            }
+        }
+        Ok(self.transfer.each(reads).await?.into_iter().flatten().collect())
+    }
+}

@@ -1,0 +1,139 @@
+//! A store in memory, for tests. Every operation is atomic, so it can stage races.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, stream};
+use parking_lot::Mutex;
+
+use super::{Condition, Etag, ListPage, Listed, Object, Part, Payload, Read, Store, Upload, missing};
+use crate::error::{Error, Kind, Result};
+use crate::model::digest::Digest;
+use crate::model::{keys, time};
+
+/// Small, so that callers meet paging.
+const PAGE_KEYS: usize = 100;
+
+#[derive(Default)]
+struct Contents {
+    objects: BTreeMap<String, (Listed, Bytes)>,
+    uploads: BTreeMap<String, (String, BTreeMap<u32, Bytes>)>,
+}
+
+#[derive(Clone, Default)]
+pub struct Memory(Arc<Mutex<Contents>>);
+
+impl Memory {
+    fn read(&self, key: &str) -> Result<(Listed, Bytes)> {
+        self.0.lock().objects.get(key).cloned().ok_or_else(|| missing(key))
+    }
+
+    fn write(&self, key: &str, bytes: Bytes, condition: &Condition) -> Result<Etag> {
+        let objects = &mut self.0.lock().objects;
+        condition.check(objects.get(key).map(|(listed, _)| &listed.etag), key)?;
+        let etag = Digest::of(&bytes).to_string();
+        let listed = Listed {
+            key: key.into(),
+            size: bytes.len() as u64,
+            etag: etag.clone(),
+            modified_ns: time::now_nanos(),
+        };
+        objects.insert(key.into(), (listed, bytes));
+        Ok(etag)
+    }
+
+    fn add_part(&self, upload: &Upload, part: &Part, bytes: Bytes) -> Result<Etag> {
+        let uploads = &mut self.0.lock().uploads;
+        let etag = Digest::of(&bytes).to_string();
+        uploads.get_mut(&upload.id).ok_or_else(|| missing(&upload.id))?.1.insert(part.number, bytes);
+        Ok(etag)
+    }
+}
+
+async fn receive(payload: Payload) -> Result<Bytes> {
+    let expected = payload.sha256;
+    let bytes = payload.into_body().try_collect::<Vec<_>>().await?.concat();
+    if Digest::of(&bytes) != expected {
+        return Err(Error::new(Kind::Unreachable, "the bytes changed on the way"));
+    }
+    Ok(bytes.into())
+}
+
+#[async_trait]
+impl Store for Memory {
+    async fn get(&self, key: &str, read: Read) -> Result<Option<Object>> {
+        let (Listed { etag, size, .. }, bytes) = self.read(key)?;
+        if read.unless.as_ref() == Some(&etag) {
+            return Ok(None);
+        }
+        let span = read.span(size, key)?;
+        let body = stream::iter([Ok(bytes.slice(span.start as usize..span.end as usize))]).boxed();
+        Ok(Some(Object { etag, size, body }))
+    }
+
+    async fn stat(&self, key: &str) -> Result<Listed> {
+        Ok(self.read(key)?.0)
+    }
+
+    async fn list(&self, prefix: &str, after: Option<String>) -> Result<ListPage> {
+        let contents = self.0.lock();
+        let is_wanted =
+            |listed: &&Listed| listed.key.starts_with(prefix) && Some(&listed.key) > after.as_ref();
+        let all = contents.objects.values().map(|(listed, _)| listed);
+        let mut objects: Vec<_> = all.filter(is_wanted).take(PAGE_KEYS).cloned().collect();
+        let next = objects.get(PAGE_KEYS - 1).map(|last| last.key.clone());
+        // Some stores list in no order, so no caller may count on one.
+        objects.reverse();
+        Ok(ListPage { objects, next })
+    }
+
+    async fn put(&self, key: &str, payload: Payload, condition: Condition) -> Result<Etag> {
+        self.write(key, receive(payload).await?, &condition)
+    }
+
+    async fn copy(&self, from: &str, to: &str) -> Result<Etag> {
+        self.write(to, self.read(from)?.1, &Condition::Always)
+    }
+
+    async fn delete(&self, key: &str) -> Result<()> {
+        self.0.lock().objects.remove(key);
+        Ok(())
+    }
+
+    async fn start_upload(&self, key: &str) -> Result<Upload> {
+        let upload = Upload { key: key.into(), id: keys::token() };
+        self.0.lock().uploads.insert(upload.id.clone(), (key.into(), BTreeMap::new()));
+        Ok(upload)
+    }
+
+    async fn put_part(&self, upload: &Upload, part: &Part, payload: Payload) -> Result<Etag> {
+        self.add_part(upload, part, receive(payload).await?)
+    }
+
+    async fn copy_part(&self, upload: &Upload, part: &Part, from: &str) -> Result<Etag> {
+        let (listed, bytes) = self.read(from)?;
+        let span = Read { range: Some(part.range.clone()), unless: None }.span(listed.size, from)?;
+        self.add_part(upload, part, bytes.slice(span.start as usize..span.end as usize))
+    }
+
+    async fn finish_upload(&self, upload: &Upload, _parts: &[Etag], condition: Condition) -> Result<Etag> {
+        let (_, parts) = self.0.lock().uploads.get(&upload.id).cloned().ok_or_else(|| missing(&upload.id))?;
+        let etag =
+            self.write(&upload.key, parts.into_values().collect::<Vec<_>>().concat().into(), &condition)?;
+        self.0.lock().uploads.remove(&upload.id);
+        Ok(etag)
+    }
+
+    async fn abort_upload(&self, upload: &Upload) -> Result<()> {
+        self.0.lock().uploads.remove(&upload.id);
+        Ok(())
+    }
+
+    async fn uploads(&self, key: &str) -> Result<Vec<Upload>> {
+        let contents = self.0.lock();
+        let ids = contents.uploads.iter().filter(|(_, (target, _))| target == key);
+        Ok(ids.map(|(id, _)| Upload { key: key.into(), id: id.clone() }).collect())
+    }
+}

@@ -1,0 +1,85 @@
+//! The body of one write. It is read a chunk at a time as the store takes it, and its SHA-256 is
+//! known beforehand, so the store can refuse bytes that changed on the way.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use bytes::Bytes;
+use futures::{StreamExt, stream};
+
+use super::Body;
+use crate::disk::blocking;
+use crate::disk::open_file::{CHUNK_BYTES, OpenFile};
+use crate::error::Result;
+use crate::model::digest::{self, Digest};
+
+/// Counts signs of life in one request.
+#[derive(Clone, Default)]
+pub struct Pulse(Arc<AtomicU64>);
+
+impl Pulse {
+    pub fn beat(&self) {
+        self.0.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub fn beats(&self) -> u64 {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
+#[derive(Clone)]
+enum Source {
+    Memory(Bytes),
+    File { file: Arc<OpenFile>, start: u64 },
+}
+
+#[derive(Clone)]
+pub struct Payload {
+    source: Source,
+    pub size: u64,
+    pub sha256: Digest,
+    pulse: Pulse,
+}
+
+impl Payload {
+    pub fn from_bytes(bytes: impl Into<Bytes>) -> Self {
+        let bytes = bytes.into();
+        let (size, sha256) = (bytes.len() as u64, Digest::of(&bytes));
+        Self { source: Source::Memory(bytes), size, sha256, pulse: Pulse::default() }
+    }
+
+    /// Reads the range once, to hash it. One that fits a chunk is kept, and not read again.
+    pub async fn from_file(file: Arc<OpenFile>, range: Range<u64>) -> Result<Self> {
+        let (start, size) = (range.start, range.end - range.start);
+        blocking(move || {
+            if size <= CHUNK_BYTES {
+                return Ok(Self::from_bytes(file.read(range)?));
+            }
+            let sha256 = file.hash(range)?;
+            Ok(Self { source: Source::File { file, start }, size, sha256, pulse: Pulse::default() })
+        })
+        .await
+    }
+
+    pub fn reporting_to(&self, pulse: Pulse) -> Self {
+        Self { pulse, ..self.clone() }
+    }
+
+    pub fn into_body(self) -> Body {
+        let read = move |chunk: Range<u64>| {
+            self.pulse.beat();
+            let source = self.source.clone();
+            async move {
+                match source {
+                    Source::Memory(bytes) => Ok(bytes.slice(chunk.start as usize..chunk.end as usize)),
+                    Source::File { file, start } => {
+                        blocking(move || file.read(start + chunk.start..start + chunk.end).map(Bytes::from))
+                            .await
+                    }
+                }
+            }
+        };
+        stream::iter(digest::blocks(self.size, CHUNK_BYTES)).then(read).boxed()
+    }
+}

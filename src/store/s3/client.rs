@@ -1,0 +1,92 @@
+//! Builds the SDK client from the standard AWS chain. The SDK's own retries, time limits and
+//! checksum trailers are off: `transfer` retries, and a body's SHA-256 is signed instead.
+
+use std::time::Duration;
+
+use aws_config::{BehaviorVersion, ConfigLoader, Region, SdkConfig};
+use aws_sdk_s3::Client;
+use aws_sdk_s3::config::retry::RetryConfig;
+use aws_sdk_s3::config::timeout::TimeoutConfig;
+use aws_sdk_s3::config::{
+    RequestChecksumCalculation, ResponseChecksumValidation, SharedHttpClient, StalledStreamProtectionConfig,
+};
+use aws_smithy_http_client::proxy::ProxyConfig;
+use aws_smithy_http_client::tls::{Provider, TlsContext, TrustStore, rustls_provider::CryptoMode};
+use aws_smithy_http_client::{Builder, Connector};
+use aws_types::service_config::ServiceConfigKey;
+use rustls_pki_types::CertificateDer;
+use rustls_pki_types::pem::PemObject;
+
+use crate::config::Settings;
+use crate::error::{Error, IoContext, Kind, Result};
+
+/// Two lost SYNs and their retransmissions, on a link that our own transfers have filled.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// What S3-compatible servers answer to when they have no regions.
+const FALLBACK_REGION: &str = "us-east-1";
+
+pub fn standard_chain() -> Result<ConfigLoader> {
+    Ok(aws_config::defaults(BehaviorVersion::latest()).http_client(http_client()?))
+}
+
+/// Also returns what to call the server in messages.
+pub async fn connect(mut chain: ConfigLoader, settings: &Settings) -> Result<(Client, String)> {
+    if let Some(region) = &settings.region {
+        chain = chain.region(Region::new(region.clone()));
+    }
+    let shared = chain.load().await;
+    let endpoint = settings.endpoint.clone().or_else(|| configured_endpoint(&shared));
+    if endpoint
+        .as_ref()
+        .is_some_and(|url| !url.starts_with("http://") && !url.starts_with("https://") || url.contains('@'))
+    {
+        return Err(Error::new(Kind::Usage, "the endpoint from the AWS configuration is not a plain URL")
+            .remedy("set AWS_ENDPOINT_URL to http://host:port or https://host, without credentials"));
+    }
+    let region = shared.region().cloned().unwrap_or(Region::from_static(FALLBACK_REGION));
+    let server = endpoint.clone().unwrap_or_else(|| format!("Amazon S3 in {region}"));
+    let mut config = aws_sdk_s3::config::Builder::from(&shared)
+        .region(region)
+        .force_path_style(settings.path_style.unwrap_or(endpoint.is_some()))
+        .retry_config(RetryConfig::disabled())
+        .timeout_config(TimeoutConfig::builder().connect_timeout(CONNECT_TIMEOUT).build())
+        .stalled_stream_protection(StalledStreamProtectionConfig::disabled())
+        .request_checksum_calculation(RequestChecksumCalculation::WhenRequired)
+        .response_checksum_validation(ResponseChecksumValidation::WhenRequired);
+    config.set_endpoint_url(endpoint);
+    Ok((Client::from_conf(config.build()), server))
+}
+
+fn configured_endpoint(shared: &SdkConfig) -> Option<String> {
+    let key =
+        ServiceConfigKey::builder().service_id("S3").env("AWS_ENDPOINT_URL").profile("endpoint_url").build();
+    let for_s3 = shared.service_config().zip(key.ok()).and_then(|(config, key)| config.load_config(key));
+    for_s3.or_else(|| shared.endpoint_url().map(str::to_owned)).filter(|url| !url.is_empty())
+}
+
+/// Built by hand because the SDK reads no AWS_CA_BUNDLE, and a client with its own roots no proxy.
+fn http_client() -> Result<SharedHttpClient> {
+    let mut roots = TrustStore::default();
+    if let Some(path) = std::env::var_os("AWS_CA_BUNDLE").filter(|path| !path.is_empty()) {
+        let in_bundle = |error: Error| error.context("AWS_CA_BUNDLE").with_kind(Kind::Usage);
+        let pem = std::fs::read(&path).at("read", path.as_ref()).map_err(in_bundle)?;
+        // The SDK panics on a bundle that it cannot use.
+        let is_usable = |certificate: Result<CertificateDer, _>| {
+            certificate.is_ok_and(|der| webpki::anchor_from_trusted_cert(&der).is_ok())
+        };
+        let mut certificates = CertificateDer::pem_slice_iter(&pem).peekable();
+        if certificates.peek().is_none() || !certificates.all(is_usable) {
+            let error = Error::new(Kind::Usage, format!("{path:?} is not a list of PEM certificates"));
+            return Err(in_bundle(error.remedy("point it at your CA's certificate, or unset it")));
+        }
+        roots = roots.with_pem_certificate(pem);
+    }
+    let tls = TlsContext::builder().with_trust_store(roots).build();
+    let tls = tls.map_err(|cause| Error::new(Kind::Usage, format!("cannot set up TLS: {cause}")))?;
+    Ok(Builder::new().build_with_connector_fn(move |settings, runtime| {
+        let mut connector = Connector::builder().proxy_config(ProxyConfig::from_env());
+        connector.set_connector_settings(settings.cloned());
+        connector.set_sleep_impl(runtime.and_then(|runtime| runtime.sleep_impl()));
+        connector.tls_provider(Provider::Rustls(CryptoMode::Ring)).tls_context(tls.clone()).build()
+    }))
+}

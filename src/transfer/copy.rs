@@ -1,0 +1,55 @@
+//! Copies inside the store, so that no byte crosses the link twice.
+
+use std::sync::Arc;
+
+use super::Transfer;
+use crate::error::{Error, Kind, Result};
+use crate::model::digest;
+use crate::model::document::damaged;
+use crate::model::limits::MIB;
+use crate::store::{Condition, Etag, Part};
+
+/// A copy shows no progress until it ends, so one request moves no more than fits a timeout.
+const COPY_PART_BYTES: u64 = 256 * MIB;
+
+impl Transfer {
+    /// A source that is absent fails as `Damaged`.
+    pub async fn copy(&self, from: &str, to: &str, size: u64) -> Result<Etag> {
+        let outcome = if size <= COPY_PART_BYTES {
+            let _share = self.budget.take(0).await;
+            self.retry(to, || self.store.copy(from, to)).await
+        } else {
+            self.copy_parts(from, to, size).await
+        };
+        match outcome {
+            Err(error) if error.kind == Kind::Missing => Err(match self.stat(from).await? {
+                None => damaged(&self.url.place(from), "it is missing"),
+                Some(_) => error.with_kind(Kind::Unreachable),
+            }),
+            outcome => outcome,
+        }
+    }
+
+    async fn copy_parts(&self, from: &str, to: &str, size: u64) -> Result<Etag> {
+        let upload = Arc::new(self.retry(to, || self.store.start_upload(to)).await?);
+        let parts = digest::blocks(size, digest::block_size_for(size, COPY_PART_BYTES)).zip(1..).map(
+            |(range, number)| {
+                let (transfer, upload, from, part) =
+                    (self.clone(), upload.clone(), from.to_owned(), Part { number, range });
+                async move {
+                    let _share = transfer.budget.take(0).await;
+                    transfer.retry(&upload.key, || transfer.store.copy_part(&upload, &part, &from)).await
+                }
+            },
+        );
+        let outcome: Result<Etag, Error> = async {
+            let etags = self.each(parts).await?;
+            self.retry(to, || self.store.finish_upload(&upload, &etags, Condition::Always)).await
+        }
+        .await;
+        if outcome.is_err() {
+            self.abandon(&upload).await;
+        }
+        outcome
+    }
+}

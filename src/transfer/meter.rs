@@ -1,0 +1,55 @@
+//! How one sync's transfers are doing, for progress bars, alarms and the decision to give up.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use crate::error::Error;
+
+/// Often enough to follow an outage in the log, seldom enough to read it.
+const WARNING_INTERVAL: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub struct Meter {
+    moved: AtomicU64,
+    planned: AtomicU64,
+    /// Since when no request has succeeded, and the latest failure.
+    failing: Mutex<Option<(Instant, Error)>>,
+    warned: Mutex<Option<Instant>>,
+}
+
+impl Meter {
+    pub fn plan(&self, bytes: u64) {
+        self.moved.store(0, Relaxed);
+        self.planned.store(bytes, Relaxed);
+    }
+
+    pub fn advance(&self, bytes: u64) {
+        self.moved.fetch_add(bytes, Relaxed);
+    }
+
+    /// Bytes moved, and bytes planned.
+    pub fn progress(&self) -> (u64, u64) {
+        (self.moved.load(Relaxed), self.planned.load(Relaxed))
+    }
+
+    pub fn failing(&self) -> Option<(Duration, Error)> {
+        self.failing.lock().as_ref().map(|(since, error)| (since.elapsed(), error.clone()))
+    }
+
+    pub(super) fn answered(&self) {
+        *self.failing.lock() = None;
+    }
+
+    pub(super) fn failed(&self, error: &Error) {
+        let mut failing = self.failing.lock();
+        *failing = Some((failing.as_ref().map_or_else(Instant::now, |(since, _)| *since), error.clone()));
+        let mut warned = self.warned.lock();
+        if warned.is_none_or(|at| at.elapsed() >= WARNING_INTERVAL) {
+            *warned = Some(Instant::now());
+            tracing::warn!("trying again: {error}");
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! Requests for small objects and listings. They pass the queue, so that a lease is renewed while
+//! a checkpoint fills it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::TryStreamExt;
+
+use super::Transfer;
+use crate::error::{Kind, Result, Tolerate};
+use crate::model::document::damaged;
+use crate::model::keys;
+use crate::store::{Condition, Etag, Listed, Payload, Read, Upload};
+
+pub enum Fetched {
+    Absent,
+    Unchanged,
+    Found(Vec<u8>, Etag),
+}
+
+impl Transfer {
+    pub async fn fetch(&self, key: &str, limit: u64, unless: Option<&Etag>) -> Result<Fetched> {
+        let too_large =
+            || damaged(&self.url.place(key), &format!("it is larger than {}", bytesize::ByteSize(limit)));
+        let fetched = self.retry_watched(key, Duration::ZERO, |dog| async move {
+            let read = Read { range: None, unless: unless.cloned() };
+            let Some(mut object) = dog.guard(self.store.get(key, read)).await? else {
+                return Ok(Fetched::Unchanged);
+            };
+            let mut bytes = Vec::new();
+            while object.size.max(bytes.len() as u64) <= limit {
+                match dog.guard(object.body.try_next()).await? {
+                    Some(chunk) => bytes.extend_from_slice(&chunk),
+                    None => return Ok(Fetched::Found(bytes, object.etag)),
+                }
+            }
+            Err(too_large())
+        });
+        Ok(fetched.await.tolerate(Kind::Missing)?.unwrap_or(Fetched::Absent))
+    }
+
+    pub async fn read(&self, key: &str, limit: u64) -> Result<Option<Vec<u8>>> {
+        Ok(match self.fetch(key, limit, None).await? {
+            Fetched::Found(bytes, _) => Some(bytes),
+            Fetched::Absent | Fetched::Unchanged => None,
+        })
+    }
+
+    /// A conditional write whose reply was lost fails as `Conflict` against itself; the caller reads back.
+    pub async fn write(&self, key: &str, bytes: impl Into<Bytes>, condition: Condition) -> Result<Etag> {
+        let (payload, condition) = (&Payload::from_bytes(bytes), &self.sendable(key, condition).await?);
+        self.retry_watched(key, Duration::ZERO, |dog| async move {
+            dog.guard(self.store.put(key, payload.reporting_to(dog.pulse.clone()), condition.clone())).await
+        })
+        .await
+    }
+
+    pub(super) async fn sendable(&self, key: &str, condition: Condition) -> Result<Condition> {
+        if self.sends_conditions || condition == Condition::Always {
+            return Ok(condition);
+        }
+        let current = self.stat(key).await?.map(|listed| listed.etag);
+        condition.check(current.as_ref(), &self.url.place(key)).map(|()| Condition::Always)
+    }
+
+    pub async fn stat(&self, key: &str) -> Result<Option<Listed>> {
+        self.retry(key, || self.store.stat(key)).await.tolerate(Kind::Missing)
+    }
+
+    pub async fn delete(&self, key: &str) -> Result<()> {
+        self.retry(key, || self.store.delete(key)).await
+    }
+
+    pub async fn delete_all(&self, keys: Vec<String>) -> Result<()> {
+        let jobs = keys.into_iter().map(|key| {
+            let transfer = self.clone();
+            async move { transfer.delete(&key).await }
+        });
+        self.each(jobs).await.map(drop)
+    }
+
+    /// Sorted by key.
+    pub async fn list(&self, prefix: &str) -> Result<Vec<Listed>> {
+        let (mut objects, mut after) = (Vec::new(), None);
+        loop {
+            let page = self.retry(prefix, || self.store.list(prefix, after.clone())).await?;
+            objects.extend(page.objects);
+            after = page.next;
+            if after.is_none() {
+                objects.sort_by(|a, b| a.key.cmp(&b.key));
+                return Ok(objects);
+            }
+        }
+    }
+
+    /// Those of the keys that exist, from one listing of ours and one of the plain keys.
+    pub async fn find(&self, keys: BTreeSet<String>) -> Result<BTreeMap<String, Listed>> {
+        let (ours, plain): (Vec<_>, Vec<_>) = keys.iter().partition(|key| key.starts_with(keys::OBJECTS));
+        let mut found = BTreeMap::new();
+        for group in [ours, plain] {
+            let Some((first, last)) = group.first().zip(group.last()) else { continue };
+            let shared = first.bytes().zip(last.bytes()).take_while(|(a, b)| a == b).count();
+            for mut listed in self.list(&first[..first.floor_char_boundary(shared)]).await? {
+                if keys.contains(&listed.key) {
+                    // Some stores leave the ETag out of a listing.
+                    if listed.etag.is_empty() {
+                        listed = self.stat(&listed.key).await?.unwrap_or(listed);
+                    }
+                    found.insert(listed.key.clone(), listed);
+                }
+            }
+        }
+        Ok(found)
+    }
+
+    /// Does nothing where the store cannot list uploads or we may not; a lifecycle rule covers that.
+    pub async fn abort_uploads(&self, key: &str) -> Result<()> {
+        let uploads = self.retry(key, || self.store.uploads(key)).await.tolerate(Kind::Refused)?;
+        for upload in uploads.iter().flatten() {
+            self.retry(key, || self.store.abort_upload(upload)).await.tolerate(Kind::Refused)?;
+        }
+        Ok(())
+    }
+
+    /// One brief try. What it misses is aborted when the attempt's leftovers are collected.
+    pub(super) async fn abandon(&self, upload: &Upload) {
+        let _ = tokio::time::timeout(Duration::from_secs(2), self.store.abort_upload(upload)).await;
+    }
+}

@@ -1,0 +1,110 @@
+//! Uploads a pinned file to a key that must be free. The file is checked after each block is
+//! hashed, and the store checks that hash, so an object is always one version of its file.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::Transfer;
+use super::retry::PART_PATIENCE;
+use crate::disk::blocking;
+use crate::disk::open_file::OpenFile;
+use crate::error::{Error, Kind, Result};
+use crate::model::digest::{self, Digest};
+use crate::model::manifest::Checksums;
+use crate::store::{Condition, Etag, Part, Payload, Upload};
+
+enum Destination {
+    Whole(String, Condition),
+    Part(Arc<Upload>, Part),
+}
+
+impl Transfer {
+    /// Fails as `Conflict` if the key holds other bytes. One that holds these already is a success,
+    /// which covers a retry that lost to itself.
+    pub async fn upload(&self, file: &Arc<OpenFile>, key: &str) -> Result<(Checksums, Etag)> {
+        let (size, block_size) = (file.size(), digest::block_size_for(file.size(), self.part_size));
+        let sent = if size <= block_size {
+            self.upload_whole(file, key).await
+        } else {
+            self.upload_parts(file, key, block_size).await
+        };
+        let error = match sent {
+            Ok((sha256, etag)) => return Ok((Checksums { size, block_size, sha256 }, etag)),
+            Err(error) if matches!(error.kind, Kind::Conflict | Kind::Missing) => error,
+            Err(error) => return Err(error),
+        };
+        let Some(present) = self.stat(key).await? else { return Err(error.with_kind(Kind::Unreachable)) };
+        if present.size == size {
+            let file = file.clone();
+            let sums = blocking(move || file.checksums(block_size)).await?;
+            if self.holds(key, &sums).await? {
+                return Ok((sums, present.etag));
+            }
+        }
+        Err(error.with_kind(Kind::Conflict))
+    }
+
+    async fn upload_whole(&self, file: &Arc<OpenFile>, key: &str) -> Result<(Vec<Digest>, Etag)> {
+        let destination = Destination::Whole(key.into(), self.sendable(key, Condition::Absent).await?);
+        let (sha256, etag) = self.clone().send(file.clone(), 0..file.size(), destination).await?;
+        Ok(((file.size() > 0).then_some(sha256).into_iter().collect(), etag))
+    }
+
+    async fn upload_parts(
+        &self,
+        file: &Arc<OpenFile>,
+        key: &str,
+        block_size: u64,
+    ) -> Result<(Vec<Digest>, Etag)> {
+        // The condition is judged only at the end, when all the bytes have been sent.
+        if self.stat(key).await?.is_some() {
+            return Err(Error::new(Kind::Conflict, format!("{} already exists", self.url.place(key))));
+        }
+        let upload = Arc::new(self.retry(key, || self.store.start_upload(key)).await?);
+        let parts = digest::blocks(file.size(), block_size).zip(1..).map(|(range, number)| {
+            self.clone().send(
+                file.clone(),
+                range.clone(),
+                Destination::Part(upload.clone(), Part { number, range }),
+            )
+        });
+        let outcome = async {
+            let (sha256, etags): (Vec<_>, Vec<_>) = self.each(parts).await?.into_iter().unzip();
+            let condition = self.sendable(key, Condition::Absent).await?;
+            Ok((
+                sha256,
+                self.retry(key, || self.store.finish_upload(&upload, &etags, condition.clone())).await?,
+            ))
+        };
+        let outcome = outcome.await;
+        if outcome.is_err() {
+            self.abandon(&upload).await;
+        }
+        outcome
+    }
+
+    async fn send(self, file: Arc<OpenFile>, range: Range<u64>, to: Destination) -> Result<(Digest, Etag)> {
+        let _share = self.budget.take(range.end - range.start).await;
+        let payload = Payload::from_file(file.clone(), range).await?;
+        let (key, patience) = match &to {
+            Destination::Whole(key, _) => (key, std::time::Duration::ZERO),
+            Destination::Part(upload, _) => (&upload.key, PART_PATIENCE),
+        };
+        let (store, file, to, payload) = (&self.store, &file, &to, &payload);
+        let sent = self.retry_watched(key, patience, |dog| async move {
+            file.check()?;
+            let payload = payload.reporting_to(dog.pulse.clone());
+            let outcome = match to {
+                Destination::Whole(key, condition) => {
+                    dog.guard(store.put(key, payload, condition.clone())).await
+                }
+                Destination::Part(upload, part) => dog.guard(store.put_part(upload, part, payload)).await,
+            };
+            // A store that refuses bytes which changed under us is not at fault.
+            outcome.or_else(|error| file.check().and(Err(error)))
+        });
+        let etag = sent.await?;
+        self.meter.advance(payload.size);
+        Ok((payload.sha256, etag))
+    }
+}
