@@ -1,0 +1,140 @@
+//! The `-- CMD` form, and the README's first command.
+
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+
+use crate::harness::{Process, STATE, Site, eventually, name, on_each_server};
+
+on_each_server!(the_example_runs_twice_on_a_bucket);
+
+fn run_example(site: &Site, store: Option<&str>) {
+    let root = env!("CARGO_MANIFEST_DIR");
+    for last in [0, 1] {
+        let mut command = site.command("run -c");
+        command.args([
+            &format!("{root}/sidecar.yaml"),
+            "--",
+            &format!("{root}/examples/trainer.sh"),
+            "demo/trainer",
+            "1",
+        ]);
+        command.envs(store.map(|url| ("STORE", url)));
+        let run = Process::start(command).exits(0);
+        run.said("committed").said("installed").said("the run has finished");
+        assert_eq!(run.out().contains("resuming from"), last > 0);
+        let worker = site.dir("demo/worker");
+        assert_eq!(worker.text(STATE), name(last));
+        assert!(worker.has(".finished") && worker.has(&format!("{}.index", name(last))));
+        std::fs::remove_dir_all(site.dir("demo/trainer").0).unwrap();
+    }
+}
+
+#[test]
+fn the_example_runs_twice_with_no_server() {
+    run_example(&Site::directory(), None);
+}
+
+fn the_example_runs_twice_on_a_bucket(site: Site) {
+    run_example(&site, Some(&site.url));
+    assert!(site.has(".finished") && !site.dir("demo").has("store"));
+}
+
+#[test]
+fn the_command_is_told_where_to_resume_and_only_its_success_finishes_the_run() {
+    let site = Site::directory();
+    let tell = "echo \"[$CKPT_SYNC_RESUME_FROM]\"";
+    assert_eq!(site.fails(&format!("publish first URL -- {tell}; exit 3"), 3).out(), "[]\n");
+    assert!(!site.has(".finished"));
+    site.push([5]);
+    assert_eq!(
+        site.run(&format!("publish second URL -- {tell}")).out(),
+        format!("[{}]\n", site.dir("second").path(&name(5)).display())
+    );
+    assert!(site.has(".finished"));
+    assert!(
+        site.run(&format!("follow URL worker -- {tell}; test -e worker/.finished")).out().contains(&name(5))
+    );
+    site.fails("publish third URL -- test ! -e store/.finished && exit 7", 7);
+}
+
+#[test]
+fn a_command_that_cannot_start_has_a_shells_exit_code() {
+    let site = Site::directory();
+    let mut command = site.command("publish trainer URL");
+    command.args(["--", "no-such-trainer; touch injected"]);
+    Process::start(command).exits(127).said("cannot run \"no-such-trainer; touch injected\"");
+    assert!(!site.dir("").has("injected") && !site.has(".finished"));
+}
+
+#[test]
+fn signals_reach_the_command_and_its_last_save_is_uploaded_but_not_finished() {
+    let site = Site::directory();
+    let script = "trap 'touch poked' USR1; trap 'echo last >trainer/w.pt; exit 0' TERM; touch started; while :; do sleep 0.05; done";
+    let publisher = site.start(&format!("publish trainer URL -- {script}"));
+    eventually("it starts", || site.dir("").has("started"));
+    publisher.signal(Signal::SIGUSR1);
+    eventually("it gets the signal", || site.dir("").has("poked"));
+    publisher.terminate();
+    assert_eq!(site.pulled().text("w.pt"), "last\n");
+    assert!(!site.has(".finished"));
+}
+
+#[test]
+fn a_command_that_succeeds_with_half_a_checkpoint_does_not_finish_the_run() {
+    let site = Site::directory();
+    site.push([1]);
+    site.fails(&format!("publish trainer URL -- touch trainer/{}.index", name(2)), 14).said("incomplete");
+    assert!(!site.has(".finished"));
+}
+
+#[test]
+fn a_failed_last_upload_fails_a_command_that_succeeded() {
+    let site = Site::in_process();
+    site.proxy().spoil(crate::harness::proxy::Fault::Answer(403, "AccessDenied"), |seen| {
+        seen.key.contains("objects/")
+    });
+    let save = "head -c 5000 /dev/zero >trainer/w.pt";
+    site.fails(&format!("publish trainer URL -- {save}"), 13).said("the last upload failed");
+    site.fails(&format!("publish trainer URL -- {save}; exit 5"), 5).said("the last upload failed");
+    assert!(!site.has(".lock") && !site.has(".finished"));
+}
+
+#[test]
+fn the_command_does_not_outlive_a_killed_publisher() {
+    let site = Site::directory();
+    let publisher = site.start(
+        "publish trainer URL -- trap 'touch stopped; exit' TERM; touch started; while :; do sleep 0.05; done",
+    );
+    eventually("it starts", || site.dir("").has("started"));
+    drop(publisher);
+    eventually("it stops", || site.dir("").has("stopped"));
+}
+
+#[test]
+fn a_follower_stays_up_after_finished_and_mirrors_its_withdrawal() {
+    let site = Site::directory();
+    site.push([1]);
+    site.run("publish trainer URL -- true");
+    let (worker, mut follower) = (site.dir("worker"), site.start("follow URL worker").ready());
+    eventually(".finished arrives", || worker.has(".finished"));
+    std::thread::sleep(Duration::from_millis(200));
+    assert!(follower.is_running());
+    let _publisher = site.start("publish elsewhere URL").ready();
+    eventually(".finished is withdrawn", || !worker.has(".finished"));
+    follower.terminate();
+}
+
+#[test]
+fn flush_needs_no_credentials_and_reaches_a_publisher_on_a_long_path() {
+    let site = Site::in_process();
+    let dir = "d".repeat(150);
+    site.fails(&format!("flush {dir}"), 1).said("no publisher is running");
+    let _publisher = site.start(&format!("publish {dir} URL --scan 1h")).ready();
+    site.dir(&dir).save(1);
+    let mut flush = site.command(&format!("flush {dir}"));
+    flush.env_remove("AWS_ACCESS_KEY_ID").env_remove("AWS_SECRET_ACCESS_KEY");
+    Process::start(flush).exits(0);
+    assert_eq!(site.plain(), Some((1, "first".into())));
+    site.fails(&format!("push {dir} URL"), 11).said("ckpt-sync flush");
+}

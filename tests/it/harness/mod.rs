@@ -1,0 +1,271 @@
+//! A test's own working directory and store, and the real binary run against them with nothing
+//! inherited from the environment but PATH.
+
+mod process;
+pub mod proxy;
+pub mod servers;
+pub mod trainer;
+
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+pub use process::Process;
+use proxy::Proxy;
+use servers::{ACCESS_KEY, SECRET_KEY, Server};
+pub use trainer::{Dir, STATE, name};
+
+pub const BINARY: &str = env!("CARGO_BIN_EXE_ckpt-sync");
+pub const MIB: usize = 1024 * 1024;
+
+/// Makes two tests of each scenario: one on the in-process server, and one on MinIO.
+macro_rules! on_each_server {
+    ($($scenario:ident),* $(,)?) => {
+        mod in_process {
+            $(#[test] fn $scenario() { super::$scenario(crate::harness::Site::in_process()) })*
+        }
+        mod minio {
+            $(#[test] #[ignore = "needs MinIO"] fn $scenario() { super::$scenario(crate::harness::Site::minio()) })*
+        }
+    };
+}
+pub(crate) use on_each_server;
+
+/// The limit only ends a test that has failed; no test measures time by it.
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(90);
+    while !holds() {
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+pub struct Site {
+    pub url: String,
+    /// What the URL's keys start with in the bucket.
+    pub prefix: String,
+    pub root: TempDir,
+    s3: Option<(Server, Proxy)>,
+}
+
+impl Site {
+    pub fn directory() -> Self {
+        let root = tempfile::tempdir().unwrap();
+        Self { url: format!("file://{}/store", root.path().display()), prefix: String::new(), root, s3: None }
+    }
+
+    pub fn in_process() -> Self {
+        Self::on(Server::in_process())
+    }
+
+    pub fn minio() -> Self {
+        Self::on(Server::minio())
+    }
+
+    fn on(server: Server) -> Self {
+        let proxy = Proxy::before(&server);
+        Self { s3: Some((server, proxy)), ..Self::directory() }.under("run/model/")
+    }
+
+    pub fn under(self, prefix: &str) -> Self {
+        Self { url: format!("s3://{}/{prefix}", self.server().bucket), prefix: prefix.into(), ..self }
+    }
+
+    pub fn server(&self) -> &Server {
+        &self.s3.as_ref().unwrap().0
+    }
+
+    /// All that the binary sends goes through it.
+    pub fn proxy(&self) -> &Proxy {
+        &self.s3.as_ref().unwrap().1
+    }
+
+    pub fn dir(&self, name: &str) -> Dir {
+        Dir(self.root.path().join(name))
+    }
+
+    pub fn program(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        command
+            .current_dir(&self.root)
+            .env_clear()
+            .env("PATH", std::env::var_os("PATH").unwrap())
+            .env("HOME", self.root.path());
+        command.envs([
+            ("AWS_ACCESS_KEY_ID", ACCESS_KEY),
+            ("AWS_SECRET_ACCESS_KEY", SECRET_KEY),
+            ("AWS_EC2_METADATA_DISABLED", "true"),
+        ]);
+        command.env(
+            "AWS_ENDPOINT_URL",
+            self.s3.as_ref().map_or("http://127.0.0.1:1".into(), |(_, proxy)| proxy.endpoint()),
+        );
+        command
+    }
+
+    /// The words of `line` are the arguments, with `URL` for this site's. A script after ` -- ` is run by `sh`.
+    pub fn command(&self, line: &str) -> Command {
+        let (words, script) =
+            line.split_once(" -- ").map_or((line, None), |(words, script)| (words, Some(script)));
+        let mut command = self.program(BINARY);
+        command.envs([("CKPT_SYNC_POLL", "50ms"), ("CKPT_SYNC_SETTLE", "300ms")]).env("BINARY", BINARY);
+        command.args(words.split_whitespace().map(|word| if word == "URL" { &self.url } else { word }));
+        command.args(script.into_iter().flat_map(|script| ["--", "sh", "-c", script]));
+        command
+    }
+
+    pub fn start(&self, line: &str) -> Process {
+        Process::start(self.command(line))
+    }
+
+    #[track_caller]
+    pub fn run(&self, line: &str) -> Process {
+        self.start(line).exits(0)
+    }
+
+    #[track_caller]
+    pub fn fails(&self, line: &str, code: i32) -> Process {
+        self.start(line).exits(code)
+    }
+
+    pub fn status(&self) -> Value {
+        self.run("status URL --json").json()
+    }
+
+    /// One field of each commit, newest first.
+    pub fn listed(&self, field: &str) -> Vec<Value> {
+        self.run("ls URL --json").json()["commits"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|commit| commit[field].clone())
+            .collect()
+    }
+
+    pub fn steps(&self) -> Vec<u64> {
+        self.listed("step").iter().map(|step| step.as_u64().unwrap()).collect()
+    }
+
+    /// A new directory with the newest checkpoint.
+    #[track_caller]
+    pub fn pulled(&self) -> Dir {
+        let name = format!("pulled-{}", fastrand::u64(..));
+        self.run(&format!("pull URL {name}"));
+        self.dir(&name)
+    }
+
+    /// Saves each of the checkpoints in `trainer`, and pushes it.
+    pub fn push(&self, numbers: impl IntoIterator<Item = u64>) -> Dir {
+        let trainer = self.dir("trainer");
+        for number in numbers {
+            trainer.save(number);
+            self.run("push trainer URL");
+        }
+        trainer
+    }
+
+    /// Makes the next publisher in this directory believe that the machine has started again.
+    pub fn reboot(&self, dir: &str) {
+        let mut ledger: Value = serde_json::from_str(&self.dir(dir).text(".ckpt-sync/state.json")).unwrap();
+        ledger["boot"] = "an earlier boot".into();
+        self.dir(dir).write(".ckpt-sync/state.json", ledger.to_string());
+    }
+
+    pub fn get(&self, key: &str) -> Option<Vec<u8>> {
+        let Some((server, _)) = &self.s3 else { return self.dir("store").read(key) };
+        server.runtime.block_on(async {
+            match server
+                .client()
+                .get_object()
+                .bucket(server.bucket)
+                .key(format!("{}{key}", self.prefix))
+                .send()
+                .await
+            {
+                Ok(reply) => Some(reply.body.collect().await.unwrap().to_vec()),
+                Err(error) if error.as_service_error().is_some_and(|error| error.is_no_such_key()) => None,
+                Err(error) => panic!("{error:?}"),
+            }
+        })
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        self.get(key).is_some()
+    }
+
+    pub fn put(&self, key: &str, bytes: impl AsRef<[u8]>) {
+        let Some((server, _)) = &self.s3 else { return self.dir("store").write(key, bytes) };
+        let request = server.client().put_object().bucket(server.bucket).key(format!("{}{key}", self.prefix));
+        server.runtime.block_on(request.body(bytes.as_ref().to_vec().into()).send()).unwrap();
+    }
+
+    pub fn delete(&self, key: &str) {
+        let Some((server, _)) = &self.s3 else { return self.dir("store").remove(key) };
+        server
+            .runtime
+            .block_on(
+                server
+                    .client()
+                    .delete_object()
+                    .bucket(server.bucket)
+                    .key(format!("{}{key}", self.prefix))
+                    .send(),
+            )
+            .unwrap();
+    }
+
+    pub fn keys(&self, start: &str) -> Vec<String> {
+        let mut keys: Vec<String> = match &self.s3 {
+            Some((server, _)) => {
+                let pages = server
+                    .client()
+                    .list_objects_v2()
+                    .bucket(server.bucket)
+                    .prefix(&self.prefix)
+                    .into_paginator()
+                    .send()
+                    .try_collect();
+                let pages = server.runtime.block_on(pages).unwrap();
+                pages
+                    .iter()
+                    .flat_map(|page| page.contents())
+                    .map(|object| object.key().unwrap()[self.prefix.len()..].into())
+                    .collect()
+            }
+            None => {
+                let store = self.dir("store").0;
+                let files = walkdir::WalkDir::new(&store)
+                    .into_iter()
+                    .flatten()
+                    .filter(|entry| entry.file_type().is_file());
+                files
+                    .map(|entry| entry.path().strip_prefix(&store).unwrap().to_string_lossy().into())
+                    .collect()
+            }
+        };
+        keys.retain(|key| key.starts_with(start));
+        keys.sort();
+        keys
+    }
+
+    /// Writes a checkpoint straight into the prefix, as an existing trainer would.
+    pub fn put_foreign(&self, number: u64) {
+        for suffix in trainer::SUFFIXES {
+            self.put(&format!("{}{suffix}", name(number)), trainer::content("foreign", 500));
+        }
+        self.put(STATE, name(number));
+    }
+
+    /// What a reader of the state file and the plain keys gets, which must be whole.
+    #[track_caller]
+    pub fn plain(&self) -> Option<(u64, String)> {
+        let state = String::from_utf8(self.get(STATE)?).unwrap();
+        Some((
+            state.split_once('_').unwrap().0.parse().unwrap(),
+            trainer::whole(&state, |key| self.get(key)).unwrap(),
+        ))
+    }
+}

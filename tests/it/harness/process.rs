@@ -1,0 +1,109 @@
+//! A run of the binary, with its output in files so that it can be read while it runs.
+
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, Command, Stdio};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use tempfile::TempDir;
+
+use super::eventually;
+
+pub struct Process {
+    child: Child,
+    output: TempDir,
+}
+
+impl Process {
+    pub fn start(mut command: Command) -> Self {
+        let output = tempfile::tempdir().unwrap();
+        let file = |name| File::create(output.path().join(name)).unwrap();
+        let child = command.stdin(Stdio::null()).stdout(file("out")).stderr(file("err")).spawn();
+        Self {
+            child: child.unwrap_or_else(|cause| panic!("cannot start {:?}: {cause}", command.get_program())),
+            output,
+        }
+    }
+
+    pub fn out(&self) -> String {
+        fs::read_to_string(self.output.path().join("out")).unwrap()
+    }
+
+    pub fn json(&self) -> serde_json::Value {
+        serde_json::from_str(&self.out()).unwrap()
+    }
+
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(self.output.path().join("err")).unwrap()).into()
+    }
+
+    #[track_caller]
+    pub fn said(&self, text: &str) -> &Self {
+        assert!(self.log().contains(text), "the log lacks {text:?}");
+        self
+    }
+
+    #[track_caller]
+    pub fn await_log(&self, text: &str) -> &Self {
+        eventually(&format!("the log has {text:?}"), || self.log().contains(text));
+        self
+    }
+
+    #[track_caller]
+    pub fn ready(self) -> Self {
+        self.await_log("INFO ready");
+        self
+    }
+
+    pub fn is_running(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_none()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.child.id() as i32), signal).unwrap();
+    }
+
+    #[track_caller]
+    pub fn code(&mut self) -> i32 {
+        eventually("the process exits", || !self.is_running());
+        let status = self.child.wait().unwrap();
+        status.code().unwrap_or_else(|| -status.signal().unwrap())
+    }
+
+    #[track_caller]
+    pub fn exits(mut self, code: i32) -> Self {
+        assert_eq!(self.code(), code, "the exit code");
+        self
+    }
+
+    #[track_caller]
+    pub fn terminate(self) -> Self {
+        self.signal(Signal::SIGTERM);
+        self.exits(0)
+    }
+
+    /// The status of a GET, for a process that was started with `--listen`.
+    pub fn probe(&self, path: &str) -> u16 {
+        let log = self.await_log("listening on ").log();
+        let mut stream =
+            std::net::TcpStream::connect(log.split("listening on ").nth(1).unwrap().lines().next().unwrap())
+                .unwrap();
+        write!(stream, "GET {path} HTTP/1.1\r\nHost: test\r\nConnection: close\r\n\r\n").unwrap();
+        let mut reply = String::new();
+        stream.read_to_string(&mut reply).unwrap();
+        reply[9..12].parse().unwrap()
+    }
+}
+
+/// Dropping it is a SIGKILL.
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+        if std::thread::panicking() {
+            eprintln!("--- process {}\n{}{}", self.child.id(), self.out(), self.log());
+        }
+    }
+}

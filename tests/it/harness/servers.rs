@@ -1,0 +1,114 @@
+//! S3 servers on loopback, each with one empty bucket, that live as long as their value.
+
+use std::net::{SocketAddr, TcpListener};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use aws_sdk_s3::config::{BehaviorVersion, Credentials, Region, RequestChecksumCalculation};
+use hyper_util::rt::TokioIo;
+use tempfile::TempDir;
+use tokio::runtime::Runtime;
+
+pub const ACCESS_KEY: &str = "test-access-key";
+pub const SECRET_KEY: &str = "test-secret-key-never-logged";
+
+pub struct Server {
+    pub address: SocketAddr,
+    pub bucket: &'static str,
+    pub runtime: Runtime,
+    process: Option<Child>,
+    data: TempDir,
+}
+
+impl Server {
+    fn at(address: SocketAddr) -> Self {
+        let runtime =
+            tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap();
+        Self { address, bucket: "bucket", runtime, process: None, data: tempfile::tempdir().unwrap() }
+    }
+
+    pub fn in_process() -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        listener.set_nonblocking(true).unwrap();
+        let server = Self::at(listener.local_addr().unwrap());
+        std::fs::create_dir(server.data.path().join(server.bucket)).unwrap();
+        let mut builder =
+            s3s::service::S3ServiceBuilder::new(s3s_fs::FileSystem::new(server.data.path()).unwrap());
+        builder.set_auth(s3s::auth::SimpleAuth::from_single(ACCESS_KEY, SECRET_KEY));
+        let service = builder.build();
+        server.runtime.spawn(async move {
+            let listener = tokio::net::TcpListener::from_std(listener).unwrap();
+            while let Ok((stream, _)) = listener.accept().await {
+                stream.set_nodelay(true).unwrap();
+                tokio::spawn(
+                    hyper::server::conn::http1::Builder::new()
+                        .serve_connection(TokioIo::new(stream), service.clone()),
+                );
+            }
+        });
+        server
+    }
+
+    pub fn minio() -> Self {
+        let deadline = Instant::now() + Duration::from_secs(120);
+        // Another process may take the port before MinIO binds it, and MinIO then exits.
+        loop {
+            let mut server = Self::at(TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap());
+            let mut command = Command::new("minio");
+            command
+                .env_clear()
+                .env("PATH", std::env::var_os("PATH").unwrap())
+                .env("HOME", server.data.path());
+            command.envs([
+                ("MINIO_UPDATE", "off"),
+                ("MINIO_BROWSER", "off"),
+                ("MINIO_ROOT_USER", ACCESS_KEY),
+                ("MINIO_ROOT_PASSWORD", SECRET_KEY),
+            ]);
+            command.env("MINIO_KMS_SECRET_KEY", format!("test-key:{}=", "A".repeat(43)));
+            command
+                .args(["server", "--quiet", "--address", &server.address.to_string()])
+                .arg(server.data.path().join("disk"));
+            let process = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn();
+            server.process = Some(process.expect("`minio` must be on PATH; .ci/run installs it"));
+            while server.process.as_mut().unwrap().try_wait().unwrap().is_none() {
+                assert!(Instant::now() < deadline, "MinIO did not start");
+                if server
+                    .runtime
+                    .block_on(server.client().create_bucket().bucket(server.bucket).send())
+                    .is_ok()
+                {
+                    return server;
+                }
+                std::thread::sleep(Duration::from_millis(50));
+            }
+            assert!(Instant::now() < deadline, "MinIO keeps exiting");
+        }
+    }
+
+    pub fn endpoint(&self) -> String {
+        format!("http://{}", self.address)
+    }
+
+    pub fn client(&self) -> aws_sdk_s3::Client {
+        let config = aws_sdk_s3::Config::builder()
+            .behavior_version(BehaviorVersion::latest())
+            .http_client(aws_smithy_http_client::Builder::new().build_http())
+            .credentials_provider(Credentials::new(ACCESS_KEY, SECRET_KEY, None, None, "test"))
+            .request_checksum_calculation(RequestChecksumCalculation::WhenRequired)
+            .retry_config(aws_sdk_s3::config::retry::RetryConfig::disabled())
+            .region(Region::from_static("us-east-1"))
+            .endpoint_url(self.endpoint())
+            .force_path_style(true);
+        aws_sdk_s3::Client::from_conf(config.build())
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        if let Some(process) = &mut self.process {
+            let _ = process.kill();
+            let _ = process.wait();
+        }
+    }
+}
