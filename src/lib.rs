@@ -32,3 +32,5 @@ mod properties;
 #[cfg(test)]
 #[path = "../tests/it/harness/servers.rs"]
 mod servers;
+#[cfg(test)]
+mod simulation;

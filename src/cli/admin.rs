@@ -108,7 +108,7 @@ pub async fn prune(repo: &Repo, dry_run: bool) -> Result<u8> {
                 sleep(left).await;
                 removed.extend(writer.purge().await?);
             }
-            writer.sweep().await.map(|_| writer.view())
+            writer.sweep().await.map(|()| writer.view())
         });
         view = View::clone(&*pruned.await?);
     }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::model::commit::CommitId;
 use crate::model::digest::Digest;
 use crate::model::manifest::Manifest;
-use crate::model::node::Stamp;
+use crate::model::node::{Node, Stamp};
 use crate::model::path::RelPath;
 use crate::model::time::Timestamp;
 
@@ -94,6 +94,11 @@ impl Ledger {
             .filter_map(|held| held.paths.get(path))
             .find(|known| known.stamp == stamp)?
             .content
+    }
+
+    /// Whether each file among these is untouched since it was published or installed.
+    pub fn vouches_for(&self, nodes: &[Node]) -> bool {
+        nodes.iter().all(|node| !node.is_file() || self.content(&node.path, node.stamp).is_some())
     }
 
     /// Makes `held` the commit that the directory continues from.

@@ -69,7 +69,8 @@ impl Folder {
 
     pub fn put(&mut self, from: &Path, path: &RelPath) -> Result<()> {
         let to = self.touch(path)?;
-        fs::rename(from, &to).at("install", &to)
+        fs::rename(from, &to).at("install", &to)?;
+        self.stepped()
     }
 
     /// A directory goes only if it is empty.
@@ -78,7 +79,7 @@ impl Folder {
         let full = self.touch(path)?;
         match if metadata.is_dir() { fs::remove_dir(&full) } else { fs::remove_file(&full) } {
             Err(cause) if cause.kind() == std::io::ErrorKind::DirectoryNotEmpty => Ok(()),
-            outcome => outcome.if_present("delete", &full).map(drop),
+            outcome => outcome.if_present("delete", &full).and_then(|_| self.stepped()),
         }
     }
 
@@ -87,7 +88,8 @@ impl Folder {
             return Ok(());
         }
         let (from, to) = (self.touch(path)?, self.shelter(path)?);
-        fs::rename(&from, to).if_present("move aside", &from).map(drop)
+        fs::rename(&from, to).if_present("move aside", &from)?;
+        self.stepped()
     }
 
     /// For a file that a rename is about to replace, so that its name is never absent.
@@ -110,6 +112,13 @@ impl Folder {
         Ok(to)
     }
 
+    /// Here the simulation checks the promises, and may end the process.
+    fn stepped(&self) -> Result<()> {
+        #[cfg(test)]
+        OBSERVER.with_borrow(|observer| observer.iter().try_for_each(|observe| observe(&self.root)))?;
+        Ok(())
+    }
+
     pub fn sync(&mut self) -> Result<()> {
         for (dir, permissions) in self.opened.drain(..).rev() {
             fs::set_permissions(&dir, permissions).if_present("set the mode of", &dir)?;
@@ -126,4 +135,17 @@ pub async fn set_aside(state: &Arc<StateDir>, paths: Vec<RelPath>) -> Result<()>
     let mut folder = Folder::of(state);
     blocking(move || paths.iter().try_for_each(|path| folder.move_aside(path)).and_then(|()| folder.sync()))
         .await
+}
+
+#[cfg(test)]
+type Observer = Box<dyn Fn(&Path) -> Result<()>>;
+
+#[cfg(test)]
+thread_local! {
+    static OBSERVER: std::cell::RefCell<Option<Observer>> = const { std::cell::RefCell::new(None) };
+}
+
+#[cfg(test)]
+pub fn observe_steps(observer: Option<Observer>) {
+    OBSERVER.set(observer);
 }

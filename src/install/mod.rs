@@ -10,6 +10,8 @@ mod stage;
 use std::path::{Path, PathBuf};
 
 use crate::layout::Layout;
+#[cfg(test)]
+pub use folder::observe_steps;
 pub use folder::set_aside;
 pub use markers::{set_marker, withdraw_finished};
 pub use place::{Plan, Spare};

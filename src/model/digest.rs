@@ -54,7 +54,8 @@ impl Hasher {
 
 /// A block is also a part of a multipart upload, so it grows in whole MiB to fit S3's part count.
 pub fn block_size_for(size: u64, preferred: u64) -> u64 {
-    preferred.max(size.div_ceil(limits::PARTS).next_multiple_of(limits::MIB))
+    let least = size.div_ceil(limits::PARTS);
+    if least <= preferred { preferred } else { least.next_multiple_of(limits::MIB) }
 }
 
 /// An empty file has no blocks.

@@ -130,6 +130,10 @@ impl Publisher {
             cycle.pending = Some(Arc::new(pinned));
         }
         cycle.sighting = sighting;
+        if self.writer.repo.transfer.meter.take_failed() {
+            cycle.checked.1 =
+                cycle.checked.1.min(cycle.checked.0.elapsed() + self.writer.repo.settings.lease_ttl);
+        }
     }
 
     /// Does the one most urgent thing, and returns how long there is nothing to do.

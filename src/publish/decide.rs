@@ -41,6 +41,14 @@ pub struct Situation {
     pub is_mixture: bool,
 }
 
+impl Situation {
+    /// Whether half-written checkpoints are moved aside even if nothing is restored. In a new directory
+    /// of a new run they more likely belong to a trainer that did not wait for us.
+    pub fn tidies(&self) -> bool {
+        self.may_change && (self.has_newest || self.was_interrupted || self.mode == Mode::Supervisor)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
     Continue,
@@ -71,10 +79,10 @@ pub fn decide(s: &Situation) -> Action {
             Action::Continue
         }
         _ if s.is_rewound => take_bucket("a rollback or a reset has abandoned the directory's"),
-        _ if !s.has_newest => Action::Continue,
-        Local::Work { was_seen_complete: false } if s.continues && s.was_interrupted && s.may_change => {
-            take_bucket("")
+        Local::Work { was_seen_complete: false } if s.was_interrupted && s.may_change => {
+            take_bucket("a save may have been cut off")
         }
+        _ if !s.has_newest => Action::Continue,
         Local::Work { .. } if s.continues => Action::Continue,
         // Whoever pushes a directory of no known descent means to add it.
         Local::Work { .. } | Local::Behind if s.mode == Mode::Once && !s.has_base && s.prefer.is_none() => {

@@ -216,7 +216,12 @@ impl Scanner {
         }
         sighting.finished =
             finished.is_some_and(|marker| Some(scan::stamp(&marker)) != self.state.ledger().finished);
-        let (tree, survey) = vet::look(&self.state, self.lens).await?;
+        let (tree, mut survey) = vet::look(&self.state, self.lens).await?;
+        let ledger = self.state.ledger();
+        // What has been published and is no longer named, or is being rotated out, is no save under way.
+        survey
+            .checkpoints
+            .retain(|c| c.is_complete() || c.members.is_empty() || !ledger.vouches_for(&c.members));
         self.remark_on(&tree, &survey);
         sighting.ready = tree.file(keys::READY).is_some();
         sighting.unfinished = survey.unfinished();

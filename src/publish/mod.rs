@@ -2,6 +2,7 @@
 //! urgent first, and after any failure the prefix is recovered before more is done.
 
 mod alarm;
+mod assess;
 mod compare;
 mod cycle;
 mod decide;

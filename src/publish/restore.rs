@@ -2,26 +2,23 @@
 //! directory is changed only while no trainer can be running, and nothing in it is deleted.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use tokio::time::{Instant, sleep};
 
-use super::compare::{Difference, compare};
+use super::assess::{assess, is_being_written};
 use super::decide::{Action, Local, Situation, decide};
-use super::pin::Pinned;
 use super::vet;
 use super::{Mode, Setup};
-use crate::config::{LayoutChoice, Prefer};
+use crate::config::LayoutChoice;
 use crate::disk::ledger::Ledger;
 use crate::disk::staging::Staging;
-use crate::disk::{blocking, writers};
 use crate::error::{Error, Kind, Result, Tolerate};
 use crate::install::{self, Plan, Spare};
-use crate::layout::{Checkpoint, Layout, LocalTree, Status, Survey, Tree, files};
+use crate::layout::{Checkpoint, Layout, LocalTree, Survey, Tree, files};
 use crate::model::commit::Commit;
+use crate::model::keys;
 use crate::model::node::Node;
 use crate::model::path::RelPath;
-use crate::model::{keys, time};
 use crate::repo::{Source, View, Writer};
 
 /// Returns the checkpoint for the trainer to resume from.
@@ -35,7 +32,7 @@ pub async fn restore(setup: &Setup, writer: &mut Writer) -> Result<Option<PathBu
         let situation = assess(setup, writer, &tree, &survey).await?;
         let action = decide(&situation);
         let wants_change = matches!(action, Action::Install { .. } | Action::Abandon);
-        let has_leftovers = situation.has_newest
+        let has_leftovers = situation.tidies()
             && !leftovers(&tree, &survey, &state.ledger(), Checkpoint::is_complete).is_empty();
         let is_busy = situation.may_change
             && setup.mode == Mode::Sidecar
@@ -66,9 +63,7 @@ pub async fn restore(setup: &Setup, writer: &mut Writer) -> Result<Option<PathBu
         view.head.newest.clone().filter(|_| situation.may_change && matches!(situation.local, Local::Newest));
     match action {
         Action::Ask(why) => return Err(diverged(setup, &view, &survey, why)),
-        Action::Continue
-            if situation.may_change && (situation.has_newest || setup.mode == Mode::Supervisor) =>
-        {
+        Action::Continue if situation.tidies() => {
             let mut aside = leftovers(&tree, &survey, &state.ledger(), Checkpoint::is_complete);
             if survey.current().is_none() && aside.iter().any(|path| path.as_str() != keys::LOCK) {
                 aside.extend(tree.nodes().iter().map(|node| node.path.clone()).filter(is_state));
@@ -151,117 +146,6 @@ fn diverged(setup: &Setup, view: &View, survey: &Survey, why: &str) -> Error {
     .remedy(remedy)
 }
 
-async fn assess(setup: &Setup, writer: &Writer, tree: &LocalTree, survey: &Survey) -> Result<Situation> {
-    let (view, ledger, settings) = (writer.view(), setup.state.ledger(), &setup.repo.settings);
-    let newest = view.head.newest.as_ref();
-    let holds_data = |checkpoint: &&Checkpoint| {
-        checkpoint.layout != Layout::Files
-            || setup.mode == Mode::Once
-            || files::holds_weights(&checkpoint.members)
-            || checkpoint.members.iter().any(|node| node.is_file() && ledger.known(&node.path).is_some())
-    };
-    let current = survey.current().filter(holds_data);
-    let against = async |checkpoint: &Checkpoint, commit: &Commit| -> Result<Option<Difference>> {
-        let Some(manifest) = writer.manifest(commit).await.tolerate(Kind::Damaged)? else { return Ok(None) };
-        let pinned = Arc::new(Pinned::unheld(&setup.state, checkpoint.clone()));
-        compare(&setup.repo.transfer, ledger.clone(), &pinned, &manifest).await.map(Some)
-    };
-    // In a snapshot, what a launcher or a logger leaves beside the weights is no training.
-    let has_work = |checkpoint: &Checkpoint, difference: &Difference| match checkpoint.layout {
-        Layout::Files if setup.mode != Mode::Once && files::holds_weights(&checkpoint.members) => {
-            files::holds_more_than_notes(&difference.news().cloned().collect::<Vec<_>>())
-        }
-        _ => difference.news().next().is_some(),
-    };
-    let (mut local, mut is_abandoned) = (Local::Nothing, false);
-    if let Some(checkpoint) = current {
-        let is_published = |node: &Node| !node.is_file() || ledger.content(&node.path, node.stamp).is_some();
-        local = match checkpoint.members.iter().all(is_published) {
-            true => Local::Published,
-            false if checkpoint.step < view.head.newest_step() => Local::Behind,
-            false => Local::Work {
-                was_seen_complete: !checkpoint.state.is_empty()
-                    || ledger
-                        .complete
-                        .as_ref()
-                        .is_some_and(|seen| seen.fingerprint == checkpoint.fingerprint()),
-            },
-        };
-        let mut namesakes: Vec<_> = view.kept().filter(|commit| commit.name == checkpoint.name).collect();
-        namesakes.sort_by_key(|commit| std::cmp::Reverse((view.head.is_newest(&commit.id), commit.sequence)));
-        for commit in namesakes {
-            if let Some(difference) =
-                against(checkpoint, commit).await?.filter(|difference| !has_work(checkpoint, difference))
-            {
-                local = match view.head.is_newest(&commit.id) {
-                    true if difference.is_partial => Local::PartOfNewest,
-                    true => Local::Newest,
-                    false => Local::Published,
-                };
-                is_abandoned = commit.abandoned.is_some();
-                break;
-            }
-        }
-    }
-    let mut continues = newest.is_some_and(|newest| {
-        ledger.base() == Some(&newest.id)
-            || newest.source == setup.state.id && ledger.rewinds == view.head.rewinds
-    });
-    if let Some(newest) = newest.filter(|_| !continues)
-        && let Some(base) =
-            survey.checkpoints.iter().find(|c| c.name == newest.name && c.status == Status::Earlier)
-    {
-        continues = against(base, newest).await?.is_some_and(|difference| difference.news().next().is_none());
-    }
-    let is_rewound = view.head.rewinds > ledger.rewinds
-        && (ledger.base().is_some()
-            || is_abandoned
-            || survey.checkpoints.iter().any(|c| {
-                c.step.is_some()
-                    && view.kept().any(|k| k.abandoned.is_some() && k.name == c.name)
-                    && continues
-            }));
-    let is_blank = tree.nodes().iter().all(|node| keys::is_reserved(&node.path));
-    let is_first_start =
-        ledger.boot.as_ref() != Some(&setup.boot) || is_blank || !ledger.installing.is_empty();
-    Ok(Situation {
-        mode: setup.mode,
-        prefer: settings.prefer,
-        may_change: setup.mode == Mode::Supervisor
-            || setup.mode == Mode::Sidecar
-                && (is_first_start || settings.prefer == Some(Prefer::Bucket) && !continues),
-        has_newest: newest.is_some(),
-        is_named: view.head.newest_step().is_some(),
-        local,
-        has_base: ledger.base().is_some(),
-        continues,
-        is_rewound,
-        was_interrupted: ledger.interrupted,
-        is_mixture: !ledger.installing.is_empty(),
-    })
-}
-
-/// By an open file, or by a change within the settle time.
-async fn is_being_written(setup: &Setup, tree: &LocalTree) -> Result<bool> {
-    let watched = |tree: &LocalTree| {
-        tree.nodes().iter().filter(|node| node.is_file() && !files::is_log(node)).cloned().collect::<Vec<_>>()
-    };
-    let (before, root, ledger) = (watched(tree), setup.state.dir.clone(), setup.state.ledger());
-    let unknown =
-        before.iter().filter(|node| ledger.known(&node.path).is_none_or(|known| known.stamp != node.stamp));
-    let age = unknown.map(|node| time::known_age(node.stamp.ctime_ns)).min();
-    let left = age.map(|age| setup.repo.settings.settle.saturating_sub(age)).unwrap_or_default();
-    let paths: Vec<_> = before.iter().map(|node| node.path.under(&root)).collect();
-    if blocking(move || Ok(paths.iter().any(|path| writers::is_open_for_writing(path)))).await? {
-        return Ok(true);
-    }
-    if left.is_zero() {
-        return Ok(false);
-    }
-    sleep(left).await;
-    Ok(watched(&LocalTree::scan(&setup.state).await?) != before)
-}
-
 fn is_state(path: &RelPath) -> bool {
     Layout::ALL.iter().any(|layout| layout.state_path() == Some(path.as_str()))
 }
@@ -321,18 +205,14 @@ async fn install_newest(
             writer.fall_back(commit, &damaged).await.tolerate(Kind::Damaged)?;
         }
         let ledger = state.ledger();
-        let is_published = |checkpoint: &Checkpoint| {
-            checkpoint
-                .members
-                .iter()
-                .all(|node| !node.is_file() || ledger.content(&node.path, node.stamp).is_some())
-        };
+
         let stays = |checkpoint: &Checkpoint| {
             let is_listed =
                 view.commits.iter().any(|other| other.is_resumable() && other.name == checkpoint.name);
             checkpoint.step.is_some()
                 && checkpoint.step < commit.step
-                && (is_published(checkpoint) || checkpoint.is_complete() && (is_listed || !discards_work))
+                && (ledger.vouches_for(&checkpoint.members)
+                    || checkpoint.is_complete() && (is_listed || !discards_work))
         };
         let mut aside = leftovers(tree, survey, &ledger, stays);
         aside.extend(

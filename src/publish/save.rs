@@ -76,8 +76,7 @@ impl Publisher {
                 Verdict::Save => {}
             }
         }
-        let was_published = |node: &Node| !node.is_file() || ledger.content(&node.path, node.stamp).is_some();
-        if role == Role::Behind && checkpoint.members.iter().all(was_published) {
+        if role == Role::Behind && ledger.vouches_for(&checkpoint.members) {
             return Ok(Outcome::Done);
         }
         if checkpoint.layout == Layout::Files && role == Role::Behind {

@@ -1,5 +1,5 @@
 //! Taking over a prefix that another program wrote. Its newest checkpoint becomes a commit, and every
-//! key found there is put on a list: none is ever deleted, and none is overwritten before its bytes are safe.
+//! key found there is put on a list: none is ever pruned, and none is replaced before its bytes are safe.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
 use super::foreign::{Foreign, Listing, Prospector, Sight};
-use super::{Role, Writer};
+use super::{Attempt, Role, Writer};
 use crate::disk::staging::Staging;
 use crate::error::{Kind, Result, Tolerate};
-use crate::model::commit::{CommitId, Standing};
+use crate::model::commit::Standing;
 use crate::model::document::Link;
 use crate::model::manifest::Manifest;
 use crate::model::{keys, limits};
@@ -26,6 +26,10 @@ pub struct Found {
 }
 
 impl Found {
+    pub fn is_adopted(&self, key: &str) -> bool {
+        self.adopted.contains(key)
+    }
+
     pub fn contains(&self, key: &str) -> bool {
         self.adopted.contains(key) || self.other.contains(key)
     }
@@ -100,7 +104,11 @@ impl Writer {
         let found = self.list_found(&foreign.listing, Some(&manifest)).await?;
         let is_safe_in_place = manifest.step > self.view().head.retired_step;
         let manifest = match is_safe_in_place {
-            true => Arc::new(Manifest { id: CommitId::unique(), ..manifest }),
+            true => {
+                let attempt = Attempt::new(&manifest.name, manifest.step);
+                self.announce(&attempt).await?;
+                Arc::new(Manifest { id: attempt.id, ..manifest })
+            }
             false => self.move_to_objects(manifest).await?,
         };
         let mut commit = self.store_manifest(&manifest, Standing::Adopted).await?;
@@ -142,7 +150,7 @@ impl Writer {
             && let Some(listed) = transfer.stat(key).await?
         {
             self.lease.confirm().await?;
-            transfer.copy(key, &shelter, listed.size).await?;
+            transfer.preserve(key, &shelter, listed.size).await?;
             tracing::warn!(
                 "another program wrote {}; its bytes are now at {}",
                 transfer.url.place(key),

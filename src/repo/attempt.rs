@@ -45,7 +45,7 @@ impl Writer {
     }
 
     /// To be called only while no attempt of this holder is under way.
-    async fn attempts(&self) -> Result<Vec<Attempt>> {
+    pub(super) async fn list_attempts(&self) -> Result<Vec<Attempt>> {
         let mut attempts = Vec::new();
         for listed in self.repo.transfer.list(keys::ATTEMPTS).await? {
             let read = self.repo.read_document::<Attempt>(&listed.key, None, limits::MANIFEST_BYTES).await;
@@ -56,26 +56,26 @@ impl Writer {
         Ok(attempts)
     }
 
-    /// Frees the space that unfinished multipart uploads take. Finished files stay, for a new attempt to use.
+    /// Frees the space of the multipart uploads that `recover` found unfinished. Finished files stay, for a
+    /// new attempt to use.
     pub async fn abort_unfinished_uploads(&self) -> Result<()> {
-        let attempts = self.attempts().await?;
-        for key in attempts.iter().flat_map(|attempt| &attempt.large).collect::<Vec<_>>() {
+        for key in self.attempts.iter().flat_map(|attempt| &attempt.large).collect::<Vec<_>>() {
             self.lease.confirm().await?;
             self.repo.transfer.abort_uploads(key).await?;
         }
         Ok(())
     }
 
-    /// Deletes what failed attempts left, and says how many there were. Everything is listed before
+    /// Deletes what failed attempts left. Everything is listed before
     /// the write that proves the lease, so nothing of a later holder can be among it.
-    pub async fn sweep(&mut self) -> Result<usize> {
+    pub async fn sweep(&mut self) -> Result<()> {
         self.repo.sweep_probes().await?;
-        let (attempts, pages) = (self.attempts().await?, self.repo.transfer.list(keys::PAGES).await?);
+        let (attempts, pages) = (self.list_attempts().await?, self.repo.transfer.list(keys::PAGES).await?);
         let in_use = self.view().page_keys();
         if self.view().gap.is_some()
             || attempts.is_empty() && pages.iter().all(|page| in_use.contains(&page.key))
         {
-            return Ok(0);
+            return Ok(());
         }
         let sweeps = self.view().head.sweeps.saturating_add(1);
         let fence = self.lease.update(|head, commits| {
@@ -97,7 +97,7 @@ impl Writer {
         for attempt in &attempts {
             self.collect(attempt).await.tolerate(Kind::Damaged)?;
         }
-        Ok(attempts.len())
+        Ok(())
     }
 
     async fn collect(&mut self, attempt: &Attempt) -> Result<()> {
@@ -126,6 +126,8 @@ impl Writer {
         }
         self.lease.confirm().await?;
         transfer.delete_all(keys).await?;
-        transfer.delete(&keys::attempt(&attempt.id)).await
+        transfer.delete(&keys::attempt(&attempt.id)).await?;
+        self.attempts.retain(|other| other.id != attempt.id);
+        Ok(())
     }
 }

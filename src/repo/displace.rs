@@ -110,10 +110,8 @@ impl Writer {
                 let (name, sums) = (attempt.blob(index), stored.sums.clone());
                 let (transfer, from, to) =
                     (self.repo.transfer.clone(), entry.path.clone(), name.object_key());
-                if sums.size > transfer.part_size {
-                    attempt.large.push(to.clone());
-                }
-                copies.push(async move { transfer.copy(from.as_str(), &to, sums.size).await });
+                attempt.large.push(to.clone());
+                copies.push(async move { transfer.preserve(from.as_str(), &to, sums.size).await });
                 (stored.at, stored.copied) = (Location::Object(name), true);
             }
         }

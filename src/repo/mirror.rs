@@ -1,12 +1,13 @@
 //! Makes the plain keys say what head says. The state file is removed before any file that it names
 //! is touched, and written after all of them; then come the markers, and `.lock` goes last.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::Writer;
 use super::writer::may_share_keys;
 use crate::error::{Kind, Result, Tolerate};
+use crate::model::commit::{Commit, Standing};
 use crate::model::digest::{Digest, Hasher};
 use crate::model::manifest::{Location, Manifest, Stored};
 use crate::model::path::RelPath;
@@ -48,6 +49,7 @@ impl Writer {
     pub(super) async fn mirror_to(&mut self, target: Option<Arc<Manifest>>) -> Result<()> {
         let view = self.view();
         let (newest, previous) = (view.head.newest.as_ref(), self.lease.plain().0);
+        let is_check = self.mirrored.is_none();
         let mut now = match self.mirrored.take() {
             Some(known) => known,
             None => self.inspect(target.as_ref()).await?,
@@ -59,7 +61,7 @@ impl Writer {
             .map(|(path, bytes)| (path.clone(), bytes.to_vec()))
             .collect();
         let copies = now.outdated_copies(wanted);
-        let stale = self.stale_keys(now.manifest.as_deref(), wanted);
+        let stale = self.stale_keys(now.manifest.as_deref(), wanted, is_check).await?;
         let moves_data = !copies.is_empty() || !stale.is_empty();
         if moves_data || now.state != state {
             self.raise_lock().await?;
@@ -139,20 +141,56 @@ impl Writer {
         Ok(now)
     }
 
-    /// Plain keys of the version before that the new version of the same checkpoint lacks.
-    fn stale_keys(&self, old: Option<&Manifest>, new: Option<&Manifest>) -> Vec<String> {
-        let is_replaced = |old: &&Manifest| old.step.is_none() || new.is_some_and(|new| new.name == old.name);
-        let Some(old) = old.filter(is_replaced) else { return Vec::new() };
-        let wanted = new.map(Manifest::by_path).unwrap_or_default();
-        let is_stale = |path: &RelPath| {
-            !wanted.get(path).and_then(|entry| entry.file()).is_some_and(Stored::has_plain_key)
+    /// Plain keys that a reader would take for a part of `new`, or that the snapshot before it had:
+    /// those of its other versions, whether they were committed or only attempted.
+    async fn stale_keys(
+        &self,
+        old: Option<&Manifest>,
+        new: Option<&Manifest>,
+        is_check: bool,
+    ) -> Result<Vec<String>> {
+        let plain_keys = |manifest: &Manifest| {
+            let plain = manifest.data_files().filter(|(_, stored)| stored.has_plain_key());
+            plain.map(|(entry, _)| entry.path.as_str().to_owned()).collect::<BTreeSet<_>>()
         };
-        let stale =
-            old.data_files().filter(|(entry, stored)| stored.has_plain_key() && is_stale(&entry.path));
-        stale
-            .map(|(entry, _)| entry.path.as_str().to_owned())
-            .filter(|key| !self.found.contains(key))
-            .collect()
+        let mut stale = old.filter(|old| old.step.is_none()).map(plain_keys).unwrap_or_default();
+        // Between checks, the versions of a fixed name before the last have been dealt with.
+        if let Some(new) = new.filter(|new| new.step.is_some() || is_check) {
+            let view = self.view();
+            let is_other_version =
+                |c: &&Commit| c.name == new.name && c.id != new.id && c.standing != Standing::Behind;
+            for commit in view.commits.iter().filter(is_other_version).collect::<Vec<_>>() {
+                match old.filter(|old| old.id == commit.id) {
+                    Some(old) => stale.extend(plain_keys(old)),
+                    None => stale.extend(
+                        self.repo
+                            .manifest(commit)
+                            .await
+                            .tolerate(Kind::Damaged)?
+                            .iter()
+                            .flat_map(|other| plain_keys(other)),
+                    ),
+                }
+            }
+            let attempted = self
+                .attempts
+                .iter()
+                .filter(|attempt| attempt.name == new.name)
+                .flat_map(|attempt| &attempt.plain);
+            stale.extend(
+                attempted.filter(|path| !keys::is_reserved(path)).map(|path| path.as_str().to_owned()),
+            );
+        }
+        let wanted = new.map(plain_keys).unwrap_or_default();
+        // An adopted commit has its bytes in objects by now, and its file must not pass for a part of the new version.
+        let is_taken_for_part = |key: &str| {
+            new.is_some_and(|new| new.state_files().next().is_some() && key.starts_with(&new.name))
+        };
+        stale.retain(|key| {
+            !wanted.contains(key)
+                && (!self.found.contains(key) || self.found.is_adopted(key) && is_taken_for_part(key))
+        });
+        Ok(self.repo.transfer.find(stale).await?.into_keys().collect())
     }
 
     /// For a commit that the state file does not name, and that shares no key with the one it does.

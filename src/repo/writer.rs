@@ -10,7 +10,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::adopt::Found;
 use super::lock::Lock;
 use super::mirror::Mirrored;
-use super::{Claim, Lease, Repo, View};
+use super::{Attempt, Claim, Lease, Repo, View};
 use crate::error::{Kind, Result, Tolerate};
 use crate::model::commit::{Commit, CommitId};
 use crate::model::digest::Digest;
@@ -24,6 +24,8 @@ pub struct Writer {
     /// What the plain keys hold, while that is certain.
     pub(super) mirrored: Option<Mirrored>,
     pub(super) found: Found,
+    /// The attempts that had not ended well at the last recovery.
+    pub(super) attempts: Vec<Attempt>,
     pub(super) dropped_at: BTreeMap<CommitId, Instant>,
     /// Commits that lack an object. Their files are uploaded again if they are still on disk.
     pub(super) suspects: BTreeSet<CommitId>,
@@ -76,6 +78,7 @@ impl Writer {
             lock: Lock::default(),
             mirrored: None,
             found: Found::default(),
+            attempts: Vec::new(),
             dropped_at: BTreeMap::new(),
             suspects: BTreeSet::new(),
             footprints: BTreeMap::new(),
@@ -100,6 +103,7 @@ impl Writer {
     pub async fn recover(&mut self) -> Result<()> {
         self.mirrored = None;
         self.lease.renew().await?;
+        self.attempts = self.list_attempts().await?;
         match self.mirror().await {
             Err(error) if error.kind == Kind::Damaged => {
                 self.suspects.extend(self.view().head.newest.iter().map(|newest| newest.id.clone()));

@@ -26,6 +26,14 @@ struct Contents {
 pub struct Memory(Arc<Mutex<Contents>>);
 
 impl Memory {
+    pub fn peek(&self, key: &str) -> Option<Bytes> {
+        self.0.lock().objects.get(key).map(|(_, bytes)| bytes.clone())
+    }
+
+    pub fn peek_all(&self) -> BTreeMap<String, Bytes> {
+        self.0.lock().objects.iter().map(|(key, (_, bytes))| (key.clone(), bytes.clone())).collect()
+    }
+
     fn read(&self, key: &str) -> Result<(Listed, Bytes)> {
         self.0.lock().objects.get(key).cloned().ok_or_else(|| missing(key))
     }

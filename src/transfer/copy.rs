@@ -19,8 +19,26 @@ impl Transfer {
             let _share = self.budget.take(0).await;
             self.retry(to, || self.store.copy(from, to)).await
         } else {
-            self.copy_parts(from, to, size).await
+            self.copy_parts(from, to, size, Condition::Always).await
         };
+        self.blame(from, outcome).await
+    }
+
+    /// Copies a key that is about to be overwritten to one that must never change. It always goes
+    /// in parts: a plain copy that timed out could land later, with what the source holds by then.
+    pub async fn preserve(&self, from: &str, to: &str, size: u64) -> Result<()> {
+        let outcome = match size {
+            0 => self.write(to, "", Condition::Absent).await,
+            _ => self.copy_parts(from, to, size, self.sendable(to, Condition::Absent).await?).await,
+        };
+        // It may have lost to its own first try.
+        if outcome.is_err() && self.stat(to).await?.is_some_and(|listed| listed.size == size) {
+            return Ok(());
+        }
+        self.blame(from, outcome).await.map(drop)
+    }
+
+    async fn blame(&self, from: &str, outcome: Result<Etag>) -> Result<Etag> {
         match outcome {
             Err(error) if error.kind == Kind::Missing => Err(match self.stat(from).await? {
                 None => damaged(&self.url.place(from), "it is missing"),
@@ -30,7 +48,7 @@ impl Transfer {
         }
     }
 
-    async fn copy_parts(&self, from: &str, to: &str, size: u64) -> Result<Etag> {
+    async fn copy_parts(&self, from: &str, to: &str, size: u64, condition: Condition) -> Result<Etag> {
         let upload = Arc::new(self.retry(to, || self.store.start_upload(to)).await?);
         let parts = digest::blocks(size, digest::block_size_for(size, COPY_PART_BYTES)).zip(1..).map(
             |(range, number)| {
@@ -44,7 +62,7 @@ impl Transfer {
         );
         let outcome: Result<Etag, Error> = async {
             let etags = self.each(parts).await?;
-            self.retry(to, || self.store.finish_upload(&upload, &etags, Condition::Always)).await
+            self.retry(to, || self.store.finish_upload(&upload, &etags, condition.clone())).await
         }
         .await;
         if outcome.is_err() {

@@ -1,6 +1,6 @@
 //! How one sync's transfers are doing, for progress bars, alarms and the decision to give up.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -18,6 +18,7 @@ pub struct Meter {
     /// Since when no request has succeeded, and the latest failure.
     failing: Mutex<Option<(Instant, Error)>>,
     warned: Mutex<Option<Instant>>,
+    has_failed: AtomicBool,
 }
 
 impl Meter {
@@ -39,11 +40,17 @@ impl Meter {
         self.failing.lock().as_ref().map(|(since, error)| (since.elapsed(), error.clone()))
     }
 
+    /// Whether a request has failed since the last call, and so may yet land.
+    pub fn take_failed(&self) -> bool {
+        self.has_failed.swap(false, Relaxed)
+    }
+
     pub(super) fn answered(&self) {
         *self.failing.lock() = None;
     }
 
     pub(super) fn failed(&self, error: &Error) {
+        self.has_failed.store(true, Relaxed);
         let mut failing = self.failing.lock();
         *failing = Some((failing.as_ref().map_or_else(Instant::now, |(since, _)| *since), error.clone()));
         let mut warned = self.warned.lock();

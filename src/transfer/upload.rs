@@ -30,10 +30,15 @@ impl Transfer {
         };
         let error = match sent {
             Ok((sha256, etag)) => return Ok((Checksums { size, block_size, sha256 }, etag)),
-            Err(error) if matches!(error.kind, Kind::Conflict | Kind::Missing) => error,
+            Err(error) if matches!(error.kind, Kind::Conflict | Kind::Missing | Kind::Refused) => error,
             Err(error) => return Err(error),
         };
-        let Some(present) = self.stat(key).await? else { return Err(error.with_kind(Kind::Unreachable)) };
+        // Stores differ in how they refuse to finish an upload for the second time.
+        let present = match (self.stat(key).await, error.kind) {
+            (Ok(Some(present)), _) => present,
+            (_, Kind::Refused) => return Err(error),
+            (absent, _) => return absent.and(Err(error.with_kind(Kind::Unreachable))),
+        };
         if present.size == size {
             let file = file.clone();
             let sums = blocking(move || file.checksums(block_size)).await?;
@@ -41,7 +46,7 @@ impl Transfer {
                 return Ok((sums, present.etag));
             }
         }
-        Err(error.with_kind(Kind::Conflict))
+        Err(if error.kind == Kind::Refused { error } else { error.with_kind(Kind::Conflict) })
     }
 
     async fn upload_whole(&self, file: &Arc<OpenFile>, key: &str) -> Result<(Vec<Digest>, Etag)> {

@@ -2,12 +2,22 @@
 //! `#[ignore]` need MinIO, Coach or the AWS CLI on PATH, and fail without them.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+mod bad_disk;
+mod bad_store;
 mod coach;
 mod command;
 mod configuration;
 mod detection;
 mod failures;
+mod fast_trainer;
 mod foreign;
 mod harness;
+mod hostile;
+mod kills;
+mod lease;
 mod main_job;
+mod old_data;
+mod restore;
+mod retention;
 mod round_trip;
+mod traps;

@@ -1,0 +1,64 @@
+//! The production pipelines against a scripted trainer and a faulty in-memory store, with time paused.
+//! One seed decides a whole schedule, and the promises are checked after every write to the store and
+//! every change to a directory. `SCHEDULES` sets how many run, and `SEED` the first.
+
+mod checker;
+mod link;
+mod process;
+mod schedule;
+mod trainer;
+mod world;
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+
+use world::{Outcome, Tally};
+
+fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |text| text.parse().unwrap())
+}
+
+#[test]
+fn the_promises_hold_in_every_schedule() {
+    let first = setting("SEED", 0);
+    let (next, end) = (AtomicU64::new(first), first + setting("SCHEDULES", 200));
+    let (total, failures) = (Mutex::new(Tally::new()), Mutex::new(Vec::new()));
+    let work = || {
+        while let Some(seed) =
+            Some(next.fetch_add(1, Relaxed)).filter(|seed| *seed < end && failures.lock().len() < 20)
+        {
+            let Outcome { violation, tally, trace } = schedule::run(seed, false);
+            tally.into_iter().for_each(|(event, count)| *total.lock().entry(event).or_default() += count);
+            if let Some(violation) = violation {
+                let trace = if end - first == 1 { trace.join("\n") } else { String::new() };
+                failures.lock().push(format!("{trace}\nSEED={seed} SCHEDULES=1: {violation}"));
+            }
+        }
+    };
+    std::thread::scope(|scope| {
+        (0..std::thread::available_parallelism().unwrap().get()).for_each(|_| drop(scope.spawn(work)))
+    });
+    let (total, failures) = (total.into_inner(), failures.into_inner());
+    assert!(failures.is_empty(), "{}", failures.concat());
+    println!("{} schedules, no violation: {total:#?}", end - first);
+    let unmet: Vec<_> = world::EVENTS.iter().filter(|event| !total.contains_key(*event)).collect();
+    assert!(end - first < 200 || unmet.is_empty(), "no schedule had {unmet:?}");
+}
+
+#[test]
+fn a_seed_repeats_its_schedule() {
+    for seed in 0..5 {
+        let [first, second] = [(); 2].map(|()| schedule::run(seed, false).trace);
+        assert_eq!(first.iter().zip(&second).find(|(a, b)| a != b), None, "seed {seed}");
+        assert!(first.len() == second.len() && first.len() > 50);
+    }
+}
+
+#[test]
+fn the_checker_catches_data_that_lands_after_its_commit() {
+    for seed in 0..5 {
+        let violation = schedule::run(seed, true).violation.unwrap();
+        assert!(violation.contains("lacks"), "{violation}");
+    }
+}

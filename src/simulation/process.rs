@@ -1,0 +1,234 @@
+//! Publishers, followers and commands as processes that can pause and die. They are wired as the
+//! daemon wires them, around the same pipelines.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use futures::FutureExt;
+use tokio::sync::Notify;
+use tokio::task::spawn_local;
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::checker;
+use super::link::{Health, Link};
+use super::trainer::Trainer;
+use super::world::World;
+use crate::config::{Direction, Prefer, Settings, StoreUrl, SyncSpec};
+use crate::disk::state_dir::StateDir;
+use crate::error::{Error, Kind, Result};
+use crate::follow::Follower;
+use crate::publish::{self, Flush, Mode, Setup};
+use crate::repo::{Claim, Repo, Writer};
+use crate::transfer::Budget;
+
+pub struct Process {
+    pub link: Arc<Link>,
+    task: AbortOnDropHandle<Result<()>>,
+    stop: CancellationToken,
+    pub ready: Arc<Notify>,
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.link.set(Health::Dead);
+    }
+}
+
+impl Process {
+    fn spawn<F: Future<Output = Result<()>> + 'static>(
+        world: &Arc<World>,
+        role: &str,
+        settings: Settings,
+        main: impl FnOnce(Repo, CancellationToken, Arc<Notify>) -> F,
+    ) -> Self {
+        let link = Link::new(world, format!("{role}#{}", world.facts.lock().trace.len()));
+        world.note(format_args!("{} starts", link.name));
+        let url = StoreUrl::S3 { bucket: "bucket".into(), prefix: String::new() };
+        let (stop, ready) = (CancellationToken::new(), Arc::new(Notify::new()));
+        let mut main = Box::pin(main(
+            Repo::on(link.clone(), &url, &settings, Budget::new(&settings)),
+            stop.clone(),
+            ready.clone(),
+        ));
+        let (gate, world) = (link.clone(), world.clone());
+        let task = spawn_local(async move {
+            let outcome = loop {
+                gate.until(|health| health == Health::Running).await;
+                let is_halted = || gate.health() != Health::Running;
+                let step = std::future::poll_fn(|cx| {
+                    if is_halted() { Poll::Ready(None) } else { main.poll_unpin(cx).map(Some) }
+                });
+                if let Some(outcome) = step.await.filter(|_| gate.health() != Health::Dead) {
+                    break outcome;
+                }
+            };
+            world.note(format_args!(
+                "{} exits: {:?}",
+                gate.name,
+                outcome.as_ref().map_err(|error| error.kind)
+            ));
+            if outcome.as_ref().is_err_and(|error| error.kind == Kind::LeaseHeld) {
+                world.count("lease lost");
+            }
+            outcome
+        });
+        Self { link, task: AbortOnDropHandle::new(task), stop, ready }
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.task.is_finished() || self.link.health() == Health::Dead
+    }
+
+    /// The error that it exited with, if it has.
+    pub fn failure(&mut self) -> Option<Error> {
+        self.task.is_finished().then(|| (&mut self.task).now_or_never()?.unwrap().err()).flatten()
+    }
+
+    /// SIGTERM, and SIGKILL if that takes too long.
+    pub async fn terminate(mut self) -> Option<Result<()>> {
+        self.stop.cancel();
+        timeout(Duration::from_secs(120), &mut self.task).await.ok().map(Result::unwrap)
+    }
+
+    pub fn follower(world: &Arc<World>) -> Self {
+        let shared = world.clone();
+        Self::spawn(world, "follower", world.settings.clone(), async move |repo, _, _| {
+            let (mut follower, mut seen) = (Follower::new(&repo, open(&repo, &shared.worker())?), None);
+            let check = |progress: &crate::follow::Progress| {
+                let now =
+                    progress.installed.as_ref().map(|manifest| (manifest.id.clone(), progress.finished));
+                if std::mem::replace(&mut seen, now.clone()) != now {
+                    let verdict = checker::check_worker(&shared, &shared.facts.lock());
+                    shared.note(format_args!("the worker has {verdict:?}"));
+                    shared.require(verdict.map(drop));
+                }
+            };
+            follower.follow(check).await.map(|never| match never {})
+        })
+    }
+
+    pub fn publisher(world: &Arc<World>, node: &Node, prefer: Option<Prefer>) -> Self {
+        let (dir, mode, boot) = (node.dir.clone(), node.mode, node.boots.to_string());
+        let role = dir.file_name().unwrap().to_string_lossy().into_owned();
+        Self::spawn(
+            world,
+            &role,
+            Settings { prefer, ..world.settings.clone() },
+            async move |repo, stop, ready| {
+                let (setup, mut held) =
+                    (Setup { state: open(&repo, &dir)?, repo, mode, boot, file_events: false }, None);
+                let started = stop.run_until_cancelled(setup.start(true, &mut held)).await.transpose();
+                let Ok(Some((mut publisher, handle))) = started else {
+                    if let Some(writer) = held {
+                        publish::release(writer).await;
+                    }
+                    return started.map(drop);
+                };
+                ready.notify_one();
+                let drain = async {
+                    stop.cancelled().await;
+                    handle.hurry();
+                    handle.distrust_quiet();
+                    handle.flush(Flush { is_last: true, ..Flush::default() }).await.map(drop)
+                };
+                let outcome = tokio::select! {
+                    biased;
+                    drained = drain => drained,
+                    lost = publisher.serve() => lost.map(|never| match never {}),
+                };
+                publisher.close(false).await;
+                outcome
+            },
+        )
+    }
+
+    pub fn command(
+        world: &Arc<World>,
+        role: &str,
+        work: impl AsyncFnOnce(&Repo) -> Result<()> + 'static,
+    ) -> Self {
+        Self::spawn(world, role, world.settings.clone(), async move |repo, _, _| work(&repo).await)
+    }
+
+    pub fn leased(
+        world: &Arc<World>,
+        role: &str,
+        work: impl AsyncFnOnce(&mut Writer) -> Result<()> + 'static,
+    ) -> Self {
+        Self::command(world, role, async move |repo| {
+            let mut writer = Writer::acquire(repo, &Claim::once()).await?;
+            let outcome = async { writer.survey(None).await.and(Ok(&mut writer)) }.await;
+            let outcome = match outcome {
+                Ok(writer) => work(writer).await,
+                Err(error) => Err(error),
+            };
+            publish::release(writer).await;
+            outcome
+        })
+    }
+}
+
+fn open(repo: &Repo, dir: &Path) -> Result<Arc<StateDir>> {
+    let spec = SyncSpec {
+        direction: Direction::Publish,
+        dir: dir.into(),
+        url: repo.url().clone(),
+        settings: Settings::clone(&repo.settings),
+    };
+    StateDir::open(&spec).map(Arc::new)
+}
+
+/// A machine with a disk, a publisher, and a trainer that starts once the publisher is ready.
+pub struct Node {
+    pub dir: PathBuf,
+    pub mode: Mode,
+    boots: u32,
+    pub publisher: Option<Process>,
+    trainer: Option<AbortOnDropHandle<()>>,
+}
+
+impl Node {
+    pub fn new(world: &Arc<World>) -> Self {
+        let dir = world.root.join(format!("node{}", world.facts.lock().trace.len()));
+        let mode = if fastrand::bool() { Mode::Sidecar } else { Mode::Supervisor };
+        let mut node = Self { dir, mode, boots: 0, publisher: None, trainer: None };
+        node.boot(world, None);
+        node
+    }
+
+    pub fn power_off(&mut self) {
+        (self.publisher, self.trainer) = (None, None);
+    }
+
+    pub fn stop_trainer(&mut self) {
+        self.trainer = None;
+    }
+
+    pub fn is_training(&self, world: &World) -> bool {
+        world.facts.lock().running_trainers.contains(&self.dir)
+    }
+
+    pub fn boot(&mut self, world: &Arc<World>, prefer: Option<Prefer>) {
+        self.boots += 1;
+        let publisher = Process::publisher(world, self, prefer);
+        let (ready, link, world, dir) =
+            (publisher.ready.clone(), publisher.link.clone(), world.clone(), self.dir.clone());
+        self.publisher = Some(publisher);
+        self.trainer = Some(AbortOnDropHandle::new(spawn_local(async move {
+            ready.notified().await;
+            let resumed = checker::check_resume(&world, &dir);
+            world.note(format_args!("{} is ready with {resumed:?}", link.name));
+            let save =
+                resumed.as_ref().ok().and_then(|version| world.facts.lock().saves[(*version)?].clone());
+            // One that has been deposed meanwhile is about to be stopped, whatever it resumes from.
+            if checker::holds_lease(&world, &link.name) {
+                world.require(resumed.map(drop));
+            }
+            Trainer::new(&world, &dir, save).run().await;
+        })));
+    }
+}

@@ -1,0 +1,282 @@
+//! One schedule: a run through a few disasters, then calm, in which it must finish.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::checker::{self, STRANGER};
+use super::link::Health;
+use super::process::{Node, Process};
+use super::trainer::Style;
+use super::world::{Facts, Outcome, World, one_in, up_to};
+use crate::config::{Prefer, Settings};
+use crate::error::Kind;
+use crate::install;
+use crate::model::keys;
+use crate::publish::Mode;
+use crate::store::memory::Memory;
+use crate::store::{Condition, Payload, Store};
+
+const TTL: Duration = Duration::from_secs(6);
+const SECOND: Duration = Duration::from_secs(1);
+/// Long enough for the tasks of a dead process to be dropped, and its locks with them.
+const RESTART: Duration = Duration::from_millis(20);
+
+pub fn run(seed: u64, reorders: bool) -> Outcome {
+    fastrand::seed(seed);
+    // Where there is a file system in memory, the syncs cost nothing.
+    let root = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+    let world = runtime.block_on(async { Arc::new(create(root.path(), reorders)) });
+    let watched = world.clone();
+    install::observe_steps(Some(Box::new(move |dir| checker::after_disk_step(&watched, dir))));
+    tokio::task::LocalSet::new().block_on(&runtime, direct(&world));
+    install::observe_steps(None);
+    drop(runtime);
+    let Facts { violation, tally, trace, .. } = std::mem::take(&mut *world.facts.lock());
+    Outcome { violation: violation.map(|violation| format!("{:?}: {violation}", world.style)), tally, trace }
+}
+
+fn create(root: &std::path::Path, reorders: bool) -> World {
+    let style = [Style::Coach, Style::Coach, Style::Tensorflow, Style::FixedName, Style::Snapshot]
+        [fastrand::usize(..5)];
+    let mut settings = Settings {
+        lease_ttl: TTL,
+        poll: SECOND,
+        stall_timeout: 3 * SECOND,
+        part_size: 400,
+        ..Settings::standard(&[])
+    };
+    (settings.scan, settings.settle, settings.grace) =
+        (Duration::from_millis(fastrand::u64(300..1500)), SECOND, up_to(4000));
+    settings.retention.keep = (!one_in(3)).then(|| fastrand::usize(1..4));
+    settings.retention.keep_abandoned = one_in(2).then_some(Duration::ZERO);
+    if reorders {
+        settings.part_size = 5000;
+    }
+    World {
+        root: root.into(),
+        store: Memory::default(),
+        style,
+        settings,
+        allows_lateness: fastrand::bool(),
+        is_foreign: style == Style::Coach && one_in(4),
+        reorders,
+        started: Instant::now(),
+        facts: Mutex::new(Facts {
+            fault_rate: [0.0, 0.02, 0.1, 0.25][fastrand::usize(..4)],
+            ..Facts::default()
+        }),
+    }
+}
+
+struct Director {
+    world: Arc<World>,
+    node: Node,
+    /// Nodes that have been replaced, and may still be running.
+    deposed: Vec<Node>,
+    follower: Option<Process>,
+}
+
+async fn direct(world: &Arc<World>) {
+    let put = async |key: &str, bytes: Vec<u8>| {
+        world.store.put(key, Payload::from_bytes(bytes), Condition::Always).await.unwrap()
+    };
+    put(STRANGER, b"not ours".into()).await;
+    if world.is_foreign {
+        let save = world.style.save(1, 0);
+        for (key, bytes) in
+            save.files.clone().into_iter().chain([(".coach_checkpoint".into(), save.name.clone().into())])
+        {
+            put(&key, bytes).await;
+        }
+        world.facts.lock().saves.push(Some(save));
+    }
+    let mut director = Director {
+        world: world.clone(),
+        node: Node::new(world),
+        deposed: Vec::new(),
+        follower: Some(Process::follower(world)),
+    };
+    for _ in 0..fastrand::u32(1..5) {
+        director.pass(up_to(8000)).await;
+        director.strike().await;
+    }
+    director.finish().await;
+}
+
+impl Director {
+    /// Lets time pass, and restarts what has ended, as an orchestrator would.
+    async fn pass(&mut self, time: Duration) {
+        let end = Instant::now() + time;
+        while Instant::now() < end && self.world.facts.lock().violation.is_none() {
+            self.deposed.retain(|node| node.publisher.as_ref().is_some_and(|publisher| !publisher.is_over()));
+            if self.follower.as_ref().is_none_or(Process::is_over) {
+                self.follower = None;
+                self.world.facts.lock().fuses.remove(&self.world.worker());
+                sleep(RESTART).await;
+                self.follower = Some(Process::follower(&self.world));
+            }
+            if self.node.publisher.as_ref().is_none_or(Process::is_over) {
+                self.recover().await;
+            }
+            sleep(Duration::from_millis(250)).await;
+        }
+    }
+
+    async fn recover(&mut self) {
+        let (world, node) = (&self.world, &mut self.node);
+        let failure = node.publisher.take().and_then(|mut publisher| publisher.failure());
+        if let Some(error) =
+            failure.as_ref().filter(|error| !matches!(error.kind, Kind::LeaseHeld | Kind::Usage))
+        {
+            world.require(Err(format!("a publisher exited with: {error}")));
+        }
+        world.facts.lock().fuses.remove(&node.dir);
+        if failure.is_none() && node.mode == Mode::Sidecar && node.is_training(world) && !one_in(3) {
+            sleep(RESTART + up_to(3000)).await;
+            node.publisher = Some(Process::publisher(world, node, None));
+            return;
+        }
+        node.power_off();
+        sleep(RESTART).await;
+        if one_in(2) {
+            *node = Node::new(world);
+            return;
+        }
+        node.boot(world, failure.filter(|error| error.kind == Kind::Usage).map(|_| Prefer::Bucket));
+    }
+
+    async fn strike(&mut self) {
+        let world = self.world.clone();
+        let (Some(publisher), Some(follower)) = (&self.node.publisher, &self.follower) else { return };
+        let (publisher, follower, soon) =
+            (publisher.link.clone(), follower.link.clone(), fastrand::u32(1..50));
+        match fastrand::u8(..12) {
+            0..=2 => publisher.arm(soon, Health::Dead),
+            3 => follower.arm(soon, Health::Dead),
+            4 => drop(world.facts.lock().fuses.insert(world.worker(), (fastrand::u32(1..10), follower))),
+            5 | 6 => {
+                publisher.arm(soon, Health::Paused);
+                let _ = timeout(20 * SECOND, publisher.until(|health| health != Health::Running)).await;
+                self.deposed.push(std::mem::replace(&mut self.node, Node::new(&world)));
+                self.pass(TTL + up_to(15_000)).await;
+                publisher.set(Health::Running);
+                self.pass(5 * SECOND).await;
+                self.deposed.clear();
+            }
+            7 => {
+                world.count("outage");
+                world.facts.lock().outage_until = Some(Instant::now() + up_to(30_000));
+            }
+            8 => {
+                let next = Node::new(&world);
+                if let Some(link) =
+                    next.publisher.as_ref().map(|publisher| publisher.link.clone()).filter(|_| one_in(2))
+                {
+                    world.facts.lock().fuses.insert(next.dir.clone(), (fastrand::u32(1..6), link));
+                }
+                self.stop_publisher().await;
+                self.node = next;
+            }
+            9 => self.pin().await,
+            _ => self.roll_back().await,
+        }
+    }
+
+    async fn stop_publisher(&mut self) {
+        self.node.stop_trainer();
+        if let Some(publisher) = self.node.publisher.take().filter(|publisher| !publisher.is_over()) {
+            publisher.link.set(Health::Running);
+            publisher.terminate().await;
+        }
+    }
+
+    fn some_commit(&self) -> Option<String> {
+        let facts = self.world.facts.lock();
+        fastrand::choice(
+            facts
+                .memo
+                .commits
+                .iter()
+                .filter(|commit| commit.is_kept())
+                .map(|commit| commit.id.to_string())
+                .collect::<Vec<_>>(),
+        )
+    }
+
+    async fn pin(&mut self) {
+        let Some(id) = self.some_commit() else { return };
+        self.world.count("pin");
+        Process::command(&self.world, "pin", async move |repo| repo.set_pin(&id, true).await.map(drop))
+            .terminate()
+            .await;
+    }
+
+    async fn roll_back(&mut self) {
+        self.stop_publisher().await;
+        let Some(id) = self.some_commit() else { return };
+        self.world.count("rollback");
+        let command = Process::leased(&self.world, "rollback", async move |writer| {
+            let target = writer.view().resolve(&id)?.clone();
+            writer.roll_back(&target).await
+        });
+        if one_in(3) {
+            command.link.arm(fastrand::u32(15..60), Health::Dead);
+        }
+        let link = command.link.clone();
+        tokio::select! {
+            biased;
+            () = link.until(|health| health == Health::Dead) => {}
+            _ = command.terminate() => {}
+        }
+    }
+
+    async fn finish(mut self) {
+        let world = self.world.clone();
+        self.pass(5 * SECOND).await;
+        self.node
+            .publisher
+            .iter()
+            .chain(&self.follower)
+            .for_each(|process| process.link.set(Health::Running));
+        {
+            let mut facts = world.facts.lock();
+            (facts.fault_rate, facts.outage_until) = (0.0, None);
+            facts.fuses.clear();
+        }
+        // Every request that is still on its way lands, and whatever is going to exit does.
+        self.pass(if world.allows_lateness { 14 * SECOND } else { TTL }).await;
+        world.note("calm");
+        world.facts.lock().wants_finish = true;
+        for _ in 0..200 {
+            if world.facts.lock().violation.is_some()
+                || world.worker().join(keys::FINISHED).exists() && world.store.peek(keys::FINISHED).is_some()
+            {
+                break;
+            }
+            self.pass(SECOND).await;
+        }
+        self.stop_publisher().await;
+        let verdict = checker::check_plain(&world, &world.facts.lock());
+        world.require(verdict);
+        let prune = Process::leased(&world, "prune", async |writer| {
+            writer.recover().await?;
+            writer.drop_unkept().await?;
+            while let Some(left) = writer.next_purge() {
+                sleep(left).await;
+                writer.purge().await?;
+            }
+            writer.sweep().await
+        });
+        let pruned = prune.terminate().await;
+        world.require(if matches!(pruned, Some(Ok(()))) {
+            checker::check_end(&world)
+        } else {
+            Err(format!("prune gave {pruned:?}"))
+        });
+    }
+}

@@ -1,0 +1,185 @@
+//! A trainer that resumes from its directory and saves at random. It writes each file in two halves,
+//! closing it in between, so that a kill can leave anything that a real one could.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
+
+use tokio::time::sleep;
+
+use super::world::{World, one_in, up_to};
+use crate::model::keys;
+
+pub type Files = BTreeMap<String, Vec<u8>>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Style {
+    /// Numbered names, with the state file rewritten in place.
+    Coach,
+    /// Numbered names, with the state file replaced by a rename.
+    Tensorflow,
+    /// One name for every save, under TensorFlow's state file.
+    FixedName,
+    /// No state file at all.
+    Snapshot,
+}
+
+#[derive(Clone, Debug)]
+pub struct Save {
+    pub name: String,
+    pub number: u64,
+    pub files: Files,
+}
+
+impl Style {
+    pub fn state_path(self) -> Option<&'static str> {
+        match self {
+            Self::Coach => Some(".coach_checkpoint"),
+            Self::Tensorflow | Self::FixedName => Some("checkpoint"),
+            Self::Snapshot => None,
+        }
+    }
+
+    pub fn state_text(self, name: &str) -> String {
+        if self == Self::Coach { name.into() } else { format!("model_checkpoint_path: \"{name}\"\n") }
+    }
+
+    /// The name that a state file's bytes hold.
+    pub fn named(self, state: &[u8]) -> String {
+        let text = String::from_utf8_lossy(state);
+        text.split('"').nth(1).unwrap_or(&text).into()
+    }
+
+    pub fn save(self, number: u64, version: usize) -> Save {
+        let name = match self {
+            Self::Coach => format!("{number}_Step-{number}00.ckpt"),
+            Self::Tensorflow => format!("ckpt-{number}"),
+            Self::FixedName => "model.ckpt".into(),
+            Self::Snapshot => "snapshot".into(),
+        };
+        // The data is the size of several parts, and the snapshot's too large to lie in the manifest.
+        let data = format!("{version:04} ").repeat(if self == Self::Snapshot { 250 } else { 130 });
+        let paths = match self {
+            Self::Snapshot => ["sub/w.pt", "meta.json", "frozen.pt"].map(String::from),
+            _ => [".data-00000-of-00001", ".index", ".frozen"].map(|suffix| format!("{name}{suffix}")),
+        };
+        let mut files: Files = paths
+            .into_iter()
+            .zip([data, format!("{version:04} index"), "never changes".into()].map(String::into_bytes))
+            .collect();
+        if one_in(3) {
+            files.insert(format!("{name}.extra.npy"), format!("{version:04} extra").into());
+        }
+        Save { name, number, files }
+    }
+}
+
+pub fn read_files(dir: &Path) -> Files {
+    let entries = walkdir::WalkDir::new(dir)
+        .into_iter()
+        .filter_entry(|entry| entry.file_name() != keys::PRIVATE)
+        .flatten();
+    let read = |entry: walkdir::DirEntry| {
+        Some((entry.path().strip_prefix(dir).ok()?.to_str()?.to_owned(), fs::read(entry.path()).ok()?))
+    };
+    entries.filter(|entry| entry.file_type().is_file()).filter_map(read).collect()
+}
+
+pub struct Trainer {
+    world: Arc<World>,
+    dir: PathBuf,
+    /// The last save in the directory.
+    previous: Option<Save>,
+}
+
+impl Drop for Trainer {
+    fn drop(&mut self) {
+        self.world.facts.lock().running_trainers.remove(&self.dir);
+    }
+}
+
+impl Trainer {
+    pub fn new(world: &Arc<World>, dir: &Path, resumed: Option<Save>) -> Self {
+        world.facts.lock().running_trainers.insert(dir.into());
+        Self { world: world.clone(), dir: dir.into(), previous: resumed }
+    }
+
+    pub async fn run(mut self) {
+        let (keeps, mut on_disk) = (fastrand::usize(1..4), Vec::<Save>::new());
+        loop {
+            sleep(if one_in(3) { up_to(300) } else { up_to(7000) }).await;
+            let is_last = self.world.facts.lock().wants_finish;
+            let number = self.previous.as_ref().map_or(1, |save| save.number + u64::from(!one_in(4)));
+            let (save, version) = self.save(number).await;
+            on_disk.retain(|earlier| earlier.name != save.name);
+            on_disk.push(save);
+            for old in on_disk.drain(..on_disk.len().saturating_sub(keeps)).collect::<Vec<_>>() {
+                for path in old.files.keys() {
+                    fs::remove_file(self.dir.join(path)).unwrap();
+                    sleep(up_to(100)).await;
+                }
+            }
+            if is_last {
+                self.world.facts.lock().last = Some(version);
+                return self.write(keys::FINISHED, b"").await;
+            }
+        }
+    }
+
+    async fn save(&mut self, number: u64) -> (Save, usize) {
+        let (style, version) = (self.world.style, self.world.facts.lock().saves.len());
+        self.world.facts.lock().saves.push(None);
+        let save = style.save(number, version);
+        let replaced = self
+            .previous
+            .take()
+            .filter(|previous| previous.name == save.name)
+            .map(|previous| previous.files)
+            .unwrap_or_default();
+        self.world.note(format_args!(
+            "{:?} begins version {version} of {}",
+            self.dir.file_name().unwrap(),
+            save.name
+        ));
+        let is_new = |(path, bytes): &(&String, &Vec<u8>)| replaced.get(*path) != Some(bytes);
+        for (index, (path, bytes)) in save.files.iter().filter(is_new).enumerate() {
+            sleep(up_to(100)).await;
+            self.write(path, &bytes[..bytes.len() / 2]).await;
+            if index == 0 {
+                replaced
+                    .keys()
+                    .filter(|path| !save.files.contains_key(*path))
+                    .for_each(|path| fs::remove_file(self.dir.join(path)).unwrap());
+            }
+            sleep(up_to(200)).await;
+            self.write(path, bytes).await;
+        }
+        self.world.facts.lock().saves[version] = Some(save.clone());
+        if let Some(state) = style.state_path() {
+            sleep(up_to(100)).await;
+            let draft = if style == Style::Coach { state } else { "checkpoint.tmp1" };
+            self.write(draft, b"").await;
+            sleep(up_to(50)).await;
+            self.write(draft, style.state_text(&save.name).as_bytes()).await;
+            fs::rename(self.dir.join(draft), self.dir.join(state)).unwrap();
+        }
+        self.world.note(format_args!("{:?} has saved version {version}", self.dir.file_name().unwrap()));
+        self.previous = Some(save.clone());
+        (save, version)
+    }
+
+    /// The mtime comes from the paused clock, on which every write takes a moment.
+    async fn write(&self, path: &str, bytes: &[u8]) {
+        let path = self.dir.join(path);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(&path, bytes).unwrap();
+        let ticks = self.world.facts.lock().trace.len() as u64;
+        let mtime = UNIX_EPOCH
+            + Duration::from_secs(1_000_000_000)
+            + self.world.started.elapsed()
+            + Duration::from_nanos(ticks);
+        File::open(&path).unwrap().set_modified(mtime).unwrap();
+    }
+}

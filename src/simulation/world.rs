@@ -1,0 +1,109 @@
+//! All that one schedule shares: the store, what the trainers really saved, and the verdict.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::checker::Memo;
+use super::trainer::{Save, Style};
+use crate::config::Settings;
+use crate::store::memory::Memory;
+
+/// What the default schedules must between them have met, or they prove less than they claim.
+pub const EVENTS: &[&str] = &[
+    "commit",
+    "request failed",
+    "reply lost",
+    "request applied late",
+    "body cut",
+    "body stalled",
+    "body corrupted",
+    "death at a request",
+    "death in an install",
+    "pause past the lease",
+    "lease lost",
+    "rollback",
+    "pin",
+    "outage",
+];
+
+pub type Tally = BTreeMap<&'static str, u64>;
+
+pub struct Outcome {
+    pub violation: Option<String>,
+    pub tally: Tally,
+    pub trace: Vec<String>,
+}
+
+#[derive(Default)]
+pub struct Facts {
+    /// Every save that was completed, on any node. A version is an index here.
+    pub saves: Vec<Option<Save>>,
+    /// The save after which a trainer wrote `.finished`.
+    pub last: Option<usize>,
+    pub running_trainers: BTreeSet<PathBuf>,
+    pub wants_finish: bool,
+    pub fault_rate: f64,
+    pub outage_until: Option<Instant>,
+    /// A request that nobody was waiting for any more has touched a plain key. That is the stated limit
+    /// of the promises about plain keys, until the holder's next check.
+    pub is_disturbed: bool,
+    /// The same for any key, which may then outlive the collection of leftovers.
+    pub has_stragglers: bool,
+    /// Each directory whose process dies after so many more changes to it.
+    pub fuses: BTreeMap<PathBuf, (u32, Arc<super::link::Link>)>,
+    pub memo: Memo,
+    pub violation: Option<String>,
+    pub tally: Tally,
+    pub trace: Vec<String>,
+}
+
+pub struct World {
+    pub root: PathBuf,
+    pub store: Memory,
+    pub style: Style,
+    pub settings: Settings,
+    /// Whether a request may land after its sender has given up on it.
+    pub allows_lateness: bool,
+    /// Whether the prefix starts with another program's checkpoint, which has no SHA-256.
+    pub is_foreign: bool,
+    /// Acknowledges data before it lands, to show that the checker can fail.
+    pub reorders: bool,
+    pub started: Instant,
+    pub facts: Mutex<Facts>,
+}
+
+pub fn up_to(milliseconds: u64) -> Duration {
+    Duration::from_millis(fastrand::u64(..=milliseconds))
+}
+
+pub fn one_in(n: u32) -> bool {
+    fastrand::u32(..n) == 0
+}
+
+impl World {
+    pub fn note(&self, text: impl std::fmt::Display) {
+        let mut facts = self.facts.lock();
+        if facts.violation.is_none() {
+            facts.trace.push(format!("{:>7} {text}", self.started.elapsed().as_millis()));
+        }
+    }
+
+    pub fn count(&self, event: &'static str) {
+        *self.facts.lock().tally.entry(event).or_default() += 1;
+    }
+
+    pub fn require(&self, verdict: Result<(), String>) {
+        if let Err(violation) = verdict {
+            self.facts.lock().violation.get_or_insert(violation);
+        }
+    }
+
+    pub fn worker(&self) -> PathBuf {
+        self.root.join("worker")
+    }
+}
