@@ -34,7 +34,12 @@ async fn view(repo: &Repo) -> Result<View> {
 }
 
 pub async fn rollback(repo: &Repo, name: &str) -> Result<u8> {
-    view(repo).await?.resolve(name)?;
+    let before = view(repo).await?;
+    if before.head.is_newest(&before.resolve(name)?.id) {
+        tracing::warn!(
+            "{name:?} is already the newest; for an earlier version of the same name, give its commit id from `ckpt-sync ls`"
+        );
+    }
     let target = with_lease(repo, async |writer| {
         writer.survey(None).await?;
         let target = writer.view().resolve(name)?.clone();
@@ -87,6 +92,7 @@ pub async fn unlock(repo: &Repo) -> Result<u8> {
 }
 
 pub async fn pin(repo: &Repo, name: &str, is_pinned: bool) -> Result<u8> {
+    view(repo).await?;
     let commit = persist(repo, async || repo.set_pin(name, is_pinned).await).await?;
     let text =
         format!("{} {}, commit {}", if is_pinned { "pinned" } else { "unpinned" }, commit.name, commit.id);

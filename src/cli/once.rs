@@ -33,7 +33,7 @@ pub async fn limited<T>(
         signal = signals.next_stop() => Err(Error::new(Kind::TimedOut, format!("stopped by {signal} with work left"))),
         () = sleep(limit) => {
             let late = Error::new(Kind::TimedOut, format!("not done after {}", spoken(limit))).remedy("raise --timeout");
-            Err(meter.and_then(Meter::failing).map_or(late, |(_, error)| error))
+            Err(meter.and_then(Meter::blame).unwrap_or(late))
         }
     }
 }
@@ -95,7 +95,8 @@ pub async fn push(spec: &SyncSpec) -> Result<u8> {
     }
     match flushed? {
         Flushed { newest: None, unfinished: Some(why), .. } => {
-            Err(nothing(&format!("holds no complete checkpoint: {why}")))
+            Err(nothing(&format!("holds no complete checkpoint: {why}"))
+                .remedy("let the save end; to upload the files as they are, add --layout files"))
         }
         flushed => print_flushed(&spec.settings, flushed),
     }
@@ -113,7 +114,12 @@ pub async fn pull(spec: &SyncSpec, name: &str, if_exists: bool) -> Result<u8> {
     let pulled = persist(&repo, async || follow::pull(&repo, name, spec).await).await;
     drop(progress);
     let manifest = match pulled {
-        Err(error) if error.kind == Kind::NoCheckpoint && if_exists => {
+        // A mistyped name must not pass for a first run.
+        Err(error)
+            if error.kind == Kind::NoCheckpoint
+                && if_exists
+                && (name == "last" || !follow::holds_a_checkpoint(&repo).await?) =>
+        {
             tracing::info!("nothing to pull: {}", error.message());
             return output::print(&spec.settings, json!({ "installed": null }), None);
         }

@@ -52,6 +52,18 @@ pub fn check_syncs(syncs: &[SyncSpec]) -> Result<()> {
             if whole(&other.dir) == dir {
                 return refuse(format!("two syncs use {:?}", sync.dir), "give each a directory of its own");
             }
+            let holds = |outer: &SyncSpec, inner: &SyncSpec| {
+                outer.direction == Direction::Publish && whole(&inner.dir).starts_with(whole(&outer.dir))
+            };
+            if holds(sync, other) || holds(other, sync) {
+                return refuse(
+                    format!(
+                        "{:?} and {:?} lie one inside the other, so the outer would publish the inner",
+                        sync.dir, other.dir
+                    ),
+                    "put them side by side",
+                );
+            }
             if sync.settings.state_dir.is_some() && other.settings.state_dir == sync.settings.state_dir {
                 return refuse(
                     "two syncs have the same state_dir".into(),

@@ -35,7 +35,8 @@ pub fn raise_descriptor_limit() {
 #[derive(Clone, Copy)]
 pub struct Exit {
     pub code: u8,
-    /// By a signal, or so a shell's exit code says.
+    /// By a signal, as its status or a shell's exit code says; or with the 1 of an uncaught exception,
+    /// which is also how launchers report a killed worker.
     pub was_killed: bool,
 }
 
@@ -78,7 +79,7 @@ impl Child {
         let code = status
             .and_then(|status| status.code().or(status.signal().map(|signal| 128 + signal)))
             .unwrap_or(1) as u8;
-        Exit { code, was_killed: (129..=192).contains(&code) }
+        Exit { code, was_killed: matches!(code, 1 | 129..=192) }
     }
 
     pub async fn stop(&mut self) {

@@ -13,11 +13,11 @@ use crate::error::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
-    /// The command exited 0, and we were not told to stop: the run has finished.
+    /// The command exited 0, and got no signal from us: the run has finished.
     Succeeded,
     /// The command exited by itself, in any other way.
     Exited,
-    /// The command was killed, perhaps in the middle of a save.
+    /// The command was killed or crashed, perhaps in the middle of a save.
     Killed,
     /// There is no command, or it never started.
     Stopped,

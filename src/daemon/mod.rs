@@ -109,7 +109,7 @@ async fn await_ready(life: &Lifecycle, signals: &mut Signals, repos: &[Repo]) ->
         }
         waited = lifecycle::expiry(life.settings.timeout) => {
             let late = Error::new(Kind::TimedOut, format!("not ready after {}", spoken(waited))).remedy("see above for what it waited for, or raise --timeout");
-            life.fail(repos.iter().find_map(|repo| repo.transfer.meter.failing()).map_or(late, |(_, error)| error));
+            life.fail(repos.iter().find_map(|repo| repo.transfer.meter.blame()).unwrap_or(late));
             Err(None)
         }
     }
@@ -132,10 +132,13 @@ async fn run_command(life: &Lifecycle, signals: &mut Signals, command: &[OsStrin
             return (None, Ending::Stopped);
         }
     };
+    // Schedulers announce a preemption with other signals than SIGTERM too.
+    let mut was_signalled = false;
     loop {
         tokio::select! {
             biased;
             signal = signals.next() => {
+                was_signalled = true;
                 child.forward(signal);
                 if signals::is_stop(signal) {
                     life.terminated.cancel();
@@ -144,7 +147,7 @@ async fn run_command(life: &Lifecycle, signals: &mut Signals, command: &[OsStrin
             exit = child.wait() => {
                 let ending = match exit {
                     _ if exit.was_killed => Ending::Killed,
-                    _ if exit.code == 0 && !life.terminated.is_cancelled() => Ending::Succeeded,
+                    _ if exit.code == 0 && !was_signalled => Ending::Succeeded,
                     _ => Ending::Exited,
                 };
                 tracing::info!("the command exited with code {}", exit.code);

@@ -69,10 +69,13 @@ pub async fn publish(life: &Lifecycle, index: usize, repo: Repo, state: Arc<Stat
 
 /// Waits for the end, and has all that is complete uploaded. Says whether no save was cut short.
 async fn drain(life: &Lifecycle, handle: &Handle, repo: &Repo) -> Result<bool> {
-    let ending = life.ended().await;
-    if ending == Ending::Killed {
-        handle.distrust_quiet();
+    tokio::select! {
+        _ = life.ended() => {}
+        // Only the command's exit will tell whether the signal cut a save short.
+        () = life.terminated.cancelled() => handle.distrust_quiet(life.has_command),
     }
+    let ending = life.ended().await;
+    handle.distrust_quiet(ending == Ending::Killed);
     let flush =
         Flush { finish: ending == Ending::Succeeded, is_last: true, outage_patience: Some(OUTAGE_PATIENCE) };
     let meter = &repo.transfer.meter;

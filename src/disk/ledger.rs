@@ -24,7 +24,7 @@ pub struct Ledger {
     pub complete: Option<SeenComplete>,
     /// Head's count of rollbacks and resets when this directory last agreed with it.
     pub rewinds: u64,
-    /// Set while the local `.finished` is one that we made.
+    /// A local `.finished` that is not the trainer's last word: we made it, or the trainer has saved since.
     pub finished: Option<Stamp>,
     /// Commits whose files are here, oldest first. The directory continues from the last.
     pub held: Vec<Held>,

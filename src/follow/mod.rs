@@ -17,7 +17,7 @@ use crate::model::keys;
 use crate::model::manifest::Manifest;
 use crate::repo::{Finder, Latest, Look, Repo, Source};
 use crate::transfer::Backoff;
-pub use pull::pull;
+pub use pull::{holds_a_checkpoint, pull};
 
 /// A damaged checkpoint costs a download to try again, so the pauses grow to this.
 const LONGEST_PAUSE_FOR_DAMAGE: Duration = Duration::from_secs(300);

@@ -8,7 +8,7 @@ use tokio::time::sleep;
 use super::Follower;
 use crate::config::SyncSpec;
 use crate::disk::state_dir::StateDir;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, Kind, Result, Tolerate};
 use crate::install::{Pruner, Spare};
 use crate::model::manifest::Manifest;
 use crate::repo::{Finder, Latest, Look, Repo, Source};
@@ -35,6 +35,10 @@ pub async fn pull(repo: &Repo, name: &str, spec: &SyncSpec) -> Result<Arc<Manife
         Pruner::new(&repo.settings).prune(&follower.state, &latest.pins).await?;
     }
     follower.progress.installed.ok_or_else(|| repo.no_checkpoint())
+}
+
+pub async fn holds_a_checkpoint(repo: &Repo) -> Result<bool> {
+    Ok(choose(repo, "last").await.tolerate(Kind::NoCheckpoint)?.is_some())
 }
 
 async fn choose(repo: &Repo, name: &str) -> Result<Latest> {
@@ -72,5 +76,8 @@ async fn choose(repo: &Repo, name: &str) -> Result<Latest> {
             _ => return Err(repo.no_checkpoint()),
         },
     };
+    if matches!(&source, Source::Commit(commit) if commit.abandoned.is_some()) {
+        tracing::warn!("{name:?} belongs to work that a rollback or a reset has abandoned");
+    }
     Ok(Latest { source: Some(source), finished: false, ..latest })
 }

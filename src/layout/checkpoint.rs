@@ -1,6 +1,6 @@
 //! One checkpoint as a layout found it.
 
-use super::Layout;
+use super::{Layout, files};
 use crate::model::commit::CommitId;
 use crate::model::digest::{Digest, Hasher};
 use crate::model::manifest::{Content, Entry, Manifest, Stored};
@@ -39,10 +39,23 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// Changes whenever the checkpoint may have.
     pub fn fingerprint(&self) -> Digest {
+        self.fingerprint_of(self.nodes())
+    }
+
+    /// The same, but for logs beside a snapshot's weights, which come and go with their writers.
+    pub fn save_fingerprint(&self) -> Digest {
+        let ignores_logs = self.layout == Layout::Files && files::holds_weights(&self.members);
+        self.fingerprint_of(
+            self.nodes()
+                .filter(|node| !ignores_logs || !files::is_log(node) && node.kind != NodeKind::Directory),
+        )
+    }
+
+    fn fingerprint_of<'a>(&self, nodes: impl Iterator<Item = &'a Node>) -> Digest {
         let mut hasher = Hasher::default();
         hasher.field(self.layout.name());
         hasher.field(&self.name);
-        for node in self.nodes() {
+        for node in nodes {
             hasher.field(node.path.as_str());
             hasher.update(node.mode.to_le_bytes());
             // A directory's own stamp moves with every temporary file in it.

@@ -79,7 +79,6 @@ pub async fn survey(tree: &dyn Tree) -> Result<Survey> {
     Ok(Survey { layout: None, checkpoints: groups.iter().map(describe).collect(), trouble })
 }
 
-/// Nothing vouches for an older checkpoint, so it must look like the one that the state file names.
 fn earlier_fault(
     key: &(u64, &str),
     named: (u64, &str),
@@ -90,7 +89,5 @@ fn earlier_fault(
     if groups.range((key.0, "")..).take_while(|(other, _)| other.0 == key.0).count() > 1 {
         return Some("another checkpoint has the same number".into());
     }
-    let own = shards::suffixes(key.1, members);
-    let lacking = shards::suffixes(named.1, model).into_iter().find(|suffix| !own.contains(suffix));
-    lacking.map(|suffix| format!("it has no {suffix:?} file")).or_else(|| shards::fault(key.1, members))
+    shards::fault_beside(key.1, members, (named.1, model))
 }

@@ -1,7 +1,7 @@
 //! Any other directory, as one snapshot. Nothing in it says when a save is over, so the snapshot
 //! needs quiet, and promises no more than that.
 
-use super::{Checkpoint, Layout, Status, Survey, Tree};
+use super::{Checkpoint, Layout, Status, Survey, Tree, shards};
 use crate::error::{Error, Kind, Result};
 use crate::model::keys;
 use crate::model::node::{Node, NodeKind};
@@ -58,7 +58,13 @@ fn data(nodes: &[Node]) -> impl Iterator<Item = &Node> {
 }
 
 pub fn holds_weights(nodes: &[Node]) -> bool {
-    data(nodes).any(|node| has_extension(node, WEIGHTS) || node.stamp.size >= WEIGHT_BYTES)
+    weights(nodes).next().is_some()
+}
+
+pub fn weights(nodes: &[Node]) -> impl Iterator<Item = &Node> {
+    let is_shard = |node: &Node| shards::parse(node.path.as_str()).is_some();
+    data(nodes)
+        .filter(move |node| has_extension(node, WEIGHTS) || is_shard(node) || node.stamp.size >= WEIGHT_BYTES)
 }
 
 pub fn holds_more_than_notes(nodes: &[Node]) -> bool {

@@ -110,10 +110,13 @@ async fn choose(tree: &dyn Tree, rules: Rules) -> Result<Option<Layout>> {
         LayoutChoice::Tensorflow => Some(Layout::Tensorflow),
         LayoutChoice::Files => Some(Layout::Files),
         LayoutChoice::Auto if tree.file(coach::STATE).is_some() => Some(Layout::Coach),
-        LayoutChoice::Auto if rules.established.is_some_and(|layout| layout != Layout::Files) => {
+        LayoutChoice::Auto if rules.established == Some(Layout::Coach) && has_coach_names() => {
             rules.established
         }
         LayoutChoice::Auto if tensorflow::has_pointer(tree).await? => Some(Layout::Tensorflow),
+        LayoutChoice::Auto if rules.established.is_some_and(|layout| layout != Layout::Files) => {
+            rules.established
+        }
         LayoutChoice::Auto if has_coach_names() => Some(Layout::Coach),
         LayoutChoice::Auto if rules.established.is_none() && tensorflow::awaits_pointer(nodes) => {
             Some(Layout::Tensorflow)

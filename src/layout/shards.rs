@@ -22,6 +22,16 @@ pub fn fault(name: &str, members: &[Node]) -> Option<String> {
         match &node.kind {
             NodeKind::Alien(what) => return Some(format!("{:?} is {what}", node.path)),
             NodeKind::Unusable(why) => return Some(why.clone()),
+            NodeKind::Symlink(target)
+                if !members
+                    .iter()
+                    .any(|other| other.is_file() && node.path.resolve(target) == other.path.as_str()) =>
+            {
+                return Some(format!(
+                    "{:?} is a link to {target:?}, which is no file of the checkpoint and would not travel with it",
+                    node.path
+                ));
+            }
             _ => {}
         }
     }
@@ -42,7 +52,15 @@ pub fn fault(name: &str, members: &[Node]) -> Option<String> {
     }
 }
 
-pub fn suffixes<'a>(name: &str, members: &'a [Node]) -> BTreeSet<&'a str> {
+/// Nothing vouches for an older checkpoint, and rotation may have begun on it, so it must also have
+/// every kind of file that the current one has.
+pub fn fault_beside(name: &str, members: &[Node], current: (&str, &[Node])) -> Option<String> {
+    let own = suffixes(name, members);
+    let lacking = suffixes(current.0, current.1).into_iter().find(|suffix| !own.contains(suffix));
+    lacking.map(|suffix| format!("it has no {suffix:?} file")).or_else(|| fault(name, members))
+}
+
+fn suffixes<'a>(name: &str, members: &'a [Node]) -> BTreeSet<&'a str> {
     let files = members.iter().filter(|node| node.kind != NodeKind::Directory);
     files.filter_map(|node| node.path.as_str().strip_prefix(name)).collect()
 }

@@ -36,12 +36,12 @@ pub async fn survey(tree: &dyn Tree) -> Result<Survey> {
         None => String::new(),
     };
     let pointer = Pointer::read(&written, tree.nodes());
-    let describe = |(name, members): (&str, Vec<Node>)| {
+    let groups = group(tree.nodes(), &pointer);
+    let current = pointer.current.as_deref().and_then(|name| Some((name, groups.get(name)?.as_slice())));
+    let describe = |(&name, members): (&&str, &Vec<Node>)| {
         let is_current = pointer.current.as_deref() == Some(name);
-        let is_earlier = pointer.listed.iter().any(|listed| listed == name)
-            && step(name).is_some()
-            && step(name) < pointer.current.as_deref().and_then(step);
-        let status = match shards::fault(name, &members) {
+        let is_earlier = step(name).is_some() && step(name) < pointer.current.as_deref().and_then(step);
+        let status = match current.and_then(|current| shards::fault_beside(name, members, current)) {
             _ if !is_current && !is_earlier => {
                 Status::Incomplete(format!("the file {STATE:?} does not name it"))
             }
@@ -55,7 +55,7 @@ pub async fn survey(tree: &dyn Tree) -> Result<Survey> {
             layout: Layout::Tensorflow,
             name: name.into(),
             step: step(name),
-            members,
+            members: members.clone(),
             state: state.map(|node| StateFile { node: node.clone(), bytes }).into_iter().collect(),
             status,
             // Coach lets TensorFlow write this file, and then adds files and its own state file.
@@ -64,11 +64,7 @@ pub async fn survey(tree: &dyn Tree) -> Result<Survey> {
     };
     let is_unreadable = !written.trim().is_empty() && pointer.current.is_none();
     let trouble = is_unreadable.then(|| format!("the file {STATE:?} names no checkpoint"));
-    Ok(Survey {
-        layout: None,
-        checkpoints: group(tree.nodes(), &pointer).into_iter().map(describe).collect(),
-        trouble,
-    })
+    Ok(Survey { layout: None, checkpoints: groups.iter().map(describe).collect(), trouble })
 }
 
 /// Gives each file to the longest name that ends where the file's name has a dot.
@@ -114,7 +110,6 @@ fn step(name: &str) -> Option<u64> {
 #[derive(Default)]
 struct Pointer {
     current: Option<String>,
-    listed: Vec<String>,
     /// The file's text, with each path relative to the directory.
     portable: String,
 }
@@ -134,9 +129,8 @@ impl Pointer {
             };
             pointer.portable +=
                 &if path.as_deref() == Some(name) { original.into() } else { line(key, name) };
-            match key {
-                CURRENT => pointer.current = Some(name.into()),
-                _ => pointer.listed.push(name.into()),
+            if key == CURRENT {
+                pointer.current = Some(name.into());
             }
         }
         pointer

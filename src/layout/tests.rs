@@ -99,6 +99,15 @@ fn a_missing_shard_or_index_makes_a_checkpoint_incomplete() {
 }
 
 #[test]
+fn an_earlier_checkpoint_that_rotation_has_begun_on_is_incomplete() {
+    let survey = tensorflow(
+        "c-1.index c-1.meta c-1.x c-2.* c-3.* c-3.x c-4.* c-4.x",
+        "model_checkpoint_path: \"c-4\"",
+    );
+    assert_eq!(complete(&survey), ["c-3", "c-4"]);
+}
+
+#[test]
 fn ckpt_1_does_not_claim_ckpt_10() {
     let survey =
         tensorflow("ckpt-1.* ckpt-10.* ckpt-1_temp/part-00000", "model_checkpoint_path: \"ckpt-1\"\n");

@@ -13,7 +13,7 @@ use super::commit::CommitId;
 use super::digest::{self, Digest, Hasher};
 use super::keys::{self, Name};
 use super::limits;
-use super::node::Node;
+use super::node::{Node, NodeKind, Stamp};
 use super::path::RelPath;
 
 /// No setuid, setgid or sticky bit travels.
@@ -118,6 +118,21 @@ impl Entry {
             mtime_ns: node.stamp.mtime_ns,
             state: false,
             content,
+        }
+    }
+
+    /// As a listing would show it.
+    pub fn node(&self) -> Node {
+        let (kind, size) = match &self.content {
+            Content::File(stored) => (NodeKind::File, stored.sums.size),
+            Content::Directory => (NodeKind::Directory, 0),
+            Content::Symlink { target } => (NodeKind::Symlink(target.clone()), 0),
+        };
+        Node {
+            path: self.path.clone(),
+            kind,
+            mode: self.mode,
+            stamp: Stamp { size, mtime_ns: self.mtime_ns, ..Stamp::default() },
         }
     }
 

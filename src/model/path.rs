@@ -49,6 +49,18 @@ impl RelPath {
         self.0.match_indices('/').map(|(end, _)| Self(self.0[..end].to_owned()))
     }
 
+    /// Where a symlink here leads, for a target that stays inside.
+    pub fn resolve(&self, target: &str) -> String {
+        let mut names: Vec<_> = self.0.split('/').collect();
+        for name in [".."].into_iter().chain(target.split('/')).filter(|name| !matches!(*name, "" | ".")) {
+            match name {
+                ".." => names.truncate(names.len().saturating_sub(1)),
+                _ => names.push(name),
+            }
+        }
+        names.join("/")
+    }
+
     /// Whether a symlink here with this target resolves inside the directory. `..` may only lead
     /// the target: after another name, which may be a link itself, it could go anywhere.
     pub fn link_stays_inside(&self, target: &str) -> bool {

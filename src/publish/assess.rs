@@ -7,7 +7,7 @@ use tokio::time::sleep;
 use super::compare::{Difference, Verdict, compare};
 use super::decide::{Local, Situation};
 use super::pin::Pinned;
-use super::{Mode, Setup};
+use super::{Mode, Setup, vet};
 use crate::config::Prefer;
 use crate::disk::{blocking, writers};
 use crate::error::{Kind, Result, Tolerate};
@@ -75,8 +75,7 @@ async fn identify(
     checkpoint: &Checkpoint,
 ) -> Result<(Local, Option<Commit>)> {
     let (view, ledger) = (writer.view(), setup.state.ledger());
-    let was_seen_complete = !checkpoint.state.is_empty()
-        || ledger.complete.as_ref().is_some_and(|seen| seen.fingerprint == checkpoint.fingerprint());
+    let was_seen_complete = !checkpoint.state.is_empty() || vet::was_seen(checkpoint, &ledger);
     let has_work = |difference: &Difference| {
         if checkpoint.layout != Layout::Files
             || setup.mode == Mode::Once

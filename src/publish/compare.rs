@@ -10,7 +10,7 @@ use crate::disk::blocking;
 use crate::disk::ledger::Ledger;
 use crate::error::Result;
 use crate::layout::{Layout, files};
-use crate::model::manifest::{Content, Manifest, Stored};
+use crate::model::manifest::{Content, Entry, Manifest, Stored};
 use crate::model::node::{Node, NodeKind};
 use crate::model::path::RelPath;
 use crate::transfer::Transfer;
@@ -19,11 +19,12 @@ use crate::transfer::Transfer;
 pub struct Difference {
     /// The files whose bytes the commit already has.
     pub unchanged: BTreeMap<RelPath, Stored>,
-    /// What the commit has otherwise, or not at all.
+    /// What the commit has otherwise, or not at all. Both are sorted by path.
     pub changed: Vec<Node>,
     pub gained: Vec<Node>,
-    /// Whether the commit has something that the disk lacks.
+    /// Whether the commit has something that the disk lacks, and whether that is weights.
     pub is_partial: bool,
+    lacks_weights: bool,
 }
 
 pub enum Verdict {
@@ -76,8 +77,10 @@ pub async fn compare(
             difference.changed.push(node.clone());
         }
     }
-    let shared = members.len() - difference.gained.len();
-    difference.is_partial = shared < manifest.entries.iter().filter(|entry| !entry.state).count();
+    let is_lacking =
+        |entry: &&Entry| !entry.state && members.binary_search_by(|node| node.path.cmp(&entry.path)).is_err();
+    let lacking: Vec<_> = manifest.entries.iter().filter(is_lacking).map(Entry::node).collect();
+    (difference.is_partial, difference.lacks_weights) = (!lacking.is_empty(), files::holds_weights(&lacking));
     Ok(difference)
 }
 
@@ -90,12 +93,16 @@ impl Difference {
     /// version of the weights out of retention.
     pub fn verdict(&self, pinned: &Pinned, with_logs: bool) -> Verdict {
         let checkpoint = &pinned.checkpoint;
-        let ignores_logs =
-            !with_logs && checkpoint.layout == Layout::Files && files::holds_weights(&checkpoint.members);
-        if self.news().all(|node| ignores_logs && (files::is_log(node) || node.kind == NodeKind::Directory)) {
+        let (is_snapshot, holds_weights) =
+            (checkpoint.layout == Layout::Files, files::holds_weights(&checkpoint.members));
+        let ignores_logs = is_snapshot && (!with_logs && holds_weights || self.lacks_weights);
+        let is_ignored =
+            |node: &Node| ignores_logs && (files::is_log(node) || node.kind == NodeKind::Directory);
+        if self.news().all(is_ignored) || is_snapshot && self.lacks_weights && !holds_weights {
             return Verdict::Known;
         }
-        let is_changed = |node: &&Node| self.changed.iter().any(|changed| changed.path == node.path);
+        let is_changed =
+            |node: &&Node| self.changed.binary_search_by(|changed| changed.path.cmp(&node.path)).is_ok();
         vet::outlives_state(checkpoint, checkpoint.vouched().filter(is_changed))
             .map_or(Verdict::Save, Verdict::Unvouched)
     }

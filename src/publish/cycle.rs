@@ -1,7 +1,7 @@
 //! The publisher's loop. In order of urgency: recover, the newest checkpoint, earlier ones, markers,
 //! answers to flushes, and housekeeping.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,6 +9,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::alarm::Alarm;
+use super::backlog::Backlog;
 use super::detect::Sighting;
 use super::flush::{Flushed, Waiter};
 use super::pin::{Hold, Pinned};
@@ -16,8 +17,6 @@ use super::save::Outcome;
 use super::{Mode, Publisher};
 use crate::error::{Error, Kind, Result};
 use crate::layout::Checkpoint;
-use crate::model::retention;
-use crate::model::time::Timestamp;
 use crate::repo::Role;
 use crate::transfer::Backoff;
 
@@ -36,8 +35,7 @@ struct Cycle {
     /// A sighting before this ticket showed a checkpoint that was then lost to a rewrite.
     floor: u64,
     waiters: VecDeque<Waiter>,
-    /// Earlier checkpoints that turned out not to be whole.
-    skipped: BTreeSet<String>,
+    backlog: Backlog,
     unvouched: Option<String>,
     incomplete_since: Option<Instant>,
     lost_races: u32,
@@ -83,7 +81,7 @@ impl Publisher {
             settled: Arc::default(),
             floor: 1,
             waiters: VecDeque::new(),
-            skipped: BTreeSet::new(),
+            backlog: Backlog::new(std::mem::take(&mut self.inherited)),
             unvouched: None,
             incomplete_since: None,
             lost_races: 0,
@@ -144,7 +142,7 @@ impl Publisher {
         if cycle.pending.is_none() {
             cycle.settled = cycle.sighting.clone();
         }
-        let backlog = self.next_of_backlog(cycle);
+        let backlog = cycle.backlog.next(&self.writer, &cycle.settled.earlier);
         if backlog.is_none() {
             self.conclude(cycle).await?;
         }
@@ -169,6 +167,7 @@ impl Publisher {
             }
             Ok(Outcome::Done) => {
                 cycle.succeed();
+                cycle.backlog.note_saved(&pinned.checkpoint.name);
                 (cycle.unvouched, cycle.lost_races, cycle.incomplete_since) = (None, 0, None);
                 cycle.damage = cycle.damage.take().filter(|_| self.newest_is_suspect());
             }
@@ -211,31 +210,6 @@ impl Publisher {
         Ok(())
     }
 
-    /// The newest of the earlier checkpoints that the bucket lacks and retention would keep.
-    fn next_of_backlog(&self, cycle: &Cycle) -> Option<Checkpoint> {
-        let (view, policy) = (self.writer.view(), self.writer.repo.settings.retention);
-        let is_wanted = |checkpoint: &&Checkpoint| {
-            let newer = view
-                .commits
-                .iter()
-                .filter(|commit| commit.is_resumable() && commit.step > checkpoint.step)
-                .count();
-            let age =
-                checkpoint.members.iter().map(|node| Timestamp::from_nanos(node.stamp.mtime_ns).age()).min();
-            policy.has_no_rule()
-                || !policy.reasons(newer, checkpoint.step.unwrap_or(0), age.unwrap_or_default()).is_empty()
-        };
-        let names: BTreeSet<_> = view.commits.iter().map(|commit| &commit.name).collect();
-        let is_lacking = |c: &&Checkpoint| {
-            c.step > view.head.retired_step
-                && c.step < view.head.newest_step()
-                && !names.contains(&c.name)
-                && !cycle.skipped.contains(&c.name)
-        };
-        let is_halted = view.gap.is_some() || retention::is_halted(&view.commits, &view.head);
-        cycle.settled.earlier.iter().rev().filter(|_| !is_halted).filter(is_lacking).find(is_wanted).cloned()
-    }
-
     async fn save_earlier(&mut self, cycle: &mut Cycle, checkpoint: Checkpoint) -> Result<()> {
         let name = checkpoint.name.clone();
         let saved = match Pinned::hold(&self.state, checkpoint).await {
@@ -245,7 +219,8 @@ impl Publisher {
             Err(error) => Ok(Outcome::Unvouched(error.to_string())),
         };
         match saved {
-            Ok(Outcome::Done | Outcome::Overtaken) => return Ok(()),
+            Ok(Outcome::Overtaken) => return Ok(()),
+            Ok(Outcome::Done) => {}
             Ok(Outcome::Unvouched(why)) => {
                 tracing::warn!("leaving out the earlier checkpoint {name:?}: {why}")
             }
@@ -253,7 +228,7 @@ impl Publisher {
             Err(error) if error.kind == Kind::Changed => {}
             Err(error) => return Err(error),
         }
-        cycle.skipped.insert(name);
+        cycle.backlog.note_tried(name);
         Ok(())
     }
 
@@ -276,7 +251,8 @@ impl Publisher {
                 && waiter.patience(&settled, settle).is_zero()
         };
         let due: Vec<bool> = cycle.waiters.iter_mut().map(is_due).collect();
-        let is_told = settled.finished && cycle.pending.is_none()
+        let is_written = settled.finished.is_some() && settled.finished != self.state.ledger().finished;
+        let is_told = is_written && cycle.pending.is_none()
             || cycle.waiters.iter().zip(&due).any(|(waiter, due)| *due && waiter.flush.finish);
         let view = self.writer.view();
         let raises_ready = settled.ready && view.head.newest.is_some() && !view.head.ready;
@@ -328,7 +304,7 @@ impl Publisher {
 
     pub async fn tidy(&mut self, may_sweep: bool) -> Result<()> {
         self.writer.drop_unkept().await?;
-        self.writer.purge().await?;
+        while !self.writer.purge().await?.is_empty() && self.mode == Mode::Once {}
         if may_sweep && self.wants_sweep {
             self.writer.sweep().await?;
             self.wants_sweep = false;

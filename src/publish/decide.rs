@@ -43,9 +43,9 @@ pub struct Situation {
 
 impl Situation {
     /// Whether half-written checkpoints are moved aside even if nothing is restored. In a new directory
-    /// of a new run they more likely belong to a trainer that did not wait for us.
+    /// of a new run they are more likely the user's, or a trainer's that did not wait for us.
     pub fn tidies(&self) -> bool {
-        self.may_change && (self.has_newest || self.was_interrupted || self.mode == Mode::Supervisor)
+        self.may_change && (self.has_newest || self.was_interrupted)
     }
 }
 
@@ -72,6 +72,13 @@ pub fn decide(s: &Situation) -> Action {
         Local::Nothing if s.mode == Mode::Once => Action::Continue,
         Local::Newest => Action::Continue,
         Local::PartOfNewest if !s.may_change => Action::Continue,
+        Local::Behind
+            if s.prefer == Some(Prefer::Local) && !s.continues && !s.is_rewound && s.mode != Mode::Once =>
+        {
+            Action::Ask(
+                "the directory's is the lower step, which only `ckpt-sync rollback` or `ckpt-sync reset` lets it continue from",
+            )
+        }
         _ if s.prefer == Some(Prefer::Local)
             && s.local != Local::Nothing
             && (is_work || s.is_rewound || !s.may_change) =>

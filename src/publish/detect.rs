@@ -12,17 +12,17 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use super::pin::{Hold, Pinned};
+use super::remarks::Remarks;
 use super::vet::{self, Lens};
-use crate::config::{LayoutChoice, Settings};
+use crate::config::Settings;
 use crate::disk::state_dir::StateDir;
 use crate::disk::watch::Hints;
 use crate::disk::{blocking, scan};
 use crate::error::{Error, Kind, Result};
-use crate::layout::{Checkpoint, Layout, Status, Survey, Tree};
+use crate::layout::{Checkpoint, Layout, Status, Tree};
 use crate::model::digest::Digest;
 use crate::model::keys;
-use crate::model::node::NodeKind;
-use crate::model::path::RelPath;
+use crate::model::node::Stamp;
 use crate::model::time::{self, spoken};
 
 /// Gathers the events of one save into one scan, and bounds the scans in a storm of them.
@@ -34,8 +34,8 @@ const UNSTEADY_PAUSE: Duration = Duration::from_millis(50);
 pub struct Sighting {
     pub ticket: u64,
     pub ready: bool,
-    /// The trainer's `.finished` was there before the scan began.
-    pub finished: bool,
+    /// The local `.finished`, if it was there before the scan began.
+    pub finished: Option<Stamp>,
     /// Complete checkpoints before the current one, oldest first.
     pub earlier: Vec<Checkpoint>,
     /// Why the newest thing in the directory is not a complete checkpoint.
@@ -91,8 +91,8 @@ impl Detector {
             lens,
             hints,
             quiet: None,
-            layout: None,
-            noted_aliens: Vec::new(),
+            has_seen_writer: false,
+            remarks: Remarks::default(),
         };
         (Self(shared), AbortOnDropHandle::new(tokio::spawn(scanner.run().in_current_span())))
     }
@@ -129,8 +129,8 @@ impl Detector {
         self.0.board.lock().insists = true;
     }
 
-    pub fn distrust_quiet(&self) {
-        self.0.board.lock().distrusts_quiet = true;
+    pub fn distrust_quiet(&self, distrusts: bool) {
+        self.0.board.lock().distrusts_quiet = distrusts;
     }
 
     pub fn establish(&self, layout: Layout) {
@@ -146,8 +146,9 @@ struct Scanner {
     hints: Option<Hints>,
     /// Since when the current checkpoint has had this fingerprint.
     quiet: Option<(Digest, Instant)>,
-    layout: Option<Layout>,
-    noted_aliens: Vec<RelPath>,
+    /// Whether a writer has been seen since the last pin. A file's age then says nothing of when it was closed.
+    has_seen_writer: bool,
+    remarks: Remarks,
 }
 
 impl Scanner {
@@ -214,15 +215,14 @@ impl Scanner {
         if let Some(hints) = &mut self.hints {
             hints.follow_directory(was_replaced);
         }
-        sighting.finished =
-            finished.is_some_and(|marker| Some(scan::stamp(&marker)) != self.state.ledger().finished);
+        sighting.finished = finished.as_ref().map(scan::stamp);
         let (tree, mut survey) = vet::look(&self.state, self.lens).await?;
+        self.remarks.make(&tree, &survey, self.lens);
         let ledger = self.state.ledger();
         // What has been published and is no longer named, or is being rotated out, is no save under way.
         survey
             .checkpoints
             .retain(|c| c.is_complete() || c.members.is_empty() || !ledger.vouches_for(&c.members));
-        self.remark_on(&tree, &survey);
         sighting.ready = tree.file(keys::READY).is_some();
         sighting.unfinished = survey.unfinished();
         sighting.activity = survey.checkpoints.last().map(Checkpoint::fingerprint);
@@ -240,15 +240,21 @@ impl Scanner {
         let mut hold_back = |reason: String| {
             sighting.unfinished = Some(format!("{:?} is incomplete: {reason}", current.name))
         };
-        let was_seen =
-            self.state.ledger().complete.as_ref().is_some_and(|seen| seen.fingerprint == fingerprint);
-        if current.needs_quiet && !was_seen {
+        if current.needs_quiet && !vet::was_seen(current, &ledger) {
             if distrusts_quiet && current.state.is_empty() {
-                hold_back("the trainer was killed, perhaps in the middle of a save".into());
+                hold_back("the trainer was killed or crashed, perhaps in the middle of a save; one that saves on a signal should exit 0".into());
                 return Ok(None);
             }
-            let left = self.settle_left(current, fingerprint);
+            let left = self.settle_left(current);
             if !left.is_zero() {
+                // Otherwise the close that ends the wait would find the time already served.
+                if self.has_seen_writer
+                    && let Hold::Busy(reason) = Pinned::hold(&self.state, current.clone()).await?
+                {
+                    self.quiet = None;
+                    hold_back(reason);
+                    return Ok(None);
+                }
                 hold_back(format!("its files have not been left alone for {}", spoken(self.settings.settle)));
                 (sighting.is_settling, *pause) = (true, left.min(*pause));
                 return Ok(None);
@@ -257,6 +263,7 @@ impl Scanner {
         let mut pinned = match Pinned::hold(&self.state, current.clone()).await? {
             Hold::Pinned(pinned) => pinned,
             Hold::Busy(reason) => {
+                (self.quiet, self.has_seen_writer) = (None, true);
                 hold_back(reason);
                 return Ok(None);
             }
@@ -270,6 +277,7 @@ impl Scanner {
         {
             return Err(Error::new(Kind::Changed, format!("{:?} is still changing", current.name)));
         }
+        self.has_seen_writer = false;
         pinned.outwait_clock().await;
         if spools && self.state.is_writable() {
             pinned = pinned.spool(&self.state, self.settings.spool_limit).await?;
@@ -282,34 +290,15 @@ impl Scanner {
         Ok(Some(pinned))
     }
 
-    fn settle_left(&mut self, checkpoint: &Checkpoint, fingerprint: Digest) -> Duration {
+    fn settle_left(&mut self, checkpoint: &Checkpoint) -> Duration {
+        let fingerprint = checkpoint.save_fingerprint();
         let since = self
             .quiet
             .filter(|(before, _)| *before == fingerprint)
             .map_or_else(Instant::now, |(_, since)| since);
         self.quiet = Some((fingerprint, since));
         let latest = checkpoint.nodes().map(|node| node.stamp.ctime_ns).max().unwrap_or(0);
-        self.settings.settle.saturating_sub(since.elapsed().max(time::known_age(latest)))
-    }
-
-    fn remark_on(&mut self, tree: &dyn Tree, survey: &Survey) {
-        let is_guess = self.settings.layout == LayoutChoice::Auto && self.lens.rules.established.is_none();
-        match survey.layout.filter(|layout| self.layout.replace(*layout) != Some(*layout)) {
-            Some(Layout::Files) if is_guess => tracing::warn!(
-                "no known layout is here, so guessing `files`: a snapshot whenever all files have been closed and \
-                 unchanged for {}. Set --layout files to confirm",
-                spoken(self.settings.settle)
-            ),
-            Some(layout) => tracing::info!("the layout is `{}`", layout.name()),
-            None => {}
-        }
-        for node in tree.nodes().iter().filter(|_| survey.layout == Some(Layout::Files)) {
-            if let NodeKind::Alien(what) = node.kind
-                && let Err(index) = self.noted_aliens.binary_search(&node.path)
-            {
-                tracing::warn!("leaving out {:?}, which is {what}", node.path);
-                self.noted_aliens.insert(index, node.path.clone());
-            }
-        }
+        let age = if self.has_seen_writer { Duration::ZERO } else { time::known_age(latest) };
+        self.settings.settle.saturating_sub(since.elapsed().max(age))
     }
 }

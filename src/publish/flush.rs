@@ -104,8 +104,8 @@ impl Handle {
         self.hurry.cancel();
     }
 
-    /// The trainer has been or will be killed, so files at rest may be half a save.
-    pub fn distrust_quiet(&self) {
-        self.detector.distrust_quiet();
+    /// While the trainer has been or may be killed, files at rest may be half a save.
+    pub fn distrust_quiet(&self, distrusts: bool) {
+        self.detector.distrust_quiet(distrusts);
     }
 }

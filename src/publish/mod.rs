@@ -3,17 +3,20 @@
 
 mod alarm;
 mod assess;
+mod backlog;
 mod compare;
 mod cycle;
 mod decide;
 mod detect;
 mod flush;
 mod pin;
+mod remarks;
 mod restore;
 mod save;
 mod upload;
 mod vet;
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -72,6 +75,8 @@ pub struct Publisher {
     /// Whether the prefix may disagree with head.
     is_in_doubt: bool,
     wants_sweep: bool,
+    /// The checkpoints that were in the directory at the start.
+    inherited: BTreeSet<String>,
     /// The checkpoint for the trainer to resume from.
     pub resume_from: Option<PathBuf>,
 }
@@ -122,7 +127,7 @@ impl Setup {
             writer.abort_unfinished_uploads().await?;
             restore::restore(self, writer).await
         };
-        let resume_from = tokio::select! {
+        let restore::Restored { resume_from, inherited } = tokio::select! {
             biased;
             error = lease.lost() => return Err(error),
             restored = prepared => restored?,
@@ -146,6 +151,7 @@ impl Setup {
                 attempt: None,
                 is_in_doubt: false,
                 wants_sweep: true,
+                inherited,
                 resume_from,
             },
             handle,

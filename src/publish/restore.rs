@@ -1,6 +1,7 @@
 //! Brings the directory and the bucket to a common base before the publisher reports ready. The
 //! directory is changed only while no trainer can be running, and nothing in it is deleted.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use tokio::time::{Instant, sleep};
@@ -21,8 +22,13 @@ use crate::model::node::Node;
 use crate::model::path::RelPath;
 use crate::repo::{Source, View, Writer};
 
-/// Returns the checkpoint for the trainer to resume from.
-pub async fn restore(setup: &Setup, writer: &mut Writer) -> Result<Option<PathBuf>> {
+pub struct Restored {
+    pub resume_from: Option<PathBuf>,
+    /// The names of the checkpoints that the directory has held so far.
+    pub inherited: BTreeSet<String>,
+}
+
+pub async fn restore(setup: &Setup, writer: &mut Writer) -> Result<Restored> {
     if setup.repo.settings.layout == LayoutChoice::Files && writer.view().head.newest_step().is_some() {
         return Err(wrong_layout(writer));
     }
@@ -32,8 +38,8 @@ pub async fn restore(setup: &Setup, writer: &mut Writer) -> Result<Option<PathBu
         let situation = assess(setup, writer, &tree, &survey).await?;
         let action = decide(&situation);
         let wants_change = matches!(action, Action::Install { .. } | Action::Abandon);
-        let has_leftovers = situation.tidies()
-            && !leftovers(&tree, &survey, &state.ledger(), Checkpoint::is_complete).is_empty();
+        let has_leftovers =
+            situation.tidies() && !leftovers(&tree, &survey, &state.ledger(), is_at_rest(&survey)).is_empty();
         let is_busy = situation.may_change
             && setup.mode == Mode::Sidecar
             && (wants_change || has_leftovers)
@@ -64,7 +70,7 @@ pub async fn restore(setup: &Setup, writer: &mut Writer) -> Result<Option<PathBu
     match action {
         Action::Ask(why) => return Err(diverged(setup, &view, &survey, why)),
         Action::Continue if situation.tidies() => {
-            let mut aside = leftovers(&tree, &survey, &state.ledger(), Checkpoint::is_complete);
+            let mut aside = leftovers(&tree, &survey, &state.ledger(), is_at_rest(&survey));
             if survey.current().is_none() && aside.iter().any(|path| path.as_str() != keys::LOCK) {
                 aside.extend(tree.nodes().iter().map(|node| node.path.clone()).filter(is_state));
             }
@@ -107,18 +113,27 @@ pub async fn restore(setup: &Setup, writer: &mut Writer) -> Result<Option<PathBu
         });
         noted.await?;
     }
+    let accepted = survey
+        .current()
+        .filter(|c| action == Action::Continue && situation.local != Local::Nothing && !c.state.is_empty());
+    let accepted = accepted.map(vet::seen_complete);
     if state.is_writable() {
         Staging::of(state).clear().await?;
     }
     state
         .record(|ledger| {
             ledger.rewinds = view.head.rewinds;
+            // What the trainer resumes from must not look torn once the directory is known.
+            ledger.complete = accepted.or(ledger.complete.take());
             if setup.mode != Mode::Once {
                 (ledger.boot, ledger.interrupted) = (Some(setup.boot.clone()), true);
             }
         })
         .await?;
-    Ok(resumed)
+    Ok(Restored {
+        resume_from: resumed,
+        inherited: survey.checkpoints.into_iter().map(|checkpoint| checkpoint.name).collect(),
+    })
 }
 
 pub fn wrong_layout(writer: &Writer) -> Error {
@@ -130,11 +145,14 @@ pub fn wrong_layout(writer: &Writer) -> Error {
 }
 
 fn diverged(setup: &Setup, view: &View, survey: &Survey, why: &str) -> Error {
-    let name = |name: Option<&String>| name.map_or("no checkpoint".into(), |name| format!("{name:?}"));
-    let (here, there) =
-        (name(survey.newest_complete().map(|c| &c.name)), name(view.head.newest.as_ref().map(|c| &c.name)));
+    let here = survey
+        .newest_complete()
+        .map_or("no checkpoint".into(), |checkpoint| format!("{:?}", checkpoint.name));
+    let there = view.head.newest.as_ref().map_or("no checkpoint".into(), |commit| {
+        format!("{:?} (commit {}, {})", commit.name, commit.id, commit.created)
+    });
     let remedy = match setup.mode {
-        Mode::Once => "pass --prefer local to upload it all the same, or `ckpt-sync pull` the bucket's",
+        Mode::Once => "pass --prefer local to upload it all the same",
         _ => {
             "stop the trainer, and pass --prefer local to publish the directory's, or --prefer bucket to move it aside and restore"
         }
@@ -144,6 +162,15 @@ fn diverged(setup: &Setup, view: &View, survey: &Survey, why: &str) -> Error {
         format!("{:?} has {here} and {} has {there}, and {why}", setup.state.dir, setup.repo.url()),
     )
     .remedy(remedy)
+}
+
+/// Whether a checkpoint can stay where it is: it is whole, or is not the save after the current one.
+fn is_at_rest(survey: &Survey) -> impl Fn(&Checkpoint) -> bool {
+    let current = survey.current().map(|current| current.step);
+    move |checkpoint| {
+        checkpoint.is_complete()
+            || current.is_some_and(|current| checkpoint.step.is_none() || checkpoint.step < current)
+    }
 }
 
 fn is_state(path: &RelPath) -> bool {
@@ -206,9 +233,17 @@ async fn install_newest(
         }
         let ledger = state.ledger();
 
+        let listed: BTreeSet<_> =
+            view.commits.iter().filter(|other| other.is_resumable()).map(|other| &other.name).collect();
         let stays = |checkpoint: &Checkpoint| {
-            let is_listed =
-                view.commits.iter().any(|other| other.is_resumable() && other.name == checkpoint.name);
+            let is_listed = listed.contains(&checkpoint.name);
+            // Such as pretrained weights, which no trainer takes for its latest save.
+            if checkpoint.step.is_none()
+                && checkpoint.layout != Layout::Files
+                && checkpoint.name != commit.name
+            {
+                return true;
+            }
             checkpoint.step.is_some()
                 && checkpoint.step < commit.step
                 && (ledger.vouches_for(&checkpoint.members)

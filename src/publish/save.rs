@@ -1,6 +1,6 @@
 //! Takes one pinned checkpoint through a commit, if it is news.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use tokio::time::Instant;
@@ -9,12 +9,15 @@ use super::Publisher;
 use super::compare::{Difference, Verdict, compare};
 use super::pin::Pinned;
 use super::upload::Upload;
+use super::vet;
 use crate::config::ReadyWhen;
 use crate::disk::journal::Journal;
 use crate::disk::ledger::Held;
+use crate::disk::scan;
 use crate::error::{Error, Kind, Result, Tolerate};
-use crate::layout::{Checkpoint, Layout};
+use crate::layout::{Checkpoint, Layout, files};
 use crate::model::commit::{Commit, Standing};
+use crate::model::keys;
 use crate::model::manifest::Manifest;
 use crate::model::node::Node;
 use crate::repo::{Role, Uploaded, View};
@@ -47,7 +50,7 @@ impl Publisher {
     ) -> Result<Outcome> {
         let (checkpoint, view, ledger) = (&pinned.checkpoint, self.writer.view(), self.state.ledger());
         let transfer = self.writer.repo.transfer.clone();
-        let mut difference = Difference::default();
+        let (mut difference, mut is_resave) = (Difference::default(), false);
         let known = view
             .commits
             .iter()
@@ -68,12 +71,17 @@ impl Publisher {
             difference = compare(&transfer, ledger.clone(), pinned, &manifest).await?;
             match difference.verdict(pinned, with_logs) {
                 Verdict::Known => {
+                    if difference.is_partial && with_logs && checkpoint.layout == Layout::Files {
+                        tracing::info!(
+                            "a deletion alone makes no commit; the next save will leave the deleted files out"
+                        );
+                    }
                     self.remember(&manifest, pinned, Some(&difference), view.head.is_newest(&commit.id))
                         .await;
                     return Ok(Outcome::Done);
                 }
                 Verdict::Unvouched(why) => return Ok(Outcome::Unvouched(why)),
-                Verdict::Save => {}
+                Verdict::Save => is_resave = true,
             }
         }
         if role == Role::Behind && ledger.vouches_for(&checkpoint.members) {
@@ -83,7 +91,18 @@ impl Publisher {
             return Err(super::restore::wrong_layout(&self.writer));
         }
 
+        if difference.unchanged.is_empty() && vet::outlives_state(checkpoint, checkpoint.vouched()).is_some()
+        {
+            tracing::warn!(
+                "files of {:?} are newer than its state file; taking that for a copy, not for a save that died",
+                checkpoint.name
+            );
+        }
+
         let started = Instant::now();
+        // A log or a result that is written after the end does not open the run again.
+        let is_progress =
+            !is_resave || files::holds_more_than_notes(&difference.news().cloned().collect::<Vec<_>>());
         let may_go_plain = self.writer.may_go_plain(&checkpoint.name, checkpoint.step, role);
         let upload = Upload::plan(&transfer, pinned.clone(), difference.unchanged, may_go_plain);
         let scope = format!(
@@ -107,8 +126,12 @@ impl Publisher {
         let uploaded = Uploaded {
             manifest,
             role,
+            is_progress,
             ready: self.writer.repo.settings.ready_when == ReadyWhen::FirstCommit,
         };
+        if view.head.finished && is_progress && role == Role::Newest {
+            self.outdate_finished(checkpoint).await?;
+        }
         let commit = self.writer.commit(&uploaded).await?;
         journal.clear();
         self.attempt = None;
@@ -125,6 +148,14 @@ impl Publisher {
         Ok(Outcome::Done)
     }
 
+    /// The trainer has gone on after its `.finished`, which counts again only once it is written anew.
+    async fn outdate_finished(&self, checkpoint: &Checkpoint) -> Result<()> {
+        let marker = scan::inspect(&self.state.dir.join(keys::FINISHED))?.map(|marker| scan::stamp(&marker));
+        let saved = checkpoint.nodes().map(|node| node.stamp.mtime_ns).max();
+        let Some(marker) = marker.filter(|marker| Some(marker.mtime_ns) < saved) else { return Ok(()) };
+        self.state.record(|ledger| ledger.finished = Some(marker)).await
+    }
+
     /// A ledger that cannot be written costs only time later, so it stops no commit.
     async fn remember(
         &self,
@@ -133,7 +164,9 @@ impl Publisher {
         difference: Option<&Difference>,
         is_newest: bool,
     ) {
-        let is_same = |node: &&Node| difference.is_none_or(|d| d.news().all(|new| new.path != node.path));
+        let news: BTreeSet<_> =
+            difference.into_iter().flat_map(Difference::news).map(|node| &node.path).collect();
+        let is_same = |node: &&Node| !news.contains(&node.path);
         let stamps: BTreeMap<_, _> =
             pinned.checkpoint.nodes().filter(is_same).map(|node| (&node.path, node.stamp)).collect();
         let held = Held::new(manifest, |path| stamps.get(path).copied());

@@ -53,7 +53,11 @@ pub async fn look(state: &StateDir, lens: Lens) -> Result<(LocalTree, Survey)> {
 
 pub fn seen_complete(checkpoint: &Checkpoint) -> SeenComplete {
     let data = checkpoint.vouched().map(|node| (node.path.clone(), node.stamp)).collect();
-    SeenComplete { fingerprint: checkpoint.fingerprint(), state: state_stamps(checkpoint), data }
+    SeenComplete { fingerprint: checkpoint.save_fingerprint(), state: state_stamps(checkpoint), data }
+}
+
+pub fn was_seen(checkpoint: &Checkpoint, ledger: &Ledger) -> bool {
+    ledger.complete.as_ref().is_some_and(|seen| seen.fingerprint == checkpoint.save_fingerprint())
 }
 
 fn state_stamps(checkpoint: &Checkpoint) -> BTreeMap<RelPath, Stamp> {
@@ -87,11 +91,10 @@ fn vet(checkpoint: &mut Checkpoint, ledger: &Ledger, lock: Option<&Node>, since_
 }
 
 fn locked(checkpoint: &Checkpoint, ledger: &Ledger, lock: &Node) -> Option<String> {
-    let was_seen = ledger.complete.as_ref().is_some_and(|seen| seen.fingerprint == checkpoint.fingerprint());
     // A snapshot is also changed by a deletion, which leaves no time behind.
     let is_older = checkpoint.layout != Layout::Files
         && checkpoint.nodes().all(|node| node.stamp.ctime_ns < lock.stamp.ctime_ns);
-    (!was_seen && !is_older).then(|| format!("the trainer holds {}", keys::LOCK))
+    (!was_seen(checkpoint, ledger) && !is_older).then(|| format!("the trainer holds {}", keys::LOCK))
 }
 
 fn unvouched(checkpoint: &Checkpoint, ledger: &Ledger, since_ns: i64) -> Option<String> {

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
 use super::foreign::{Foreign, Listing, Prospector, Sight};
+use super::writer::Footprint;
 use super::{Attempt, Role, Writer};
 use crate::disk::staging::Staging;
 use crate::error::{Kind, Result, Tolerate};
@@ -128,12 +129,22 @@ impl Writer {
         self.found.adopted.extend(
             adopted.iter().flat_map(|manifest| &manifest.entries).map(|entry| entry.path.as_str().to_owned()),
         );
-        let mut keys: Vec<_> =
-            listing.objects.keys().filter(|key| !keys::MARKERS.contains(&key.as_str())).cloned().collect();
+        let mut ours = BTreeSet::<u64>::new();
         for commit in &view.commits {
-            keys = self.unclaimed(keys.clone(), vec![commit]).await.tolerate(Kind::Damaged)?.unwrap_or(keys);
+            ours.extend(
+                self.footprint(commit)
+                    .await
+                    .tolerate(Kind::Damaged)?
+                    .iter()
+                    .flat_map(|footprint| &footprint.all),
+            );
         }
-        self.found.other.extend(keys.into_iter().filter(|key| !self.found.adopted.contains(key)));
+        let is_other = |key: &&String| {
+            !keys::MARKERS.contains(&key.as_str())
+                && !self.found.adopted.contains(*key)
+                && !ours.contains(&Footprint::hash(key))
+        };
+        self.found.other.extend(listing.objects.keys().filter(is_other).cloned());
         if self.found.adopted.is_empty() && self.found.other.is_empty() {
             return Ok(None);
         }

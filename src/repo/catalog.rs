@@ -15,6 +15,9 @@ const HEAD_COMMITS: usize = 8;
 /// About 180 KiB, a twentieth of `limits::INDEX_BYTES`.
 const PAGE_COMMITS: usize = 512;
 
+/// As git abbreviates.
+const SHORTEST_ID: usize = 7;
+
 #[derive(Clone, Default)]
 pub struct View {
     pub head: Head,
@@ -43,10 +46,12 @@ impl View {
         commits
     }
 
-    /// By a commit's id, or else by a checkpoint's name, of which the run's latest version wins.
+    /// By the start of a commit's id, or else by a checkpoint's name, of which the run's latest version wins.
     pub fn resolve(&self, name: &str) -> Result<&Commit> {
         let name = name.trim_end_matches('/');
-        let by_id = self.kept().find(|commit| commit.id.as_str() == name);
+        let mut by_id =
+            self.kept().filter(|commit| name.len() >= SHORTEST_ID && commit.id.as_str().starts_with(name));
+        let by_id = by_id.next().filter(|_| by_id.next().is_none());
         let named = self.kept().filter(|commit| commit.name == name);
         let found = match (by_id, name) {
             (None, "last") => self.head.newest.as_ref(),

@@ -28,6 +28,8 @@ pub enum Role {
 pub struct Uploaded {
     pub manifest: Arc<Manifest>,
     pub role: Role,
+    /// Whether it shows that training goes on, and so withdraws `.finished`.
+    pub is_progress: bool,
     /// Whether `.ready` goes up with it.
     pub ready: bool,
 }
@@ -63,12 +65,12 @@ impl Writer {
 
     /// Swaps head. `conclude` must follow, and after an error `recover`.
     pub async fn commit(&mut self, uploaded: &Uploaded) -> Result<Commit> {
-        let Uploaded { manifest, role, ready } = uploaded;
+        let Uploaded { manifest, role, is_progress, ready } = uploaded;
         let standing = if *role == Role::Behind { Standing::Behind } else { Standing::Regular };
         let commit = self.store_manifest(manifest, standing).await?;
         self.enter(manifest, &commit, *role, |head| {
             if *role == Role::Newest {
-                head.finished = false;
+                head.finished &= !is_progress;
                 head.ready |= *ready;
             }
         })

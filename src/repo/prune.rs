@@ -1,6 +1,7 @@
 //! Retention in the bucket. A commit is first dropped in head, and its keys are deleted a grace period
 //! later. Only keys that its manifest lists, and that no other commit has, are ever deleted.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -14,7 +15,10 @@ use crate::model::keys;
 use crate::model::retention::{self, Policy};
 use crate::model::time::Timestamp;
 
-fn unkept(policy: &Policy, commits: &[Commit], head: &Head) -> Vec<CommitId> {
+/// A few seconds of requests, so that a new rule on a long run does not hold up the next upload.
+const PURGE_BATCH: usize = 32;
+
+fn unkept(policy: &Policy, commits: &[Commit], head: &Head) -> BTreeSet<CommitId> {
     let verdicts = retention::apply(policy, commits, head, Timestamp::now()).into_iter();
     verdicts.filter(|(_, reasons)| reasons.is_empty()).map(|(commit, _)| commit.id.clone()).collect()
 }
@@ -63,15 +67,15 @@ impl Writer {
         dropped.into_iter().map(left).collect()
     }
 
-    /// Deletes the dropped commits whose grace period is over, and returns them.
+    /// Deletes some of the dropped commits whose grace period is over, and returns them.
     pub async fn purge(&mut self) -> Result<Vec<Commit>> {
-        let due: Vec<_> =
-            self.graces().into_iter().filter(|(_, left)| left.is_zero()).map(|(commit, _)| commit).collect();
+        let due = self.graces().into_iter().filter(|(_, left)| left.is_zero());
+        let due: Vec<_> = due.map(|(commit, _)| commit).take(PURGE_BATCH).collect();
         if due.is_empty() {
             return Ok(due);
         }
-        let is_due = |id: &CommitId| due.iter().any(|commit| commit.id == *id);
-        let view = self.view();
+        let (view, due_ids) = (self.view(), due.iter().map(|commit| &commit.id).collect::<BTreeSet<_>>());
+        let staying: Vec<_> = view.commits.iter().filter(|commit| !due_ids.contains(&commit.id)).collect();
         for commit in &due {
             let manifest = self.repo.manifest(commit).await.tolerate(Kind::Damaged)?;
             // The plain keys of a fixed name belong to its newest version, and a save that was behind has none.
@@ -81,10 +85,8 @@ impl Writer {
                 .flat_map(|manifest| manifest.keys())
                 .filter(|key| has_plain_keys || key.starts_with(keys::OBJECTS))
                 .collect();
-            let owners = view
-                .commits
-                .iter()
-                .filter(|other| !is_due(&other.id) && may_share_keys(other, &commit.name, commit.step));
+            let owners =
+                staying.iter().copied().filter(|other| may_share_keys(other, &commit.name, commit.step));
             let keys =
                 self.unclaimed(keys, owners.collect()).await.tolerate(Kind::Damaged)?.unwrap_or_else(|| {
                     tracing::warn!(
@@ -98,7 +100,7 @@ impl Writer {
             self.repo.transfer.delete(&keys::manifest(&commit.id)).await?;
         }
         let purged = self.lease.update(|_, commits| {
-            commits.retain(|commit| !is_due(&commit.id));
+            commits.retain(|commit| !due_ids.contains(&commit.id));
             Ok(())
         });
         purged.await?;

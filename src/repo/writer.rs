@@ -36,7 +36,7 @@ pub struct Writer {
 /// keeps a key or moves a commit without need.
 #[derive(Default)]
 pub struct Footprint {
-    all: BTreeSet<u64>,
+    pub all: BTreeSet<u64>,
     /// Plain keys that hold the only copy of their bytes.
     pub sole: BTreeSet<u64>,
 }

@@ -13,6 +13,7 @@ use crate::model::manifest::{Location, Manifest};
 use crate::model::{document, keys};
 
 pub const STRANGER: &str = "someone-elses.txt";
+type Homes = Vec<(String, Vec<u8>)>;
 pub type Verdict<T = ()> = Result<T, String>;
 
 #[derive(Default)]
@@ -22,7 +23,7 @@ pub struct Memo {
     /// The process that last took the lease.
     holder: String,
     /// Each commit's version, and the keys that hold its bytes.
-    known: BTreeMap<CommitId, (usize, Vec<(String, Vec<u8>)>)>,
+    known: BTreeMap<CommitId, (usize, Homes)>,
 }
 
 impl Memo {

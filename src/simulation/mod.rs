@@ -32,7 +32,8 @@ fn the_promises_hold_in_every_schedule() {
             tally.into_iter().for_each(|(event, count)| *total.lock().entry(event).or_default() += count);
             if let Some(violation) = violation {
                 let trace = if end - first == 1 { trace.join("\n") } else { String::new() };
-                failures.lock().push(format!("{trace}\nSEED={seed} SCHEDULES=1: {violation}"));
+                println!("{trace}\nSEED={seed} SCHEDULES=1: {violation}");
+                failures.lock().push(seed);
             }
         }
     };
@@ -40,7 +41,7 @@ fn the_promises_hold_in_every_schedule() {
         (0..std::thread::available_parallelism().unwrap().get()).for_each(|_| drop(scope.spawn(work)))
     });
     let (total, failures) = (total.into_inner(), failures.into_inner());
-    assert!(failures.is_empty(), "{}", failures.concat());
+    assert!(failures.is_empty(), "these seeds failed: {failures:?}");
     println!("{} schedules, no violation: {total:#?}", end - first);
     let unmet: Vec<_> = world::EVENTS.iter().filter(|event| !total.contains_key(*event)).collect();
     assert!(end - first < 200 || unmet.is_empty(), "no schedule had {unmet:?}");

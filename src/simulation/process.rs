@@ -132,7 +132,7 @@ impl Process {
                 let drain = async {
                     stop.cancelled().await;
                     handle.hurry();
-                    handle.distrust_quiet();
+                    handle.distrust_quiet(true);
                     handle.flush(Flush { is_last: true, ..Flush::default() }).await.map(drop)
                 };
                 let outcome = tokio::select! {
@@ -209,7 +209,7 @@ impl Node {
     }
 
     pub fn is_training(&self, world: &World) -> bool {
-        world.facts.lock().running_trainers.contains(&self.dir)
+        self.trainer.is_some() && world.facts.lock().running_trainers.contains(&self.dir)
     }
 
     pub fn boot(&mut self, world: &Arc<World>, prefer: Option<Prefer>) {

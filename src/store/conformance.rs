@@ -16,7 +16,12 @@ use crate::model::limits::MIN_PART_BYTES;
 use crate::servers::{ACCESS_KEY, SECRET_KEY, Server};
 
 async fn put(store: &dyn Store, key: &str, bytes: &[u8], condition: Condition) -> Result<Etag> {
-    store.put(key, Payload::from_bytes(bytes.to_vec()), condition).await
+    let put = || store.put(key, Payload::from_bytes(bytes.to_vec()), condition.clone());
+    match put().await {
+        // MinIO refuses a write before it has read the body, and the reset may overtake the reply.
+        Err(error) if error.kind == Kind::Unreachable => put().await,
+        outcome => outcome,
+    }
 }
 
 async fn get(store: &dyn Store, key: &str, read: Read) -> Result<Vec<u8>> {

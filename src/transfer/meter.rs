@@ -6,7 +6,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::error::Error;
+use crate::error::{Error, Kind};
 
 /// Often enough to follow an outage in the log, seldom enough to read it.
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
@@ -19,6 +19,8 @@ pub struct Meter {
     failing: Mutex<Option<(Instant, Error)>>,
     warned: Mutex<Option<Instant>>,
     has_failed: AtomicBool,
+    has_asked: AtomicBool,
+    has_answered: AtomicBool,
 }
 
 impl Meter {
@@ -45,16 +47,32 @@ impl Meter {
         self.has_failed.swap(false, Relaxed)
     }
 
+    /// Why the store is to blame for time running out, if it is.
+    pub fn blame(&self) -> Option<Error> {
+        let silence = || {
+            Error::new(Kind::Unreachable, "the store has not answered any request")
+                .remedy("check that it is up, and the endpoint (AWS_ENDPOINT_URL)")
+        };
+        self.failing()
+            .map(|(_, error)| error)
+            .or_else(|| (self.has_asked.load(Relaxed) && !self.has_answered.load(Relaxed)).then(silence))
+    }
+
+    pub(super) fn asked(&self) {
+        self.has_asked.store(true, Relaxed);
+    }
+
     pub(super) fn answered(&self) {
+        self.has_answered.store(true, Relaxed);
         *self.failing.lock() = None;
     }
 
-    pub(super) fn failed(&self, error: &Error) {
+    pub(super) fn failed(&self, error: &Error, is_notable: bool) {
         self.has_failed.store(true, Relaxed);
         let mut failing = self.failing.lock();
         *failing = Some((failing.as_ref().map_or_else(Instant::now, |(since, _)| *since), error.clone()));
         let mut warned = self.warned.lock();
-        if warned.is_none_or(|at| at.elapsed() >= WARNING_INTERVAL) {
+        if is_notable && warned.is_none_or(|at| at.elapsed() >= WARNING_INTERVAL) {
             *warned = Some(Instant::now());
             tracing::warn!("trying again: {error}");
         }

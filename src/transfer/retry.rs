@@ -64,6 +64,7 @@ impl Transfer {
         attempt: impl Fn(Watchdog) -> F,
     ) -> Result<T> {
         let (started, mut failures, mut timeouts) = (Instant::now(), 0, 0);
+        self.meter.asked();
         loop {
             let dog = Watchdog { pulse: Pulse::default(), limit: self.stall * (1 << timeouts.min(TIMEOUTS)) };
             // Boxed because the SDK's futures are tens of KiB, and every caller would embed them.
@@ -82,7 +83,8 @@ impl Transfer {
                     return outcome;
                 }
             };
-            self.meter.failed(&error);
+            // One failure is routine, as when a server has just closed an idle connection.
+            self.meter.failed(&error, failures > 0 || timeouts > 0);
             failures += 1;
             if (failures >= ATTEMPTS || timeouts >= TIMEOUTS) && started.elapsed() >= patience {
                 return Err(error);

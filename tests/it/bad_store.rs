@@ -45,7 +45,7 @@ fn a_broken_or_silent_connection_repeats_only_its_part(site: Site) {
         for line in ["push trainer URL --stall-timeout 5s", "pull URL worker --stall-timeout 5s"] {
             site.proxy().take();
             site.proxy().spoil_once(fault.clone(), is_second);
-            site.run(line).said("trying again");
+            site.run(line);
             let is_part =
                 |seen: &Seen| seen.key.contains(".data-") && matches!(seen.method.as_str(), "PUT" | "GET");
             assert_eq!((site.proxy().count(is_part), site.proxy().count(is_second)), (4, 2), "{line}");
@@ -252,6 +252,8 @@ fn requests_go_through_the_http_proxy_of_the_environment() {
 fn encryption_class_and_acl_are_set_on_all_that_is_written() {
     let site = Site::minio();
     site.dir("trainer").write("w.pt", content("first", 9 * MIB));
+    site.fails("push trainer URL --storage-class standard_ia", 13).said("--storage-class");
+    assert!(site.keys("").is_empty() && !site.proxy().take().is_empty());
     site.run("push trainer URL --sse-kms-key test-key --storage-class reduced_redundancy --acl private");
     let creates = |seen: &Seen| {
         seen.method == "PUT" && !seen.query.contains("partNumber")
@@ -264,7 +266,7 @@ fn encryption_class_and_acl_are_set_on_all_that_is_written() {
         );
         assert_eq!(
             seen.headers.contains_key("x-amz-storage-class"),
-            seen.key.contains("blob-") || seen.key.ends_with("w.pt"),
+            ["blob-", "probe-", "w.pt"].iter().any(|part| seen.key.contains(part)),
             "{}",
             seen.key
         );

@@ -138,3 +138,34 @@ fn flush_needs_no_credentials_and_reaches_a_publisher_on_a_long_path() {
     assert_eq!(site.plain(), Some((1, "first".into())));
     site.fails(&format!("push {dir} URL"), 11).said("ckpt-sync flush");
 }
+
+#[test]
+fn a_command_that_exits_0_on_any_signal_has_not_finished() {
+    let site = Site::directory();
+    let publisher =
+        site.start("publish trainer URL -- trap 'exit 0' USR1; touch started; while :; do sleep 0.05; done");
+    eventually("it starts", || site.dir("").has("started"));
+    publisher.signal(Signal::SIGUSR1);
+    publisher.exits(0);
+    assert!(!site.has(".finished"));
+}
+
+#[test]
+fn a_snapshot_is_taken_after_a_chosen_exit_code_and_not_after_a_crash() {
+    let site = Site::directory();
+    site.fails("publish trainer URL -- echo whole >trainer/w.pt; exit 3", 3);
+    site.fails("publish trainer URL --settle 1m -- echo ha >trainer/w.pt; exit 1", 1).said("crashed");
+    assert_eq!(site.pulled().text("w.pt"), "whole\n");
+}
+
+#[test]
+fn a_save_that_a_signal_cuts_short_is_no_snapshot_however_long_the_exit_takes() {
+    let site = Site::directory();
+    let first = "echo whole >trainer/w.pt; $BINARY flush trainer";
+    let second = "trap 'exec 3>&-; sleep 1; exit 130' TERM; exec 3>trainer/w.pt; echo ha >&3; sleep 1; touch stuck; while :; do sleep 0.05; done";
+    let publisher = site.start(&format!("publish trainer URL -- {first}; {second}"));
+    eventually("it is in the second save", || site.dir("").has("stuck"));
+    publisher.signal(Signal::SIGTERM);
+    publisher.exits(130).said("left out");
+    assert_eq!(site.pulled().text("w.pt"), "whole\n");
+}

@@ -75,6 +75,11 @@ fn bad_arguments_exit_2_and_say_what_was_meant() {
     site.fails("follow URL worker --poll 5", 2).said("--poll");
     site.fails("wait URL --for finishd", 2).said("`finished`");
     site.fails("publish . URL", 2).said("one inside the other");
+    site.dir("").write(
+        "sidecar.yaml",
+        "syncs:\n- {publish: a, url: 's3://b/1'}\n- {follow: a/teacher, url: 's3://b/2'}",
+    );
+    site.fails("check --offline", 2).said("would publish the inner");
     let mut misspelt = site.command("ls URL");
     misspelt.env("CKPT_SYNC_KEPP", "3");
     Process::start(misspelt).exits(0).said("did you mean CKPT_SYNC_KEEP?");

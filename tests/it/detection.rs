@@ -146,3 +146,59 @@ fn a_push_of_nothing_exits_10_and_writes_nothing() {
     site.run("push trainer URL --layout files");
     assert_eq!(site.pulled().text("notes.txt"), "no weights");
 }
+
+#[test]
+fn a_link_to_bytes_that_would_not_travel_makes_a_checkpoint_incomplete() {
+    let site = Site::directory();
+    let (trainer, link) = (site.dir("trainer"), format!("{}.weights", name(1)));
+    trainer.write("blobs/x", "weights");
+    std::os::unix::fs::symlink("blobs/x", trainer.path(&link)).unwrap();
+    trainer.save(1);
+    site.fails("push trainer URL", 10).said("would not travel");
+    trainer.remove(&link);
+    std::os::unix::fs::symlink(format!("./{}.index", name(1)), trainer.path(&link)).unwrap();
+    site.run("push trainer URL");
+    assert_eq!(site.pulled().read(&link), Some(content("first", 100)));
+}
+
+#[test]
+fn a_finished_marker_is_withdrawn_by_new_weights_and_not_by_a_late_result() {
+    let site = Site::directory();
+    let (trainer, _publisher) = (site.dir("trainer"), site.start("publish trainer URL").ready());
+    let is_finished_after = |path: &str, text: &str| {
+        trainer.write(path, text);
+        site.run("flush trainer");
+        site.has(".finished")
+    };
+    assert!(!is_finished_after("w.pt", "one") && is_finished_after(".finished", ""));
+    assert!(is_finished_after("results.json", "{}") && site.has("results.json"));
+    assert!(!is_finished_after("w.pt", "two") && !is_finished_after("w.pt", "three"));
+    assert!(is_finished_after(".finished", "again"));
+}
+
+#[test]
+fn another_layouts_checkpoint_is_committed_and_stray_weights_are_named() {
+    let site = Site::directory();
+    site.push([9]);
+    let other = site.dir("other");
+    other.write_files("ckpt-100", "first", 10);
+    other.write("checkpoint", "model_checkpoint_path: \"ckpt-100\"\n");
+    other.write("final_model.h5", "weights");
+    site.run("push other URL").said("leaving out \"final_model.h5\"");
+    assert_eq!((site.steps(), site.has(STATE), site.has("checkpoint")), (vec![100, 9], false, true));
+    site.fails("pull URL worker --checkpoint ckpt-10 --if-exists", 10).said("did you mean \"ckpt-100\"");
+}
+
+#[test]
+fn deleted_weights_and_a_changed_log_or_note_are_no_snapshot() {
+    let site = Site::directory();
+    let trainer = site.dir("trainer");
+    ["a.pt", "b.pt"].iter().for_each(|path| trainer.write(path, "weights"));
+    site.run("push trainer URL");
+    for (deleted, written) in [("a.pt", "train.log"), ("b.pt", "state.json")] {
+        trainer.remove(deleted);
+        trainer.write(written, "text");
+        site.run("push trainer URL").said("a deletion alone makes no commit");
+    }
+    assert_eq!(site.pulled().names(), ["a.pt", "b.pt"]);
+}

@@ -53,6 +53,15 @@ fn an_unreachable_endpoint_is_named() {
 }
 
 #[test]
+fn a_store_that_never_answers_is_blamed_when_time_runs_out() {
+    let site = Site::in_process();
+    site.proxy().spoil(Fault::Silence, |_| true);
+    for line in ["ls URL", "publish trainer URL", "follow URL worker"] {
+        site.fails(&format!("{line} --timeout 1s"), 13).said("has not answered");
+    }
+}
+
+#[test]
 fn an_unreadable_file_is_named_with_the_uid_fix() {
     const NOBODY: u32 = 65534;
     let site = Site::directory();

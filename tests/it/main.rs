@@ -17,6 +17,7 @@ mod kills;
 mod lease;
 mod main_job;
 mod old_data;
+mod policies;
 mod restore;
 mod retention;
 mod round_trip;

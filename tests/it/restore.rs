@@ -1,5 +1,6 @@
 //! What a starting publisher does to its directory.
 
+use crate::harness::proxy::Fault;
 use crate::harness::trainer::content;
 use crate::harness::{STATE, Site, name};
 
@@ -159,4 +160,60 @@ fn a_pulled_finished_marker_does_not_finish_another_run() {
     assert!(site.dir("copy").has(".finished"));
     site.run(&format!("push copy {}-2", site.url));
     assert!(site.dir("store-2").has(STATE) && !site.dir("store-2").has(".finished"));
+}
+
+#[test]
+fn a_copied_checkpoint_whose_state_file_came_first_is_resumed_and_published() {
+    let site = Site::directory();
+    let trainer = site.dir("trainer");
+    trainer.save(1);
+    std::thread::sleep(std::time::Duration::from_millis(20));
+    trainer.write(&format!("{}.meta", name(1)), content("first", 100));
+    site.fails("publish trainer URL -- exit 3", 3).said("taking that for a copy");
+    assert_eq!((site.plain(), trainer.aside()), (Some((1, "first".into())), vec![]));
+}
+
+#[test]
+fn a_snapshot_that_was_seen_whole_beside_an_open_log_survives_a_crash() {
+    let site = Site::in_process();
+    let trainer = site.dir("trainer");
+    trainer.write("w.pt", content("first", 2000));
+    site.run("push trainer URL");
+    let publisher = site.start("publish trainer URL").ready();
+    site.proxy().spoil(Fault::Silence, |seen| seen.key.contains("blob-"));
+    site.proxy().take();
+    let log = std::fs::File::create(trainer.path("train.log")).unwrap();
+    trainer.write("w.pt", content("second", 2000));
+    site.proxy().await_request(|seen| seen.key.contains("blob-"));
+    drop((publisher, log));
+    site.proxy().heal();
+    site.run("publish trainer URL -- true");
+    assert_eq!((site.get("w.pt"), trainer.aside()), (Some(content("second", 2000)), vec![]));
+}
+
+#[test]
+fn earlier_checkpoints_go_up_whatever_the_pointer_lists_and_whatever_an_abandoned_run_had() {
+    let site = Site::directory();
+    for run in ["old", "new"] {
+        let dir = site.dir(run);
+        (1..=3).for_each(|step| dir.write_files(&format!("cp-000{step}.ckpt"), run, 10));
+        dir.write("checkpoint", "model_checkpoint_path: \"cp-0003.ckpt\"\n");
+        site.run("reset URL");
+        site.run(&format!("publish {run} URL -- true"));
+        assert_eq!((site.steps(), dir.aside()), (vec![3, 2, 1], vec![]));
+        assert_eq!(site.get("cp-0002.ckpt.index"), Some(content(run, 100)));
+    }
+}
+
+#[test]
+fn pretrained_weights_in_the_directory_stay_where_they_are() {
+    let site = Site::directory();
+    for dir in ["trainer", "trainer", "elsewhere"] {
+        site.dir(dir).write_files("bert_model.ckpt", "pretrained", 10);
+        let save = format!(
+            "echo w >{dir}/ckpt-1.weights; echo 'model_checkpoint_path: \"ckpt-1\"' >{dir}/checkpoint"
+        );
+        site.run(&format!("publish {dir} URL -- test -e {dir}/bert_model.ckpt.index && {save}"));
+        assert!(site.dir(dir).aside().is_empty());
+    }
 }

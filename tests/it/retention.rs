@@ -140,3 +140,20 @@ fn what_a_crashed_upload_left_is_collected() {
     assert!(site.keys(&name(2)).is_empty() && !site.has(".lock") && unfinished() == 0);
     assert_eq!(site.plain(), Some((1, "first".into())));
 }
+
+#[test]
+fn an_earlier_step_that_a_rule_keeps_goes_up_after_later_ones_were_pruned_and_pruned_ones_do_not() {
+    let site = Site::directory();
+    let (trainer, publisher) =
+        (site.dir("trainer"), site.start("publish trainer URL --keep 1 --keep-every 5 --grace 0s").ready());
+    for number in [6, 7] {
+        trainer.save(number);
+        site.run("flush trainer");
+    }
+    eventually("6 is pruned", || site.keys(&name(6)).is_empty());
+    trainer.write_files(&name(5), "first", 10);
+    trainer.save(8);
+    publisher.terminate();
+    site.run("push trainer URL");
+    assert!(site.steps().contains(&5) && !site.steps().contains(&6), "{:?}", site.steps());
+}

@@ -5,14 +5,18 @@ use std::time::Duration;
 
 use aws_config::{BehaviorVersion, ConfigLoader, Region, SdkConfig};
 use aws_sdk_s3::Client;
+use aws_sdk_s3::config::interceptors::BeforeDeserializationInterceptorContextRef;
 use aws_sdk_s3::config::retry::RetryConfig;
 use aws_sdk_s3::config::timeout::TimeoutConfig;
 use aws_sdk_s3::config::{
-    RequestChecksumCalculation, ResponseChecksumValidation, SharedHttpClient, StalledStreamProtectionConfig,
+    ConfigBag, Intercept, RequestChecksumCalculation, ResponseChecksumValidation, RuntimeComponents,
+    SharedHttpClient, StalledStreamProtectionConfig,
 };
+use aws_sdk_s3::error::BoxError;
 use aws_smithy_http_client::proxy::ProxyConfig;
 use aws_smithy_http_client::tls::{Provider, TlsContext, TrustStore, rustls_provider::CryptoMode};
 use aws_smithy_http_client::{Builder, Connector};
+use aws_smithy_runtime_api::client::connection::CaptureSmithyConnection;
 use aws_types::service_config::ServiceConfigKey;
 use rustls_pki_types::CertificateDer;
 use rustls_pki_types::pem::PemObject;
@@ -47,6 +51,7 @@ pub async fn connect(mut chain: ConfigLoader, settings: &Settings) -> Result<(Cl
     let server = endpoint.clone().unwrap_or_else(|| format!("Amazon S3 in {region}"));
     let mut config = aws_sdk_s3::config::Builder::from(&shared)
         .region(region)
+        .interceptor(DropRefusedConnection)
         .force_path_style(settings.path_style.unwrap_or(endpoint.is_some()))
         .retry_config(RetryConfig::disabled())
         .timeout_config(TimeoutConfig::builder().connect_timeout(CONNECT_TIMEOUT).build())
@@ -55,6 +60,29 @@ pub async fn connect(mut chain: ConfigLoader, settings: &Settings) -> Result<(Cl
         .response_checksum_validation(ResponseChecksumValidation::WhenRequired);
     config.set_endpoint_url(endpoint);
     Ok((Client::from_conf(config.build()), server))
+}
+
+/// MinIO closes the connection after a refused write without saying so, which would fail the next request on it.
+#[derive(Debug)]
+struct DropRefusedConnection;
+
+impl Intercept for DropRefusedConnection {
+    fn name(&self) -> &'static str {
+        "DropRefusedConnection"
+    }
+
+    fn read_after_transmit(
+        &self,
+        context: &BeforeDeserializationInterceptorContextRef<'_>,
+        _: &RuntimeComponents,
+        config: &mut ConfigBag,
+    ) -> Result<(), BoxError> {
+        let connection = config.load::<CaptureSmithyConnection>().and_then(CaptureSmithyConnection::get);
+        connection
+            .filter(|_| context.response().status().as_u16() == 412)
+            .inspect(|connection| connection.poison());
+        Ok(())
+    }
 }
 
 fn configured_endpoint(shared: &SdkConfig) -> Option<String> {

@@ -42,6 +42,9 @@ where
             "check the credentials, and allow them s3:ListBucket and s3:GetObject, and for a publisher \
              s3:PutObject and s3:DeleteObject; `ckpt-sync check` tries each",
         ),
+        (_, "InvalidStorageClass") => {
+            error(Kind::Refused).remedy("give --storage-class a class that this store has")
+        }
         (507, _) => error(Kind::Refused).remedy("the store is full; free some space, or set --keep"),
         (501, _) => error(Kind::Refused).remedy("this store lacks a feature; see docs/stores.md"),
         // A success that the SDK could not read, or that held an error, is as unclear as no answer.

@@ -79,8 +79,10 @@ impl S3 {
         spell: Spelling,
     ) -> Result<Etag> {
         let (if_none_match, if_match) = condition_headers(condition, spell);
-        let is_data = payload.size >= options::CLASSED_BYTES
-            && (key.starts_with(keys::OBJECTS) || !key.starts_with(keys::PRIVATE));
+        // A probe carries the class too, so that one which the store lacks is refused before any commit.
+        let is_data = key.starts_with(keys::PROBES)
+            || payload.size >= options::CLASSED_BYTES
+                && (key.starts_with(keys::OBJECTS) || !key.starts_with(keys::PRIVATE));
         let request = with_options!(self.client.put_object(), self.options, is_data)
             .bucket(&self.bucket)
             .key(self.full(key));

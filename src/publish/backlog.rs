@@ -1,0 +1,70 @@
+//! Chooses the earlier checkpoints on disk that are worth a late upload. One that the bucket once had
+//! and has pruned is never sent again.
+
+use std::collections::BTreeSet;
+
+use crate::layout::Checkpoint;
+use crate::model::retention;
+use crate::model::time::Timestamp;
+use crate::repo::Writer;
+
+pub struct Backlog {
+    /// Those that have had their turn.
+    tried: BTreeSet<String>,
+    /// Those that were on disk at the start, or have been saved since: if the bucket lacks one, it may be by choice.
+    maybe_pruned: BTreeSet<String>,
+}
+
+impl Backlog {
+    pub fn new(inherited: BTreeSet<String>) -> Self {
+        Self { tried: BTreeSet::new(), maybe_pruned: inherited }
+    }
+
+    pub fn note_saved(&mut self, name: &str) {
+        self.maybe_pruned.insert(name.into());
+    }
+
+    pub fn note_tried(&mut self, name: String) {
+        self.tried.insert(name);
+    }
+
+    /// The newest of `earlier` that the bucket lacks and retention would keep.
+    pub fn next(&self, writer: &Writer, earlier: &[Checkpoint]) -> Option<Checkpoint> {
+        let (view, policy) = (writer.view(), writer.repo.settings.retention);
+        if earlier.is_empty() || view.gap.is_some() || retention::is_halted(&view.commits, &view.head) {
+            return None;
+        }
+        let names = |is_abandoned| {
+            view.commits
+                .iter()
+                .filter(|c| c.abandoned.is_some() == is_abandoned)
+                .map(|c| &c.name)
+                .collect::<BTreeSet<_>>()
+        };
+        let (present, abandoned) = (names(false), names(true));
+        let is_lacking = |Checkpoint { name, step, .. }: &&Checkpoint| {
+            let was_never_had = *step > view.head.retired_step
+                || !self.maybe_pruned.contains(name)
+                || abandoned.contains(name);
+            was_never_had
+                && *step < view.head.newest_step()
+                && !present.contains(name)
+                && !self.tried.contains(name)
+        };
+        let steps: BTreeSet<_> =
+            view.commits.iter().filter(|commit| commit.is_resumable()).map(|commit| commit.step).collect();
+        let is_wanted = |checkpoint: &&Checkpoint| {
+            let newer = steps
+                .iter()
+                .rev()
+                .take(policy.keep.unwrap_or(0))
+                .take_while(|step| **step > checkpoint.step)
+                .count();
+            let age =
+                checkpoint.members.iter().map(|node| Timestamp::from_nanos(node.stamp.mtime_ns).age()).min();
+            policy.has_no_rule()
+                || !policy.reasons(newer, checkpoint.step.unwrap_or(0), age.unwrap_or_default()).is_empty()
+        };
+        earlier.iter().rev().filter(is_lacking).find(is_wanted).cloned()
+    }
+}

@@ -1,0 +1,67 @@
+//! Tells the user, once each, which layout was chosen and which data it leaves behind.
+
+use std::collections::BTreeSet;
+
+use super::vet::Lens;
+use crate::config::LayoutChoice;
+use crate::layout::{Layout, Survey, Tree, files};
+use crate::model::node::NodeKind;
+use crate::model::path::RelPath;
+use crate::model::time::spoken;
+
+/// Enough names to show the pattern.
+const MOST_NAMED: usize = 10;
+
+#[derive(Default)]
+pub struct Remarks {
+    layout: Option<Layout>,
+    named: BTreeSet<RelPath>,
+}
+
+impl Remarks {
+    pub fn make(&mut self, tree: &dyn Tree, survey: &Survey, lens: Lens) {
+        let Some(layout) = survey.layout else { return };
+        let is_guess = layout == Layout::Files
+            && lens.rules.choice == LayoutChoice::Auto
+            && lens.rules.established.is_none();
+        match self.layout.replace(layout) {
+            Some(before) if before == layout => {}
+            _ if is_guess => tracing::warn!(
+                "no known layout is here, so guessing `files`: a snapshot whenever all files have been closed and \
+                 unchanged for {}. Set --layout files to confirm",
+                spoken(lens.settle)
+            ),
+            _ => tracing::info!("the layout is `{}`", layout.name()),
+        }
+        if layout == Layout::Files {
+            for node in tree.nodes() {
+                if let NodeKind::Alien(what) = node.kind {
+                    self.leave_out(&node.path, &format!("is {what}"));
+                }
+            }
+            return;
+        }
+        let members: BTreeSet<_> =
+            survey.checkpoints.iter().flat_map(|c| &c.members).map(|node| &node.path).collect();
+        let is_stray = |path: &RelPath| {
+            !members.contains(path)
+                && !["_temp", ".temp", ".tmp"].iter().any(|mark| path.as_str().contains(mark))
+        };
+        for node in files::weights(tree.nodes()).filter(|node| is_stray(&node.path)) {
+            self.leave_out(
+                &node.path,
+                &format!(
+                    "is in no checkpoint of the `{}` layout; --layout files takes every file",
+                    layout.name()
+                ),
+            );
+        }
+    }
+
+    fn leave_out(&mut self, path: &RelPath, why: &str) {
+        if self.named.len() < MOST_NAMED && self.named.insert(path.clone()) {
+            let rest = if self.named.len() == MOST_NAMED { "; any more go unnamed" } else { "" };
+            tracing::warn!("leaving out {path:?}, which {why}{rest}");
+        }
+    }
+}
