@@ -79,6 +79,13 @@ fn edited(mut bytes: Vec<u8>, edits: Vec<(prop::sample::Index, usize, String)>) 
     bytes
 }
 
+#[test]
+fn a_manifest_with_too_many_entries_is_refused() {
+    let mut manifest = manifest();
+    manifest.entries = vec![manifest.entries[0].clone(); crate::model::limits::ENTRIES + 1];
+    assert!(manifest.validate().unwrap_err().contains("more than 1000000 entries"));
+}
+
 proptest! {
     #![proptest_config(seeded())]
 

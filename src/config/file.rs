@@ -29,7 +29,7 @@ pub fn parse(bytes: &[u8], file_name: &str, lookup: Lookup, overrides: &Layer) -
     let text = text::decode(bytes)
         .ok_or_else(|| refuse("the file is not UTF-8".into()).remedy("save it as UTF-8"))?;
     let top = Mapping { lookup, is_sync: false }.deserialize(serde_yaml::Deserializer::from_str(&text));
-    let top = top.map_err(|cause| refuse(with_line_first(&cause)))?;
+    let top = top.map_err(|cause| refuse(with_line_first(&cause, &text)))?;
     let spec = |(direction, dir, url, own): SyncBlock| SyncSpec {
         direction,
         dir,
@@ -44,10 +44,19 @@ pub fn parse(bytes: &[u8], file_name: &str, lookup: Lookup, overrides: &Layer) -
     Ok(Config { settings: Settings::standard(&[&top.layer, overrides]), syncs })
 }
 
-fn with_line_first(cause: &serde_yaml::Error) -> String {
+fn with_line_first(cause: &serde_yaml::Error, text: &str) -> String {
     let Some(at) = cause.location() else { return cause.to_string() };
     let fault = cause.to_string().replacen(&format!(" at line {} column {}", at.line(), at.column()), "", 1);
-    format!("line {}: {fault}", at.line())
+    // The parser's words do not show what an editor hides, or what a paste brought along.
+    let hint = match text.lines().nth(at.line().saturating_sub(1)).unwrap_or_default() {
+        line if line.contains('\t') => ". To fix: replace the tab on that line with spaces",
+        line if line.contains('\u{A0}') => {
+            ". To fix: replace the no-break space on that line with a plain one"
+        }
+        line if line.starts_with("```") => ". To fix: remove the Markdown fence",
+        _ => "",
+    };
+    format!("line {}: {fault}{hint}", at.line())
 }
 
 type SyncBlock = (Direction, PathBuf, StoreUrl, Layer);

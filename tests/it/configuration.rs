@@ -44,6 +44,9 @@ fn a_mistake_is_refused_with_its_line_and_the_nearest_name() {
         ("keep: 3", "keep: 0", "line 2", "from 1"),
         ("${STORE}", "${UNSET}", "line 5", "UNSET"),
         ("- publish", "- publsh", "line 4", "`publish`"),
+        ("  - publish", "\t- publish", "line 4", "the tab"),
+        ("publish: ", "publish:\u{A0}", "line 4", "no-break space"),
+        ("# a comment", "```yaml", "line 1", "Markdown fence"),
     ];
     for (right, wrong, line, hint) in mistakes {
         Process::start(with_file(&site, FILE.replace(right, wrong), "run -c sidecar.yaml"))
