@@ -14,6 +14,7 @@ use std::ffi::OsString;
 use std::io::Read;
 use std::path::Path;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::FromArgMatches;
 
@@ -55,8 +56,8 @@ fn execute(command: Command, overrides: &Layer) -> Result<u8> {
     let runtime = tokio::runtime::Runtime::new()
         .map_err(|cause| Error::new(Kind::Other, format!("cannot start threads: {cause}")))?;
     let outcome = runtime.block_on(Box::pin(dispatch(command, config)));
-    // A read that hangs on a dead mount must not hold up the exit.
-    runtime.shutdown_background();
+    // Renames under way may end, but a read that hangs on a dead mount must not hold up the exit.
+    runtime.shutdown_timeout(Duration::from_millis(500));
     outcome
 }
 

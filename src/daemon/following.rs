@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use tokio::sync::Notify;
+use tokio::time::timeout;
 
 use super::lifecycle::Lifecycle;
 use crate::disk::state_dir::StateDir;
@@ -14,7 +15,9 @@ use crate::repo::Repo;
 
 pub async fn follow(life: &Lifecycle, index: usize, repo: Repo, state: Arc<StateDir>) -> Result<()> {
     let (mut follower, finished) = (Follower::new(&repo, state.clone()), Notify::new());
+    let between_polls = Notify::new();
     let report = |progress: &Progress| {
+        between_polls.notify_waiters();
         if let Some(manifest) = &progress.installed {
             life.report_ready(index, Some(install::place_of(&state.dir, &manifest.name, &manifest.layout)));
         }
@@ -28,27 +31,35 @@ pub async fn follow(life: &Lifecycle, index: usize, repo: Repo, state: Arc<State
     };
     let ending = async {
         life.ended().await;
-        if life.is_fed_here(index) {
-            life.publishers_left().await;
+        if !life.is_fed_here(index) {
+            return Ok(false);
+        }
+        life.publishers_left().await;
+        // A cancelled install goes on renaming, so the last one may begin only between two polls.
+        tokio::select! {
+            biased;
+            () = life.failed() => Ok(false),
+            () = life.terminated.cancelled() => Ok(false),
+            rested = timeout(life.settings.shutdown_timeout, between_polls.notified()) => rested.map(|()| true).map_err(|_| late()),
         }
     };
-    let has_finished = tokio::select! {
+    let catches_up = tokio::select! {
         biased;
-        () = finished.notified() => true,
-        () = ending => false,
+        () = finished.notified() => None,
+        catches_up = ending => Some(catches_up?),
         refused = following => refused.map(|never| match never {})?,
     };
-    if has_finished {
-        return follower
-            .has_installed()
-            .then_some(())
-            .ok_or_else(|| repo.no_checkpoint().context("the run has finished"));
+    match catches_up {
+        None if !follower.has_installed() => Err(repo.no_checkpoint().context("the run has finished")),
+        None | Some(false) => Ok(()),
+        Some(true) => tokio::select! {
+            caught_up = follower.catch_up() => caught_up,
+            () = life.deadline() => Err(late()),
+        },
     }
-    if life.is_fed_here(index) && !life.terminated.is_cancelled() && life.failure().is_none() {
-        tokio::select! {
-            caught_up = follower.catch_up() => caught_up?,
-            () = life.deadline() => return Err(Error::new(Kind::TimedOut, "time ran out before the last checkpoint was installed")),
-        }
-    }
-    Ok(())
+}
+
+fn late() -> Error {
+    Error::new(Kind::TimedOut, "time ran out before the last checkpoint was installed")
+        .remedy("see the log, or raise --shutdown-timeout")
 }

@@ -169,3 +169,24 @@ fn a_save_that_a_signal_cuts_short_is_no_snapshot_however_long_the_exit_takes() 
     publisher.exits(130).said("left out");
     assert_eq!(site.pulled().text("w.pt"), "whole\n");
 }
+
+#[test]
+fn an_install_under_way_when_the_command_exits_is_not_started_twice() {
+    let site = Site::directory();
+    site.dir("").write(
+        "sidecar.yaml",
+        format!("syncs:\n- {{publish: trainer, url: '{0}'}}\n- {{follow: worker, url: '{0}'}}", site.url),
+    );
+    let trainer = site.dir("trainer");
+    trainer.save(1);
+    // Folders need no download, so the install is long and all of it is on the disk.
+    let folders = format!("trainer/{}.folders", name(1));
+    (0..8000).for_each(|n| std::fs::create_dir_all(site.dir(&folders).path(&n.to_string())).unwrap());
+    site.dir("next").write_files(&name(2), "first", 10);
+    let save = format!("mv {folders} gone; mv next/* trainer; printf {} >trainer/{STATE}", name(2));
+    let run =
+        site.run(&format!("run -- until test -d worker/.ckpt-sync/scratch; do sleep 0.01; done; {save}"));
+    assert!(!run.log().contains("WARN") && run.log().matches("installed").count() == 2);
+    assert!(site.dir("worker").has(".finished"));
+    assert_eq!(site.dir("worker").current(), Some((2, "first".into())));
+}
