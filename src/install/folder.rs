@@ -10,6 +10,7 @@ use std::sync::Arc;
 use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, durable, scan};
 use crate::error::{IoContext, Result};
+use crate::layout::Checkpoint;
 use crate::model::keys;
 use crate::model::path::RelPath;
 use crate::model::time::Timestamp;
@@ -135,6 +136,20 @@ pub async fn set_aside(state: &Arc<StateDir>, paths: Vec<RelPath>) -> Result<()>
     let mut folder = Folder::of(state);
     blocking(move || paths.iter().try_for_each(|path| folder.move_aside(path)).and_then(|()| folder.sync()))
         .await
+}
+
+/// Makes the state file name a checkpoint that is already in the directory.
+pub async fn point_at(state: &Arc<StateDir>, checkpoint: &Checkpoint) -> Result<()> {
+    let (mut folder, scratch, files) = (Folder::of(state), state.scratch()?, checkpoint.state.clone());
+    blocking(move || {
+        let draft = scratch.0.join("state");
+        for file in files {
+            durable::replace(&draft, &file.bytes)?;
+            folder.put(&draft, &file.node.path)?;
+        }
+        folder.sync()
+    })
+    .await
 }
 
 #[cfg(test)]

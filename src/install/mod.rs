@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use crate::layout::Layout;
 #[cfg(test)]
 pub use folder::observe_steps;
-pub use folder::set_aside;
+pub use folder::{point_at, set_aside};
 pub use markers::{set_marker, withdraw_finished};
 pub use place::{Plan, Spare};
 pub use prune::Pruner;

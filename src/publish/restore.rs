@@ -71,11 +71,18 @@ pub async fn restore(setup: &Setup, writer: &mut Writer) -> Result<Restored> {
         Action::Ask(why) => return Err(diverged(setup, &view, &survey, why)),
         Action::Continue if situation.tidies() => {
             let mut aside = leftovers(&tree, &survey, &state.ledger(), is_at_rest(&survey));
-            if survey.current().is_none() && aside.iter().any(|path| path.as_str() != keys::LOCK) {
+            let is_headless =
+                survey.current().is_none() && aside.iter().any(|path| path.as_str() != keys::LOCK);
+            if is_headless {
                 aside.extend(tree.nodes().iter().map(|node| node.path.clone()).filter(is_state));
             }
             aside.sort_by_key(|path| !is_state(path));
             install::set_aside(state, aside).await?;
+            if let Some(earlier) = survey.newest_complete().filter(|_| is_headless) {
+                tracing::warn!("the latest save did not end; resuming from {:?}", earlier.name);
+                install::point_at(state, earlier).await?;
+                resumed = Some(install::place_of(&state.dir, &earlier.name, earlier.layout.name()));
+            }
         }
         Action::Continue => {}
         Action::Abandon => {

@@ -217,3 +217,15 @@ fn pretrained_weights_in_the_directory_stay_where_they_are() {
         assert!(site.dir(dir).aside().is_empty());
     }
 }
+
+#[test]
+fn with_nothing_in_the_bucket_a_torn_save_falls_back_to_the_one_before_it_on_disk() {
+    let site = Site::directory();
+    drop(site.start("publish trainer URL").ready());
+    let trainer = site.dir("trainer");
+    (1..=2).for_each(|number| trainer.save(number));
+    std::thread::sleep(std::time::Duration::from_millis(20));
+    half_a_save(&site, 2);
+    assert!(site.run("publish trainer URL -- echo $CKPT_SYNC_RESUME_FROM").out().contains(&name(1)));
+    assert_eq!([trainer.current(), site.plain()], [(); 2].map(|()| Some((1, "first".into()))));
+}
