@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Peak memory of a push and a pull of one large file, against a MinIO of its own on loopback.
-# It needs minio, aws and python3 on PATH, and exits 1 above 256 MiB.
+# It needs Linux, and minio and aws on PATH, and exits 1 above 256 MiB.
 #
 # Usage: bench/memory.sh BINARY [BYTES [PORT]]
 set -euo pipefail
@@ -23,15 +23,17 @@ echo index >trainer/ckpt-1.index
 echo 'model_checkpoint_path: "ckpt-1"' >trainer/checkpoint
 AWS_MAX_ATTEMPTS=10 aws s3 mb s3://bench >/dev/null
 
+# The kernel keeps the high-water mark, so only growth in the last 20 ms can be missed.
 measure() {
-    python3 - "$binary" "$@" <<'PYTHON'
-import resource, subprocess, sys, time
-started = time.monotonic()
-subprocess.run([*sys.argv[1:], "--log-level", "warn"], check=True, stdout=subprocess.DEVNULL)
-peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024
-print(f"{sys.argv[2]}: {peak:.0f} MiB at most, {time.monotonic() - started:.1f} s")
-sys.exit(peak > 256)
-PYTHON
+    "$binary" "$@" --log-level warn >/dev/null &
+    local run=$! peak=0 mark
+    while mark=$(awk '/^VmHWM/ { print $2; found = 1 } END { exit !found }' "/proc/$run/status" 2>/dev/null); do
+        peak=$((mark / 1024))
+        sleep 0.02
+    done
+    wait "$run"
+    echo "$1: $peak MiB at most"
+    ((peak > 0 && peak <= 256))
 }
 measure push trainer s3://bench/run
 measure pull s3://bench/run worker
