@@ -65,12 +65,15 @@ impl Style {
             Self::Snapshot => ["sub/w.pt", "meta.json", "frozen.pt"].map(String::from),
             _ => [".data-00000-of-00001", ".index", ".frozen"].map(|suffix| format!("{name}{suffix}")),
         };
+        // Versions differ in at least two bits, or one flipped on the way could turn one into another.
         let mut files: Files = paths
             .into_iter()
-            .zip([data, format!("{version:04} index"), "never changes".into()].map(String::into_bytes))
+            .zip(
+                [data, format!("{version:04}{version:04}ix"), "never changes".into()].map(String::into_bytes),
+            )
             .collect();
         if one_in(3) {
-            files.insert(format!("{name}.extra.npy"), format!("{version:04} extra").into());
+            files.insert(format!("{name}.extra.npy"), format!("{version:04}{version:04}ex").into());
         }
         Save { name, number, files }
     }
