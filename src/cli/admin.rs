@@ -2,14 +2,13 @@
 //! however they end, and fail at once where there is nothing to act on, so a mistyped URL gets no head.
 
 use serde_json::json;
-use tokio::time::sleep;
 
 use super::logs::Progress;
 use super::once::{limited, persist};
 use super::{inspect, output};
 use crate::error::{Error, Kind, Result};
 use crate::model::commit::Commit;
-use crate::model::time::{Timestamp, spoken};
+use crate::model::time::Timestamp;
 use crate::model::{keys, retention};
 use crate::publish;
 use crate::repo::{Claim, Repo, View, Writer};
@@ -107,13 +106,7 @@ pub async fn prune(repo: &Repo, dry_run: bool) -> Result<u8> {
             writer.survey(None).await?;
             writer.recover().await?;
             writer.drop_unkept().await?;
-            while let Some(left) = writer.next_purge() {
-                if !left.is_zero() {
-                    tracing::info!("waiting {} for readers; --grace sets how long", spoken(left));
-                }
-                sleep(left).await;
-                removed.extend(writer.purge().await?);
-            }
+            removed = writer.purge_all().await?;
             writer.sweep().await.map(|()| writer.view())
         });
         view = View::clone(&*pruned.await?);

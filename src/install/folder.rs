@@ -10,7 +10,7 @@ use std::sync::Arc;
 use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, durable, scan};
 use crate::error::{IoContext, Result};
-use crate::layout::Checkpoint;
+use crate::layout::{Checkpoint, Layout};
 use crate::model::keys;
 use crate::model::path::RelPath;
 use crate::model::time::Timestamp;
@@ -131,8 +131,9 @@ impl Folder {
     }
 }
 
-/// Moves paths out of the trainer's sight in the order given, and deletes nothing.
-pub async fn set_aside(state: &Arc<StateDir>, paths: Vec<RelPath>) -> Result<()> {
+/// Moves paths out of the trainer's sight, state files first, and deletes nothing.
+pub async fn set_aside(state: &Arc<StateDir>, mut paths: Vec<RelPath>) -> Result<()> {
+    paths.sort_by_key(|path| !Layout::is_state(path));
     let mut folder = Folder::of(state);
     blocking(move || paths.iter().try_for_each(|path| folder.move_aside(path)).and_then(|()| folder.sync()))
         .await

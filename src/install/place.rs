@@ -118,10 +118,8 @@ impl Installer {
         let (state_files, data): (Vec<&Entry>, Vec<&Entry>) =
             arriving.into_iter().partition(|entry| entry.state);
 
-        let is_state =
-            |path: &RelPath| Layout::ALL.iter().any(|layout| layout.state_path() == Some(path.as_str()));
         let other_states: Vec<_> =
-            stale.extract_if(.., is_state).chain(later.extract_if(.., is_state)).collect();
+            stale.extract_if(.., Layout::is_state).chain(later.extract_if(.., Layout::is_state)).collect();
         other_states.iter().try_for_each(|path| self.clear(path))?;
         let overwrites = data
             .iter()

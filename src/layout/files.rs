@@ -49,10 +49,10 @@ pub fn is_log(node: &Node) -> bool {
     node.is_file() && (has_extension(node, LOGS) || node.path.file_name().contains(".tfevents."))
 }
 
-fn data(nodes: &[Node]) -> impl Iterator<Item = &Node> {
+fn data<'a>(nodes: impl IntoIterator<Item = &'a Node>) -> impl Iterator<Item = &'a Node> {
     let may_hold_data = |node: &&Node| matches!(node.kind, NodeKind::File | NodeKind::Unusable(_));
     nodes
-        .iter()
+        .into_iter()
         .filter(may_hold_data)
         .filter(|node| !keys::is_reserved(&node.path) && !is_log(node) && !has_extension(node, NOTES))
 }
@@ -67,7 +67,7 @@ pub fn weights(nodes: &[Node]) -> impl Iterator<Item = &Node> {
         .filter(move |node| has_extension(node, WEIGHTS) || is_shard(node) || node.stamp.size >= WEIGHT_BYTES)
 }
 
-pub fn holds_more_than_notes(nodes: &[Node]) -> bool {
+pub fn holds_more_than_notes<'a>(nodes: impl IntoIterator<Item = &'a Node>) -> bool {
     data(nodes).next().is_some()
 }
 

@@ -12,6 +12,7 @@ mod tree;
 
 use crate::config::LayoutChoice;
 use crate::error::Result;
+use crate::model::path::RelPath;
 pub use checkpoint::{Checkpoint, StateFile, Status};
 pub use tree::{LocalTree, Tree};
 
@@ -35,6 +36,10 @@ impl Layout {
 
     pub fn named(name: &str) -> Option<Self> {
         Self::ALL.into_iter().find(|layout| layout.name() == name)
+    }
+
+    pub fn is_state(path: &RelPath) -> bool {
+        Self::ALL.iter().any(|layout| layout.state_path() == Some(path.as_str()))
     }
 
     pub fn state_path(self) -> Option<&'static str> {

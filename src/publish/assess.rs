@@ -87,7 +87,7 @@ async fn identify(
         let may_be_torn = ledger.interrupted
             && !was_seen_complete
             && difference.changed.iter().any(|node| !files::is_log(node));
-        may_be_torn || files::holds_more_than_notes(&difference.news().cloned().collect::<Vec<_>>())
+        may_be_torn || files::holds_more_than_notes(difference.news())
     };
     let mut namesakes: Vec<_> = view.kept().filter(|commit| commit.name == checkpoint.name).collect();
     namesakes.sort_by_key(|commit| std::cmp::Reverse((view.head.is_newest(&commit.id), commit.sequence)));

@@ -33,13 +33,13 @@ pub async fn restore(setup: &Setup, writer: &mut Writer) -> Result<Restored> {
         return Err(wrong_layout(writer));
     }
     let (state, mut is_announced) = (&setup.state, false);
-    let (action, situation, tree, survey) = loop {
+    let (action, situation, tree, survey, mut untidy) = loop {
         let (tree, survey) = vet::look(state, setup.lens(writer)).await?;
         let situation = assess(setup, writer, &tree, &survey).await?;
         let action = decide(&situation);
         let wants_change = matches!(action, Action::Install { .. } | Action::Abandon);
-        let has_leftovers =
-            situation.tidies() && !leftovers(&tree, &survey, &state.ledger(), is_at_rest(&survey)).is_empty();
+        let untidy = leftovers(&tree, &survey, &state.ledger(), is_at_rest(&survey));
+        let has_leftovers = situation.tidies() && !untidy.is_empty();
         let is_busy = situation.may_change
             && setup.mode == Mode::Sidecar
             && (wants_change || has_leftovers)
@@ -50,6 +50,7 @@ pub async fn restore(setup: &Setup, writer: &mut Writer) -> Result<Restored> {
                 Situation { may_change: situation.may_change && !is_busy, ..situation },
                 tree,
                 survey,
+                untidy,
             );
         }
         if !std::mem::replace(&mut is_announced, true) {
@@ -70,14 +71,12 @@ pub async fn restore(setup: &Setup, writer: &mut Writer) -> Result<Restored> {
     match action {
         Action::Ask(why) => return Err(diverged(setup, &view, &survey, why)),
         Action::Continue if situation.tidies() => {
-            let mut aside = leftovers(&tree, &survey, &state.ledger(), is_at_rest(&survey));
             let is_headless =
-                survey.current().is_none() && aside.iter().any(|path| path.as_str() != keys::LOCK);
+                survey.current().is_none() && untidy.iter().any(|path| path.as_str() != keys::LOCK);
             if is_headless {
-                aside.extend(tree.nodes().iter().map(|node| node.path.clone()).filter(is_state));
+                untidy.extend(state_files(&tree));
             }
-            aside.sort_by_key(|path| !is_state(path));
-            install::set_aside(state, aside).await?;
+            install::set_aside(state, untidy).await?;
             if let Some(earlier) = survey.newest_complete().filter(|_| is_headless) {
                 tracing::warn!("the latest save did not end; resuming from {:?}", earlier.name);
                 install::point_at(state, earlier).await?;
@@ -87,13 +86,7 @@ pub async fn restore(setup: &Setup, writer: &mut Writer) -> Result<Restored> {
         Action::Continue => {}
         Action::Abandon => {
             let mut aside = leftovers(&tree, &survey, &Ledger::default(), |_| false);
-            aside.extend(
-                tree.nodes()
-                    .iter()
-                    .map(|node| node.path.clone())
-                    .filter(|path| is_state(path) || path.as_str() == keys::READY),
-            );
-            aside.sort_by_key(|path| !is_state(path));
+            aside.extend(state_files(&tree).chain(tree.file(keys::READY).map(|node| node.path.clone())));
             install::set_aside(state, aside).await?;
             state.record(|ledger| ledger.held.clear()).await?;
             resumed = None;
@@ -180,8 +173,8 @@ fn is_at_rest(survey: &Survey) -> impl Fn(&Checkpoint) -> bool {
     }
 }
 
-fn is_state(path: &RelPath) -> bool {
-    Layout::ALL.iter().any(|layout| layout.state_path() == Some(path.as_str()))
+fn state_files(tree: &LocalTree) -> impl Iterator<Item = RelPath> {
+    tree.nodes().iter().map(|node| &node.path).filter(|path| Layout::is_state(path)).cloned()
 }
 
 /// The files of the checkpoints that do not stay, and what a dead trainer left with them.
@@ -193,7 +186,7 @@ fn leftovers(
 ) -> Vec<RelPath> {
     let is_training = |node: &&Node| {
         survey.layout != Some(Layout::Files)
-            || files::holds_more_than_notes(std::slice::from_ref(node))
+            || files::holds_more_than_notes([*node])
             || ledger.known(&node.path).is_some()
     };
     let going = survey.checkpoints.iter().filter(|checkpoint| !stays(checkpoint));
@@ -257,12 +250,7 @@ async fn install_newest(
                     || checkpoint.is_complete() && (is_listed || !discards_work))
         };
         let mut aside = leftovers(tree, survey, &ledger, stays);
-        aside.extend(
-            tree.nodes()
-                .iter()
-                .map(|node| node.path.clone())
-                .filter(|path| is_state(path) && commit.step.is_some()),
-        );
+        aside.extend(state_files(tree).filter(|_| commit.step.is_some()));
         let base_is_safe = ledger
             .base()
             .and_then(|base| writer.view().commit(base).map(Commit::is_resumable))

@@ -13,7 +13,7 @@ use super::vet;
 use crate::config::ReadyWhen;
 use crate::disk::journal::Journal;
 use crate::disk::ledger::Held;
-use crate::disk::scan;
+use crate::disk::{blocking, scan};
 use crate::error::{Error, Kind, Result, Tolerate};
 use crate::layout::{Checkpoint, Layout, files};
 use crate::model::commit::{Commit, Standing};
@@ -101,8 +101,7 @@ impl Publisher {
 
         let started = Instant::now();
         // A log or a result that is written after the end does not open the run again.
-        let is_progress =
-            !is_resave || files::holds_more_than_notes(&difference.news().cloned().collect::<Vec<_>>());
+        let is_progress = !is_resave || files::holds_more_than_notes(difference.news());
         let may_go_plain = self.writer.may_go_plain(&checkpoint.name, checkpoint.step, role);
         let upload = Upload::plan(&transfer, pinned.clone(), difference.unchanged, may_go_plain);
         let scope = format!(
@@ -150,7 +149,8 @@ impl Publisher {
 
     /// The trainer has gone on after its `.finished`, which counts again only once it is written anew.
     async fn outdate_finished(&self, checkpoint: &Checkpoint) -> Result<()> {
-        let marker = scan::inspect(&self.state.dir.join(keys::FINISHED))?.map(|marker| scan::stamp(&marker));
+        let path = self.state.dir.join(keys::FINISHED);
+        let marker = blocking(move || scan::inspect(&path)).await?.map(|marker| scan::stamp(&marker));
         let saved = checkpoint.nodes().map(|node| node.stamp.mtime_ns).max();
         let Some(marker) = marker.filter(|marker| Some(marker.mtime_ns) < saved) else { return Ok(()) };
         self.state.record(|ledger| ledger.finished = Some(marker)).await

@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use super::Writer;
 use super::writer::may_share_keys;
@@ -13,7 +13,7 @@ use crate::model::commit::{Commit, CommitId, Standing};
 use crate::model::head::Head;
 use crate::model::keys;
 use crate::model::retention::{self, Policy};
-use crate::model::time::Timestamp;
+use crate::model::time::{Timestamp, spoken};
 
 /// A few seconds of requests, so that a new rule on a long run does not hold up the next upload.
 const PURGE_BATCH: usize = 32;
@@ -65,6 +65,19 @@ impl Writer {
             (commit, left)
         };
         dropped.into_iter().map(left).collect()
+    }
+
+    /// Waits out every grace period, and returns the commits that it deleted.
+    pub async fn purge_all(&mut self) -> Result<Vec<Commit>> {
+        let mut purged = Vec::new();
+        while let Some(left) = self.next_purge() {
+            if !left.is_zero() {
+                tracing::info!("waiting {} for readers; --grace sets how long", spoken(left));
+            }
+            sleep(left).await;
+            purged.extend(self.purge().await?);
+        }
+        Ok(purged)
     }
 
     /// Deletes some of the dropped commits whose grace period is over, and returns them.

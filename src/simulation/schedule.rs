@@ -266,10 +266,7 @@ impl Director {
         let prune = Process::leased(&world, "prune", async |writer| {
             writer.recover().await?;
             writer.drop_unkept().await?;
-            while let Some(left) = writer.next_purge() {
-                sleep(left).await;
-                writer.purge().await?;
-            }
+            writer.purge_all().await?;
             writer.sweep().await
         });
         let pruned = prune.terminate().await;
