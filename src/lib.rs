@@ -19,6 +19,7 @@ mod transfer;
 mod layout;
 
 mod disk;
+mod formats;
 mod store;
 
 mod config;
@@ -34,3 +35,6 @@ mod properties;
 mod servers;
 #[cfg(test)]
 mod simulation;
+#[cfg(test)]
+#[path = "../tests/it/harness/weights.rs"]
+mod weights;

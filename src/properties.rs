@@ -49,6 +49,8 @@ fn manifest() -> Manifest {
         mode: 0o644,
         mtime_ns: 1,
         state: false,
+        marker: false,
+        shared: false,
         content,
     };
     let file = Content::File(Stored::inline(b"bytes".to_vec(), true));
@@ -57,7 +59,16 @@ fn manifest() -> Manifest {
         entry("aa/bb", file),
         entry("aa/cc", Content::Symlink { target: "../aa/bb".into() }),
     ];
-    Manifest { id: CommitId::unique(), name: "aa".into(), step: Some(1), layout: "coach".into(), entries }
+    Manifest {
+        id: CommitId::unique(),
+        name: "aa".into(),
+        step: Some(1),
+        layout: "coach".into(),
+        best: None,
+        needs: Vec::new(),
+        origin: None,
+        entries,
+    }
 }
 
 fn edits() -> impl Strategy<Value = Vec<(prop::sample::Index, usize, String)>> {

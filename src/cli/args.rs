@@ -4,7 +4,7 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use clap::{Arg, ArgMatches, Args, CommandFactory, Parser, Subcommand};
+use clap::{Arg, ArgAction, ArgMatches, Args, CommandFactory, Parser, Subcommand};
 
 use crate::config::table::{Group, Layer, SETTINGS, Setting};
 use crate::error::{Error, Kind, Result};
@@ -108,7 +108,7 @@ pub enum Command {
         prefix: Prefix,
         #[command(flatten)]
         dir: Dir,
-        /// A checkpoint's name, a commit id from `ls`, or `last`
+        /// A checkpoint's name, a commit id from `ls`, `best` or `last`
         #[arg(
             long,
             value_name = "NAME",
@@ -173,6 +173,14 @@ pub enum Command {
     Pin(Named),
     /// Let a pinned commit be pruned again
     Unpin(Named),
+    /// Show DIR's layout, which checkpoints are complete, and why the others are not
+    Explain {
+        #[command(flatten)]
+        dir: Dir,
+        /// Take the settings from the sync for DIR in this file
+        #[arg(short, long, value_name = "FILE")]
+        config: Option<PathBuf>,
+    },
     /// Validate a YAML file, and try each store's permissions and conditional writes
     Check {
         #[command(flatten)]
@@ -186,18 +194,21 @@ pub enum Command {
 fn groups_of(command: &str) -> &'static [Group] {
     use Group::*;
     match command {
-        "publish" => &[Directory, Publishing, Writing, Retention, Store, Transfer, Daemon],
-        "follow" => &[Directory, Following, Retention, Store, Transfer, Daemon],
-        "run" | "check" => &[Directory, Publishing, Writing, Following, Retention, Store, Transfer, Daemon],
-        "push" => &[Directory, Publishing, Writing, Retention, Store, Transfer],
-        "pull" => &[Directory, Retention, Store, Transfer],
+        "publish" => &[Directory, Layout, Publishing, Writing, Retention, Store, Transfer, Daemon],
+        "follow" => &[Directory, Layout, Installing, Following, Retention, Store, Transfer, Daemon],
+        "run" | "check" => &[
+            Directory, Layout, Publishing, Writing, Installing, Following, Retention, Store, Transfer, Daemon,
+        ],
+        "push" => &[Directory, Layout, Publishing, Writing, Retention, Store, Transfer],
+        "pull" => &[Directory, Layout, Installing, Retention, Store, Transfer],
         "flush" => &[Directory],
-        "wait" => &[Directory, Store],
-        "ls" => &[Retention, Store],
-        "verify" => &[Store, Transfer],
-        "prune" => &[Writing, Retention, Store],
-        "rollback" | "reset" | "unlock" | "pin" | "unpin" => &[Writing, Store],
-        _ => &[Store],
+        "explain" => &[Directory, Layout, Publishing],
+        "wait" => &[Directory, Layout, Store],
+        "ls" => &[Layout, Retention, Store],
+        "verify" => &[Layout, Store, Transfer],
+        "prune" => &[Layout, Writing, Retention, Store],
+        "rollback" | "reset" | "unlock" | "pin" | "unpin" => &[Layout, Writing, Store],
+        _ => &[Layout, Store],
     }
 }
 
@@ -206,11 +217,10 @@ fn flag(setting: &Setting) -> Arg {
         .default
         .filter(|_| setting.value.is_some())
         .map_or(setting.help.into(), |default| format!("{} [default: {default}]", setting.help));
-    let flag = Arg::new(setting.name)
-        .long(setting.flag())
-        .help(help)
-        .help_heading(format!("{:?}", setting.group))
-        .overrides_with(setting.name);
+    let flag =
+        Arg::new(setting.name).long(setting.flag()).help(help).help_heading(format!("{:?}", setting.group));
+    let flag =
+        if setting.is_list() { flag.action(ArgAction::Append) } else { flag.overrides_with(setting.name) };
     match setting.value {
         Some(value) => flag.value_name(value).allow_negative_numbers(true),
         None => flag.value_name("BOOL").num_args(0..=1).require_equals(true).default_missing_value("true"),
@@ -237,8 +247,8 @@ pub fn overrides(matches: &ArgMatches) -> Result<Layer> {
         .filter(|setting| setting.group == Group::General || groups_of(command).contains(&setting.group))
     {
         let from_flag = matches
-            .get_one::<String>(setting.name)
-            .map(|text| (format!("--{}", setting.flag()), text.clone()));
+            .get_many::<String>(setting.name)
+            .map(|texts| (format!("--{}", setting.flag()), texts.cloned().collect::<Vec<_>>().join("\n")));
         let variable = std::env::var_os(setting.variable()).filter(|text| !text.is_empty());
         if let Some((source, text)) =
             from_flag.or(variable.map(|text| (setting.variable(), text.to_string_lossy().into())))

@@ -33,6 +33,7 @@ fn describe_foreign(checkpoint: &Checkpoint) -> Value {
         "name": checkpoint.name,
         "step": checkpoint.step,
         "layout": checkpoint.layout.name(),
+        "best": checkpoint.best,
         "standing": "foreign",
         "abandoned": false,
         "created": written(checkpoint),

@@ -4,6 +4,7 @@
 mod admin;
 mod args;
 mod check;
+mod explain;
 mod inspect;
 mod logs;
 mod once;
@@ -20,7 +21,7 @@ use clap::FromArgMatches;
 
 use crate::config::file::{self, Config};
 use crate::config::table::Layer;
-use crate::config::{self, Direction, Settings, StoreUrl, SyncSpec};
+use crate::config::{self, Direction, Settings, StoreUrl, SyncSpec, launcher};
 use crate::daemon;
 use crate::error::{Error, IoContext, Kind, Result};
 use crate::model::limits;
@@ -49,6 +50,17 @@ fn execute(command: Command, overrides: &Layer) -> Result<u8> {
     let mut config = Config { settings: Settings::standard(&[overrides]), syncs: Vec::new() };
     if let Command::Run { file, .. } | Command::Check { file, .. } = &command {
         config = load(&file.config, overrides).inspect_err(|_| logs::start(&config.settings))?;
+    }
+    if let Command::Explain { config: Some(file), .. } = &command {
+        config = load(file, overrides).inspect_err(|_| logs::start(&config.settings))?;
+    }
+    let launched = match &command {
+        Command::Publish { trailing, .. } | Command::Run { trailing, .. } => &trailing.command[..],
+        _ => &[],
+    };
+    let ranks = launcher::ranks(&|name| std::env::var(name).ok(), launched);
+    for settings in config.syncs.iter_mut().map(|sync| &mut sync.settings).chain([&mut config.settings]) {
+        settings.ranks = settings.ranks.or(ranks);
     }
     logs::start(&config.settings);
     args::warn_of_misspelt_variables();
@@ -117,6 +129,7 @@ async fn dispatch(command: Command, Config { settings, syncs }: Config) -> Resul
         Command::Unlock(prefix) => admin::unlock(&repo(&prefix).await?).await,
         Command::Pin(named) => admin::pin(&repo(&named.prefix).await?, &named.name, true).await,
         Command::Unpin(named) => admin::pin(&repo(&named.prefix).await?, &named.name, false).await,
+        Command::Explain { dir, .. } => explain::explain(&dir.dir, settings, &syncs).await,
         Command::Check { offline, .. } => check::check(settings, &syncs, offline).await,
     }
 }

@@ -125,7 +125,7 @@ pub async fn pull(spec: &SyncSpec, name: &str, if_exists: bool) -> Result<u8> {
         }
         pulled => pulled?,
     };
-    let path = install::place_of(&state_dir::absolute(&spec.dir)?, &manifest.name, &manifest.layout)
+    let path = install::place_of(&state_dir::absolute(&spec.dir)?, &manifest.name, manifest.step)
         .to_string_lossy()
         .into_owned();
     let (files, bytes) = (manifest.files().count(), manifest.bytes());

@@ -39,6 +39,7 @@ pub fn commit(commit: &Commit) -> Value {
         "name": commit.name,
         "step": commit.step,
         "layout": commit.layout,
+        "best": commit.best,
         "standing": commit.standing,
         "abandoned": commit.abandoned.is_some(),
         "created": commit.created,

@@ -11,9 +11,11 @@ use super::once::limited;
 use super::output;
 use crate::config::Settings;
 use crate::daemon::control;
+use crate::disk::ledger::Held;
 use crate::disk::state_dir::StateDir;
 use crate::error::{Error, Kind, Result, Tolerate};
-use crate::layout::{self, LocalTree, Rules};
+use crate::layout::{self, LocalTree, Memory, Rules, Scene, Tree};
+use crate::model::node::Node;
 use crate::model::path::RelPath;
 use crate::model::text::nearest;
 use crate::model::{keys, time};
@@ -107,13 +109,18 @@ async fn in_directory(dir: &Path, settings: &Settings, awaited: &Awaited) -> Res
             control::is_ready(&state.path).await.unwrap_or_else(|| dir.join(keys::READY).exists())
         }
         Awaited::Checkpoint => {
-            let (was_held, tree) = (state.ledger().base().is_some(), LocalTree::scan(&state).await?);
-            let choice = settings.layout;
-            let survey = layout::survey(
-                &tree,
-                Rules { choice, established: was_held.then_some(layout::Layout::Files), insist: false },
-            )
-            .await?;
+            let (ledger, tree) = (state.ledger(), LocalTree::scan(&state).await?);
+            let (was_held, rules) = (ledger.base().is_some(), Rules::by_ledger(settings, &ledger));
+            let survey =
+                Scene { tree: &tree, rules, ledger: &ledger, memory: &Memory::default() }.survey().await?;
+            // What `include`, `exclude` or `link` has shaped is no checkpoint to a layout.
+            let is_untouched =
+                |node: &Node| tree.file(node.path.as_str()).is_some_and(|now| now.stamp == node.stamp);
+            let is_installed = ledger
+                .held
+                .last()
+                .map(Held::files)
+                .is_some_and(|files| !files.is_empty() && files.iter().all(is_untouched));
             let is_installing = !StateDir::read_only(dir, settings.state_dir.as_deref(), None)?
                 .ledger()
                 .installing
@@ -122,9 +129,10 @@ async fn in_directory(dir: &Path, settings: &Settings, awaited: &Awaited) -> Res
                 checkpoint.nodes().all(|node| time::known_age(node.stamp.ctime_ns) >= settings.settle)
             };
             !is_installing
-                && survey
-                    .current()
-                    .is_some_and(|checkpoint| !checkpoint.needs_quiet || was_held || is_quiet(checkpoint))
+                && (is_installed
+                    || survey.current().is_some_and(|checkpoint| {
+                        !checkpoint.needs_quiet || was_held || is_quiet(checkpoint)
+                    }))
         }
     })
 }

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 
 use serde::de::{DeserializeSeed, Deserializer, Error as _, MapAccess, SeqAccess, Visitor};
 
+use super::compound::Compound;
 use super::expand::{Lookup, expand};
 use super::table::{Layer, SETTINGS, Setting};
 use super::{Direction, Settings, StoreUrl, SyncSpec};
@@ -137,6 +138,11 @@ impl<'de> Visitor<'de> for Mapping<'_> {
         }))? {
             if key == "syncs" {
                 block.syncs = map.next_value_seed(SyncList(self.lookup))?;
+            } else if let Some(setting) = Setting::named(&key).filter(|s| s.is_list() || s.is_structured()) {
+                let set = |text: &str| {
+                    block.layer.set(setting, text).map_err(|fault| format!("bad value: {fault}"))
+                };
+                map.next_value_seed(Compound { lookup: self.lookup, is_list: setting.is_list(), set })?;
             } else {
                 map.next_value_seed(Scalar(|written: &str| self.assign(&mut block, &key, written)))?;
             }

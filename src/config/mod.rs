@@ -1,7 +1,11 @@
 //! Settings, URLs and sidecar.yaml. Bad input is refused here, before anything is touched.
 
+mod compound;
+pub mod description;
 mod expand;
 pub mod file;
+pub mod launcher;
+pub mod pattern;
 mod settings;
 pub mod table;
 mod url;

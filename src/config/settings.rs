@@ -4,15 +4,18 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use super::description::Description;
+use super::pattern::Patterns;
 use crate::model::retention::Policy;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum LayoutChoice {
     #[default]
     Auto,
     Coach,
     Tensorflow,
     Files,
+    Described(&'static Description),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,6 +42,8 @@ pub enum LogFormat {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Settings {
     pub layout: LayoutChoice,
+    pub check_formats: bool,
+    pub ranks: Option<u64>,
     pub settle: Duration,
     pub scan: Duration,
     pub alarm_after: Duration,
@@ -54,6 +59,13 @@ pub struct Settings {
 
     pub poll: Duration,
     pub exit_on_finished: bool,
+    pub include: Patterns,
+    pub exclude: Patterns,
+    pub link: Option<PathBuf>,
+    pub hook_command: Option<String>,
+    pub hook_url: Option<hyper::Uri>,
+    pub hook_body: Option<serde_json::Value>,
+    pub hook_timeout: Duration,
     pub stale_lock: Duration,
     pub state_dir: Option<PathBuf>,
 

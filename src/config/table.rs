@@ -5,17 +5,23 @@ use std::time::Duration;
 
 use tracing::Level;
 
-use super::settings::{LayoutChoice, LogFormat, Prefer, ReadyWhen, Settings};
-use super::values::{address, choice, count, duration, endpoint, header, size, storage_class, switch};
+use super::pattern::Patterns;
+use super::settings::{LogFormat, Prefer, ReadyWhen, Settings};
+use super::values::{
+    address, choice, count, duration, endpoint, header, json, layout, link, size, storage_class, switch,
+    web_address,
+};
 use crate::model::limits::{MAX_PART_BYTES, MIB, MIN_PART_BYTES};
 
 /// Decides which commands offer a setting, and under which heading.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Group {
     Directory,
+    Layout,
     Publishing,
     Writing,
     Retention,
+    Installing,
     Following,
     Store,
     Transfer,
@@ -40,12 +46,6 @@ const ZERO: Duration = Duration::ZERO;
 const MILLISECOND: Duration = Duration::from_millis(1);
 const SECOND: Duration = Duration::from_secs(1);
 
-const LAYOUTS: &[(&str, LayoutChoice)] = &[
-    ("auto", LayoutChoice::Auto),
-    ("coach", LayoutChoice::Coach),
-    ("tensorflow", LayoutChoice::Tensorflow),
-    ("files", LayoutChoice::Files),
-];
 const SIDES: &[(&str, Prefer)] = &[("local", Prefer::Local), ("bucket", Prefer::Bucket)];
 const READINESS: &[(&str, ReadyWhen)] =
     &[("commit", ReadyWhen::FirstCommit), ("trainer", ReadyWhen::TrainerWrites)];
@@ -85,7 +85,14 @@ pub const SETTINGS: &[Setting] = settings! {
     Directory "state_dir" <DIR>, "Where staging and our own state live, on DIR's file system [default: DIR/.ckpt-sync]",
         |s, text| s.state_dir = Some(text.into());
 
-    Publishing "settle" <TIME> = "2s", "How long files must stay unchanged before the files layout takes a snapshot",
+    Layout "layout" <NAME> = "auto", "auto, huggingface, lightning, dcp, accelerate, orbax, deepspeed, megatron, verl, nemo, prime-rl, prime-rl-broadcast, sb3, keras, torch, tensorflow, coach, files, or a {description}",
+        |s, text| s.layout = layout(text)?;
+    Layout "check_formats" = "true", "Refuse a checkpoint with a cut-off safetensors, torch, zip, npy, HDF5, pickle or JSON file [default: true]",
+        |s, text| s.check_formats = switch(text)?;
+
+    Publishing "ranks" <N>, "How many processes write a file of their own into each checkpoint [default: from the launcher, else as in the checkpoints before]",
+        |s, text| s.ranks = Some(count(text, u32::MAX)?.into());
+    Publishing "settle" <TIME> = "2s", "How long files must stay unchanged where the trainer gives no sign that a save is over",
         |s, text| s.settle = duration(text, ZERO)?;
     Publishing "scan" <TIME> = "5s", "How often to scan the directory when no file event arrives",
         |s, text| s.scan = duration(text, MILLISECOND)?;
@@ -120,11 +127,24 @@ pub const SETTINGS: &[Setting] = settings! {
     Retention "grace" <TIME> = "30s", "How long a checkpoint that is no longer kept stays for its readers",
         |s, text| s.grace = duration(text, ZERO)?;
 
+    Installing "include" <GLOBS>, "Install only the files that match one of these",
+        |s, text| s.include = Patterns::parse(text)?;
+    Installing "exclude" <GLOBS>, "Leave out the files that match one of these",
+        |s, text| s.exclude = Patterns::parse(text)?;
+    Installing "link" <PATH>, "Keep a relative symlink here, inside DIR unless absolute, pointing at the newest checkpoint",
+        |s, text| s.link = Some(link(text)?);
+
+    Following "hook_command" <LINE>, "Run this with sh after each install; it gets CKPT_SYNC_INSTALLED_PATH, _NAME, _STEP and _COMMIT",
+        |s, text| s.hook_command = Some(text.into());
+    Following "hook_url" <URL>, "POST the same as JSON to this address after each install",
+        |s, text| s.hook_url = Some(web_address(text)?);
+    Following "hook_body" <JSON>, "The JSON to POST instead, with {path}, {name}, {step} and {commit} filled into its strings",
+        |s, text| s.hook_body = Some(json(text)?);
+    Following "hook_timeout" <TIME> = "10m", "How long a hook may take before it counts as failed",
+        |s, text| s.hook_timeout = duration(text, MILLISECOND)?;
     Following "exit_on_finished" = "false", "Exit once .finished has been installed",
         |s, text| s.exit_on_finished = switch(text)?;
 
-    Store "layout" <NAME> = "auto", "How checkpoints are laid out: auto, coach, tensorflow or files",
-        |s, text| s.layout = choice(text, LAYOUTS)?;
     Store "poll" <TIME> = "500ms", "How often to ask the store for news",
         |s, text| s.poll = duration(text, MILLISECOND)?;
     Store "stale_lock" <TIME> = "5m", "How long another program's .lock is honoured with no progress behind it",
@@ -171,6 +191,16 @@ impl Setting {
 
     pub fn variable(&self) -> String {
         format!("CKPT_SYNC_{}", self.name.to_uppercase())
+    }
+
+    /// Whether it may be given more than once, or in YAML as a list.
+    pub fn is_list(&self) -> bool {
+        self.value == Some("GLOBS")
+    }
+
+    /// Whether YAML may give it as a mapping.
+    pub fn is_structured(&self) -> bool {
+        matches!(self.name, "layout" | "hook_body")
     }
 
     pub fn is_process_wide(&self) -> bool {

@@ -2,10 +2,15 @@
 
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use bytesize::ByteSize;
 
+use super::LayoutChoice;
+use super::description::{BUILT_IN, CODED, Description};
+use crate::model::keys;
+use crate::model::path::RelPath;
 use crate::model::text::nearest;
 
 /// Ten years: beyond any use, and far from overflowing a clock.
@@ -84,4 +89,34 @@ pub fn storage_class(text: &str) -> Result<String, String> {
         }
         class => Ok(class),
     }
+}
+
+pub fn layout(text: &str) -> Result<LayoutChoice, String> {
+    if text.starts_with('{') {
+        // Settings are read once, and live as long as the process.
+        return Description::parse(text).map(|own| LayoutChoice::Described(Box::leak(Box::new(own))));
+    }
+    let coded = [LayoutChoice::Auto, LayoutChoice::Coach, LayoutChoice::Tensorflow, LayoutChoice::Files];
+    let mut choices: Vec<_> = CODED.into_iter().zip(coded).collect();
+    choices.extend(BUILT_IN.iter().map(|known| (known.name.as_str(), LayoutChoice::Described(known))));
+    choice(if text.eq_ignore_ascii_case("torchtitan") { "dcp" } else { text }, &choices)
+}
+
+pub fn link(text: &str) -> Result<PathBuf, String> {
+    let inside = RelPath::new(text.trim_start_matches("./").trim_start_matches('/').trim_end_matches('/'));
+    match inside {
+        Ok(path) if !keys::is_reserved(&path) => Ok(text.trim_end_matches('/').into()),
+        _ => Err("expected a name such as `current`, or an absolute path".into()),
+    }
+}
+
+pub fn web_address(text: &str) -> Result<hyper::Uri, String> {
+    endpoint(text)?;
+    let uri = text.parse::<hyper::Uri>().ok().filter(|uri| uri.host().is_some_and(|host| !host.is_empty()));
+    uri.ok_or_else(|| "expected an address such as http://localhost:8000/reload".into())
+}
+
+pub fn json(text: &str) -> Result<serde_json::Value, String> {
+    serde_json::from_str(text)
+        .map_err(|cause| format!(r#"expected JSON such as {{"model_path": "{{path}}"}}: {cause}"#))
 }

@@ -19,7 +19,7 @@ pub async fn follow(life: &Lifecycle, index: usize, repo: Repo, state: Arc<State
     let report = |progress: &Progress| {
         between_polls.notify_waiters();
         if let Some(manifest) = &progress.installed {
-            life.report_ready(index, Some(install::place_of(&state.dir, &manifest.name, &manifest.layout)));
+            life.report_ready(index, Some(install::place_of(&state.dir, &manifest.name, manifest.step)));
         }
         if progress.finished && repo.settings.exit_on_finished {
             finished.notify_one();
@@ -51,9 +51,13 @@ pub async fn follow(life: &Lifecycle, index: usize, repo: Repo, state: Arc<State
     };
     match catches_up {
         None if !follower.has_installed() => Err(repo.no_checkpoint().context("the run has finished")),
-        None | Some(false) => Ok(()),
+        Some(false) => Ok(()),
+        None => tokio::select! {
+            hooked = follower.finish_hooks() => hooked,
+            _ = life.ended() => Ok(()),
+        },
         Some(true) => tokio::select! {
-            caught_up = follower.catch_up() => caught_up,
+            caught_up = async { follower.catch_up().await.and(follower.finish_hooks().await) } => caught_up,
             () = life.deadline() => Err(late()),
         },
     }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::model::commit::CommitId;
 use crate::model::digest::Digest;
 use crate::model::manifest::Manifest;
-use crate::model::node::{Node, Stamp};
+use crate::model::node::{Node, NodeKind, Stamp};
 use crate::model::path::RelPath;
 use crate::model::time::Timestamp;
 
@@ -44,6 +44,8 @@ pub struct Held {
     pub commit: CommitId,
     pub name: String,
     pub step: Option<u64>,
+    #[serde(default)]
+    pub layout: String,
     pub since: Timestamp,
     pub paths: BTreeMap<RelPath, HeldPath>,
 }
@@ -64,16 +66,30 @@ impl Held {
             let content = entry.file().map(|stored| stored.sums.identity());
             Some((
                 entry.path.clone(),
-                HeldPath { stamp: stamp_of(&entry.path)?, content, state: entry.state },
+                HeldPath { stamp: stamp_of(&entry.path)?, content, state: entry.state || entry.marker },
             ))
         });
         Self {
             commit: manifest.id.clone(),
             name: manifest.name.clone(),
             step: manifest.step,
+            layout: manifest.layout.clone(),
             since: Timestamp::now(),
             paths: paths.collect(),
         }
+    }
+
+    /// Its files, as they were when we knew their bytes.
+    pub fn files(&self) -> Vec<Node> {
+        let files = self.paths.iter().filter(|(_, known)| known.content.is_some());
+        files
+            .map(|(path, known)| Node {
+                path: path.clone(),
+                kind: NodeKind::File,
+                mode: 0,
+                stamp: known.stamp,
+            })
+            .collect()
     }
 }
 
@@ -99,6 +115,14 @@ impl Ledger {
     /// Whether each file among these is untouched since it was published or installed.
     pub fn vouches_for(&self, nodes: &[Node]) -> bool {
         nodes.iter().all(|node| !node.is_file() || self.content(&node.path, node.stamp).is_some())
+    }
+
+    /// Notes a commit whose files are here, and that the directory does not continue from.
+    pub fn hold_beside(&mut self, held: Held) {
+        if self.held.last().is_some_and(|base| base.commit != held.commit) {
+            self.held.retain(|known| known.commit != held.commit);
+            self.held.insert(self.held.len() - 1, held);
+        }
     }
 
     /// Makes `held` the commit that the directory continues from.

@@ -19,6 +19,9 @@ use crate::model::{document, keys};
 const OWNER: &str = "owner";
 const LEDGER: &str = "state.json";
 const SCRATCH: &str = "scratch";
+/// Accelerate saves into a folder of this name, and fails on any entry there that is no checkpoint. We
+/// start before it does, so the name is all that we can go by.
+const CROWDED: &str = "checkpoints";
 
 pub struct StateDir {
     /// The synced directory, as an absolute path.
@@ -32,7 +35,22 @@ pub struct StateDir {
 }
 
 pub fn locate(dir: &Path, setting: Option<&Path>) -> Result<PathBuf> {
-    absolute(setting.unwrap_or(&dir.join(keys::PRIVATE)))
+    let dir = absolute(dir)?;
+    let inside = dir.join(keys::PRIVATE);
+    let beside = dir.parent().filter(|_| dir.ends_with(CROWDED) && !inside.exists()).and_then(|parent| {
+        let beside = parent.join(keys::PRIVATE).join(CROWDED);
+        (beside.exists() || can_stage_in(parent, &dir)).then_some(beside)
+    });
+    absolute(setting.or(beside.as_deref()).unwrap_or(&inside))
+}
+
+/// Whether we may write in `parent`, and rename from there into `dir`. The kernel compares the mounts
+/// before it looks for the file, so this rename of nothing tells.
+fn can_stage_in(parent: &Path, dir: &Path) -> bool {
+    let nothing = format!("{}-{}", keys::PRIVATE, keys::token());
+    let renamed = fs::rename(parent.join(&nothing), dir.join(&nothing));
+    let is_writable = !parent.exists() || nix::unistd::access(parent, nix::unistd::AccessFlags::W_OK).is_ok();
+    is_writable && renamed.is_err_and(|cause| cause.kind() == std::io::ErrorKind::NotFound)
 }
 
 pub fn absolute(path: &Path) -> Result<PathBuf> {

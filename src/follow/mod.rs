@@ -1,6 +1,8 @@
-//! Keeps a directory at the newest checkpoint: poll, stage, install, `.ready`, `.finished`, prune.
+//! Keeps a directory at the newest checkpoint: poll, stage, install, `.ready`, `.finished`, hooks, prune.
 //! `.finished` is never in the directory while a checkpoint is still to come.
 
+mod hooks;
+mod post;
 mod pull;
 
 use std::sync::Arc;
@@ -11,12 +13,13 @@ use tokio::time::sleep;
 use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, durable};
 use crate::error::{Error, Kind, Result};
-use crate::install::{self, Plan, Pruner, Spare};
+use crate::install::{self, Plan, Pruner, Selection, Spare};
 use crate::model::commit::CommitId;
 use crate::model::keys;
 use crate::model::manifest::Manifest;
 use crate::repo::{Finder, Latest, Look, Repo, Source};
 use crate::transfer::Backoff;
+use hooks::{Hooks, Installed};
 pub use pull::{holds_a_checkpoint, pull};
 
 /// A damaged checkpoint costs a download to try again, so the pauses grow to this.
@@ -33,6 +36,10 @@ pub struct Follower {
     state: Arc<StateDir>,
     finder: Finder,
     pruner: Pruner,
+    selection: Selection,
+    hooks: Option<Hooks>,
+    /// An install that the hooks have yet to hear of.
+    unannounced: Option<Installed>,
     spare: Spare,
     progress: Progress,
     /// The source that is installed, and the markers as they were last set.
@@ -49,6 +56,9 @@ impl Follower {
             state,
             finder: Finder::new(repo),
             pruner: Pruner::new(&repo.settings),
+            selection: Selection::of(&repo.settings),
+            hooks: None,
+            unannounced: None,
             spare: Spare::Unknown,
             progress: Progress::default(),
             mirrored: None,
@@ -59,6 +69,7 @@ impl Follower {
 
     /// Follows for ever. Only a refusal at the first contact ends it, since that is a mistake in the set-up.
     pub async fn follow(&mut self, mut report: impl FnMut(&Progress)) -> Result<std::convert::Infallible> {
+        self.hooks = Hooks::start(&self.repo.settings)?;
         let mut backoff = Backoff::default();
         loop {
             match self.poll().await {
@@ -84,6 +95,14 @@ impl Follower {
     pub async fn catch_up(&mut self) -> Result<()> {
         self.finder.forget();
         self.poll().await
+    }
+
+    /// Returns once the hooks have run for the last install, or have failed for it a few times.
+    pub async fn finish_hooks(&mut self) -> Result<()> {
+        match self.hooks.take() {
+            Some(hooks) => hooks.finish().await,
+            None => Ok(()),
+        }
     }
 
     pub fn has_installed(&self) -> bool {
@@ -130,7 +149,10 @@ impl Follower {
             match (self.mirror(&latest).await, id) {
                 (Err(error), Some(id)) if error.kind == Kind::Damaged => failed = Some((id, error)),
                 (Err(error), _) if error.kind == Kind::Changed => sleep(self.repo.settings.poll).await,
-                (outcome, _) => return outcome.and(self.pruner.prune(&self.state, &latest.pins).await),
+                (outcome, _) => {
+                    let in_use = self.hooks.as_ref().and_then(Hooks::working_on);
+                    return outcome.and(self.pruner.prune(&self.state, &latest, in_use).await);
+                }
             }
             self.finder.forget();
         }
@@ -157,6 +179,9 @@ impl Follower {
         }
         install::set_marker(&self.state, keys::READY, latest.ready && latest.source.is_some()).await?;
         install::set_marker(&self.state, keys::FINISHED, latest.finished).await?;
+        if let Some((hooks, installed)) = self.hooks.as_ref().zip(self.unannounced.take()) {
+            hooks.announce(installed);
+        }
         if latest.finished && !self.progress.finished {
             tracing::info!("the run has finished");
         } else if latest.source.is_none() && self.mirrored.is_none() {
@@ -168,11 +193,17 @@ impl Follower {
 
     async fn install(&mut self, source: &Source, rewinds: u64) -> Result<()> {
         let started = tokio::time::Instant::now();
-        let verified = install::stage_source(&self.repo, &self.state, source).await?;
+        let verified = install::stage_source(&self.repo, &self.state, source, &self.selection).await?;
         let manifest = verified.manifest.clone();
-        verified.install(&self.state, Plan { spare: self.spare, aside: Vec::new() }).await?;
+        verified
+            .install(
+                &self.state,
+                Plan { spare: self.spare, link: self.repo.settings.link.clone(), ..Plan::default() },
+            )
+            .await?;
         self.state.record(|ledger| ledger.rewinds = rewinds).await?;
         tracing::info!(commit = %manifest.id, "installed {:?} ({})", manifest.name, manifest.summary(started.elapsed()));
+        self.unannounced = Some(Installed::of(&manifest, source.step(), &self.state.dir));
         self.progress.installed = Some(manifest);
         Ok(())
     }

@@ -9,7 +9,7 @@ use super::Follower;
 use crate::config::SyncSpec;
 use crate::disk::state_dir::StateDir;
 use crate::error::{Error, Kind, Result, Tolerate};
-use crate::install::{Pruner, Spare};
+use crate::install::{self, Pruner, Spare};
 use crate::model::manifest::Manifest;
 use crate::repo::{Finder, Latest, Look, Repo, Source};
 
@@ -32,9 +32,22 @@ pub async fn pull(repo: &Repo, name: &str, spec: &SyncSpec) -> Result<Arc<Manife
         }
     }
     if repo.settings.retention.keep.is_some() {
-        Pruner::new(&repo.settings).prune(&follower.state, &latest.pins).await?;
+        Pruner::new(&repo.settings).prune(&follower.state, &latest, None).await?;
     }
-    follower.progress.installed.ok_or_else(|| repo.no_checkpoint())
+    let manifest = follower.progress.installed.ok_or_else(|| repo.no_checkpoint())?;
+    let mut companions: Vec<_> = manifest.companions().cloned().collect();
+    // Whoever pulls the newest whole may be about to resume from it.
+    if name == "last" && follower.selection.is_whole() {
+        if !companions.is_empty() {
+            let view = repo.view().await?.unwrap_or_default();
+            install::bring_companions(repo, &follower.state, &view, &companions).await?;
+            companions.reverse();
+            companions.push(manifest.name.clone());
+            install::order_in_time(&follower.state, companions).await?;
+        }
+        install::warn_if_moved(&manifest, &follower.state.dir);
+    }
+    Ok(manifest)
 }
 
 pub async fn holds_a_checkpoint(repo: &Repo) -> Result<bool> {
@@ -52,29 +65,26 @@ async fn choose(repo: &Repo, name: &str) -> Result<Latest> {
             Look::Busy(_) => sleep(repo.settings.poll).await,
         }
     };
+    let best = latest.source.as_ref().and_then(Source::best).filter(|_| name == "best").map(String::from);
+    let name = best.as_deref().unwrap_or(name);
     let is_newest = |source: &Source| ["last", source.name(), source.id().as_str()].contains(&name);
     if latest.source.as_ref().is_some_and(is_newest) {
         return Ok(latest);
     }
-    if name == "last" {
-        return Err(repo.no_checkpoint());
-    }
-    let source = match repo.view().await? {
-        Some(view) if view.resolve(name).is_ok() || !matches!(latest.source, Some(Source::Foreign(_))) => {
-            view.resolve(name)?.into()
+    let view = repo.view().await?.unwrap_or_default();
+    let source = match view.resolve(name) {
+        _ if name == "last" || latest.source.is_none() && view.commits.is_empty() => {
+            return Err(repo.no_checkpoint());
         }
-        _ => match &latest.source {
-            Some(Source::Foreign(newest)) => {
-                Source::Foreign(Arc::new(newest.earlier(name).ok_or_else(|| {
-                    Error::new(
-                        Kind::NoCheckpoint,
-                        format!("{} holds no whole checkpoint named {name:?}", repo.url()),
-                    )
-                    .remedy("`ckpt-sync ls` lists them")
-                })?))
-            }
-            _ => return Err(repo.no_checkpoint()),
-        },
+        Ok(commit) => commit.into(),
+        Err(_) if name == "best" => {
+            let error = Error::new(
+                Kind::NoCheckpoint,
+                format!("the trainer at {} names no checkpoint as its best", repo.url()),
+            );
+            return Err(error.remedy("have it track a metric, or choose a name from `ckpt-sync ls`"));
+        }
+        Err(absent) => repo.source_named(&view, name).await?.ok_or(absent)?,
     };
     if matches!(&source, Source::Commit(commit) if commit.abandoned.is_some()) {
         tracing::warn!("{name:?} belongs to work that a rollback or a reset has abandoned");

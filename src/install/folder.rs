@@ -12,6 +12,7 @@ use crate::disk::{blocking, durable, scan};
 use crate::error::{IoContext, Result};
 use crate::layout::{Checkpoint, Layout};
 use crate::model::keys;
+use crate::model::node::{Node, NodeKind};
 use crate::model::path::RelPath;
 use crate::model::time::Timestamp;
 
@@ -139,11 +140,19 @@ pub async fn set_aside(state: &Arc<StateDir>, mut paths: Vec<RelPath>) -> Result
         .await
 }
 
-/// Makes the state file name a checkpoint that is already in the directory.
+/// Makes the state file, or the link that stands in for `last.ckpt`, name a checkpoint that is already in the directory.
 pub async fn point_at(state: &Arc<StateDir>, checkpoint: &Checkpoint) -> Result<()> {
     let (mut folder, scratch, files) = (Folder::of(state), state.scratch()?, checkpoint.state.clone());
+    let stand_in = checkpoint.stand_in.clone();
     blocking(move || {
         let draft = scratch.0.join("state");
+        if let Some(Node { path, kind: NodeKind::Symlink(target), .. }) = stand_in {
+            std::os::unix::fs::symlink(target, &draft).at("create the link", &draft)?;
+            if folder.inspect(&path)?.is_some() {
+                folder.link_aside(&path)?;
+            }
+            folder.put(&draft, &path)?;
+        }
         for file in files {
             durable::replace(&draft, &file.bytes)?;
             folder.put(&draft, &file.node.path)?;

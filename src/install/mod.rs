@@ -1,24 +1,29 @@
 //! Puts a commit into a directory: stage, verify, rename. Only `Verified` can be installed, the state
 //! file goes in last, and nothing is written or deleted through a link.
 
+mod companions;
 mod folder;
+mod link;
 mod markers;
 mod place;
 mod prune;
+mod selection;
 mod stage;
 
 use std::path::{Path, PathBuf};
 
-use crate::layout::Layout;
+use crate::layout::files;
+pub use companions::{bring_companions, order_in_time, warn_if_moved};
 #[cfg(test)]
 pub use folder::observe_steps;
 pub use folder::{point_at, set_aside};
 pub use markers::{set_marker, withdraw_finished};
 pub use place::{Plan, Spare};
 pub use prune::Pruner;
+pub use selection::Selection;
 pub use stage::stage_source;
 
 /// The path that a trainer loads a checkpoint by.
-pub fn place_of(dir: &Path, name: &str, layout: &str) -> PathBuf {
-    if layout == Layout::Files.name() { dir.into() } else { dir.join(name) }
+pub fn place_of(dir: &Path, name: &str, step: Option<u64>) -> PathBuf {
+    if name == files::NAME && step.is_none() { dir.into() } else { dir.join(name) }
 }

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, Metadata, Permissions};
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use nix::fcntl::AT_FDCWD;
@@ -12,6 +12,7 @@ use nix::sys::stat::{UtimensatFlags, utimensat};
 use nix::sys::time::TimeSpec;
 
 use super::folder::Folder;
+use super::link;
 use super::stage::{Verified, Whereabouts};
 use crate::disk::ledger::{Held, Ledger};
 use crate::disk::staging::Staging;
@@ -25,34 +26,48 @@ use crate::model::path::RelPath;
 use crate::model::time;
 
 /// Which of the files in the way are moved aside. The others are replaced or deleted.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Spare {
     /// Those that we never installed: a worker may rewrite ours.
     Unknown,
     /// Also those that have changed since we installed or published them.
+    #[default]
     Changed,
     /// Every one, where the bucket cannot be counted on to have it.
     All,
 }
 
+#[derive(Default)]
 pub struct Plan {
     pub spare: Spare,
+    /// It goes beside the checkpoint that the directory continues from, and replaces nothing.
+    pub is_companion: bool,
+    /// A symlink to point at it, before anything that the link may have led to is taken away.
+    pub link: Option<PathBuf>,
     /// More to move aside, once the state file no longer names it.
     pub aside: Vec<RelPath>,
 }
 
 impl Verified {
     pub async fn install(self, state: &Arc<StateDir>, plan: Plan) -> Result<()> {
-        let ledger = state.ledger();
+        let (ledger, layout) = (state.ledger(), Layout::named(&self.manifest.layout));
+        // Two checkpoints of one step are two attempts, except where a trainer saves under several names.
+        let has_twins = layout.and_then(Layout::description).is_some_and(|d| !d.latest.is_empty());
         let is_later = |held: &Held| {
-            self.manifest.step.is_some() && held.step >= self.manifest.step && held.name != self.manifest.name
+            let is_beyond = held.step > self.manifest.step || held.step == self.manifest.step && !has_twins;
+            self.manifest.step.is_some() && is_beyond && held.name != self.manifest.name
         };
         let is_replaced = |held: &Held| {
-            held.name == self.manifest.name || held.step.is_none() || self.manifest.step.is_none()
+            // A worker may still be reading a rival.
+            let is_rival = plan.spare != Spare::Unknown
+                && layout.is_some_and(|layout| layout.are_rivals(&held.name, &self.manifest.name));
+            held.name == self.manifest.name || held.step.is_none() || self.manifest.step.is_none() || is_rival
         };
         let (mut later, mut replaced) = (BTreeSet::new(), BTreeSet::new());
         let mut gone = Vec::new();
-        for held in ledger.held.iter().filter(|held| is_later(held) || is_replaced(held)) {
+        for held in
+            ledger.held.iter().filter(|held| !plan.is_companion && (is_later(held) || is_replaced(held)))
+        {
             let is_abandoned = is_later(held) || held.step.is_some() && self.manifest.step.is_none();
             if is_abandoned { &mut later } else { &mut replaced }.extend(held.paths.keys().cloned());
             gone.push(held.commit.clone());
@@ -65,13 +80,22 @@ impl Verified {
                 ledger.installing.extend(self.manifest.entries.iter().map(|entry| entry.path.clone()))
             })
             .await?;
-        let installer =
-            Installer { folder: Folder::of(state), state: state.clone(), ledger, spare: plan.spare };
+        let installer = Installer {
+            folder: Folder::of(state),
+            state: state.clone(),
+            ledger,
+            spare: plan.spare,
+            link: plan.link,
+        };
         let held = blocking(move || installer.run(&self, replaced, later)).await?;
         state
             .record(|ledger| {
                 ledger.held.retain(|earlier| !gone.contains(&earlier.commit));
-                ledger.continue_from(held);
+                if plan.is_companion {
+                    ledger.hold_beside(held)
+                } else {
+                    ledger.continue_from(held)
+                }
                 ledger.installing.clear();
             })
             .await?;
@@ -84,6 +108,7 @@ struct Installer {
     ledger: Arc<Ledger>,
     folder: Folder,
     spare: Spare,
+    link: Option<PathBuf>,
 }
 
 impl Installer {
@@ -115,12 +140,16 @@ impl Installer {
             }
         }
         sync_tree(&scratch.0)?;
-        let (state_files, data): (Vec<&Entry>, Vec<&Entry>) =
-            arriving.into_iter().partition(|entry| entry.state);
+        let (state_files, mut data): (Vec<&Entry>, Vec<&Entry>) =
+            arriving.into_iter().partition(|entry| entry.state || entry.marker);
+        data.sort_by_key(|entry| entry.shared);
 
         let other_states: Vec<_> =
             stale.extract_if(.., Layout::is_state).chain(later.extract_if(.., Layout::is_state)).collect();
         other_states.iter().try_for_each(|path| self.clear(path))?;
+        let ledger = self.ledger.clone();
+        let is_marker = |path: &RelPath| ledger.known(path).is_some_and(|known| known.state);
+        stale.extract_if(.., is_marker).try_for_each(|path| self.clear(&path))?;
         let overwrites = data
             .iter()
             .map(|entry| self.folder.inspect(&entry.path))
@@ -147,6 +176,10 @@ impl Installer {
         self.folder.sync()?;
         state_files.iter().try_for_each(|entry| self.merge(&entry.path, &scratch.0))?;
         self.folder.sync()?;
+        if let Some(link) = &self.link {
+            link::point(link, &manifest.name, &self.state.dir, &scratch.0)?;
+        }
+        later.extract_if(.., is_marker).try_for_each(|path| self.abandon(&path))?;
         later.iter().rev().try_for_each(|path| self.abandon(path))?;
         self.folder.sync()?;
 

@@ -15,6 +15,7 @@ use crate::disk::{blocking, scan};
 use crate::error::Result;
 use crate::model::commit::CommitId;
 use crate::model::retention::Policy;
+use crate::repo::{Latest, Source};
 
 /// From the design: the checkpoints that a follower keeps when `keep` is not set.
 const DEFAULT_KEEP: usize = 3;
@@ -31,9 +32,17 @@ impl Pruner {
         Self { policy, grace: settings.grace, unkept_since: BTreeMap::new() }
     }
 
-    pub async fn prune(&mut self, state: &Arc<StateDir>, pins: &[CommitId]) -> Result<()> {
-        let ledger = state.ledger();
-        let due = self.due(&ledger, pins);
+    /// `in_use` is a commit that a hook is working on.
+    pub async fn prune(
+        &mut self,
+        state: &Arc<StateDir>,
+        latest: &Latest,
+        in_use: Option<CommitId>,
+    ) -> Result<()> {
+        let (ledger, best) = (state.ledger(), latest.source.as_ref().and_then(Source::best));
+        let best = ledger.held.iter().filter(|held| best == Some(&held.name)).map(|held| held.commit.clone());
+        let pins: Vec<_> = latest.pins.iter().cloned().chain(in_use).chain(best).collect();
+        let due = self.due(&ledger, &pins);
         if due.is_empty() || !ledger.installing.is_empty() {
             return Ok(());
         }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::folder;
+use super::{Selection, folder};
 use crate::disk::open_file::OpenFile;
 use crate::disk::staging::Staging;
 use crate::disk::state_dir::StateDir;
@@ -28,15 +28,29 @@ pub struct Verified {
     pub(super) files: BTreeMap<RelPath, Whereabouts>,
 }
 
-pub async fn stage_source(repo: &Repo, state: &Arc<StateDir>, source: &Source) -> Result<Verified> {
+pub async fn stage_source(
+    repo: &Repo,
+    state: &Arc<StateDir>,
+    source: &Source,
+    selection: &Selection,
+) -> Result<Verified> {
     let manifest = match source {
         Source::Commit(commit) => repo.manifest(commit).await?,
-        Source::Foreign(foreign) => Arc::new(foreign.download(Some(&Staging::of(state))).await?),
+        Source::Foreign(foreign) => {
+            Arc::new(foreign.download(Some(&Staging::of(state)), &|path| selection.wants(path)).await?)
+        }
     };
-    stage(repo, state, manifest).await
+    let (manifest, folder) = selection.apply(manifest, &state.ledger())?;
+    stage(repo, state, manifest, &folder).await
 }
 
-async fn stage(repo: &Repo, state: &Arc<StateDir>, manifest: Arc<Manifest>) -> Result<Verified> {
+/// `folder` is what the manifest's paths start with, and their keys do not.
+async fn stage(
+    repo: &Repo,
+    state: &Arc<StateDir>,
+    manifest: Arc<Manifest>,
+    folder: &str,
+) -> Result<Verified> {
     if let Some(entry) =
         manifest.entries.iter().find(|entry| entry.path.under(&state.dir).starts_with(&state.path))
     {
@@ -55,7 +69,7 @@ async fn stage(repo: &Repo, state: &Arc<StateDir>, manifest: Arc<Manifest>) -> R
             let entry = &manifest.entries[index];
             entry
                 .file()
-                .filter(|_| !entry.state)
+                .filter(|_| !entry.state && !entry.marker)
                 .map_or(Ok(None), |stored| find_in_place(&state, &entry.path, stored))
         })
     });
@@ -63,10 +77,12 @@ async fn stage(repo: &Repo, state: &Arc<StateDir>, manifest: Arc<Manifest>) -> R
     let (mut files, mut fetches, mut wanted, mut bytes) = (BTreeMap::new(), Vec::new(), HashSet::new(), 0u64);
     for ((entry, stored), stamp) in manifest.files().zip(in_place) {
         let whereabouts = stamp.map(Whereabouts::InPlace).unwrap_or_else(|| {
-            let file = staging.path(&entry.path, stored.sums.identity());
+            let in_store = entry.path.as_str().strip_prefix(folder).and_then(|path| RelPath::new(path).ok());
+            let in_store = in_store.unwrap_or_else(|| entry.path.clone());
+            let file = staging.path(&in_store, stored.sums.identity());
             bytes = bytes.saturating_add(stored.key(&entry.path).map_or(0, |_| stored.sums.size));
             wanted.insert(file.clone());
-            fetches.push((entry.path.clone(), stored.clone(), file.clone()));
+            fetches.push((in_store, stored.clone(), file.clone()));
             Whereabouts::Staged(file)
         });
         files.insert(entry.path.clone(), whereabouts);

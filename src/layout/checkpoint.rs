@@ -1,10 +1,13 @@
 //! One checkpoint as a layout found it.
 
-use super::{Layout, files};
+use std::ops::Range;
+
+use super::{Layout, Tree, files, units};
 use crate::model::commit::CommitId;
 use crate::model::digest::{Digest, Hasher};
 use crate::model::manifest::{Content, Entry, Manifest, Stored};
 use crate::model::node::{Node, NodeKind};
+use crate::model::path::RelPath;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Status {
@@ -34,9 +37,100 @@ pub struct Checkpoint {
     pub status: Status,
     /// The layout's signal is not enough: the files must also have been left alone for a while.
     pub needs_quiet: bool,
+    /// Something other than quiet shows that the save is over, so a crash cannot have cut it short.
+    pub is_signalled: bool,
+    /// Whether the trainer's own resume would take it.
+    pub may_resume: bool,
+    /// The members that say that it is whole.
+    pub markers: Vec<RelPath>,
+    /// The members with a fixed name, which later checkpoints have too.
+    pub shared: Vec<RelPath>,
+    /// A link that is installed with it, in place of a `last.ckpt` that is missing or of another step.
+    pub stand_in: Option<Node>,
+    /// What goes with it when it is moved aside, and never travels.
+    pub debris: Vec<RelPath>,
+    /// The names of the checkpoint that the trainer holds best, and of others that it refers to.
+    pub best: Option<String>,
+    pub needs: Vec<String>,
+    /// The directory that an absolute path in it starts with.
+    pub origin: Option<String>,
+}
+
+pub fn rewritten(node: &Node, state: &RelPath) -> String {
+    format!(
+        "{:?} was written after {state:?}, as by a save that did not end; if it is whole, touch {state:?}",
+        node.path
+    )
 }
 
 impl Checkpoint {
+    pub(super) fn new(layout: Layout, name: &str, step: Option<u64>, members: Vec<Node>) -> Self {
+        Self {
+            layout,
+            name: name.into(),
+            step,
+            members,
+            state: Vec::new(),
+            status: Status::Earlier,
+            needs_quiet: false,
+            is_signalled: true,
+            may_resume: true,
+            markers: Vec::new(),
+            shared: Vec::new(),
+            stand_in: None,
+            debris: Vec::new(),
+            best: None,
+            needs: Vec::new(),
+            origin: None,
+        }
+    }
+
+    pub(super) fn share(&mut self, nodes: Vec<&Node>) {
+        self.shared = nodes.iter().map(|node| node.path.clone()).collect();
+        self.members.extend(nodes.into_iter().cloned());
+        self.members.sort_by(|a, b| a.path.cmp(&b.path));
+        self.members.dedup();
+    }
+
+    /// `written` is a path as the trainer saw it. The best is the longest tail of it that the tree has, or
+    /// else its last name beside this checkpoint.
+    pub(super) fn refer_to_best(&mut self, written: &str, tree: &dyn Tree) {
+        let written = written.trim_end_matches('/');
+        let mut tails =
+            std::iter::once(written).chain(written.match_indices('/').map(|(at, _)| &written[at + 1..]));
+        let beside = units::join(units::split(&self.name).0, units::split(written).1);
+        let best = tails.find(|tail| tail.contains('/') && tree.node(tail).is_some()).unwrap_or(&beside);
+        self.origin = written
+            .strip_suffix(best)
+            .and_then(|dir| dir.strip_suffix('/'))
+            .filter(|dir| dir.starts_with('/'))
+            .map(String::from);
+        self.best = RelPath::new(best).ok().map(|_| best.into());
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = &Node> + Send {
+        self.members.iter().filter(|node| node.is_file())
+    }
+
+    /// From the earliest mtime of its files to the latest.
+    pub fn written(&self) -> Range<i64> {
+        let times = || self.files().map(|node| node.stamp.mtime_ns);
+        times().min().unwrap_or(0)..times().max().unwrap_or(0)
+    }
+
+    /// The state files outside it and the markers inside it.
+    pub fn signals(&self) -> impl Iterator<Item = &Node> + Send {
+        let markers = self.markers.iter().filter_map(|path| {
+            self.members.binary_search_by(|node| node.path.cmp(path)).ok().map(|index| &self.members[index])
+        });
+        self.state.iter().map(|state| &state.node).chain(markers)
+    }
+
+    pub fn entry(&self, node: &Node, content: Content) -> Entry {
+        let (marker, shared) = (self.markers.contains(&node.path), self.shared.contains(&node.path));
+        Entry { marker, shared, ..Entry::new(node, content) }
+    }
+
     /// Changes whenever the checkpoint may have.
     pub fn fingerprint(&self) -> Digest {
         self.fingerprint_of(self.nodes())
@@ -44,7 +138,7 @@ impl Checkpoint {
 
     /// The same, but for logs beside a snapshot's weights, which come and go with their writers.
     pub fn save_fingerprint(&self) -> Digest {
-        let ignores_logs = self.layout == Layout::Files && files::holds_weights(&self.members);
+        let ignores_logs = self.layout.is_snapshot() && files::holds_weights(&self.members);
         self.fingerprint_of(
             self.nodes()
                 .filter(|node| !ignores_logs || !files::is_log(node) && node.kind != NodeKind::Directory),
@@ -74,22 +168,42 @@ impl Checkpoint {
         self.members.iter().chain(state.map(|state| &state.node))
     }
 
-    /// The files that the trainer finishes before it writes the state file. TensorFlow's Saver
-    /// exports its graph afterwards.
+    /// The files that the trainer does not write to again once it has given its signal. TensorFlow's Saver
+    /// exports its graph afterwards, and other ranks take their time.
     pub fn vouched(&self) -> impl Iterator<Item = &Node> + Send {
-        let trails = |node: &Node| self.layout == Layout::Tensorflow && node.path.as_str().ends_with(".meta");
-        self.members.iter().filter(move |node| !self.state.is_empty() && node.is_file() && !trails(node))
+        let trails = |node: &Node| match self.layout {
+            Layout::Described(description) => {
+                files::is_log(node)
+                    || description.ranks.matches(units::relative(&self.name, node.path.as_str()))
+            }
+            layout => layout == Layout::Tensorflow && node.path.as_str().ends_with(".meta"),
+        };
+        let has_signal = self.signals().next().is_some();
+        self.files().filter(move |node| has_signal && !trails(node) && !self.markers.contains(&node.path))
     }
 
-    pub fn state_entries(&self) -> impl Iterator<Item = Entry> + Send {
-        self.state.iter().map(|state| {
+    /// `entries` are those of its members.
+    pub fn manifest(&self, id: CommitId, mut entries: Vec<Entry>) -> Manifest {
+        entries.extend(self.state.iter().map(|state| {
             let content = Content::File(Stored::inline(state.bytes.clone(), true));
             Entry { state: true, ..Entry::new(&state.node, content) }
-        })
-    }
-
-    pub fn manifest(&self, id: CommitId, entries: Vec<Entry>) -> Manifest {
-        Manifest { id, name: self.name.clone(), step: self.step, layout: self.layout.name().into(), entries }
+        }));
+        if let Some(link @ Node { kind: NodeKind::Symlink(target), .. }) = &self.stand_in {
+            entries.push(Entry {
+                shared: true,
+                ..Entry::new(link, Content::Symlink { target: target.clone() })
+            });
+        }
+        Manifest {
+            id,
+            name: self.name.clone(),
+            step: self.step,
+            layout: self.layout.name().into(),
+            best: self.best.clone(),
+            needs: self.needs.clone(),
+            origin: self.origin.clone(),
+            entries,
+        }
     }
 
     pub fn bytes(&self) -> u64 {

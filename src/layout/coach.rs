@@ -66,13 +66,9 @@ pub async fn survey(tree: &dyn Tree) -> Result<Survey> {
     let describe = |(key, members): (&(u64, &str), &Vec<Node>)| {
         let bytes = if Some(*key) == named { written } else { key.1 }.as_bytes().to_vec();
         Checkpoint {
-            layout: Layout::Coach,
-            name: key.1.into(),
-            step: Some(key.0),
-            members: members.clone(),
             state: state.map(|node| StateFile { node: node.clone(), bytes }).into_iter().collect(),
             status: judge(key, members),
-            needs_quiet: false,
+            ..Checkpoint::new(Layout::Coach, key.1, Some(key.0), members.clone())
         }
     };
     let trouble = (!written.is_empty() && named.is_none()).then(|| format!("{STATE} names no checkpoint"));

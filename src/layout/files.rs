@@ -1,11 +1,10 @@
-//! Any other directory, as one snapshot. Nothing in it says when a save is over, so the snapshot
-//! needs quiet, and promises no more than that.
+//! Sorts files into weights, logs and notes, by name and size alone.
 
-use super::{Checkpoint, Layout, Status, Survey, Tree, shards};
-use crate::error::{Error, Kind, Result};
+use super::shards;
 use crate::model::keys;
 use crate::model::node::{Node, NodeKind};
 
+/// The name of a checkpoint that is the whole directory.
 pub const NAME: &str = "snapshot";
 
 const WEIGHTS: &[&str] = &[
@@ -62,32 +61,15 @@ pub fn holds_weights(nodes: &[Node]) -> bool {
 }
 
 pub fn weights(nodes: &[Node]) -> impl Iterator<Item = &Node> {
-    let is_shard = |node: &Node| shards::parse(node.path.as_str()).is_some();
-    data(nodes)
-        .filter(move |node| has_extension(node, WEIGHTS) || is_shard(node) || node.stamp.size >= WEIGHT_BYTES)
+    nodes.iter().filter(|node| is_weights(node))
+}
+
+pub fn is_weights(node: &Node) -> bool {
+    let is_shard = || shards::parse(node.path.as_str()).is_some();
+    holds_more_than_notes([node])
+        && (has_extension(node, WEIGHTS) || is_shard() || node.stamp.size >= WEIGHT_BYTES)
 }
 
 pub fn holds_more_than_notes<'a>(nodes: impl IntoIterator<Item = &'a Node>) -> bool {
     data(nodes).next().is_some()
-}
-
-pub fn survey(tree: &dyn Tree) -> Result<Survey> {
-    let mut members = Vec::new();
-    for node in tree.nodes().iter().filter(|node| !keys::is_reserved(&node.path)) {
-        match &node.kind {
-            NodeKind::Unusable(why) => return Err(Error::new(Kind::Other, why)),
-            NodeKind::Alien(_) => {}
-            _ => members.push(node.clone()),
-        }
-    }
-    let checkpoint = members.iter().any(Node::is_file).then(|| Checkpoint {
-        layout: Layout::Files,
-        name: NAME.into(),
-        step: None,
-        members,
-        state: Vec::new(),
-        status: Status::Current,
-        needs_quiet: true,
-    });
-    Ok(Survey { checkpoints: checkpoint.into_iter().collect(), ..Survey::default() })
 }

@@ -1,135 +1,161 @@
 //! Finds the checkpoints in a tree, each complete or not, with the reason. A layout sees only a
 //! listing and bounded reads, so it judges a directory and a prefix alike.
 
+mod auto;
 mod checkpoint;
 mod coach;
+mod described;
 pub mod files;
+mod lightning;
+mod memory;
+mod precedent;
 mod shards;
+mod signals;
+mod snapshot;
+mod structure;
+mod survey;
 mod tensorflow;
 #[cfg(test)]
 mod tests;
 mod tree;
+mod units;
 
-use crate::config::LayoutChoice;
+use crate::config::description::{BUILT_IN, Description};
+use crate::config::{LayoutChoice, Settings};
+use crate::disk::ledger::Ledger;
 use crate::error::Result;
 use crate::model::path::RelPath;
-pub use checkpoint::{Checkpoint, StateFile, Status};
+pub use checkpoint::{Checkpoint, StateFile, Status, rewritten};
+pub use memory::Memory;
+pub use survey::Survey;
 pub use tree::{LocalTree, Tree};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Layout {
     Coach,
     Tensorflow,
     Files,
+    Described(&'static Description),
 }
 
 impl Layout {
-    pub const ALL: [Self; 3] = [Self::Coach, Self::Tensorflow, Self::Files];
+    pub const CODED: [Self; 3] = [Self::Coach, Self::Tensorflow, Self::Files];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Coach => "coach",
             Self::Tensorflow => "tensorflow",
             Self::Files => "files",
+            Self::Described(description) => &description.name,
         }
     }
 
+    /// `None` for a user's own.
     pub fn named(name: &str) -> Option<Self> {
-        Self::ALL.into_iter().find(|layout| layout.name() == name)
+        let mut all = Self::CODED.into_iter().chain(BUILT_IN.iter().map(Self::Described));
+        all.find(|layout| layout.name() == name)
     }
 
+    pub fn description(self) -> Option<&'static Description> {
+        if let Self::Described(description) = self { Some(description) } else { None }
+    }
+
+    /// Whether its one checkpoint is the whole directory.
+    pub fn is_snapshot(self) -> bool {
+        self == Self::Files || self.description().is_some_and(Description::is_snapshot)
+    }
+
+    /// Whether the path is the state file of a layout that has it in a fixed place.
     pub fn is_state(path: &RelPath) -> bool {
-        Self::ALL.iter().any(|layout| layout.state_path() == Some(path.as_str()))
+        Self::CODED.iter().any(|layout| layout.state_path() == Some(path.as_str()))
     }
 
     pub fn state_path(self) -> Option<&'static str> {
         match self {
             Self::Coach => Some(coach::STATE),
             Self::Tensorflow => Some(tensorflow::STATE),
-            Self::Files => None,
+            Self::Files | Self::Described(_) => None,
         }
+    }
+
+    /// Whether the trainer refuses to resume while both are in the directory, as NeMo with two `-last`.
+    pub fn are_rivals(self, name: &str, other: &str) -> bool {
+        let latest = self.description().filter(|d| d.step_field.is_none()).map(|d| &d.latest);
+        let is_latest = |name| latest.is_some_and(|latest| latest.matches(units::split(name).1));
+        name != other && is_latest(name) && is_latest(other)
     }
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Rules {
     pub choice: LayoutChoice,
+    pub checks_formats: bool,
+    pub ranks: Option<u64>,
     /// The layout of the newest commit.
     pub established: Option<Layout>,
     /// The user has said that there is a checkpoint here, so `auto` needs less evidence.
     pub insist: bool,
+    /// The trainer has ended well, so no file is still to come.
+    pub is_final: bool,
+    /// When we began to watch. Of a save before that we cannot know whether it was seen to end.
+    pub since_ns: i64,
+    /// A publisher has run here before, so the order of mtimes is not that of `cp -r`.
+    pub was_watched: bool,
 }
 
-#[derive(Clone, Debug, Default)]
-pub struct Survey {
-    pub layout: Option<Layout>,
-    /// Oldest first.
-    pub checkpoints: Vec<Checkpoint>,
-    /// Why the tree holds something that should be a checkpoint and is none.
-    pub trouble: Option<String>,
-}
-
-impl Survey {
-    pub fn current(&self) -> Option<&Checkpoint> {
-        self.checkpoints.iter().find(|checkpoint| checkpoint.status == Status::Current)
+impl Rules {
+    /// For a single look at a directory, by what its ledger says of it.
+    pub fn by_ledger(settings: &Settings, ledger: &Ledger) -> Self {
+        let established = ledger.held.last().map(|base| Layout::named(&base.layout).unwrap_or(Layout::Files));
+        Self { established, was_watched: ledger.boot.is_some(), ..Self::of(settings) }
     }
 
-    pub fn newest_complete(&self) -> Option<&Checkpoint> {
-        self.current()
-            .or_else(|| self.checkpoints.iter().rfind(|checkpoint| checkpoint.status == Status::Earlier))
-    }
-
-    /// Why the newest thing in the tree is not a complete checkpoint, if it is not.
-    pub fn unfinished(&self) -> Option<String> {
-        let mut above_current = self.checkpoints.iter().rev().take_while(|c| c.status != Status::Current);
-        self.trouble.clone().or_else(|| {
-            above_current.find_map(|checkpoint| match &checkpoint.status {
-                Status::Incomplete(reason) => Some(format!("{:?} is incomplete: {reason}", checkpoint.name)),
-                _ => None,
-            })
-        })
+    /// For a single look.
+    pub fn of(settings: &Settings) -> Self {
+        Self {
+            choice: settings.layout,
+            checks_formats: settings.check_formats,
+            ranks: settings.ranks,
+            established: None,
+            insist: false,
+            is_final: false,
+            since_ns: i64::MAX,
+            was_watched: false,
+        }
     }
 }
 
-pub async fn survey(tree: &dyn Tree, rules: Rules) -> Result<Survey> {
-    let Some(layout) = choose(tree, rules).await? else { return Ok(Survey::default()) };
-    let mut survey = match layout {
-        Layout::Coach => coach::survey(tree).await?,
-        Layout::Tensorflow => tensorflow::survey(tree).await?,
-        Layout::Files => files::survey(tree)?,
-    };
-    survey.layout = Some(layout);
-    survey.checkpoints.sort_by_key(|checkpoint| (checkpoint.step, checkpoint.status == Status::Current));
-    if survey.checkpoints.is_empty() && survey.trouble.is_none() && files::holds_weights(tree.nodes()) {
-        survey.trouble =
-            Some(format!("there are weight files, but none is a checkpoint of the {} layout", layout.name()));
-    }
-    Ok(survey)
+/// All that one survey goes by.
+#[derive(Clone, Copy)]
+pub struct Scene<'a> {
+    pub tree: &'a dyn Tree,
+    pub rules: Rules,
+    pub ledger: &'a Ledger,
+    pub memory: &'a Memory,
 }
 
-async fn choose(tree: &dyn Tree, rules: Rules) -> Result<Option<Layout>> {
-    let nodes = tree.nodes();
-    let has_coach_names = || nodes.iter().any(|node| coach::is_step_name(node.path.as_str()));
-    Ok(match rules.choice {
-        LayoutChoice::Coach => Some(Layout::Coach),
-        LayoutChoice::Tensorflow => Some(Layout::Tensorflow),
-        LayoutChoice::Files => Some(Layout::Files),
-        LayoutChoice::Auto if tree.file(coach::STATE).is_some() => Some(Layout::Coach),
-        LayoutChoice::Auto if rules.established == Some(Layout::Coach) && has_coach_names() => {
-            rules.established
+impl Scene<'_> {
+    pub async fn survey(self) -> Result<Survey> {
+        self.memory.forget_all_but(self.tree);
+        let Some(layout) = auto::choose(self).await? else { return Ok(Survey::default()) };
+        let mut survey = match layout {
+            Layout::Coach => coach::survey(self.tree).await?,
+            Layout::Tensorflow => tensorflow::survey(self.tree).await?,
+            Layout::Described(d) if d.step_field.is_some() => lightning::survey(self, d).await?,
+            Layout::Described(d) if !d.is_snapshot() => described::survey(self, d).await?,
+            Layout::Files | Layout::Described(_) => snapshot::survey(self, layout).await?,
+        };
+        survey.layout = Some(layout);
+        survey.sort();
+        if survey.checkpoints.is_empty()
+            && survey.trouble.is_none()
+            && files::holds_weights(self.tree.nodes())
+        {
+            survey.trouble = Some(format!(
+                "there are weight files, but none is a checkpoint of the {} layout",
+                layout.name()
+            ));
         }
-        LayoutChoice::Auto if tensorflow::has_pointer(tree).await? => Some(Layout::Tensorflow),
-        LayoutChoice::Auto if rules.established.is_some_and(|layout| layout != Layout::Files) => {
-            rules.established
-        }
-        LayoutChoice::Auto if has_coach_names() => Some(Layout::Coach),
-        LayoutChoice::Auto if rules.established.is_none() && tensorflow::awaits_pointer(nodes) => {
-            Some(Layout::Tensorflow)
-        }
-        LayoutChoice::Auto => {
-            let is_likely =
-                files::holds_weights(nodes) || rules.insist && files::holds_more_than_notes(nodes);
-            rules.established.or(is_likely.then_some(Layout::Files))
-        }
-    })
+        Ok(survey)
+    }
 }

@@ -16,16 +16,17 @@ pub fn is_temporary(suffix: &str) -> bool {
     suffix.starts_with("_temp") || suffix.contains(".tempstate")
 }
 
-/// What keeps these files from being a whole checkpoint.
-pub fn fault(name: &str, members: &[Node]) -> Option<String> {
+/// Why one of a checkpoint's members could not travel with it.
+pub fn stranger(members: &[Node]) -> Option<String> {
     for node in members {
         match &node.kind {
             NodeKind::Alien(what) => return Some(format!("{:?} is {what}", node.path)),
             NodeKind::Unusable(why) => return Some(why.clone()),
             NodeKind::Symlink(target)
-                if !members
-                    .iter()
-                    .any(|other| other.is_file() && node.path.resolve(target) == other.path.as_str()) =>
+                if !members.iter().any(|other| {
+                    !matches!(other.kind, NodeKind::Symlink(_))
+                        && node.path.resolve(target) == other.path.as_str()
+                }) =>
             {
                 return Some(format!(
                     "{:?} is a link to {target:?}, which is no file of the checkpoint and would not travel with it",
@@ -34,6 +35,14 @@ pub fn fault(name: &str, members: &[Node]) -> Option<String> {
             }
             _ => {}
         }
+    }
+    None
+}
+
+/// What keeps these files from being a whole checkpoint.
+pub fn fault(name: &str, members: &[Node]) -> Option<String> {
+    if let Some(fault) = stranger(members) {
+        return Some(fault);
     }
     let suffixes = suffixes(name, members);
     let shards: BTreeSet<_> =

@@ -12,6 +12,8 @@ use crate::model::{limits, text};
 pub const STATE: &str = "checkpoint";
 const CURRENT: &str = "model_checkpoint_path";
 const LISTED: &str = "all_model_checkpoint_paths";
+/// Twice TensorFlow's default `max_to_keep`. A run that keeps all lists all.
+const RESTORED_WITH: usize = 10;
 
 pub async fn has_pointer(tree: &dyn Tree) -> Result<bool> {
     let Some(node) = tree.file(STATE).filter(|node| node.stamp.size <= limits::STATE_FILE_BYTES) else {
@@ -52,14 +54,23 @@ pub async fn survey(tree: &dyn Tree) -> Result<Survey> {
         let own_lines = || [line(CURRENT, name), line(LISTED, name)].concat();
         let bytes = if is_current { pointer.portable.clone() } else { own_lines() }.into_bytes();
         Checkpoint {
-            layout: Layout::Tensorflow,
-            name: name.into(),
-            step: step(name),
-            members: members.clone(),
             state: state.map(|node| StateFile { node: node.clone(), bytes }).into_iter().collect(),
             status,
             // Coach lets TensorFlow write this file, and then adds files and its own state file.
             needs_quiet: coach::is_step_name(name),
+            needs: if is_current {
+                pointer
+                    .listed
+                    .iter()
+                    .rev()
+                    .filter(|other| *other != name)
+                    .take(RESTORED_WITH)
+                    .cloned()
+                    .collect()
+            } else {
+                Vec::new()
+            },
+            ..Checkpoint::new(Layout::Tensorflow, name, step(name), members.clone())
         }
     };
     let is_unreadable = !written.trim().is_empty() && pointer.current.is_none();
@@ -110,6 +121,7 @@ fn step(name: &str) -> Option<u64> {
 #[derive(Default)]
 struct Pointer {
     current: Option<String>,
+    listed: Vec<String>,
     /// The file's text, with each path relative to the directory.
     portable: String,
 }
@@ -131,6 +143,8 @@ impl Pointer {
                 &if path.as_deref() == Some(name) { original.into() } else { line(key, name) };
             if key == CURRENT {
                 pointer.current = Some(name.into());
+            } else {
+                pointer.listed.push(name.into());
             }
         }
         pointer

@@ -16,8 +16,12 @@ impl Tree for Files {
         &self.0
     }
 
-    async fn read(&self, node: &Node) -> Result<Vec<u8>> {
-        Ok(self.1[node.path.as_str()].clone())
+    fn is_local(&self) -> bool {
+        false
+    }
+
+    async fn read_range(&self, node: &Node, range: std::ops::Range<u64>) -> Result<Vec<u8>> {
+        Ok(self.1[node.path.as_str()][range.start as usize..range.end as usize].to_vec())
     }
 }
 
@@ -37,7 +41,9 @@ fn look(names: &str, state: Option<(&str, &[u8])>) -> Survey {
         Some(Node { path: RelPath::new(path.as_str()).ok()?, kind: NodeKind::File, mode: 0o644, stamp })
     };
     let tree = Files(files.iter().filter_map(node).collect(), files);
-    survey(&tree, Rules { choice: LayoutChoice::Auto, established: None, insist: false })
+    let rules = Rules::of(&Settings::standard(&[]));
+    Scene { tree: &tree, rules, ledger: &Ledger::default(), memory: &Memory::default() }
+        .survey()
         .now_or_never()
         .unwrap()
         .unwrap()
@@ -134,7 +140,8 @@ fn auto_takes_the_files_layout_only_for_weights_that_no_other_claims() {
     assert_eq!(look("config.json train.log", None).layout, None);
     assert_eq!(look("ckpt-1.data-00000-of-00001", None).layout, Some(Layout::Tensorflow));
     let survey = look("w.pt .lock .ready .finished", Some(("checkpoint", b"\x80 a pickle")));
-    assert_eq!((survey.layout, members(&survey)), (Some(Layout::Files), vec!["checkpoint", "w.pt"]));
+    let paths: Vec<_> = survey.checkpoints[0].members.iter().map(|node| node.path.as_str()).collect();
+    assert_eq!((survey.layout, paths), (Some(Layout::Files), vec!["checkpoint", "w.pt"]));
 }
 
 proptest! {

@@ -1,5 +1,6 @@
 //! All that a layout sees. A read gives the bytes of the listed version, or fails as `Changed`.
 
+use std::ops::Range;
 use std::path::PathBuf;
 
 use async_trait::async_trait;
@@ -16,13 +17,23 @@ pub trait Tree: Send + Sync {
     /// Sorted by path.
     fn nodes(&self) -> &[Node];
 
-    /// Only for a node whose size the caller has bounded.
-    async fn read(&self, node: &Node) -> Result<Vec<u8>>;
+    /// Whether it lists folders, its times are those of the trainer's writes, and reads are cheap.
+    fn is_local(&self) -> bool;
+
+    /// Only for a range that the caller has bounded.
+    async fn read_range(&self, node: &Node, range: Range<u64>) -> Result<Vec<u8>>;
+
+    async fn read(&self, node: &Node) -> Result<Vec<u8>> {
+        self.read_range(node, 0..node.stamp.size).await
+    }
+
+    fn node(&self, path: &str) -> Option<&Node> {
+        let nodes = self.nodes();
+        nodes.binary_search_by(|node| node.path.as_str().cmp(path)).ok().map(|index| &nodes[index])
+    }
 
     fn file(&self, path: &str) -> Option<&Node> {
-        let nodes = self.nodes();
-        let found = nodes.binary_search_by(|node| node.path.as_str().cmp(path));
-        found.ok().map(|index| &nodes[index]).filter(|node| node.is_file())
+        self.node(path).filter(|node| node.is_file())
     }
 
     async fn read_state(&self, node: &Node) -> Result<Vec<u8>> {
@@ -55,11 +66,15 @@ impl Tree for LocalTree {
         &self.nodes
     }
 
-    async fn read(&self, node: &Node) -> Result<Vec<u8>> {
+    fn is_local(&self) -> bool {
+        true
+    }
+
+    async fn read_range(&self, node: &Node, range: Range<u64>) -> Result<Vec<u8>> {
         let (path, stamp) = (node.path.under(&self.root), node.stamp);
         blocking(move || {
             let file = OpenFile::open(&path, stamp)?;
-            let bytes = file.read(0..stamp.size)?;
+            let bytes = file.read(range)?;
             file.check().map(|()| bytes)
         })
         .await

@@ -73,6 +73,12 @@ pub struct Commit {
     pub manifest_sha256: Digest,
     /// The id of the directory that it came from.
     pub source: String,
+    /// The name of the checkpoint that the trainer held best when it saved this one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub best: Option<String>,
+    /// Whether it has a fixed name among its files, whose object a commit of another name may use too.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub shares: bool,
     /// When a rollback or a reset left it behind.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub abandoned: Option<Timestamp>,

@@ -25,6 +25,15 @@ pub struct Manifest {
     pub name: String,
     pub step: Option<u64>,
     pub layout: String,
+    /// The name of the checkpoint that the trainer holds best.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub best: Option<String>,
+    /// The names of other checkpoints that it refers to.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub needs: Vec<String>,
+    /// The directory that it was saved in, if the trainer embeds absolute paths.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub origin: Option<String>,
     pub entries: Vec<Entry>,
 }
 
@@ -36,6 +45,12 @@ pub struct Entry {
     /// A state file is written last and removed first.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub state: bool,
+    /// So is a marker, which lies inside its checkpoint and stays when a later one comes.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub marker: bool,
+    /// A fixed name in a numbered checkpoint. Its plain key belongs to the newest commit.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub shared: bool,
     #[serde(flatten)]
     pub content: Content,
 }
@@ -117,6 +132,8 @@ impl Entry {
             mode: node.mode,
             mtime_ns: node.stamp.mtime_ns,
             state: false,
+            marker: false,
+            shared: false,
             content,
         }
     }
@@ -193,6 +210,13 @@ impl Manifest {
         self.data_files().flat_map(|(entry, stored)| {
             stored.key(&entry.path).into_iter().chain(stored.copied.then(|| entry.path.as_str().into()))
         })
+    }
+
+    /// The names of the checkpoints that a restore brings with it.
+    pub fn companions(&self) -> impl Iterator<Item = &String> + Send {
+        let is_own =
+            |name: &str| name == self.name || self.entries.iter().any(|entry| entry.path.as_str() == name);
+        self.best.iter().chain(&self.needs).filter(move |name| !is_own(name))
     }
 
     pub fn by_path(&self) -> HashMap<&RelPath, &Entry> {

@@ -1,5 +1,6 @@
 //! Which commits stay, and why. A pure function of the commits, head and the policy.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::time::Duration;
 
@@ -55,6 +56,7 @@ pub enum Reason {
     Newest,
     StateFile,
     Pinned,
+    Best,
     Restored,
     Adopted,
     Latest,
@@ -71,6 +73,7 @@ impl fmt::Display for Reason {
             Self::Newest => "newest",
             Self::StateFile => "named by the state file",
             Self::Pinned => "pinned",
+            Self::Best => "the trainer's best",
             Self::Restored => "last restored",
             Self::Adopted => "written by someone else",
             Self::Latest => "among the latest",
@@ -99,29 +102,40 @@ pub fn apply<'a>(
     let mut commits: Vec<_> = commits.into_iter().filter(|commit| commit.is_kept()).collect();
     commits.sort_by_key(|commit| std::cmp::Reverse(commit.age_order()));
     let halted = is_halted(commits.iter().copied(), head);
-    let mut newer = 0;
+    let best = head.newest.as_ref().and_then(|newest| newest.best.as_ref());
+    let best = commits
+        .iter()
+        .find(|commit| commit.is_resumable() && Some(&commit.name) == best)
+        .map(|c| c.id.clone());
+    let (mut newer, mut versions) = (0, HashMap::<&str, usize>::new());
     let judge = |commit: &'a Commit| {
         let is = |other: &Option<Commit>| other.as_ref().is_some_and(|other| other.id == commit.id);
         let mut reasons = holding([
             (is(&head.newest), Reason::Newest),
             (is(&head.plain) && !is(&head.newest), Reason::StateFile),
             (head.pins.contains(&commit.id), Reason::Pinned),
+            (best.as_ref() == Some(&commit.id), Reason::Best),
             (head.restored.as_ref() == Some(&commit.id), Reason::Restored),
             (commit.standing == Standing::Adopted, Reason::Adopted),
             (halted, Reason::Halted),
         ]);
+        let newer_versions = versions.entry(&commit.name).or_default();
         reasons.extend(match (commit.abandoned, commit.step) {
             (Some(since), _) => holding([(
                 now.since(since) < policy.keep_abandoned.unwrap_or(DEFAULT_KEEP_ABANDONED),
                 Reason::Abandoned,
             )]),
-            (None, Some(_)) if policy.has_no_rule() => vec![Reason::Named],
+            // A fixed name has a step where the trainer writes one into the file.
+            (None, Some(_)) if policy.has_no_rule() => {
+                holding([(*newer_versions < DEFAULT_FIXED_VERSIONS, Reason::Named)])
+            }
             (None, None) if policy.has_no_rule() => {
                 holding([(newer < DEFAULT_FIXED_VERSIONS, Reason::Latest)])
             }
             (None, step) => policy.reasons(newer, step.unwrap_or(commit.sequence), now.since(commit.created)),
         });
         newer += usize::from(commit.is_resumable());
+        *newer_versions += usize::from(commit.is_resumable());
         (commit, reasons)
     };
     commits.into_iter().map(judge).collect()
@@ -146,6 +160,8 @@ pub mod tests {
             bytes: 1 << 30,
             manifest_sha256: Digest::of(""),
             source: crate::model::keys::token(),
+            best: None,
+            shares: false,
             abandoned: None,
             dropped: None,
         }

@@ -11,7 +11,7 @@ use super::{Mode, Setup, vet};
 use crate::config::Prefer;
 use crate::disk::{blocking, writers};
 use crate::error::{Kind, Result, Tolerate};
-use crate::layout::{Checkpoint, Layout, LocalTree, Status, Survey, Tree, files};
+use crate::layout::{Checkpoint, LocalTree, Status, Survey, Tree, files};
 use crate::model::commit::Commit;
 use crate::model::node::Node;
 use crate::model::{keys, time};
@@ -21,7 +21,7 @@ pub async fn assess(setup: &Setup, writer: &Writer, tree: &LocalTree, survey: &S
     let (view, ledger, prefer) = (writer.view(), setup.state.ledger(), setup.repo.settings.prefer);
     let holds_data = |checkpoint: &&Checkpoint| {
         let is_known = |node: &Node| node.is_file() && ledger.known(&node.path).is_some();
-        checkpoint.layout != Layout::Files
+        !checkpoint.layout.is_snapshot()
             || setup.mode == Mode::Once
             || files::holds_weights(&checkpoint.members)
             || checkpoint.members.iter().any(is_known)
@@ -65,6 +65,9 @@ pub async fn assess(setup: &Setup, writer: &Writer, tree: &LocalTree, survey: &S
         is_rewound,
         was_interrupted: ledger.interrupted,
         is_mixture,
+        resumes_blindly: survey
+            .current()
+            .is_some_and(|c| c.layout.description().is_some() && c.state.is_empty()),
     })
 }
 
@@ -75,9 +78,9 @@ async fn identify(
     checkpoint: &Checkpoint,
 ) -> Result<(Local, Option<Commit>)> {
     let (view, ledger) = (writer.view(), setup.state.ledger());
-    let was_seen_complete = !checkpoint.state.is_empty() || vet::was_seen(checkpoint, &ledger);
+    let was_seen_complete = checkpoint.is_signalled || vet::was_seen(checkpoint, &ledger);
     let has_work = |difference: &Difference| {
-        if checkpoint.layout != Layout::Files
+        if !checkpoint.layout.is_snapshot()
             || setup.mode == Mode::Once
             || !files::holds_weights(&checkpoint.members)
         {

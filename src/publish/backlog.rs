@@ -28,7 +28,7 @@ impl Backlog {
         self.tried.insert(name);
     }
 
-    /// The newest of `earlier` that the bucket lacks and retention would keep.
+    /// Of those in `earlier` that the bucket lacks: the best, or else the newest that retention would keep.
     pub fn next(&self, writer: &Writer, earlier: &[Checkpoint]) -> Option<Checkpoint> {
         let (view, policy) = (writer.view(), writer.repo.settings.retention);
         if earlier.is_empty() || view.gap.is_some() || retention::is_halted(&view.commits, &view.head) {
@@ -45,9 +45,11 @@ impl Backlog {
         let is_lacking = |Checkpoint { name, step, .. }: &&Checkpoint| {
             let was_never_had = *step > view.head.retired_step
                 || !self.maybe_pruned.contains(name)
-                || abandoned.contains(name);
+                || abandoned.contains(name)
+                || view.best() == Some(name);
             was_never_had
-                && *step < view.head.newest_step()
+                && *step <= view.head.newest_step()
+                && step.is_some()
                 && !present.contains(name)
                 && !self.tried.contains(name)
         };
@@ -65,6 +67,10 @@ impl Backlog {
             policy.has_no_rule()
                 || !policy.reasons(newer, checkpoint.step.unwrap_or(0), age.unwrap_or_default()).is_empty()
         };
-        earlier.iter().rev().filter(is_lacking).find(is_wanted).cloned()
+        let lacking = || earlier.iter().rev().filter(is_lacking);
+        lacking()
+            .find(|checkpoint| view.best() == Some(&checkpoint.name))
+            .or_else(|| lacking().find(is_wanted))
+            .cloned()
     }
 }

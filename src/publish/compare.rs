@@ -9,7 +9,7 @@ use super::vet;
 use crate::disk::blocking;
 use crate::disk::ledger::Ledger;
 use crate::error::Result;
-use crate::layout::{Layout, files};
+use crate::layout::files;
 use crate::model::manifest::{Content, Entry, Manifest, Stored};
 use crate::model::node::{Node, NodeKind};
 use crate::model::path::RelPath;
@@ -68,7 +68,7 @@ pub async fn compare(
         let is_same = match (&node.kind, &entry.content) {
             (NodeKind::File, Content::File(stored)) if has_same_bytes => {
                 difference.unchanged.insert(node.path.clone(), stored.clone());
-                node.mode == entry.mode || pinned.checkpoint.layout != Layout::Files
+                node.mode == entry.mode || !pinned.checkpoint.layout.is_snapshot()
             }
             (NodeKind::Symlink(now), Content::Symlink { target }) => now == target,
             (kind, content) => (kind, content) == (&NodeKind::Directory, &Content::Directory),
@@ -94,7 +94,7 @@ impl Difference {
     pub fn verdict(&self, pinned: &Pinned, with_logs: bool) -> Verdict {
         let checkpoint = &pinned.checkpoint;
         let (is_snapshot, holds_weights) =
-            (checkpoint.layout == Layout::Files, files::holds_weights(&checkpoint.members));
+            (checkpoint.layout.is_snapshot(), files::holds_weights(&checkpoint.members));
         let ignores_logs = is_snapshot && (!with_logs && holds_weights || self.lacks_weights);
         let is_ignored =
             |node: &Node| ignores_logs && (files::is_log(node) || node.kind == NodeKind::Directory);

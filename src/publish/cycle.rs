@@ -146,7 +146,10 @@ impl Publisher {
         if backlog.is_none() {
             self.conclude(cycle).await?;
         }
-        let takes_backlog = cycle.pending.is_none() || cycle.owes_backlog && !self.hurry.is_cancelled();
+        let is_best =
+            backlog.as_ref().is_some_and(|earlier| self.writer.view().best() == Some(&earlier.name));
+        let takes_backlog =
+            cycle.pending.is_none() || (cycle.owes_backlog || is_best) && !self.hurry.is_cancelled();
         if let Some(checkpoint) = backlog.filter(|_| takes_backlog) {
             cycle.owes_backlog = false;
             return self.save_earlier(cycle, checkpoint).await.map(|()| Duration::ZERO);

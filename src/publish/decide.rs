@@ -39,13 +39,18 @@ pub struct Situation {
     pub was_interrupted: bool,
     /// An install was cut off in it.
     pub is_mixture: bool,
+    /// The trainer resumes from the highest checkpoint, whole or not, and a whole one is here.
+    pub resumes_blindly: bool,
 }
 
 impl Situation {
     /// Whether half-written checkpoints are moved aside even if nothing is restored. In a new directory
     /// of a new run they are more likely the user's, or a trainer's that did not wait for us.
     pub fn tidies(&self) -> bool {
-        self.may_change && (self.has_newest || self.was_interrupted)
+        self.may_change
+            && (self.has_newest
+                || self.was_interrupted
+                || self.resumes_blindly && self.mode == Mode::Supervisor)
     }
 }
 
@@ -124,6 +129,7 @@ mod tests {
         is_rewound: false,
         was_interrupted: true,
         is_mixture: false,
+        resumes_blindly: false,
     };
 
     #[test]

@@ -11,6 +11,7 @@ use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
+use super::fruitless::Fruitless;
 use super::pin::{Hold, Pinned};
 use super::remarks::Remarks;
 use super::vet::{self, Lens};
@@ -57,6 +58,8 @@ struct Board {
     offers_again: bool,
     spools: bool,
     insists: bool,
+    /// How many flushes are under way that say that the trainer has ended well.
+    finishers: usize,
     /// The trainer was killed, so quiet no longer means that a save has ended.
     distrusts_quiet: bool,
     established: Option<Layout>,
@@ -93,6 +96,7 @@ impl Detector {
             quiet: None,
             has_seen_writer: false,
             remarks: Remarks::default(),
+            fruitless: Fruitless::default(),
         };
         (Self(shared), AbortOnDropHandle::new(tokio::spawn(scanner.run().in_current_span())))
     }
@@ -129,6 +133,18 @@ impl Detector {
         self.0.board.lock().insists = true;
     }
 
+    /// No file is still to come, for as long as the value lives.
+    pub fn finish(&self) -> impl Drop + use<> {
+        struct Finisher(Detector);
+        impl Drop for Finisher {
+            fn drop(&mut self) {
+                self.0.0.board.lock().finishers -= 1;
+            }
+        }
+        self.0.board.lock().finishers += 1;
+        Finisher(self.clone())
+    }
+
     pub fn distrust_quiet(&self, distrusts: bool) {
         self.0.board.lock().distrusts_quiet = distrusts;
     }
@@ -149,6 +165,7 @@ struct Scanner {
     /// Whether a writer has been seen since the last pin. A file's age then says nothing of when it was closed.
     has_seen_writer: bool,
     remarks: Remarks,
+    fruitless: Fruitless,
 }
 
 impl Scanner {
@@ -164,6 +181,7 @@ impl Scanner {
                 }
                 sighting.ticket = board.tickets;
                 (self.lens.rules.established, self.lens.rules.insist) = (board.established, board.insists);
+                self.lens.rules.is_final = board.finishers > 0;
             }
             let mut pause = self.settings.scan;
             let pinned = match self.scan(&mut sighting, &mut pause).await {
@@ -216,13 +234,16 @@ impl Scanner {
             hints.follow_directory(was_replaced);
         }
         sighting.finished = finished.as_ref().map(scan::stamp);
-        let (tree, mut survey) = vet::look(&self.state, self.lens).await?;
-        self.remarks.make(&tree, &survey, self.lens);
+        self.lens.rules.is_final |=
+            sighting.finished.is_some() && sighting.finished != self.state.ledger().finished;
+        let (tree, mut survey) = vet::look(&self.state, &self.lens).await?;
+        self.remarks.make(&tree, &survey, &self.lens, &self.state);
+        self.fruitless.watch(&tree, &survey, self.settings.alarm_after);
         let ledger = self.state.ledger();
         // What has been published and is no longer named, or is being rotated out, is no save under way.
         survey
             .checkpoints
-            .retain(|c| c.is_complete() || c.members.is_empty() || !ledger.vouches_for(&c.members));
+            .retain(|c| c.is_complete() || c.files().next().is_none() || !ledger.vouches_for(&c.members));
         sighting.ready = tree.file(keys::READY).is_some();
         sighting.unfinished = survey.unfinished();
         sighting.activity = survey.checkpoints.last().map(Checkpoint::fingerprint);
@@ -241,7 +262,7 @@ impl Scanner {
             sighting.unfinished = Some(format!("{:?} is incomplete: {reason}", current.name))
         };
         if current.needs_quiet && !vet::was_seen(current, &ledger) {
-            if distrusts_quiet && current.state.is_empty() {
+            if distrusts_quiet && !current.is_signalled {
                 hold_back("the trainer was killed or crashed, perhaps in the middle of a save; one that saves on a signal should exit 0".into());
                 return Ok(None);
             }
@@ -269,7 +290,7 @@ impl Scanner {
             }
         };
         // A scan is not atomic: it may have listed the folder before a save ended, and read the state file after.
-        let (_, again) = vet::look(&self.state, self.lens).await?;
+        let (_, again) = vet::look(&self.state, &self.lens).await?;
         if !again
             .checkpoints
             .iter()

@@ -93,6 +93,7 @@ impl Handle {
         if !flush.is_last || flush.finish {
             self.detector.insist();
         }
+        let _finisher = flush.finish.then(|| self.detector.finish());
         let (reply, answer) = oneshot::channel();
         let waiter = Waiter { flush, ticket: 0, reply, asked: Instant::now(), still: None };
         self.waiters.send(waiter).map_err(|_| stopped())?;

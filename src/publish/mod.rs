@@ -8,7 +8,10 @@ mod compare;
 mod cycle;
 mod decide;
 mod detect;
+mod explain;
 mod flush;
+mod fruitless;
+mod leftovers;
 mod pin;
 mod remarks;
 mod restore;
@@ -26,15 +29,17 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::disk::ledger::Ledger;
 use crate::disk::staging::Staging;
 use crate::disk::state_dir::StateDir;
 use crate::error::{Kind, Result, Tolerate};
 use crate::install;
-use crate::layout::{self, Layout, LocalTree, Rules};
+use crate::layout::{Layout, LocalTree, Memory, Rules, Scene};
 use crate::model::time;
 use crate::repo::{Attempt, Claim, Repo, Source, Writer};
 use crate::transfer::Backoff;
 use detect::Detector;
+pub use explain::explain;
 pub use flush::{Flush, Flushed, Handle};
 use vet::Lens;
 
@@ -100,10 +105,10 @@ impl Setup {
 
     /// Whether the directory has a checkpoint, whole or not. It sends no request.
     pub async fn holds_anything(&self) -> Result<bool> {
-        let established = self.state.ledger().base().map(|_| Layout::Files);
-        let rules = Rules { choice: self.repo.settings.layout, established, insist: true };
-        let survey =
-            layout::survey(&LocalTree::scan(&self.state).await?, rules).await.tolerate(Kind::Changed)?;
+        let (tree, ledger) = (LocalTree::scan(&self.state).await?, self.state.ledger());
+        let rules = Rules { insist: true, ..Rules::by_ledger(&self.repo.settings, &ledger) };
+        let scene = Scene { tree: &tree, rules, ledger: &ledger, memory: &Memory::default() };
+        let survey = scene.survey().await.tolerate(Kind::Changed)?;
         Ok(survey.is_none_or(|survey| !survey.checkpoints.is_empty() || survey.trouble.is_some()))
     }
 
@@ -114,7 +119,7 @@ impl Setup {
             Some(writer) => held.insert(writer),
             None => held.insert(self.acquire().await?),
         };
-        let lease = writer.lease.clone();
+        let (lease, before) = (writer.lease.clone(), self.state.ledger());
         let prepared = async {
             if is_retry {
                 writer.lease.renew().await?;
@@ -134,8 +139,12 @@ impl Setup {
         };
         let Some(writer) = held.take() else { return Err(lease.lost().await) };
         let events = self.file_events && self.mode != Mode::Once;
-        let (detector, _scanner) =
-            Detector::spawn(self.state.clone(), self.repo.settings.clone(), self.lens(&writer), events);
+        let (detector, _scanner) = Detector::spawn(
+            self.state.clone(),
+            self.repo.settings.clone(),
+            self.lens(&writer, &before),
+            events,
+        );
         let (hurry, (requests, waiters)) = (CancellationToken::new(), mpsc::unbounded_channel());
         let handle = Handle { waiters: requests, detector: detector.clone(), hurry: hurry.clone() };
         let (state, mode) = (self.state.clone(), self.mode);
@@ -182,16 +191,35 @@ impl Setup {
             {
                 staged = Some(newest.id.clone());
                 // The restore meets any failure again, and reports it.
-                let _ = install::stage_source(&self.repo, &self.state, &Source::from(&newest)).await;
+                let _ = install::stage_source(
+                    &self.repo,
+                    &self.state,
+                    &Source::from(&newest),
+                    &install::Selection::default(),
+                )
+                .await;
             }
         }
     }
 
-    fn lens(&self, writer: &Writer) -> Lens {
+    /// `before` is the ledger as this process found it.
+    fn lens(&self, writer: &Writer, before: &Ledger) -> Lens {
         let (settings, view) = (&self.repo.settings, writer.view());
-        let established = view.head.newest.as_ref().and_then(|newest| Layout::named(&newest.layout));
-        let rules = Rules { choice: settings.layout, established, insist: self.mode == Mode::Once };
-        Lens { rules, settle: settings.settle, since_ns: time::now_nanos() }
+        let newest = view.head.newest.as_ref();
+        let rules = Rules {
+            established: newest.and_then(|newest| Layout::named(&newest.layout)),
+            insist: self.mode == Mode::Once,
+            since_ns: time::now_nanos(),
+            ..Rules::by_ledger(settings, before)
+        };
+        let memory = Arc::new(Memory::expecting(newest.map(|newest| newest.name.as_str())));
+        let restarts_alone = self.mode == Mode::Sidecar && before.boot.as_ref() == Some(&self.boot);
+        Lens {
+            rules,
+            settle: settings.settle,
+            was_interrupted: before.interrupted && !restarts_alone,
+            memory,
+        }
     }
 }
 

@@ -30,6 +30,7 @@ pub struct Pinned {
     files: BTreeMap<RelPath, Arc<OpenFile>>,
 }
 
+#[expect(clippy::large_enum_variant, reason = "one is returned at a time, and none is stored")]
 pub enum Hold {
     Pinned(Pinned),
     /// Why it is not complete after all.

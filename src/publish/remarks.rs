@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use super::vet::Lens;
 use crate::config::LayoutChoice;
+use crate::disk::state_dir::StateDir;
 use crate::layout::{Layout, Survey, Tree, files};
 use crate::model::node::NodeKind;
 use crate::model::path::RelPath;
@@ -16,10 +17,11 @@ const MOST_NAMED: usize = 10;
 pub struct Remarks {
     layout: Option<Layout>,
     named: BTreeSet<RelPath>,
+    has_named_state_dir: bool,
 }
 
 impl Remarks {
-    pub fn make(&mut self, tree: &dyn Tree, survey: &Survey, lens: Lens) {
+    pub fn make(&mut self, tree: &dyn Tree, survey: &Survey, lens: &Lens, state: &StateDir) {
         let Some(layout) = survey.layout else { return };
         let is_guess = layout == Layout::Files
             && lens.rules.choice == LayoutChoice::Auto
@@ -33,7 +35,21 @@ impl Remarks {
             ),
             _ => tracing::info!("the layout is `{}`", layout.name()),
         }
-        if layout == Layout::Files {
+        let is_at_top =
+            survey.checkpoints.iter().any(|checkpoint| checkpoint.name.starts_with("checkpoint_"));
+        if layout.description().is_some_and(|description| description.crowded_by_strays)
+            && is_at_top
+            && state.path.parent() == Some(&state.dir)
+            && !std::mem::replace(&mut self.has_named_state_dir, true)
+        {
+            tracing::warn!(
+                "with automatic names this trainer takes every entry of {:?} for a checkpoint, and fails on {:?}. \
+                 To fix: publish the folder above, or set --state-dir",
+                state.dir,
+                state.path
+            );
+        }
+        if layout.is_snapshot() {
             for node in tree.nodes() {
                 if let NodeKind::Alien(what) = node.kind {
                     self.leave_out(&node.path, &format!("is {what}"));

@@ -3,23 +3,24 @@
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use tokio::time::{Instant, sleep};
 
 use super::assess::{assess, is_being_written};
 use super::decide::{Action, Local, Situation, decide};
+use super::leftovers::{is_at_rest, leftovers, state_files};
 use super::vet;
 use super::{Mode, Setup};
 use crate::config::LayoutChoice;
 use crate::disk::ledger::Ledger;
 use crate::disk::staging::Staging;
 use crate::error::{Error, Kind, Result, Tolerate};
-use crate::install::{self, Plan, Spare};
-use crate::layout::{Checkpoint, Layout, LocalTree, Survey, Tree, files};
+use crate::install::{self, Plan, Selection, Spare};
+use crate::layout::{Checkpoint, Layout, LocalTree, Survey, Tree};
 use crate::model::commit::Commit;
 use crate::model::keys;
-use crate::model::node::Node;
-use crate::model::path::RelPath;
+use crate::model::manifest::Manifest;
 use crate::repo::{Source, View, Writer};
 
 pub struct Restored {
@@ -29,12 +30,10 @@ pub struct Restored {
 }
 
 pub async fn restore(setup: &Setup, writer: &mut Writer) -> Result<Restored> {
-    if setup.repo.settings.layout == LayoutChoice::Files && writer.view().head.newest_step().is_some() {
-        return Err(wrong_layout(writer));
-    }
+    check_layout(setup, writer)?;
     let (state, mut is_announced) = (&setup.state, false);
     let (action, situation, tree, survey, mut untidy) = loop {
-        let (tree, survey) = vet::look(state, setup.lens(writer)).await?;
+        let (tree, survey) = vet::look(state, &setup.lens(writer, &state.ledger())).await?;
         let situation = assess(setup, writer, &tree, &survey).await?;
         let action = decide(&situation);
         let wants_change = matches!(action, Action::Install { .. } | Action::Abandon);
@@ -65,7 +64,13 @@ pub async fn restore(setup: &Setup, writer: &mut Writer) -> Result<Restored> {
     let mut resumed = survey
         .current()
         .filter(|_| situation.local != Local::Nothing)
-        .map(|checkpoint| install::place_of(&state.dir, &checkpoint.name, checkpoint.layout.name()));
+        .map(|checkpoint| install::place_of(&state.dir, &checkpoint.name, checkpoint.step));
+    let mut companions: Vec<_> = survey
+        .current()
+        .iter()
+        .flat_map(|current| current.best.iter().chain(&current.needs))
+        .cloned()
+        .collect();
     let mut restored =
         view.head.newest.clone().filter(|_| situation.may_change && matches!(situation.local, Local::Newest));
     match action {
@@ -74,28 +79,37 @@ pub async fn restore(setup: &Setup, writer: &mut Writer) -> Result<Restored> {
             let is_headless =
                 survey.current().is_none() && untidy.iter().any(|path| path.as_str() != keys::LOCK);
             if is_headless {
-                untidy.extend(state_files(&tree));
+                untidy.extend(state_files(&tree, &survey));
             }
             install::set_aside(state, untidy).await?;
             if let Some(earlier) = survey.newest_complete().filter(|_| is_headless) {
                 tracing::warn!("the latest save did not end; resuming from {:?}", earlier.name);
                 install::point_at(state, earlier).await?;
-                resumed = Some(install::place_of(&state.dir, &earlier.name, earlier.layout.name()));
+                resumed = Some(install::place_of(&state.dir, &earlier.name, earlier.step));
+            } else if let Some(current) = survey.current().filter(|current| current.stand_in.is_some()) {
+                install::point_at(state, current).await?;
             }
         }
         Action::Continue => {}
         Action::Abandon => {
             let mut aside = leftovers(&tree, &survey, &Ledger::default(), |_| false);
-            aside.extend(state_files(&tree).chain(tree.file(keys::READY).map(|node| node.path.clone())));
+            aside.extend(
+                state_files(&tree, &survey).chain(tree.file(keys::READY).map(|node| node.path.clone())),
+            );
             install::set_aside(state, aside).await?;
             state.record(|ledger| ledger.held.clear()).await?;
-            resumed = None;
+            (resumed, companions) = (None, Vec::new());
         }
         Action::Install { discards_work } => {
-            let commit = install_newest(setup, writer, &tree, &survey, discards_work).await?;
-            resumed = Some(install::place_of(&state.dir, &commit.name, &commit.layout));
+            let (commit, manifest) = install_newest(setup, writer, &tree, &survey, discards_work).await?;
+            resumed = Some(install::place_of(&state.dir, &commit.name, commit.step));
+            companions = manifest.companions().cloned().collect();
             restored = Some(commit);
         }
+    }
+    if situation.may_change && resumed.is_some() {
+        install::bring_companions(&setup.repo, state, &writer.view(), &companions).await?;
+        order_folders(setup, writer).await?;
     }
     let starts_anew = setup.mode == Mode::Supervisor
         || matches!(action, Action::Install { .. } | Action::Abandon)
@@ -115,7 +129,7 @@ pub async fn restore(setup: &Setup, writer: &mut Writer) -> Result<Restored> {
     }
     let accepted = survey
         .current()
-        .filter(|c| action == Action::Continue && situation.local != Local::Nothing && !c.state.is_empty());
+        .filter(|c| action == Action::Continue && situation.local != Local::Nothing && c.is_signalled);
     let accepted = accepted.map(vet::seen_complete);
     if state.is_writable() {
         Staging::of(state).clear().await?;
@@ -134,6 +148,37 @@ pub async fn restore(setup: &Setup, writer: &mut Writer) -> Result<Restored> {
         resume_from: resumed,
         inherited: survey.checkpoints.into_iter().map(|checkpoint| checkpoint.name).collect(),
     })
+}
+
+fn check_layout(setup: &Setup, writer: &Writer) -> Result<()> {
+    let view = writer.view();
+    let Some(newest) = view.head.newest.as_ref().filter(|newest| newest.step.is_some()) else {
+        return Ok(());
+    };
+    match setup.repo.settings.layout {
+        LayoutChoice::Files => Err(wrong_layout(writer)),
+        LayoutChoice::Auto if Layout::named(&newest.layout).is_none() => {
+            let message = format!(
+                "{} holds checkpoints of the layout {:?}, which is not built in",
+                writer.repo.url(),
+                newest.layout
+            );
+            Err(Error::new(Kind::Usage, message)
+                .remedy("give its description in `layout`, as for the run that wrote them"))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Hugging Face's Trainer rotates by the folders' mtimes, which a copy or another node's clock may have upset.
+async fn order_folders(setup: &Setup, writer: &Writer) -> Result<()> {
+    let lens = setup.lens(writer, &Ledger::default());
+    if lens.rules.established.is_some_and(|layout| layout.description().is_none()) {
+        return Ok(());
+    }
+    let (_, survey) = vet::look(&setup.state, &lens).await?;
+    let named = survey.checkpoints.iter().filter(|c| c.step.is_some() && c.is_complete());
+    install::order_in_time(&setup.state, named.map(|checkpoint| checkpoint.name.clone()).collect()).await
 }
 
 pub fn wrong_layout(writer: &Writer) -> Error {
@@ -164,49 +209,6 @@ fn diverged(setup: &Setup, view: &View, survey: &Survey, why: &str) -> Error {
     .remedy(remedy)
 }
 
-/// Whether a checkpoint can stay where it is: it is whole, or is not the save after the current one.
-fn is_at_rest(survey: &Survey) -> impl Fn(&Checkpoint) -> bool {
-    let current = survey.current().map(|current| current.step);
-    move |checkpoint| {
-        checkpoint.is_complete()
-            || current.is_some_and(|current| checkpoint.step.is_none() || checkpoint.step < current)
-    }
-}
-
-fn state_files(tree: &LocalTree) -> impl Iterator<Item = RelPath> {
-    tree.nodes().iter().map(|node| &node.path).filter(|path| Layout::is_state(path)).cloned()
-}
-
-/// The files of the checkpoints that do not stay, and what a dead trainer left with them.
-fn leftovers(
-    tree: &LocalTree,
-    survey: &Survey,
-    ledger: &Ledger,
-    stays: impl Fn(&Checkpoint) -> bool,
-) -> Vec<RelPath> {
-    let is_training = |node: &&Node| {
-        survey.layout != Some(Layout::Files)
-            || files::holds_more_than_notes([*node])
-            || ledger.known(&node.path).is_some()
-    };
-    let going = survey.checkpoints.iter().filter(|checkpoint| !stays(checkpoint));
-    let mut paths: Vec<_> = going
-        .flat_map(|checkpoint| &checkpoint.members)
-        .filter(is_training)
-        .map(|node| node.path.clone())
-        .collect();
-    // Coach trusts TensorFlow's state file over its own, and that may name what has just gone.
-    let tensorflow_state =
-        Layout::Tensorflow.state_path().filter(|_| survey.layout == Some(Layout::Coach) && !paths.is_empty());
-    paths.extend(
-        tensorflow_state
-            .into_iter()
-            .chain([keys::LOCK])
-            .filter_map(|path| Some(tree.file(path)?.path.clone())),
-    );
-    paths
-}
-
 /// Installs the newest commit that is whole, and makes it the newest.
 async fn install_newest(
     setup: &Setup,
@@ -214,19 +216,22 @@ async fn install_newest(
     tree: &LocalTree,
     survey: &Survey,
     discards_work: bool,
-) -> Result<Commit> {
+) -> Result<(Commit, Arc<Manifest>)> {
     let (state, view, started) = (&setup.state, writer.view(), Instant::now());
     let (mut damaged, mut first_fault) = (Vec::new(), None);
     for commit in view.resumable() {
-        let verified = match install::stage_source(&setup.repo, state, &Source::from(commit)).await {
-            Err(error) if error.kind == Kind::Damaged => {
-                tracing::error!(commit = %commit.id, "cannot restore {:?}: {error}", commit.name);
-                damaged.push(commit.id.clone());
-                first_fault.get_or_insert(error);
-                continue;
-            }
-            staged => staged?,
-        };
+        let verified =
+            match install::stage_source(&setup.repo, state, &Source::from(commit), &Selection::default())
+                .await
+            {
+                Err(error) if error.kind == Kind::Damaged => {
+                    tracing::error!(commit = %commit.id, "cannot restore {:?}: {error}", commit.name);
+                    damaged.push(commit.id.clone());
+                    first_fault.get_or_insert(error);
+                    continue;
+                }
+                staged => staged?,
+            };
         if !damaged.is_empty() {
             tracing::error!(commit = %commit.id, "falling back to {:?}; the training since then is lost", commit.name);
             writer.fall_back(commit, &damaged).await.tolerate(Kind::Damaged)?;
@@ -238,19 +243,18 @@ async fn install_newest(
         let stays = |checkpoint: &Checkpoint| {
             let is_listed = listed.contains(&checkpoint.name);
             // Such as pretrained weights, which no trainer takes for its latest save.
-            if checkpoint.step.is_none()
-                && checkpoint.layout != Layout::Files
-                && checkpoint.name != commit.name
+            if checkpoint.step.is_none() && !checkpoint.layout.is_snapshot() && checkpoint.name != commit.name
             {
                 return true;
             }
             checkpoint.step.is_some()
-                && checkpoint.step < commit.step
+                && (checkpoint.step < commit.step || checkpoint.step == commit.step && !checkpoint.may_resume)
+                && !checkpoint.layout.are_rivals(&checkpoint.name, &commit.name)
                 && (ledger.vouches_for(&checkpoint.members)
                     || checkpoint.is_complete() && (is_listed || !discards_work))
         };
         let mut aside = leftovers(tree, survey, &ledger, stays);
-        aside.extend(state_files(tree).filter(|_| commit.step.is_some()));
+        aside.extend(state_files(tree, survey).filter(|_| commit.step.is_some()));
         let base_is_safe = ledger
             .base()
             .and_then(|base| writer.view().commit(base).map(Commit::is_resumable))
@@ -264,10 +268,18 @@ async fn install_newest(
         let manifest = verified.manifest.clone();
         install::withdraw_finished(state).await?;
         verified
-            .install(state, Plan { spare: if base_is_safe { Spare::Changed } else { Spare::All }, aside })
+            .install(
+                state,
+                Plan {
+                    spare: if base_is_safe { Spare::Changed } else { Spare::All },
+                    aside,
+                    ..Plan::default()
+                },
+            )
             .await?;
         tracing::info!(commit = %commit.id, "restored {:?} ({})", commit.name, manifest.summary(started.elapsed()));
-        return Ok(commit.clone());
+        install::warn_if_moved(&manifest, &state.dir);
+        return Ok((commit.clone(), manifest));
     }
     let fault = first_fault
         .or(view.gap.clone())

@@ -12,14 +12,16 @@ use super::upload::Upload;
 use super::vet;
 use crate::config::ReadyWhen;
 use crate::disk::journal::Journal;
-use crate::disk::ledger::Held;
+use crate::disk::ledger::{Held, Ledger};
 use crate::disk::{blocking, scan};
 use crate::error::{Error, Kind, Result, Tolerate};
-use crate::layout::{Checkpoint, Layout, files};
+use crate::layout::{Checkpoint, files};
 use crate::model::commit::{Commit, Standing};
 use crate::model::keys;
-use crate::model::manifest::Manifest;
+use crate::model::manifest::{Location, Manifest, Stored};
 use crate::model::node::Node;
+use crate::model::path::RelPath;
+use crate::model::time::Timestamp;
 use crate::repo::{Role, Uploaded, View};
 
 /// How many commits the ledger describes. More than trainers keep on disk; an older one is only hashed again.
@@ -39,6 +41,20 @@ pub fn namesake<'a>(view: &'a View, checkpoint: &Checkpoint) -> Option<&'a Commi
     };
     let namesakes = view.commits.iter().filter(|commit| commit.is_current()).filter(is_namesake);
     namesakes.max_by_key(|commit| (commit.standing == Standing::Behind, commit.sequence))
+}
+
+/// Whether it is current only because what came after it has been deleted or is being rewritten.
+fn is_no_new_save(checkpoint: &Checkpoint, role: Role, ledger: &Ledger, view: &View) -> bool {
+    let is_elected = checkpoint.layout.description().is_some() && checkpoint.step.is_some();
+    let is_older =
+        |base: &Held| checkpoint.files().all(|node| Timestamp::from_nanos(node.stamp.ctime_ns) < base.since);
+    let is_remnant =
+        is_elected && checkpoint.step == view.head.newest_step() && namesake(view, checkpoint).is_none();
+    (role == Role::Behind || is_remnant) && ledger.vouches_for(&checkpoint.members)
+        || role == Role::Behind
+            && is_elected
+            && checkpoint.state.is_empty()
+            && ledger.held.last().is_some_and(is_older)
 }
 
 impl Publisher {
@@ -71,7 +87,7 @@ impl Publisher {
             difference = compare(&transfer, ledger.clone(), pinned, &manifest).await?;
             match difference.verdict(pinned, with_logs) {
                 Verdict::Known => {
-                    if difference.is_partial && with_logs && checkpoint.layout == Layout::Files {
+                    if difference.is_partial && with_logs && checkpoint.layout.is_snapshot() {
                         tracing::info!(
                             "a deletion alone makes no commit; the next save will leave the deleted files out"
                         );
@@ -84,14 +100,16 @@ impl Publisher {
                 Verdict::Save => is_resave = true,
             }
         }
-        if role == Role::Behind && ledger.vouches_for(&checkpoint.members) {
+        if role != Role::Backlog && is_no_new_save(checkpoint, role, &ledger, &view) {
             return Ok(Outcome::Done);
         }
-        if checkpoint.layout == Layout::Files && role == Role::Behind {
+        if checkpoint.layout.is_snapshot() && role == Role::Behind {
             return Err(super::restore::wrong_layout(&self.writer));
         }
 
-        if difference.unchanged.is_empty() && vet::outlives_state(checkpoint, checkpoint.vouched()).is_some()
+        if difference.unchanged.is_empty()
+            && checkpoint.layout.description().is_none()
+            && vet::outlives_state(checkpoint, checkpoint.vouched()).is_some()
         {
             tracing::warn!(
                 "files of {:?} are newer than its state file; taking that for a copy, not for a save that died",
@@ -99,6 +117,9 @@ impl Publisher {
             );
         }
 
+        if !is_resave {
+            difference.unchanged = self.unchanged_shared_files(pinned).await?;
+        }
         let started = Instant::now();
         // A log or a result that is written after the end does not open the run again.
         let is_progress = !is_resave || files::holds_more_than_notes(difference.news());
@@ -147,6 +168,25 @@ impl Publisher {
         Ok(Outcome::Done)
     }
 
+    /// The fixed names that the newest commit already has, such as a `best.ckpt` that is still the best.
+    async fn unchanged_shared_files(&self, pinned: &Arc<Pinned>) -> Result<BTreeMap<RelPath, Stored>> {
+        let (view, shared) = (self.writer.view(), &pinned.checkpoint.shared);
+        let newest = view
+            .head
+            .newest
+            .as_ref()
+            .filter(|newest| !shared.is_empty() && !self.writer.is_suspect(&newest.id));
+        let Some(newest) = newest else { return Ok(BTreeMap::new()) };
+        let Some(manifest) = self.writer.manifest(newest).await.tolerate(Kind::Damaged)? else {
+            return Ok(BTreeMap::new());
+        };
+        let mut unchanged =
+            compare(&self.writer.repo.transfer, self.state.ledger(), pinned, &manifest).await?.unchanged;
+        unchanged
+            .retain(|path, stored| newest.shares && shared.contains(path) && stored.at != Location::Plain);
+        Ok(unchanged)
+    }
+
     /// The trainer has gone on after its `.finished`, which counts again only once it is written anew.
     async fn outdate_finished(&self, checkpoint: &Checkpoint) -> Result<()> {
         let path = self.state.dir.join(keys::FINISHED);
@@ -178,9 +218,8 @@ impl Publisher {
                 }
                 if is_newest {
                     ledger.continue_from(held);
-                } else if ledger.held.last().is_some_and(|base| base.commit != held.commit) {
-                    ledger.held.retain(|known| known.commit != held.commit);
-                    ledger.held.insert(ledger.held.len() - 1, held);
+                } else {
+                    ledger.hold_beside(held);
                 }
                 ledger.held.drain(..ledger.held.len().saturating_sub(HELD));
             })

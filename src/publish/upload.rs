@@ -8,9 +8,8 @@ use super::pin::Pinned;
 use crate::disk::blocking;
 use crate::disk::journal::{Journal, Sent};
 use crate::error::{Error, Kind, Result};
-use crate::layout::Layout;
 use crate::model::keys::{self, Name};
-use crate::model::manifest::{Content, Entry, Location, Manifest, Stored};
+use crate::model::manifest::{Content, Location, Manifest, Stored};
 use crate::model::node::{Node, NodeKind};
 use crate::model::path::RelPath;
 use crate::repo::Attempt;
@@ -61,11 +60,13 @@ impl Upload {
             if size > transfer.part_size {
                 attempt.large.extend([blob.object_key(), node.path.as_str().into()]);
             }
-            if may_go_plain && keys::can_be_plain(&node.path, transfer.url.prefix_bytes()) {
+            let comes_last =
+                checkpoint.markers.contains(&node.path) || checkpoint.shared.contains(&node.path);
+            if may_go_plain && !comes_last && keys::can_be_plain(&node.path, transfer.url.prefix_bytes()) {
                 attempt.plain.push(node.path.clone());
                 bytes += size;
                 Route::Plain(blob)
-            } else if checkpoint.layout == Layout::Files
+            } else if (checkpoint.layout.is_snapshot() || comes_last)
                 && size <= INLINE_FILE_BYTES
                 && inlined + size <= INLINE_BYTES
             {
@@ -94,12 +95,10 @@ impl Upload {
                     (_, Route::Reuse(stored)) => Content::File(stored),
                     (_, route) => Content::File(send_file(&transfer, &pinned, index, route, &journal).await?),
                 };
-                Ok(Entry::new(node, content))
+                Ok(pinned.checkpoint.entry(node, content))
             }
         });
-        let checkpoint = &self.pinned.checkpoint;
-        let entries = transfer.each(jobs).await?.into_iter().chain(checkpoint.state_entries()).collect();
-        Ok(checkpoint.manifest(self.attempt.id.clone(), entries))
+        Ok(self.pinned.checkpoint.manifest(self.attempt.id.clone(), transfer.each(jobs).await?))
     }
 }
 

@@ -2,34 +2,37 @@
 //! files as they were when it was written, and for no later write to them.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::disk::ledger::{Ledger, SeenComplete};
 use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, writers};
 use crate::error::Result;
-use crate::layout::{self, Checkpoint, Layout, LocalTree, Rules, Status, Survey, Tree, files};
+use crate::layout::{Checkpoint, LocalTree, Memory, Rules, Scene, Status, Survey, Tree, files, rewritten};
 use crate::model::keys;
 use crate::model::node::{Node, Stamp};
 use crate::model::path::RelPath;
 use crate::model::time::Timestamp;
 
 /// What a look at the directory goes by.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Lens {
     pub rules: Rules,
     pub settle: Duration,
-    /// When we began to watch. Of a save before that we cannot know whether it was seen to end.
-    pub since_ns: i64,
+    /// A trainer may have died in a save before we began to watch.
+    pub was_interrupted: bool,
+    pub memory: Arc<Memory>,
 }
 
-pub async fn look(state: &StateDir, lens: Lens) -> Result<(LocalTree, Survey)> {
-    let tree = LocalTree::scan(state).await?;
-    let mut survey = layout::survey(&tree, lens.rules).await?;
-    let (ledger, root, lock) = (state.ledger(), state.dir.clone(), tree.file(keys::LOCK).cloned());
+pub async fn look(state: &StateDir, lens: &Lens) -> Result<(LocalTree, Survey)> {
+    let (tree, ledger, lens) = (LocalTree::scan(state).await?, state.ledger(), lens.clone());
+    let mut survey =
+        Scene { tree: &tree, rules: lens.rules, ledger: &ledger, memory: &lens.memory }.survey().await?;
+    let (root, lock) = (state.dir.clone(), tree.file(keys::LOCK).cloned());
     blocking(move || {
         for checkpoint in survey.checkpoints.iter_mut().filter(|checkpoint| checkpoint.is_complete()) {
-            if checkpoint.layout == Layout::Files && files::holds_weights(&checkpoint.members) {
+            if checkpoint.layout.is_snapshot() && files::holds_weights(&checkpoint.members) {
                 // A log never settles, and must not hold back the weights.
                 let others = checkpoint.members.iter().filter(|node| node.is_file() && !files::is_log(node));
                 let settled_at = others
@@ -44,8 +47,12 @@ pub async fn look(state: &StateDir, lens: Lens) -> Result<(LocalTree, Survey)> {
                 };
                 checkpoint.members.retain(|node| !files::is_log(node) || !is_busy(node));
             }
-            vet(checkpoint, &ledger, lock.as_ref(), lens.since_ns);
+            vet(checkpoint, &ledger, lock.as_ref(), &lens);
+            if checkpoint.layout.description().is_some_and(|description| description.absolute_paths) {
+                checkpoint.origin = root.to_str().map(String::from);
+            }
         }
+        survey.elect(lens.rules.since_ns);
         Ok((tree, survey))
     })
     .await
@@ -61,7 +68,7 @@ pub fn was_seen(checkpoint: &Checkpoint, ledger: &Ledger) -> bool {
 }
 
 fn state_stamps(checkpoint: &Checkpoint) -> BTreeMap<RelPath, Stamp> {
-    checkpoint.state.iter().map(|state| (state.node.path.clone(), state.node.stamp)).collect()
+    checkpoint.signals().map(|node| (node.path.clone(), node.stamp)).collect()
 }
 
 /// The first of the files that was written after the state file that should vouch for it.
@@ -69,30 +76,53 @@ pub fn outlives_state<'a>(
     checkpoint: &Checkpoint,
     mut files: impl Iterator<Item = &'a Node>,
 ) -> Option<String> {
-    let state = &checkpoint.state.iter().max_by_key(|state| state.node.stamp.mtime_ns)?.node;
+    let state = checkpoint.signals().max_by_key(|node| node.stamp.mtime_ns)?;
     files.find(|node| node.stamp.mtime_ns > state.stamp.mtime_ns).map(|node| rewritten(node, &state.path))
 }
 
-fn rewritten(node: &Node, state: &RelPath) -> String {
-    format!(
-        "{:?} was written after {state:?}, as by a save that did not end; if it is whole, touch {state:?}",
-        node.path
-    )
-}
-
-fn vet(checkpoint: &mut Checkpoint, ledger: &Ledger, lock: Option<&Node>, since_ns: i64) {
-    let fault = lock
-        .and_then(|lock| locked(checkpoint, ledger, lock))
-        .or_else(|| unvouched(checkpoint, ledger, since_ns));
+fn vet(checkpoint: &mut Checkpoint, ledger: &Ledger, lock: Option<&Node>, lens: &Lens) {
+    let fault = lock.and_then(|lock| locked(checkpoint, ledger, lock)).or_else(|| {
+        match checkpoint.layout.description() {
+            Some(_) => rewritten_since_seen(checkpoint, ledger)
+                .flatten()
+                .or_else(|| unwitnessed(checkpoint, ledger, lens)),
+            None => unvouched(checkpoint, ledger, lens.rules.since_ns),
+        }
+    });
     match fault {
         Some(fault) => checkpoint.mark_incomplete(fault),
+        // A description says itself which files may come late.
+        None if checkpoint.layout.description().is_some() => {}
         None => checkpoint.needs_quiet |= outlives_state(checkpoint, checkpoint.members.iter()).is_some(),
     }
 }
 
+fn unwitnessed(checkpoint: &Checkpoint, ledger: &Ledger, lens: &Lens) -> Option<String> {
+    let went_unwatched =
+        lens.was_interrupted && checkpoint.files().all(|node| node.stamp.ctime_ns < lens.rules.since_ns);
+    (went_unwatched
+        && !checkpoint.is_signalled
+        && !checkpoint.layout.is_snapshot()
+        && !was_seen(checkpoint, ledger))
+    .then(|| "the trainer may have died in this save, and nothing shows that it ended".into())
+}
+
+/// `None` unless it was seen complete with the signal that it has now.
+fn rewritten_since_seen(checkpoint: &Checkpoint, ledger: &Ledger) -> Option<Option<String>> {
+    let (seen, state) = (ledger.complete.as_ref()?, checkpoint.signals().next()?);
+    let is_as_seen =
+        |node: &Node| seen.state.get(&node.path).is_some_and(|stamp| stamp.is_same_write(node.stamp));
+    let is_rewritten =
+        |node: &&Node| seen.data.get(&node.path).is_some_and(|stamp| !stamp.is_same_write(node.stamp));
+    checkpoint
+        .signals()
+        .all(is_as_seen)
+        .then(|| checkpoint.vouched().find(is_rewritten).map(|node| rewritten(node, &state.path)))
+}
+
 fn locked(checkpoint: &Checkpoint, ledger: &Ledger, lock: &Node) -> Option<String> {
     // A snapshot is also changed by a deletion, which leaves no time behind.
-    let is_older = checkpoint.layout != Layout::Files
+    let is_older = !checkpoint.layout.is_snapshot()
         && checkpoint.nodes().all(|node| node.stamp.ctime_ns < lock.stamp.ctime_ns);
     (!was_seen(checkpoint, ledger) && !is_older).then(|| format!("the trainer holds {}", keys::LOCK))
 }
@@ -102,13 +132,8 @@ fn unvouched(checkpoint: &Checkpoint, ledger: &Ledger, since_ns: i64) -> Option<
     if checkpoint.status == Status::Earlier {
         return outlives_state(checkpoint, checkpoint.vouched());
     }
-    let is_same_state = |seen: &&SeenComplete| {
-        seen.state.get(&state.path).is_some_and(|stamp| stamp.is_same_write(state.stamp))
-    };
-    if let Some(seen) = ledger.complete.as_ref().filter(is_same_state) {
-        let is_rewritten =
-            |node: &&Node| seen.data.get(&node.path).is_some_and(|stamp| !stamp.is_same_write(node.stamp));
-        return checkpoint.vouched().find(is_rewritten).map(|node| rewritten(node, &state.path));
+    if let Some(verdict) = rewritten_since_seen(checkpoint, ledger) {
+        return verdict;
     }
     // In a directory that we meet for the first time, the order of mtimes may be that of `cp -r`.
     ledger.boot.as_ref()?;

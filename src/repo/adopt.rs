@@ -7,13 +7,16 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
-use super::foreign::{Foreign, Listing, Prospector, Sight};
+use super::finder::has_no_state_file;
+use super::foreign::{Foreign, Prospector, Sight};
+use super::listing::Listing;
 use super::writer::Footprint;
-use super::{Attempt, Role, Writer};
+use super::{Attempt, Repo, Role, Writer};
 use crate::disk::staging::Staging;
 use crate::error::{Kind, Result, Tolerate};
 use crate::model::commit::Standing;
 use crate::model::document::Link;
+use crate::model::head::Head;
 use crate::model::manifest::Manifest;
 use crate::model::{keys, limits};
 
@@ -33,6 +36,13 @@ impl Found {
 
     pub fn contains(&self, key: &str) -> bool {
         self.adopted.contains(key) || self.other.contains(key)
+    }
+}
+
+impl Repo {
+    pub(super) async fn found(&self, head: &Head) -> Result<Found> {
+        let Some(link) = &head.found else { return Ok(Found::default()) };
+        self.read_document(&link.name.document_key(), Some(link.sha256), limits::MANIFEST_BYTES).await
     }
 }
 
@@ -59,13 +69,11 @@ impl Writer {
 
     async fn take_account(&mut self, staging: Option<&Staging>, forced: bool) -> Result<()> {
         let view = self.view();
-        if let Some(link) = &view.head.found {
-            self.found = self
-                .repo
-                .read_document(&link.name.document_key(), Some(link.sha256), limits::MANIFEST_BYTES)
-                .await?;
-        }
-        if view.head.surveyed && self.repo.state_is_ours(&view.head, &mut Default::default()).await? {
+        self.found = self.repo.found(&view.head).await?;
+        if view.head.surveyed
+            && !has_no_state_file(&view.head)
+            && self.repo.state_is_ours(&view.head, &mut Default::default()).await?
+        {
             return Ok(());
         }
         let repo = if forced { self.repo.heedless() } else { self.repo.clone() };
@@ -78,7 +86,9 @@ impl Writer {
                     return self.record_found(&listing).await;
                 }
                 Sight::Found(foreign) => {
-                    if let Some(manifest) = foreign.download(staging).await.tolerate(Kind::Changed)? {
+                    if let Some(manifest) =
+                        foreign.download(staging, &|_| true).await.tolerate(Kind::Changed)?
+                    {
                         return self.adopt(&foreign, manifest).await;
                     }
                 }
@@ -103,7 +113,8 @@ impl Writer {
 
     async fn adopt(&mut self, foreign: &Foreign, manifest: Manifest) -> Result<()> {
         let found = self.list_found(&foreign.listing, Some(&manifest)).await?;
-        let is_safe_in_place = manifest.step > self.view().head.retired_step;
+        let is_safe_in_place = manifest.step > self.view().head.retired_step
+            && manifest.entries.iter().all(|entry| !entry.shared);
         let manifest = match is_safe_in_place {
             true => {
                 let attempt = Attempt::new(&manifest.name, manifest.step);

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::Writer;
-use super::writer::may_share_keys;
+use super::writer::may_claim_keys;
+use super::{Repo, Writer};
 use crate::error::{Kind, Result, Tolerate};
 use crate::model::commit::CommitId;
 use crate::model::keys::{self, Name};
@@ -35,6 +35,20 @@ impl Attempt {
     }
 }
 
+impl Repo {
+    /// Those that have not ended well, if none is under way.
+    pub(super) async fn list_attempts(&self) -> Result<Vec<Attempt>> {
+        let mut attempts = Vec::new();
+        for listed in self.transfer.list(keys::ATTEMPTS).await? {
+            let read = self.read_document::<Attempt>(&listed.key, None, limits::MANIFEST_BYTES).await;
+            attempts.extend(
+                read.tolerate(Kind::Damaged)?.filter(|attempt| keys::attempt(&attempt.id) == listed.key),
+            );
+        }
+        Ok(attempts)
+    }
+}
+
 impl Writer {
     pub async fn announce(&self, attempt: &Attempt) -> Result<()> {
         self.repo
@@ -42,18 +56,6 @@ impl Writer {
             .write(&keys::attempt(&attempt.id), document::encode_sealed(attempt)?, Condition::Always)
             .await
             .map(drop)
-    }
-
-    /// To be called only while no attempt of this holder is under way.
-    pub(super) async fn list_attempts(&self) -> Result<Vec<Attempt>> {
-        let mut attempts = Vec::new();
-        for listed in self.repo.transfer.list(keys::ATTEMPTS).await? {
-            let read = self.repo.read_document::<Attempt>(&listed.key, None, limits::MANIFEST_BYTES).await;
-            attempts.extend(
-                read.tolerate(Kind::Damaged)?.filter(|attempt| keys::attempt(&attempt.id) == listed.key),
-            );
-        }
-        Ok(attempts)
     }
 
     /// Frees the space of the multipart uploads that `recover` found unfinished. Finished files stay, for a
@@ -70,7 +72,8 @@ impl Writer {
     /// the write that proves the lease, so nothing of a later holder can be among it.
     pub async fn sweep(&mut self) -> Result<()> {
         self.repo.sweep_probes().await?;
-        let (attempts, pages) = (self.list_attempts().await?, self.repo.transfer.list(keys::PAGES).await?);
+        let (attempts, pages) =
+            (self.repo.list_attempts().await?, self.repo.transfer.list(keys::PAGES).await?);
         let in_use = self.view().page_keys();
         if self.view().gap.is_some()
             || attempts.is_empty() && pages.iter().all(|page| in_use.contains(&page.key))
@@ -117,7 +120,7 @@ impl Writer {
         let owners = view
             .commits
             .iter()
-            .filter(|commit| may_share_keys(commit, &attempt.name, attempt.step))
+            .filter(|commit| may_claim_keys(commit, &attempt.name, attempt.step))
             .collect();
         let keys = self.unclaimed(keys, owners).await?;
         for key in &attempt.large {

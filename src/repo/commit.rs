@@ -121,6 +121,8 @@ impl Writer {
             bytes: manifest.bytes(),
             manifest_sha256,
             source: self.lease.id().into(),
+            best: manifest.best.clone(),
+            shares: manifest.entries.iter().any(|entry| entry.shared),
             abandoned: None,
             dropped: None,
         })

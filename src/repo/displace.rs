@@ -63,8 +63,10 @@ impl Writer {
             copies.map(|(entry, _)| Footprint::hash(entry.path.as_str())).collect();
         let (own, mut displaced) = (Footprint::of(incoming), Vec::new());
         for commit in view.kept().filter(is_near).collect::<Vec<_>>() {
-            let (is_namesake, was_pinned) =
-                (commit.name == incoming.name, view.head.pins.contains(&commit.id));
+            let (is_namesake, was_pinned) = (
+                commit.name == incoming.name && commit.step == incoming.step,
+                view.head.pins.contains(&commit.id),
+            );
             let is_replaced = is_save
                 && is_namesake
                 && !was_pinned

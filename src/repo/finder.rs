@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::foreign::{Foreign, Prospector, Sight};
-use super::{Repo, Version};
+use super::{Repo, Version, View};
 use crate::config::Settings;
 use crate::error::{Kind, Result, Tolerate};
 use crate::layout::{Checkpoint, Layout};
@@ -39,6 +39,20 @@ impl Source {
         match self {
             Self::Commit(commit) => &commit.id,
             Self::Foreign(foreign) => &foreign.id,
+        }
+    }
+
+    pub fn step(&self) -> Option<u64> {
+        match self {
+            Self::Commit(commit) => commit.step,
+            Self::Foreign(foreign) => foreign.checkpoint.step,
+        }
+    }
+
+    pub fn best(&self) -> Option<&str> {
+        match self {
+            Self::Commit(commit) => commit.best.as_deref(),
+            Self::Foreign(foreign) => foreign.checkpoint.best.as_deref(),
         }
     }
 
@@ -126,7 +140,12 @@ impl Finder {
         {
             self.read_head().await?;
         }
+        let is_alive =
+            |head: &Head| head.lease.as_ref().is_some_and(|holder| holder.renewed.age() < holder.ttl());
         match self.head.as_ref().map(|version| &version.head).filter(|head| head.surveyed) {
+            Some(head) if self.looks == 0 && has_no_state_file(head) && !is_alive(head) => {
+                self.look_closely().await
+            }
             Some(head) if !checks_state || self.repo.state_is_ours(head, &mut self.judged).await? => {
                 Ok(from_head(head))
             }
@@ -183,7 +202,7 @@ impl Finder {
                 Sight::Found(foreign) => {
                     let (ready, finished) =
                         (foreign.listing.has(keys::READY), foreign.listing.has(keys::FINISHED));
-                    let source = Some(Source::Foreign(Arc::new(foreign)));
+                    let source = Some(Source::Foreign(foreign));
                     Some(Look::Seen(Latest { source, ready, finished, rewinds, pins: Vec::new() }))
                 }
             };
@@ -206,10 +225,31 @@ fn from_head(head: &Head) -> Look {
 fn state_keys(head: &Head) -> Vec<&'static str> {
     let is_possible =
         |layout: &Layout| head.newest.as_ref().is_none_or(|newest| newest.layout == layout.name());
-    Layout::ALL.into_iter().filter(is_possible).filter_map(Layout::state_path).collect()
+    Layout::CODED.into_iter().filter(is_possible).filter_map(Layout::state_path).collect()
+}
+
+/// Whether only a listing can show that another program has had a turn.
+pub(super) fn has_no_state_file(head: &Head) -> bool {
+    head.newest.as_ref().is_none_or(|newest| newest.step.is_some() && state_keys(head).is_empty())
 }
 
 impl Repo {
+    /// The run's checkpoint of that name: a commit, or else one that another program left here.
+    pub async fn source_named(&self, view: &View, name: &str) -> Result<Option<Source>> {
+        if let Some(commit) = view.resumable().into_iter().find(|commit| commit.name == name) {
+            return Ok(Some(commit.into()));
+        }
+        if view.head.surveyed && view.head.found.is_none()
+            || view.commits.iter().any(|commit| commit.name == name)
+        {
+            return Ok(None);
+        }
+        Ok(match Prospector::default().look(&self.heedless(), None).await? {
+            Sight::Found(newest) => newest.earlier(name).map(|foreign| Source::Foreign(Arc::new(foreign))),
+            _ => None,
+        })
+    }
+
     /// The whole checkpoints that another program has written beyond head, newest first, whatever its `.lock`.
     pub async fn foreign_checkpoints(&self) -> Result<Vec<Checkpoint>> {
         let mut finder = Finder::new(&self.heedless());

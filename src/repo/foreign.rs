@@ -1,117 +1,26 @@
 //! A prefix as another program wrote it. With no manifest to go by, a checkpoint counts only if no
 //! live `.lock` was seen before its download, and its ETags were the same afterwards.
 
-use std::collections::BTreeMap;
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use async_trait::async_trait;
 use tokio::time::Instant;
 
+use super::listing::{Listing, changed};
 use super::{Repo, View};
+use crate::disk::ledger::Ledger;
 use crate::disk::staging::Staging;
 use crate::error::{Error, IoContext, Kind, Result};
-use crate::layout::{self, Checkpoint, Layout, Rules, Status, Tree};
+use crate::layout::{Checkpoint, Memory, Rules, Scene, Status, Tree, files};
 use crate::model::commit::CommitId;
-use crate::model::digest::{Digest, Hasher};
-use crate::model::manifest::{Content, Entry, Location, Manifest, Stored};
-use crate::model::node::{Node, NodeKind, Stamp};
+use crate::model::digest::Digest;
+use crate::model::keys;
+use crate::model::manifest::{Content, Location, Manifest, Stored};
+use crate::model::node::Node;
 use crate::model::path::RelPath;
 use crate::model::time::{Timestamp, spoken};
-use crate::model::{keys, limits};
-use crate::store::Listed;
-use crate::transfer::{Expected, Fetched, Transfer};
-
-/// An object has no mode, so it gets that of a new file.
-const FILE_MODE: u32 = 0o644;
-
-pub struct Listing {
-    transfer: Transfer,
-    pub objects: BTreeMap<String, Listed>,
-    nodes: Vec<Node>,
-}
-
-impl Listing {
-    async fn take(transfer: &Transfer) -> Result<Self> {
-        let all = transfer.list("").await?;
-        let nested_head = format!("/{}", keys::HEAD);
-        let other_runs: Vec<_> = all
-            .iter()
-            .filter_map(|listed| Some(format!("{}/", listed.key.strip_suffix(&nested_head)?)))
-            .collect();
-        let belongs = |listed: &Listed| {
-            !listed.key.split('/').any(|name| name == keys::PRIVATE)
-                && !other_runs.iter().any(|run| listed.key.starts_with(run))
-        };
-        let objects: BTreeMap<_, _> =
-            all.into_iter().filter(belongs).map(|listed| (listed.key.clone(), listed)).collect();
-        let describe = |listed: &Listed| {
-            let stamp = Stamp {
-                inode: 0,
-                size: listed.size,
-                mtime_ns: listed.modified_ns,
-                ctime_ns: listed.modified_ns,
-            };
-            Some(Node {
-                path: RelPath::new(listed.key.as_str()).ok()?,
-                kind: NodeKind::File,
-                mode: FILE_MODE,
-                stamp,
-            })
-        };
-        // A key that is no plain path, such as a console's "folder/", is never downloaded.
-        Ok(Self {
-            transfer: transfer.clone(),
-            nodes: objects.values().filter_map(describe).collect(),
-            objects,
-        })
-    }
-
-    pub fn has(&self, key: &str) -> bool {
-        self.objects.contains_key(key)
-    }
-
-    fn digest<'a>(&'a self, keys: impl IntoIterator<Item = &'a str>) -> Digest {
-        let mut hasher = Hasher::default();
-        for listed in keys.into_iter().filter_map(|key| self.objects.get(key)) {
-            hasher.field(&listed.key);
-            hasher.field(&listed.etag);
-            hasher.update(listed.size.to_le_bytes());
-            if listed.etag.is_empty() || listed.key == keys::LOCK {
-                hasher.update(listed.modified_ns.to_le_bytes());
-            }
-        }
-        hasher.finish()
-    }
-
-    fn lock_digest(&self) -> Option<Digest> {
-        self.has(keys::LOCK).then(|| self.digest([keys::LOCK]))
-    }
-}
-
-#[async_trait]
-impl Tree for Listing {
-    fn nodes(&self) -> &[Node] {
-        &self.nodes
-    }
-
-    async fn read(&self, node: &Node) -> Result<Vec<u8>> {
-        let key = node.path.as_str();
-        let is_listed = |etag: &str| {
-            self.objects.get(key).is_some_and(|listed| listed.etag.is_empty() || listed.etag == etag)
-        };
-        match self.transfer.fetch(key, limits::STATE_FILE_BYTES, None).await? {
-            Fetched::Found(bytes, etag) if is_listed(&etag) && bytes.len() as u64 == node.stamp.size => {
-                Ok(bytes)
-            }
-            _ => Err(changed(&self.transfer)),
-        }
-    }
-}
-
-fn changed(transfer: &Transfer) -> Error {
-    Error::new(Kind::Changed, format!("{} changed while it was being read", transfer.url))
-}
+use crate::transfer::{Expected, Transfer};
 
 pub struct Foreign {
     /// Made from the ETags, so the same bytes have the same id on every look.
@@ -120,6 +29,9 @@ pub struct Foreign {
     pub listing: Arc<Listing>,
     /// Every whole checkpoint in the prefix, oldest first.
     pub all: Vec<Checkpoint>,
+    rules: Rules,
+    /// The survey reads the files of the newest alone.
+    was_read: bool,
 }
 
 pub enum Sight {
@@ -129,7 +41,7 @@ pub enum Sight {
     Nothing(Listing),
     /// It holds checkpoint data, and none of it is whole.
     Senseless(Listing, Error),
-    Found(Foreign),
+    Found(Arc<Foreign>),
 }
 
 /// Remembers how long a prefix has stood still.
@@ -137,34 +49,29 @@ pub enum Sight {
 pub struct Prospector {
     unchanged: Option<(Digest, Instant)>,
     has_warned: bool,
+    memory: Memory,
 }
 
 impl Prospector {
     /// `ours` is the catalog, if head has taken account of the prefix before.
     pub async fn look(&mut self, repo: &Repo, ours: Option<&View>) -> Result<Sight> {
         let listing = Listing::take(&repo.transfer).await?;
+        if ours.is_some_and(|view| holds_only_ours(&listing, view)) {
+            return Ok(Sight::Nothing(listing));
+        }
         let still_for = self.still_for(&listing);
-        let survey = match layout::survey(
-            &listing,
-            Rules { choice: repo.settings.layout, established: None, insist: false },
-        )
-        .await
-        {
-            Err(error) if error.kind == Kind::Changed => {
-                return Ok(Sight::Busy("its state file is changing"));
-            }
-            survey => survey?,
-        };
+        let (rules, ledger) = (Rules::of(&repo.settings), Ledger::default());
+        let survey =
+            match (Scene { tree: &listing, rules, ledger: &ledger, memory: &self.memory }).survey().await {
+                Err(error) if error.kind == Kind::Changed => {
+                    return Ok(Sight::Busy("its state file is changing"));
+                }
+                survey => survey?,
+            };
         let newest = survey.newest_complete();
-        let is_news = |view: &View| {
-            newest.is_some_and(|found| {
-                found.layout != Layout::Files
-                    && (found.step > view.head.newest_step()
-                        || found.step.is_none() && view.head.newest_step().is_none())
-                    && view.commits.iter().all(|commit| commit.name != found.name)
-            })
-        };
-        if ours.is_some_and(|view| !is_news(view)) {
+        if let Some(view) = ours
+            && !is_news(repo, view, newest).await?
+        {
             return Ok(Sight::Nothing(listing));
         }
         let is_first_warning = !self.has_warned;
@@ -193,10 +100,11 @@ impl Prospector {
             let remedy = "check the URL and --layout; to start a new run here and keep those files, run `ckpt-sync reset`";
             return Ok(Sight::Senseless(listing, error.remedy(remedy)));
         };
-        if checkpoint.layout == Layout::Files && still_for < repo.settings.settle {
+        if (checkpoint.layout.is_snapshot() || !checkpoint.is_signalled) && still_for < repo.settings.settle {
             return Ok(Sight::Busy("its files are still changing"));
         }
-        if checkpoint.status != Status::Current && is_first_warning {
+        let is_passed_over = checkpoint.layout.description().is_some() && survey.unfinished().is_some();
+        if (checkpoint.status != Status::Current || is_passed_over) && is_first_warning {
             tracing::warn!(
                 "falling back to {:?}: {}",
                 checkpoint.name,
@@ -205,7 +113,14 @@ impl Prospector {
             self.has_warned = true;
         }
         let all = survey.checkpoints.into_iter().filter(Checkpoint::is_complete).collect();
-        Ok(Sight::Found(Foreign::new(checkpoint, Arc::new(listing), all)))
+        Ok(Sight::Found(Arc::new(Foreign {
+            id: identify(&listing, &checkpoint),
+            checkpoint,
+            listing: Arc::new(listing),
+            all,
+            rules,
+            was_read: true,
+        })))
     }
 
     /// By our own watch or by the store's timestamps, whichever says longer.
@@ -221,22 +136,61 @@ impl Prospector {
     }
 }
 
+/// Spares the reads of a survey, where every file of weights lies in a commit's folder.
+fn holds_only_ours(listing: &Listing, view: &View) -> bool {
+    let names: HashSet<_> = view.commits.iter().map(|commit| commit.name.as_str()).collect();
+    let mut weights = files::weights(listing.nodes()).peekable();
+    weights.peek().is_some()
+        && weights.all(|node| node.path.ancestors().any(|folder| names.contains(folder.as_str())))
+}
+
+/// Whether a checkpoint is of a turn that another program has had since our newest commit.
+async fn is_news(repo: &Repo, view: &View, found: Option<&Checkpoint>) -> Result<bool> {
+    let Some(found) = found.filter(|found| !found.layout.is_snapshot()) else { return Ok(false) };
+    let is_later =
+        found.step > view.head.newest_step() || found.step.is_none() && view.head.newest_step().is_none();
+    let is_ours = view.commits.iter().any(|commit| commit.name == found.name && commit.step == found.step);
+    if !is_later || is_ours || found.layout.state_path().is_some() {
+        return Ok(is_later && !is_ours);
+    }
+    // With no state file to go by, it may be what an upload of ours left, or what a rewind passed over.
+    let (attempts, known) = (repo.list_attempts().await?, repo.found(&view.head).await?);
+    let was_passed_over =
+        view.head.rewinds > 0 && found.files().all(|node| known.contains(node.path.as_str()));
+    Ok(!was_passed_over && attempts.iter().all(|attempt| attempt.name != found.name))
+}
+
+fn identify(listing: &Listing, checkpoint: &Checkpoint) -> CommitId {
+    CommitId::from_digest(listing.digest(checkpoint.members.iter().map(|node| node.path.as_str())))
+}
+
 impl Foreign {
-    fn new(checkpoint: Checkpoint, listing: Arc<Listing>, all: Vec<Checkpoint>) -> Self {
-        let id =
-            CommitId::from_digest(listing.digest(checkpoint.members.iter().map(|node| node.path.as_str())));
-        Self { id, checkpoint, listing, all }
-    }
-
     pub fn earlier(&self, name: &str) -> Option<Self> {
-        let checkpoint = self.all.iter().find(|checkpoint| checkpoint.name == name)?;
-        Some(Self::new(checkpoint.clone(), self.listing.clone(), Vec::new()))
+        let checkpoint = self.all.iter().find(|checkpoint| checkpoint.name == name)?.clone();
+        let (id, listing) = (identify(&self.listing, &checkpoint), self.listing.clone());
+        Some(Self { id, checkpoint, listing, all: Vec::new(), rules: self.rules, was_read: false })
     }
 
-    /// Reads and hashes its files, into staging if there is one. Fails as `Changed` if a writer
+    /// Reads and hashes the wanted files, into staging if there is one. Fails as `Changed` if a writer
     /// may have touched them meanwhile.
-    pub async fn download(&self, staging: Option<&Staging>) -> Result<Manifest> {
-        let (transfer, members) = (&self.listing.transfer, &self.checkpoint.members);
+    pub async fn download(
+        &self,
+        staging: Option<&Staging>,
+        wants: &(dyn Fn(&RelPath) -> bool + Sync),
+    ) -> Result<Manifest> {
+        let transfer = &self.listing.transfer;
+        let refuse =
+            |fault: String| Error::new(Kind::Damaged, format!("cannot install {}: {fault}", transfer.url));
+        if !self.was_read {
+            let scene = Scene {
+                tree: &*self.listing,
+                rules: self.rules,
+                ledger: &Ledger::default(),
+                memory: &Memory::default(),
+            };
+            scene.first_flaw(&self.checkpoint).await?.map(refuse).map_or(Ok(()), Err)?;
+        }
+        let members: Vec<_> = self.checkpoint.members.iter().filter(|node| wants(&node.path)).collect();
         if let Some(staging) = staging {
             staging.clear().await?;
         }
@@ -246,33 +200,31 @@ impl Foreign {
         let outcome = transfer.each(reads).await;
         let after = Listing::take(transfer).await?;
         let paths = || members.iter().map(|node| node.path.as_str());
-        let stem = if self.checkpoint.layout == Layout::Files {
-            String::new()
-        } else {
-            format!("{}.", self.checkpoint.name)
-        };
         let is_new_member = |node: &Node| {
-            node.path.as_str().starts_with(&stem)
+            let rest = node.path.as_str().strip_prefix(&self.checkpoint.name);
+            (self.checkpoint.layout.is_snapshot() || rest.is_some_and(|rest| rest.starts_with(['.', '/'])))
                 && !keys::is_reserved(&node.path)
                 && !self.listing.has(node.path.as_str())
         };
-        let is_grown = after.nodes.iter().any(is_new_member);
+        let is_grown = after.nodes().iter().any(is_new_member);
         // A lock that came with a later checkpoint leaves this one alone, as its ETags show.
         let may_be_rewritten =
             self.checkpoint.step.is_none() && after.lock_digest() != self.listing.lock_digest();
         if after.digest(paths()) != self.listing.digest(paths()) || is_grown || may_be_rewritten {
             return Err(changed(transfer));
         }
-        let entries = outcome?.into_iter().chain(self.checkpoint.state_entries()).collect();
+        let entries = members
+            .iter()
+            .zip(outcome?)
+            .map(|(node, content)| self.checkpoint.entry(node, content))
+            .collect();
         let manifest = self.checkpoint.manifest(self.id.clone(), entries);
-        manifest.validate().map_err(|fault| {
-            Error::new(Kind::Damaged, format!("cannot install {}: {fault}", transfer.url))
-        })?;
+        manifest.validate().map_err(refuse)?;
         Ok(manifest)
     }
 }
 
-async fn read(transfer: Transfer, node: Node, staging: Option<Staging>) -> Result<Entry> {
+async fn read(transfer: Transfer, node: Node, staging: Option<Staging>) -> Result<Content> {
     let sink = match &staging {
         Some(staging) => {
             Some(staging.open(staging.path(&node.path, Digest::of("unknown")), node.stamp.size).await?)
@@ -283,5 +235,5 @@ async fn read(transfer: Transfer, node: Node, staging: Option<Staging>) -> Resul
     if let Some((staging, sink)) = staging.zip(sink) {
         std::fs::rename(&sink.path, staging.path(&node.path, sums.identity())).at("rename", &sink.path)?;
     }
-    Ok(Entry::new(&node, Content::File(Stored { sums, at: Location::Plain, copied: false })))
+    Ok(Content::File(Stored { sums, at: Location::Plain, copied: false }))
 }

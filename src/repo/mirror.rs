@@ -1,5 +1,5 @@
-//! Makes the plain keys say what head says. The state file is removed before any file that it names
-//! is touched, and written after all of them; then come the markers, and `.lock` goes last.
+//! Makes the plain keys say what head says. A state file or marker is removed before any file that it names
+//! is touched, and written after all of them; then come `.ready` and `.finished`, and `.lock` goes last.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use super::writer::may_share_keys;
 use crate::error::{Kind, Result, Tolerate};
 use crate::model::commit::{Commit, Standing};
 use crate::model::digest::{Digest, Hasher};
-use crate::model::manifest::{Location, Manifest, Stored};
+use crate::model::manifest::{Entry, Location, Manifest, Stored};
 use crate::model::path::RelPath;
 use crate::model::{keys, limits};
 use crate::store::{Condition, Etag};
@@ -26,8 +26,10 @@ pub struct Mirrored {
     finished: bool,
 }
 
-fn copied(manifest: &Manifest) -> impl Iterator<Item = (&RelPath, &Stored)> + Send {
-    manifest.data_files().filter(|(_, stored)| stored.copied).map(|(entry, stored)| (&entry.path, stored))
+type PlainCopy<'a> = (&'a Entry, &'a Stored);
+
+fn copied(manifest: &Manifest) -> impl Iterator<Item = PlainCopy<'_>> + Send {
+    manifest.data_files().filter(|(_, stored)| stored.copied)
 }
 
 fn seal(copies: &BTreeMap<RelPath, Etag>) -> Option<Digest> {
@@ -83,9 +85,7 @@ impl Writer {
             self.remove_state(path.as_str()).await?;
             now.state.remove(&path);
         }
-        self.lease.confirm().await?;
-        self.repo.transfer.delete_all(stale).await?;
-        now.copies.extend(self.copy_to_plain_keys(copies).await?);
+        now.copies.extend(self.replace_plain_keys(wanted, copies, stale).await?);
         for (path, bytes) in state.iter().filter(|(path, bytes)| now.state.get(*path) != Some(bytes)) {
             self.rescue(path.as_str()).await?;
             self.lease.confirm().await?;
@@ -134,8 +134,9 @@ impl Writer {
         let Some(target) = target else { return Ok(now) };
         let present = self.repo.check_presence(target).await?;
         if now.manifest.as_ref().is_some_and(|previous| previous.id == target.id) {
-            let etags = copied(target)
-                .filter_map(|(path, _)| Some((path.clone(), present.get(path.as_str())?.etag.clone())));
+            let etags = copied(target).filter_map(|(Entry { path, .. }, _)| {
+                Some((path.clone(), present.get(path.as_str())?.etag.clone()))
+            });
             now.copies = Some(etags.collect()).filter(|etags| seal(etags) == sealed).unwrap_or_default();
         }
         Ok(now)
@@ -154,6 +155,8 @@ impl Writer {
             plain.map(|(entry, _)| entry.path.as_str().to_owned()).collect::<BTreeSet<_>>()
         };
         let mut stale = old.filter(|old| old.step.is_none()).map(plain_keys).unwrap_or_default();
+        let shared = old.into_iter().flat_map(copied).filter(|(entry, _)| entry.shared);
+        stale.extend(shared.map(|(entry, _)| entry.path.as_str().to_owned()));
         // Between checks, the versions of a fixed name before the last have been dealt with.
         if let Some(new) = new.filter(|new| new.step.is_some() || is_check) {
             let view = self.view();
@@ -184,7 +187,9 @@ impl Writer {
         let wanted = new.map(plain_keys).unwrap_or_default();
         // An adopted commit has its bytes in objects by now, and its file must not pass for a part of the new version.
         let is_taken_for_part = |key: &str| {
-            new.is_some_and(|new| new.state_files().next().is_some() && key.starts_with(&new.name))
+            new.is_some_and(|new| {
+                new.entries.iter().any(|entry| entry.state || entry.marker) && key.starts_with(&new.name)
+            })
         };
         stale.retain(|key| {
             !wanted.contains(key)
@@ -195,17 +200,43 @@ impl Writer {
 
     /// For a commit that the state file does not name, and that shares no key with the one it does.
     pub(super) async fn copy_quietly(&mut self, manifest: &Manifest) -> Result<()> {
-        self.copy_to_plain_keys(copied(manifest).collect()).await.map(drop)
+        let copies = copied(manifest).filter(|(entry, _)| !entry.shared).collect();
+        self.replace_plain_keys(Some(manifest), copies, Vec::new()).await.map(drop)
     }
 
-    async fn copy_to_plain_keys(&mut self, files: Vec<(&RelPath, &Stored)>) -> Result<Vec<(RelPath, Etag)>> {
-        for (path, _) in &files {
-            self.rescue(path.as_str()).await?;
+    /// A marker is absent for as long as the files that it vouches for are changing.
+    async fn replace_plain_keys(
+        &mut self,
+        target: Option<&Manifest>,
+        copies: Vec<PlainCopy<'_>>,
+        stale: Vec<String>,
+    ) -> Result<Vec<(RelPath, Etag)>> {
+        let (mut last, data): (Vec<_>, Vec<_>) =
+            copies.into_iter().partition(|(entry, _)| entry.marker || entry.shared);
+        if !data.is_empty() || !stale.is_empty() {
+            last.retain(|(entry, _)| !entry.marker);
+            for marker in
+                target.into_iter().flat_map(copied).filter(|(entry, _)| entry.marker).collect::<Vec<_>>()
+            {
+                self.remove_state(marker.0.path.as_str()).await?;
+                last.push(marker);
+            }
+        }
+        self.lease.confirm().await?;
+        self.repo.transfer.delete_all(stale).await?;
+        let mut etags = self.copy_to_plain_keys(data).await?;
+        etags.extend(self.copy_to_plain_keys(last).await?);
+        Ok(etags)
+    }
+
+    async fn copy_to_plain_keys(&mut self, files: Vec<PlainCopy<'_>>) -> Result<Vec<(RelPath, Etag)>> {
+        for (entry, _) in &files {
+            self.rescue(entry.path.as_str()).await?;
         }
         let copy = |index: usize| {
             let (transfer, lease) = (self.repo.transfer.clone(), self.lease.clone());
             let (path, at, size) =
-                (files[index].0.clone(), files[index].1.at.clone(), files[index].1.sums.size);
+                (files[index].0.path.clone(), files[index].1.at.clone(), files[index].1.sums.size);
             async move {
                 lease.confirm().await?;
                 let etag = match at {
@@ -240,17 +271,17 @@ impl Writer {
 
 impl Mirrored {
     /// Forgets the copies that `target` does not share, and lists those that it needs made.
-    fn outdated_copies<'a>(&mut self, target: Option<&'a Manifest>) -> Vec<(&'a RelPath, &'a Stored)> {
+    fn outdated_copies<'a>(&mut self, target: Option<&'a Manifest>) -> Vec<PlainCopy<'a>> {
         let old = self.manifest.as_deref().map(Manifest::by_path).unwrap_or_default();
         let (mut known, mut outdated) = (std::mem::take(&mut self.copies), Vec::new());
-        for (path, stored) in target.into_iter().flat_map(copied) {
+        for (entry @ Entry { path, .. }, stored) in target.into_iter().flat_map(copied) {
             let is_same = old
                 .get(path)
                 .and_then(|entry| entry.file())
                 .is_some_and(|old| old.sums.sha256 == stored.sums.sha256);
             match known.remove_entry(path).filter(|_| is_same) {
                 Some((path, etag)) => drop(self.copies.insert(path, etag)),
-                None => outdated.push((path, stored)),
+                None => outdated.push((entry, stored)),
             }
         }
         outdated

@@ -9,6 +9,7 @@ mod displace;
 mod finder;
 mod foreign;
 mod lease;
+mod listing;
 mod lock;
 mod mirror;
 mod pins;

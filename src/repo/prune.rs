@@ -7,11 +7,12 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::Writer;
-use super::writer::may_share_keys;
+use super::writer::may_claim_keys;
 use crate::error::{Kind, Result, Tolerate};
 use crate::model::commit::{Commit, CommitId, Standing};
 use crate::model::head::Head;
 use crate::model::keys;
+use crate::model::manifest::Entry;
 use crate::model::retention::{self, Policy};
 use crate::model::time::{Timestamp, spoken};
 
@@ -93,13 +94,20 @@ impl Writer {
             let manifest = self.repo.manifest(commit).await.tolerate(Kind::Damaged)?;
             // The plain keys of a fixed name belong to its newest version, and a save that was behind has none.
             let has_plain_keys = commit.step.is_some() && commit.standing != Standing::Behind;
+            let paths = |has_role: fn(&Entry) -> bool| -> BTreeSet<&str> {
+                let entries = manifest.iter().flat_map(|manifest| &manifest.entries);
+                entries.filter(|entry| has_role(entry)).map(|entry| entry.path.as_str()).collect()
+            };
+            let (markers, shared) = (paths(|entry| entry.marker), paths(|entry| entry.shared));
             let keys = manifest
                 .iter()
                 .flat_map(|manifest| manifest.keys())
-                .filter(|key| has_plain_keys || key.starts_with(keys::OBJECTS))
+                .filter(|key| {
+                    has_plain_keys && !shared.contains(key.as_str()) || key.starts_with(keys::OBJECTS)
+                })
                 .collect();
             let owners =
-                staying.iter().copied().filter(|other| may_share_keys(other, &commit.name, commit.step));
+                staying.iter().copied().filter(|other| may_claim_keys(other, &commit.name, commit.step));
             let keys =
                 self.unclaimed(keys, owners.collect()).await.tolerate(Kind::Damaged)?.unwrap_or_else(|| {
                     tracing::warn!(
@@ -108,8 +116,10 @@ impl Writer {
                     );
                     Vec::new()
                 });
+            let (markers, rest) = keys.into_iter().partition(|key| markers.contains(key.as_str()));
             self.lease.confirm().await?;
-            self.repo.transfer.delete_all(keys).await?;
+            self.repo.transfer.delete_all(markers).await?;
+            self.repo.transfer.delete_all(rest).await?;
             self.repo.transfer.delete(&keys::manifest(&commit.id)).await?;
         }
         let purged = self.lease.update(|_, commits| {

@@ -75,7 +75,7 @@ impl Writer {
         });
         emptied.await?;
         // Another program's state file would make the prefix read as that program's again.
-        for key in Layout::ALL.into_iter().filter_map(Layout::state_path) {
+        for key in Layout::CODED.into_iter().filter_map(Layout::state_path) {
             self.remove_state(key).await?;
         }
         self.recover().await

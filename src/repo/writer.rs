@@ -55,12 +55,17 @@ impl Footprint {
     }
 }
 
-/// Whether two checkpoints can have a key in common. A named one's paths all start with its name.
+/// Whether two checkpoints can have a key in common. A layout gives each file of a named one to that name alone.
 pub fn may_share_keys(commit: &Commit, name: &str, step: Option<u64>) -> bool {
     let extends = |long: &str, short: &str| {
         long.strip_prefix(short).is_some_and(|rest| !rest.starts_with(|c: char| c.is_ascii_digit()))
     };
     commit.step.is_none() || step.is_none() || extends(&commit.name, name) || extends(name, &commit.name)
+}
+
+/// Whether a commit may need a key of another checkpoint: as a plain key, or as the object of a fixed name.
+pub fn may_claim_keys(commit: &Commit, name: &str, step: Option<u64>) -> bool {
+    may_share_keys(commit, name, step) || commit.shares || commit.step == step
 }
 
 impl Writer {
@@ -103,7 +108,7 @@ impl Writer {
     pub async fn recover(&mut self) -> Result<()> {
         self.mirrored = None;
         self.lease.renew().await?;
-        self.attempts = self.list_attempts().await?;
+        self.attempts = self.repo.list_attempts().await?;
         match self.mirror().await {
             Err(error) if error.kind == Kind::Damaged => {
                 self.suspects.extend(self.view().head.newest.iter().map(|newest| newest.id.clone()));

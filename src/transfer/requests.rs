@@ -21,11 +21,16 @@ pub enum Fetched {
 
 impl Transfer {
     pub async fn fetch(&self, key: &str, limit: u64, unless: Option<&Etag>) -> Result<Fetched> {
+        self.fetch_part(key, Read { range: None, unless: unless.cloned() }, limit).await
+    }
+
+    /// `limit` is on the whole object.
+    pub async fn fetch_part(&self, key: &str, read: Read, limit: u64) -> Result<Fetched> {
+        let read = &read;
         let too_large =
             || damaged(&self.url.place(key), &format!("it is larger than {}", bytesize::ByteSize(limit)));
         let fetched = self.retry_watched(key, Duration::ZERO, |dog| async move {
-            let read = Read { range: None, unless: unless.cloned() };
-            let Some(mut object) = dog.guard(self.store.get(key, read)).await? else {
+            let Some(mut object) = dog.guard(self.store.get(key, read.clone())).await? else {
                 return Ok(Fetched::Unchanged);
             };
             let mut bytes = Vec::new();

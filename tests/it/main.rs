@@ -1,5 +1,5 @@
 //! Every test that runs the binary, in one executable so that it is linked once. Those marked
-//! `#[ignore]` need MinIO, Coach or the AWS CLI on PATH, and fail without them.
+//! `#[ignore]` need MinIO, Coach, the AWS CLI or real trainers, and fail without them.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod bad_disk;
@@ -18,7 +18,11 @@ mod lease;
 mod main_job;
 mod old_data;
 mod policies;
+mod real_trainers;
+mod replays;
 mod restore;
 mod retention;
 mod round_trip;
+mod serving;
+mod trainer_rules;
 mod traps;

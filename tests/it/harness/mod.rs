@@ -5,6 +5,7 @@ mod process;
 pub mod proxy;
 pub mod servers;
 pub mod trainer;
+pub mod weights;
 
 use std::process::Command;
 use std::time::{Duration, Instant};

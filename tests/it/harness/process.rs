@@ -5,7 +5,7 @@ use std::io::{Read, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command, Stdio};
 
-use nix::sys::signal::{Signal, kill};
+use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
 use tempfile::TempDir;
 
@@ -14,6 +14,7 @@ use super::eventually;
 pub struct Process {
     child: Child,
     output: TempDir,
+    leads_group: bool,
 }
 
 impl Process {
@@ -24,6 +25,7 @@ impl Process {
         Self {
             child: child.unwrap_or_else(|cause| panic!("cannot start {:?}: {cause}", command.get_program())),
             output,
+            leads_group: false,
         }
     }
 
@@ -65,6 +67,16 @@ impl Process {
         kill(Pid::from_raw(self.child.id() as i32), signal).unwrap();
     }
 
+    /// For a command that was given a process group of its own: all of it ends with this value.
+    pub fn leading_its_group(mut self) -> Self {
+        self.leads_group = true;
+        self
+    }
+
+    pub fn signal_group(&self, signal: Signal) {
+        killpg(Pid::from_raw(self.child.id() as i32), signal).unwrap();
+    }
+
     #[track_caller]
     pub fn code(&mut self) -> i32 {
         eventually("the process exits", || !self.is_running());
@@ -100,6 +112,9 @@ impl Process {
 /// Dropping it is a SIGKILL.
 impl Drop for Process {
     fn drop(&mut self) {
+        if self.leads_group && self.is_running() {
+            let _ = killpg(Pid::from_raw(self.child.id() as i32), Signal::SIGKILL);
+        }
         let _ = self.child.kill();
         let _ = self.child.wait();
         if std::thread::panicking() {

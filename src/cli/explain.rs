@@ -1,0 +1,98 @@
+//! `explain`. It needs no store, and is safe beside a running trainer and publisher.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use serde_json::json;
+
+use super::output;
+use crate::config::{Settings, SyncSpec};
+use crate::disk::state_dir::{self, StateDir};
+use crate::error::{Error, Kind, Result};
+use crate::layout::{Checkpoint, Layout, Status, Tree, files};
+use crate::publish;
+
+/// A look fails if a file changes under it, and a trainer does not write for ever.
+const LOOKS: usize = 100;
+const BETWEEN_LOOKS: Duration = Duration::from_millis(50);
+/// Enough names to show the pattern.
+const MOST_NAMED: usize = 10;
+
+pub async fn explain(dir: &Path, settings: &Settings, syncs: &[SyncSpec]) -> Result<u8> {
+    let refuse =
+        |fault: &str, remedy: &str| Error::new(Kind::Usage, format!("{dir:?} {fault}")).remedy(remedy);
+    if !dir.is_dir() {
+        return Err(refuse("is not a directory", "name the directory that the trainer saves into"));
+    }
+    let is_for_dir = |sync: &&SyncSpec| state_dir::absolute(&sync.dir).ok() == state_dir::absolute(dir).ok();
+    let settings = match syncs.iter().find(is_for_dir) {
+        Some(sync) => &sync.settings,
+        None if syncs.is_empty() => settings,
+        None => return Err(refuse("is in no sync of the file", "name it as the file does, or leave -c out")),
+    };
+    let state = StateDir::read_only(dir, settings.state_dir.as_deref(), None)?;
+    let mut look = publish::explain(&state, settings).await;
+    for _ in 1..LOOKS {
+        if !look.as_ref().is_err_and(|error| error.kind == Kind::Changed) {
+            break;
+        }
+        tokio::time::sleep(BETWEEN_LOOKS).await;
+        look = publish::explain(&state, settings).await;
+    }
+    let (tree, survey) = look?;
+    let members: BTreeSet<_> =
+        survey.checkpoints.iter().flat_map(|c| &c.members).map(|node| &node.path).collect();
+    let left_out: Vec<_> =
+        files::weights(tree.nodes()).map(|node| &node.path).filter(|path| !members.contains(path)).collect();
+    let newest_first = || survey.checkpoints.iter().rev();
+
+    let layout = match survey.layout {
+        None => "none yet, since nothing here looks like weights; --layout files takes any file".into(),
+        Some(layout) if layout.is_snapshot() => {
+            format!("{}, the whole directory as one snapshot", layout.name())
+        }
+        Some(layout) => layout.name().into(),
+    };
+    let mut lines = vec![format!("layout: {layout}")];
+    let row = |checkpoint: &Checkpoint| {
+        let verdict = match &checkpoint.status {
+            Status::Current => "complete, and the one to resume from".into(),
+            Status::Earlier => "complete".into(),
+            Status::Incomplete(reason) => format!("incomplete: {reason}"),
+        };
+        let step = checkpoint.step.map_or("-".into(), |step| step.to_string());
+        let (files, size) =
+            (checkpoint.files().count().to_string(), ByteSize(checkpoint.bytes()).to_string());
+        [checkpoint.name.clone(), step, files, size, verdict]
+    };
+    if !survey.checkpoints.is_empty() {
+        let heading = ["NAME", "STEP", "FILES", "SIZE", "STATE"].map(String::from);
+        lines.extend(output::table([heading].into_iter().chain(newest_first().map(row)).collect()));
+    }
+    let best = survey.current().and_then(|current| current.best.as_ref());
+    lines.extend(best.map(|best| format!("best: {best}")));
+    lines.extend(survey.trouble.iter().map(|trouble| format!("trouble: {trouble}")));
+    lines.extend(left_out.iter().take(MOST_NAMED).map(|path| format!("in no checkpoint: {}", path.as_str())));
+
+    let describe = |checkpoint: &Checkpoint| {
+        json!({
+            "name": checkpoint.name,
+            "step": checkpoint.step,
+            "complete": checkpoint.is_complete(),
+            "current": checkpoint.status == Status::Current,
+            "reason": if let Status::Incomplete(reason) = &checkpoint.status { Some(reason) } else { None },
+            "files": checkpoint.files().count(),
+            "bytes": checkpoint.bytes(),
+        })
+    };
+    let value = json!({
+        "layout": survey.layout.map(Layout::name),
+        "checkpoints": newest_first().map(describe).collect::<Vec<_>>(),
+        "best": best,
+        "trouble": survey.trouble,
+        "left_out": left_out,
+    });
+    output::print(settings, value, lines)
+}

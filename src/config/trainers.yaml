@@ -1,0 +1,113 @@
+# The built-in layouts, in the order in which `auto` tries them. docs/trainers.md explains each key.
+
+- name: huggingface
+  checkpoint: checkpoint-{step}
+  marker: trainer_state.json
+  renamed_from: tmp-checkpoint-{step} # transformers 4.38
+  unfinished: "{name}/checkpoint-is-incomplete.txt"
+  requires: "{*model*.safetensors,*model*.bin,*model*/*,global_step*/*}"
+  implies: [scheduler.pt, "{*optimizer*,optimizer*/*,global_step*/*}"]
+  written_before: ["model*.safetensors", optimizer.pt, scheduler.pt]
+  ranks: rng_state_{rank}.pth
+  signs: [trainer_state.json, training_args.bin]
+  begins: ["**/*model*.{safetensors,bin}", "**/.tmp*", "global_step*/*", "*_fsdp*/*", "optimizer_*/*", "{optimizer,scheduler,scaler}.pt", "rng_state*.pth", "*.model"]
+  best_file: trainer_state.json
+  best_field: best_model_checkpoint
+  absolute_paths: true
+
+- name: accelerate
+  checkpoint: ["checkpoint{_,-}{step}", "{step,epoch}{_,-}{step}"]
+  requires: ["{*model*.safetensors,*model*.bin,*model*/*}", random_states_0.pkl]
+  ranks: random_states_{rank}.pkl
+  signs: random_states_{rank}.pkl
+  begins: ["*model*.{safetensors,bin}", .tmp*, "{optimizer,scheduler,sampler,dl_state_dict}*.bin", scaler.pt, "pytorch_model*/*"]
+  crowded_by_strays: true
+
+- name: verl
+  checkpoint: global_step_{step}
+  pointer: latest_checkpointed_iteration.txt
+  requires: actor/**/*.{pt,distcp,safetensors}
+  ranks:
+    - actor/model_world_size_{ranks}_rank_{rank}.pt
+    - actor/optim_world_size_{ranks}_rank_{rank}.pt
+    - actor/extra_state_world_size_{ranks}_rank_{rank}.pt
+    - critic/model_world_size_{ranks}_rank_{rank}.pt
+    - critic/optim_world_size_{ranks}_rank_{rank}.pt
+    - critic/extra_state_world_size_{ranks}_rank_{rank}.pt
+  signs: actor/**
+  begins: "{actor,critic}/**"
+
+- name: megatron
+  checkpoint: ["iter_{step}", release]
+  pointer: latest_checkpointed_iteration.txt
+  requires: "{mp_rank_*/*.pt,metadata.json}"
+  signs: ["mp_rank_*/*", common.pt]
+  begins: ["mp_rank_*/*", "*.distcp", common.pt]
+
+- name: nemo
+  checkpoint: ["*step={step}{,-*}{,.ckpt}", "*epoch={step}{,-*}{,.ckpt}"]
+  with: ["*step={step}{,-*}-EMA.ckpt", "*epoch={step}{,-*}-EMA.ckpt"]
+  unfinished: "{stem}-unfinished"
+  latest: "*-last{,.ckpt}"
+  signs: "*-last.ckpt"
+  begins: ["*--*.ckpt", "weights/*", common.pt]
+  best_lowest: val_loss=
+
+- name: prime-rl
+  checkpoint: step_{step}
+  marker: [trainer/.metadata, orchestrator/progress.pt]
+  ranks: trainer/dataloader/rank_{rank}.pt
+  signs: orchestrator/*
+  begins: trainer/**
+
+- name: prime-rl-broadcast
+  checkpoint: step_{step}
+  marker: STABLE
+  requires: "*.{safetensors,bin}"
+  signs: STABLE
+  begins: ["*.safetensors", .tmp*]
+  yields_to: prime-rl
+
+- name: deepspeed
+  checkpoint: ["*{step}", "*"]
+  pointer: latest
+  requires: "*_model_states.pt"
+  ranks: "*zero_pp_rank_{rank}_mp_rank_*_optim_states.pt"
+  signs: ["*_model_states.pt", "*zero_pp_rank_*_optim_states.pt"]
+
+- name: dcp
+  checkpoint: "*{step}"
+  marker: "{**/.metadata,model.safetensors.index.json}" # the second ends torchtitan's last export
+  requires: "**/*.{distcp,safetensors}"
+  written_before: "**/*.distcp"
+  signs: ["{,*/}*.distcp", "{,*/}.metadata"]
+
+- name: orbax
+  checkpoint: ["{step}", "*_{step}"]
+  renamed_from: "*{step}.orbax-checkpoint-tmp*"
+  marker: "{_CHECKPOINT_METADATA,commit_success.txt}"
+  requires: "*/**"
+  signs: [_CHECKPOINT_METADATA, "*.orbax-checkpoint-tmp*"]
+
+- name: lightning
+  checkpoint: ["*step={step}{,-v?}.ckpt", "*.ckpt"]
+  step_field: global_step
+  latest: last*.ckpt
+  signs: epoch=*-step=*.ckpt
+  best_field: best_model_path
+  absolute_paths: true
+
+- name: sb3
+  checkpoint: "*_{step}_steps.zip"
+  with: "*_{step}_steps.pkl"
+  signs: "*_steps.zip"
+
+- name: keras
+  marker: training_metadata.json
+  written_before: latest.weights.h5
+  signs: ["*.keras", "*.weights.h5"]
+
+- name: torch
+  marker: .metadata
+  written_before: "*.distcp"
+  signs: ["*.{pt,pth}", "*.distcp"]

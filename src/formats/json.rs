@@ -1,0 +1,52 @@
+//! JSON is torn only if it ends early. Text that is malformed in another way was written so.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+
+use regex::Regex;
+use serde::de::IgnoredAny;
+use serde_json::value::RawValue;
+use serde_json::{Deserializer, Value};
+
+use super::{Facts, HELD_BYTES, Shape, Source, cut_in};
+use crate::error::Result;
+use crate::model::text;
+
+/// Python writes these for a loss that has diverged. The last forms match one that was cut short.
+static NON_NUMBERS: LazyLock<Option<Regex>> =
+    LazyLock::new(|| Regex::new(r"([:,\[][ \t\r\n]*)(NaN|-?Infinity|Na?$|-?I[a-z]*$)").ok());
+
+pub async fn inspect(name: &str, source: &dyn Source, wanted: &[&str]) -> Result<Facts> {
+    if source.size() > HELD_BYTES {
+        return Ok(Facts::default());
+    }
+    let Some(text) = text::decode(&source.read(0..source.size()).await?) else { return Ok(Facts::default()) };
+    if !text.trim_start().starts_with(['{', '[']) {
+        return Ok(Facts::default());
+    }
+    let text = NON_NUMBERS.as_ref().map_or(Cow::from(&text), |regex| regex.replace_all(&text, "${1}0"));
+    match Deserializer::from_str(&text).into_iter::<IgnoredAny>().find_map(Result::err) {
+        Some(fault) if fault.is_eof() => return Ok(cut_in("JSON").into()),
+        Some(_) => return Ok(Facts::default()),
+        None => {}
+    }
+    let top: BTreeMap<String, &RawValue> = serde_json::from_str(&text).unwrap_or_default();
+    let field = |key: &&str| {
+        let value = match serde_json::from_str(top.get(*key)?.get()).ok()? {
+            Value::String(text) => text,
+            Value::Number(number) => number.to_string(),
+            _ => String::new(),
+        };
+        Some((key.to_string(), value))
+    };
+    // A sharded Hugging Face model maps each tensor to its file.
+    let weight_map = top.get("weight_map").filter(|_| name.ends_with(".index.json"));
+    let files: Option<BTreeMap<String, String>> =
+        weight_map.and_then(|map| serde_json::from_str(map.get()).ok());
+    Ok(Facts {
+        shape: Shape::Whole,
+        siblings: files.unwrap_or_default().into_values().collect(),
+        fields: wanted.iter().filter_map(field).collect(),
+    })
+}

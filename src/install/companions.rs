@@ -1,0 +1,89 @@
+//! What a trainer needs beside the checkpoint that it resumes from: those that it refers to, and folders
+//! in the order of their steps. A companion that is lost costs a warning, never the restore.
+
+use std::fs::File;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use super::{Plan, Selection, folder, stage_source};
+use crate::disk::blocking;
+use crate::disk::state_dir::StateDir;
+use crate::error::{IoContext, Kind, Result};
+use crate::model::manifest::Manifest;
+use crate::model::path::RelPath;
+use crate::repo::{Repo, View};
+
+/// More than the coarsest file system's clock.
+const BETWEEN_FOLDERS: Duration = Duration::from_secs(2);
+
+pub async fn bring_companions(
+    repo: &Repo,
+    state: &Arc<StateDir>,
+    view: &View,
+    names: &[String],
+) -> Result<()> {
+    for name in names {
+        // A checkpoint of TensorFlow is only the start of its files' names.
+        let (dir, paths) = (state.dir.clone(), [name.clone(), format!("{name}.index")]);
+        if blocking(move || Ok(paths.iter().any(|path| dir.join(path).exists()))).await? {
+            continue;
+        }
+        let Some(source) = repo.source_named(view, name).await? else {
+            if view.best() == Some(name) {
+                tracing::warn!(
+                    "the trainer's best checkpoint, {name:?}, never reached {} or was deleted",
+                    repo.url()
+                );
+            }
+            continue;
+        };
+        match stage_source(repo, state, &source, &Selection::companion()).await {
+            Err(error) if matches!(error.kind, Kind::Damaged | Kind::Usage) => {
+                tracing::error!("going on without {name:?}, which the newest checkpoint refers to: {error}");
+            }
+            staged => {
+                staged?.install(state, Plan { is_companion: true, ..Plan::default() }).await?;
+                tracing::info!("also restored {name:?}, which the newest checkpoint refers to");
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Moves back the mtime of each folder that is not older than the next, or lies in the future.
+pub async fn order_in_time(state: &StateDir, oldest_first: Vec<String>) -> Result<()> {
+    let dir = state.dir.clone();
+    blocking(move || {
+        let mut next = SystemTime::now();
+        for path in oldest_first.into_iter().rev().filter_map(|name| RelPath::new(name).ok()) {
+            let Some(folder) = folder::inspect(&dir, &path)?.filter(|present| present.is_dir()) else {
+                continue;
+            };
+            let full = path.under(&dir);
+            next = match folder.modified().at("inspect", &full)? {
+                mtime if mtime < next => mtime,
+                _ => {
+                    let earlier = next.checked_sub(BETWEEN_FOLDERS).unwrap_or(next);
+                    File::open(&full)
+                        .and_then(|folder| folder.set_modified(earlier))
+                        .at("set the time of", &full)?;
+                    earlier
+                }
+            };
+        }
+        Ok(())
+    })
+    .await
+}
+
+pub fn warn_if_moved(manifest: &Manifest, dir: &Path) {
+    let is_same = |origin: &Path| origin == dir || dir.canonicalize().is_ok_and(|real| real == origin);
+    if let Some(origin) = manifest.origin.as_deref().map(Path::new).filter(|origin| !is_same(origin)) {
+        tracing::warn!(
+            "{:?} was saved in {origin:?} and is now in {dir:?}. This trainer keeps absolute paths in its checkpoints, \
+             so it may lose track of its best one and stop rotating the old ones. To fix: use the same path",
+            manifest.name
+        );
+    }
+}

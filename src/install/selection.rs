@@ -1,0 +1,88 @@
+//! The part of a commit that a reader wants, and where it goes. A state file always comes along, and a
+//! commit that a link is to lead to is always one folder or one file.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use crate::config::Settings;
+use crate::config::pattern::Patterns;
+use crate::disk::ledger::Ledger;
+use crate::error::{Error, Kind, Result};
+use crate::model::manifest::{Content, Manifest};
+use crate::model::path::RelPath;
+
+#[derive(Default)]
+pub struct Selection {
+    include: Patterns,
+    exclude: Patterns,
+    is_linked: bool,
+    /// Leaves out what belongs to the newest checkpoint alone.
+    is_companion: bool,
+}
+
+impl Selection {
+    pub fn of(settings: &Settings) -> Self {
+        let (include, exclude) = (settings.include.clone(), settings.exclude.clone());
+        Self { include, exclude, is_linked: settings.link.is_some(), is_companion: false }
+    }
+
+    pub fn companion() -> Self {
+        Self { is_companion: true, ..Self::default() }
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.include.is_empty() && self.exclude.is_empty() && !self.is_linked && !self.is_companion
+    }
+
+    pub fn wants(&self, path: &RelPath) -> bool {
+        (self.include.is_empty() || self.include.matches_within(path.as_str()))
+            && !self.exclude.matches_within(path.as_str())
+    }
+
+    /// Also returns what it has put before each path.
+    pub fn apply(&self, whole: Arc<Manifest>, ledger: &Ledger) -> Result<(Arc<Manifest>, String)> {
+        if self.is_whole() {
+            return Ok((whole, String::new()));
+        }
+        let mut manifest = Arc::unwrap_or_clone(whole);
+        manifest.entries.retain(|entry| !self.is_companion || !entry.state && !entry.shared);
+        let leaves = manifest.entries.iter().filter(|entry| entry.content != Content::Directory);
+        let folders: BTreeSet<_> =
+            leaves.filter(|entry| self.wants(&entry.path)).flat_map(|entry| entry.path.ancestors()).collect();
+        let has_patterns = !self.include.is_empty() || !self.exclude.is_empty();
+        manifest.entries.retain(|entry| match entry.content {
+            Content::Directory => !has_patterns || folders.contains(&entry.path),
+            _ => entry.state || self.wants(&entry.path),
+        });
+        if manifest.data_files().next().is_none() {
+            return Err(Error::new(
+                Kind::Usage,
+                format!("no file of {:?} is left to install", manifest.name),
+            )
+            .remedy("check --include and --exclude; a pattern without '/' matches a name at any depth"));
+        }
+        let is_at_name = |path: &RelPath| {
+            path.as_str()
+                .strip_prefix(&manifest.name)
+                .is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+        };
+        let is_one_thing =
+            manifest.entries.iter().all(|entry| entry.state || entry.shared || is_at_name(&entry.path));
+        if !self.is_linked || is_one_thing && manifest.step.is_some() {
+            return Ok((Arc::new(manifest), String::new()));
+        }
+        manifest.name = format!("commit-{}", manifest.id);
+        // Versions of a fixed name are ordered as they arrive, so that the last few stay.
+        let known = ledger.held.iter().find(|held| held.name == manifest.name).and_then(|held| held.step);
+        let next =
+            ledger.held.iter().filter_map(|held| held.step).max().map_or(0, |step| step.saturating_add(1));
+        manifest.step = manifest.step.or(known).or(Some(next));
+        let folder = format!("{}/", manifest.name);
+        for entry in &mut manifest.entries {
+            let nested = RelPath::new(format!("{folder}{}", entry.path.as_str()));
+            entry.path =
+                nested.map_err(|fault| Error::new(Kind::Other, fault).remedy("follow without --link"))?;
+        }
+        Ok((Arc::new(manifest), folder))
+    }
+}

@@ -1,0 +1,133 @@
+//! Chooses the layout. Once a prefix has named checkpoints of one, it stays. Until then a sure sign of a
+//! trainer wins, then what may be the start of its first save, and a snapshot comes last.
+
+use super::units::{self, Unit};
+use super::{Layout, Scene, coach, files, lightning, tensorflow};
+use crate::config::LayoutChoice;
+use crate::config::description::{BUILT_IN, Description};
+use crate::error::Result;
+use crate::formats::Shape;
+use crate::model::node::Node;
+
+/// Enough files to tell a trainer by, at a bounded number of requests.
+const SAMPLED_FILES: usize = 8;
+
+pub async fn choose(scene: Scene<'_>) -> Result<Option<Layout>> {
+    let (tree, rules, nodes) = (scene.tree, scene.rules, scene.tree.nodes());
+    let has_coach_names = || nodes.iter().any(|node| coach::is_step_name(node.path.as_str()));
+    Ok(match (rules.choice, rules.established) {
+        (LayoutChoice::Coach, _) => Some(Layout::Coach),
+        (LayoutChoice::Tensorflow, _) => Some(Layout::Tensorflow),
+        (LayoutChoice::Files, _) => Some(Layout::Files),
+        (LayoutChoice::Described(description), _) => Some(Layout::Described(description)),
+        (_, Some(Layout::Described(known))) if !known.is_snapshot() => {
+            let successor = BUILT_IN.iter().find(|other| Some(&other.name) == known.yields_to.as_ref());
+            let is_here = |other: &&Description| units::find(scene, other).iter().any(|unit| unit.is_signed);
+            Some(Layout::Described(successor.filter(is_here).unwrap_or(known)))
+        }
+        _ if tree.file(coach::STATE).is_some() => Some(Layout::Coach),
+        (_, Some(Layout::Coach)) if has_coach_names() => Some(Layout::Coach),
+        _ if tensorflow::has_pointer(tree).await? => Some(Layout::Tensorflow),
+        (_, Some(known)) if !known.is_snapshot() => Some(known),
+        _ if has_coach_names() => Some(Layout::Coach),
+        (_, None) if tensorflow::awaits_pointer(nodes) => Some(Layout::Tensorflow),
+        (_, established) => match trainer(scene).await? {
+            Some(description) => Some(Layout::Described(description)),
+            None if established.is_some() => established,
+            None => snapshot(scene).await?,
+        },
+    })
+}
+
+/// A description without `begins` is the more general, and may match a part of another's checkpoint.
+async fn trainer(scene: Scene<'_>) -> Result<Option<&'static Description>> {
+    let mut begun = None;
+    for description in BUILT_IN.iter().filter(|description| !description.is_snapshot()) {
+        if description.begins.is_empty() && begun.is_some() {
+            break;
+        }
+        if description.step_field.is_some() {
+            let found = lightning::find(scene, description).await?;
+            let numbered = found.iter().filter(|file| file.is_numbered && file.step.is_some());
+            let is_one_run =
+                units::twins(numbered.map(|file| (file.node.path.as_str(), file.step))).is_none();
+            let is_held = |node: &Node| found.iter().any(|file| file.node == node);
+            if found.iter().any(|file| file.is_signed) && is_one_run && !is_outdone(scene, is_held, |_| false)
+            {
+                return Ok(Some(description));
+            }
+            continue;
+        }
+        let units = units::find(scene, description);
+        if is_sure(scene, description, &units) {
+            return Ok(Some(description));
+        }
+        begun = begun.or(is_begun(scene, description, &units).then_some(description));
+    }
+    Ok(begun)
+}
+
+fn is_sure(scene: Scene, description: &Description, units: &[Unit]) -> bool {
+    let has_pointer = |unit: &Unit| {
+        let pointer = description.pointer.as_ref().filter(|_| !description.begins.is_empty());
+        pointer.is_some_and(|name| scene.tree.file(&units::join(units::split(unit.name).0, name)).is_some())
+    };
+    let signed = || units.iter().filter(|unit| unit.is_signed || has_pointer(unit));
+    // A trainer exports its final model beside its checkpoints.
+    let is_export = |node: &Node| {
+        signed().any(|unit| unit.is_folder && node.path.as_str().starts_with(units::split(unit.name).0))
+    };
+    signed().next().is_some()
+        && units::twins(signed().filter(|unit| !unit.is_temporary).map(|unit| (unit.name, unit.step)))
+            .is_none()
+        && !signed().any(|unit| description.pointer.is_some() && is_wrapped(unit))
+        && !is_outdone(scene, |node| units.iter().any(|unit| unit.holds(node)), is_export)
+}
+
+/// Whether a pointer and its folder are only a part of what another program calls a checkpoint.
+fn is_wrapped(unit: &Unit) -> bool {
+    let wrapper = units::split(units::split(unit.name).0).1;
+    let is_numbered = wrapper.ends_with(|c: char| c.is_ascii_digit())
+        && ["step", "epoch", "iter", "checkpoint", "ckpt"].iter().any(|word| wrapper.contains(word));
+    is_numbered || wrapper.ends_with(".ckpt")
+}
+
+/// Whether other weights are newer than all the held ones, which are then more likely a model to start from.
+fn is_outdone(scene: Scene, is_held: impl Fn(&Node) -> bool, is_export: impl Fn(&Node) -> bool) -> bool {
+    let mut weights: Vec<_> = files::weights(scene.tree.nodes()).collect();
+    weights.sort_by_key(|node| std::cmp::Reverse(node.stamp.mtime_ns));
+    let is_telling = |node: &&&Node| is_held(node) || !is_export(node);
+    scene.tree.is_local() && weights.iter().find(is_telling).is_some_and(|newest| !is_held(newest))
+}
+
+/// A second such folder with no sign in either shows another program.
+fn is_begun(scene: Scene, description: &'static Description, units: &[Unit]) -> bool {
+    let [unit] = units else { return false };
+    let is_alone = files::weights(scene.tree.nodes()).all(|node| unit.holds(node));
+    let is_known = scene.rules.established.is_some()
+        && unit.files().any(|node| scene.ledger.known(&node.path).is_some());
+    !scene.rules.is_final
+        && is_alone
+        && !is_known
+        && unit.may_be_begun(description)
+        && scene.memory.lock().beginnings.entry(&description.name).or_insert_with(|| unit.name.into())
+            == unit.name
+}
+
+async fn snapshot(scene: Scene<'_>) -> Result<Option<Layout>> {
+    let nodes = scene.tree.nodes();
+    for description in BUILT_IN.iter().filter(|description| description.is_snapshot()) {
+        let signs: Vec<_> = nodes
+            .iter()
+            .filter(|node| node.is_file() && description.signs.matches(node.path.file_name()))
+            .collect();
+        for node in signs.into_iter().take(SAMPLED_FILES) {
+            let is_real = matches!(scene.facts(node).await?.shape, Shape::Whole | Shape::Torn(_));
+            if is_real || description.written_before.matches(node.path.file_name()) {
+                return Ok(Some(Layout::Described(description)));
+            }
+        }
+    }
+    let is_likely = files::holds_weights(nodes) || scene.rules.insist && files::holds_more_than_notes(nodes);
+    Ok(is_likely.then_some(Layout::Files))
+}

@@ -1,0 +1,173 @@
+//! Checkpoints that are single torch files with their step inside, as Lightning's. A file with a number
+//! in its name is a checkpoint; one with a fixed name, such as `last.ckpt`, travels with the newest.
+
+use std::sync::Arc;
+
+use super::{Checkpoint, Layout, Scene, Status, Survey, units};
+use crate::config::description::Description;
+use crate::error::Result;
+use crate::formats::{Facts, Shape};
+use crate::model::node::{Node, NodeKind};
+use crate::model::path::RelPath;
+
+const VERSION: &str = "pytorch-lightning_version";
+const LAST_PATH: &str = "last_model_path";
+/// Absent under `save_weights_only`.
+const OPTIMIZER: &str = "optimizer_states";
+pub const FIELDS: [&str; 3] = [VERSION, LAST_PATH, OPTIMIZER];
+
+pub struct File<'a> {
+    pub node: &'a Node,
+    /// The file itself, or the one that it links to.
+    target: Option<&'a Node>,
+    facts: Arc<Facts>,
+    pub step: Option<u64>,
+    fault: Option<String>,
+    is_latest: bool,
+    pub is_numbered: bool,
+    pub is_signed: bool,
+}
+
+impl File<'_> {
+    fn is_whole(&self) -> bool {
+        self.fault.is_none() && self.step.is_some()
+    }
+
+    fn may_resume(&self) -> bool {
+        self.facts.fields.contains_key(OPTIMIZER) || !self.facts.fields.contains_key(VERSION)
+    }
+
+    fn field(&self, name: &str) -> Option<&str> {
+        self.facts.fields.get(name).map(String::as_str).filter(|value| !value.is_empty())
+    }
+}
+
+/// Lightning adds `-v1` to a name that is taken.
+fn has_number(name: &str) -> bool {
+    let is_version = |rest: &str| rest.trim_start_matches(|c: char| c.is_ascii_digit()).starts_with('.');
+    let name = name.rsplit_once("-v").filter(|(_, rest)| is_version(rest)).map_or(name, |(name, _)| name);
+    name.contains(|c: char| c.is_ascii_digit())
+}
+
+pub async fn find<'a>(scene: Scene<'a>, description: &Description) -> Result<Vec<File<'a>>> {
+    let mut files = Vec::new();
+    for node in scene.tree.nodes() {
+        let name = node.path.file_name();
+        let target = match &node.kind {
+            _ if !description.checkpoint.matches(name) => continue,
+            NodeKind::File => Some(node),
+            NodeKind::Symlink(target) => scene.tree.file(&node.path.resolve(target)),
+            _ => continue,
+        };
+        let facts = scene.facts(target.unwrap_or(node)).await?;
+        let named = || description.checkpoint.iter().find_map(|p| p.number("step", target?.path.file_name()));
+        let step = description.step_field.as_ref().and_then(|field| facts.fields.get(field)?.parse().ok());
+        let fault = match target {
+            Some(target) if scene.ledger.content(&target.path, target.stamp).is_some() => None,
+            Some(target) => scene.flaw(target, &facts).map(|flaw| flaw.reason),
+            None => Some(format!("{:?} is a link to nothing", node.path)),
+        };
+        let is_latest = description.latest.matches(name);
+        let is_signed = facts.fields.contains_key(VERSION) || description.signs.matches(name);
+        let is_numbered = node.is_file() && !is_latest && has_number(name);
+        files.push(File {
+            node,
+            target,
+            step: step.or_else(named),
+            fault,
+            is_latest,
+            is_numbered,
+            is_signed,
+            facts,
+        });
+    }
+    // A `latest` whose bytes tell us nothing is of the numbered file that was written before it.
+    let written: Vec<_> =
+        files.iter().filter(|f| f.is_numbered).map(|f| (f.node.stamp.mtime_ns, f.step)).collect();
+    for file in
+        files.iter_mut().filter(|f| f.is_latest && f.step.is_none() && f.facts.shape == Shape::Unknown)
+    {
+        file.step = written
+            .iter()
+            .filter(|(at, _)| *at <= file.node.stamp.mtime_ns)
+            .max()
+            .and_then(|(_, step)| *step);
+    }
+    files.sort_by_key(|file| (file.step, file.may_resume(), file.node.stamp.mtime_ns));
+    Ok(files)
+}
+
+pub async fn survey(scene: Scene<'_>, description: &'static Description) -> Result<Survey> {
+    let files = find(scene, description).await?;
+    let whole = || files.iter().filter(|file| file.is_whole());
+    // A lower step that was saved later, while we watched, shows a trainer that did not resume.
+    let recent =
+        whole().filter(|file| file.is_numbered || file.is_latest).max_by_key(|file| file.node.stamp.mtime_ns);
+    let recent = recent.filter(|file| file.node.stamp.ctime_ns >= scene.rules.since_ns);
+    let step = recent.or(whole().next_back()).and_then(|file| file.step);
+    let latest = whole().rfind(|file| file.is_latest && file.step <= step);
+    let at_step = || whole().filter(|file| file.step == step && file.node.is_file());
+    let linked =
+        at_step().find(|file| file.is_numbered && latest.is_some_and(|l| l.target == Some(file.node)));
+    let numbered = || at_step().rfind(|file| file.is_numbered && file.may_resume());
+    let main =
+        linked.or_else(numbered).or_else(|| at_step().max_by_key(|file| (file.may_resume(), file.is_latest)));
+
+    let describe = |file: &File| single(scene, description, file, &files);
+    let is_main = |file: &File| main.is_some_and(|main| main.node == file.node);
+    let mut checkpoints: Vec<_> =
+        whole().filter(|file| file.is_numbered && !is_main(file)).map(describe).collect();
+    for (file, fault) in files.iter().filter_map(|file| Some((file, file.fault.clone()?))) {
+        let is_newer = main.is_none_or(|main| file.node.stamp.mtime_ns >= main.node.stamp.mtime_ns);
+        let next = step.map_or(0, |step| step.saturating_add(1));
+        let place =
+            if is_newer || file.is_latest { file.step.max(Some(next)) } else { file.step.or(Some(0)) };
+        let torn = Checkpoint::new(
+            Layout::Described(description),
+            file.node.path.as_str(),
+            place,
+            vec![file.node.clone()],
+        );
+        checkpoints.push(Checkpoint { status: Status::Incomplete(fault), ..torn });
+    }
+    if let Some((main, step)) = main.zip(step) {
+        let mut current = Checkpoint { status: Status::Current, ..describe(main) };
+        let is_abreast = latest.is_some_and(|latest| latest.step == Some(step));
+        let latest = latest.filter(|latest| is_abreast || !main.may_resume() && latest.node.is_file());
+        let fixed = whole().filter(|file| !file.is_numbered && !file.is_latest && file.node.is_file());
+        let mut shared: Vec<_> =
+            fixed.filter(|file| file.step <= Some(step)).chain(latest).map(|f| f.node).collect();
+        shared.extend((!main.is_numbered).then_some(main.node));
+        current.share(shared);
+        current.stand_in.take_if(|_| latest.is_some());
+        let is_first =
+            *scene.memory.lock().first_step.get_or_insert(step) == step && scene.ledger.held.is_empty();
+        // `last.ckpt` is written after the numbered file, if this trainer writes it at all.
+        current.needs_quiet =
+            !is_abreast && !scene.rules.is_final && (current.stand_in.is_some() || is_first);
+        checkpoints.push(current);
+    }
+    let twins = units::twins(whole().filter(|file| file.is_numbered).map(|f| (f.node.path.as_str(), f.step)));
+    Ok(Survey { layout: None, checkpoints, trouble: twins })
+}
+
+fn single(scene: Scene, description: &'static Description, file: &File, all: &[File]) -> Checkpoint {
+    let (layout, path) = (Layout::Described(description), file.node.path.as_str());
+    let mut checkpoint = Checkpoint::new(layout, path, file.step, vec![file.node.clone()]);
+    if let Some(best) = description.best_field.as_deref().and_then(|field| file.field(field)) {
+        checkpoint.refer_to_best(best, scene.tree);
+    }
+    let (folder, name) = units::split(path);
+    let beside =
+        all.iter().rfind(|other| other.is_latest && units::split(other.node.path.as_str()).0 == folder);
+    let latest = beside
+        .map(|latest| latest.node.path.file_name())
+        .or(file.field(LAST_PATH).map(|p| units::split(p).1));
+    let latest =
+        latest.filter(|latest| *latest != name && description.latest.matches(latest) && file.may_resume());
+    // Without its `last.ckpt` the trainer would start from step 0.
+    checkpoint.stand_in = latest
+        .and_then(|latest| RelPath::new(units::join(folder, latest)).ok())
+        .map(|path| Node { path, kind: NodeKind::Symlink(name.into()), ..file.node.clone() });
+    checkpoint
+}

@@ -1,0 +1,119 @@
+//! What a checkpoint must hold, by the trainer's word or by the checkpoints before it. No signal covers
+//! another rank's late file, a save without a marker, or a copy to a bucket that was cut off.
+
+use std::collections::BTreeMap;
+
+use super::files;
+use super::units::{self, Unit};
+use crate::config::description::Description;
+use crate::model::node::Node;
+
+/// A file that comes this long after the marker, such as an evaluation's result, is no part of the save.
+const LATEST_FILE_NS: i64 = 60_000_000_000;
+/// A run of this many hex digits is a random name, as of Orbax's data files.
+const RANDOM_NAME: usize = 16;
+
+/// A name with its numbers left out, so that `rng_state_1.pth` and `rng_state.pth` are of a kind.
+pub fn family(name: &str) -> String {
+    let is_random =
+        |word: &str| word.len() >= RANDOM_NAME && word.bytes().all(|byte| byte.is_ascii_hexdigit());
+    let mut family = String::new();
+    for word in name.split_inclusive(|c: char| !c.is_ascii_alphanumeric()) {
+        if is_random(word.trim_end_matches(|c: char| !c.is_ascii_alphanumeric())) {
+            family.push('*');
+        } else {
+            family.extend(word.chars().filter(|c| !c.is_ascii_digit() && !matches!(c, '_' | '-')));
+        }
+    }
+    family
+}
+
+#[derive(Clone)]
+struct Kind {
+    example: String,
+    count: u64,
+    bytes: u64,
+}
+
+/// How many files of each kind a checkpoint has.
+#[derive(Clone, Default)]
+pub struct Makeup {
+    kinds: BTreeMap<String, Kind>,
+    ranks: u64,
+}
+
+impl Makeup {
+    /// With `only_the_save`, files that were added long afterwards are left out.
+    pub fn of(name: &str, files: &[&Node], description: &Description, only_the_save: bool) -> Self {
+        let relative = |node: &&Node| units::relative(name, node.path.as_str()).to_owned();
+        let markers =
+            files.iter().filter(|node| only_the_save && description.marker.matches(&relative(node)));
+        let until = markers.map(|node| node.stamp.mtime_ns.saturating_add(LATEST_FILE_NS)).max();
+        let mut makeup = Self::default();
+        for node in files.iter().filter(|node| !files::is_log(node)) {
+            let example = relative(node);
+            let is_ranked = description.ranks.matches(&example);
+            makeup.ranks += u64::from(is_ranked);
+            if is_ranked || until.is_none_or(|until| node.stamp.mtime_ns <= until) {
+                let own_stem = units::stem(units::split(name).1);
+                let kind = family(
+                    example
+                        .strip_prefix(own_stem)
+                        .filter(|rest| rest.starts_with(['.', '-', '_']))
+                        .unwrap_or(&example),
+                );
+                let kind = makeup.kinds.entry(kind).or_insert(Kind { example, count: 0, bytes: 0 });
+                (kind.count, kind.bytes) = (kind.count + 1, kind.bytes.saturating_add(node.stamp.size));
+            }
+        }
+        makeup
+    }
+
+    pub fn files(&self) -> u64 {
+        self.kinds.values().map(|kind| kind.count).sum()
+    }
+
+    pub fn ranks(&self) -> u64 {
+        self.ranks
+    }
+
+    /// A kind of which each of the models has more. One of them alone may have had a file by chance, and
+    /// so a change in what the trainer saves holds back one checkpoint and no more.
+    pub fn lacks(&self, models: &[&Self], is_counted: impl Fn(&str) -> bool) -> Option<String> {
+        let is_short_of = |name: &String, model: &Self| match (self.kinds.get(name), model.kinds.get(name)) {
+            (_, None) => false,
+            (None, Some(_)) => true,
+            // How data is split over randomly named files varies, and their sum hardly does.
+            (Some(own), Some(full)) if name.contains('*') => {
+                own.count < full.count && own.bytes < full.bytes / 10 * 9
+            }
+            (Some(own), Some(full)) => own.count < full.count && is_counted(name),
+        };
+        let mut kinds = models.first()?.kinds.iter();
+        let (name, full) = kinds.find(|(name, _)| models.iter().all(|model| is_short_of(name, model)))?;
+        let own = self.kinds.get(name).map_or(0, |own| own.count);
+        Some(format!(
+            "it has {own} files like {:?}, where the checkpoint beside it has {}",
+            full.example, full.count
+        ))
+    }
+}
+
+/// The number of ranks that the unit's own file names state.
+pub fn stated_ranks(unit: &Unit, description: &Description) -> Option<u64> {
+    let mut stating = description.ranks.iter().filter(|pattern| pattern.has_number("ranks"));
+    stating.find_map(|pattern| {
+        unit.files().find_map(|node| pattern.number("ranks", units::relative(unit.name, node.path.as_str())))
+    })
+}
+
+/// A kind of file of which some ranks have written theirs and others have not.
+pub fn missing_rank(unit: &Unit, description: &Description, ranks: Option<u64>) -> Option<String> {
+    description.ranks.iter().find_map(|pattern| {
+        let rank = |node: &Node| pattern.number("rank", units::relative(unit.name, node.path.as_str()));
+        let found = unit.matching(pattern).count() as u64;
+        let least = unit.matching(pattern).filter_map(rank).max().map(|highest| highest.saturating_add(1));
+        let expected = ranks.max(least).filter(|expected| (1..*expected).contains(&found))?;
+        Some(format!("{found} of {expected} ranks have written their {pattern:?}"))
+    })
+}

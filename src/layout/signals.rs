@@ -1,0 +1,112 @@
+//! A trainer's ways of saying that a save is over: a rename, a marker that vanishes, a marker inside,
+//! a pointer outside. Each function gives the reason why its signal is not there.
+
+use std::collections::BTreeMap;
+
+use super::units::{self, Unit};
+use super::{Scene, StateFile};
+use crate::config::description::Description;
+use crate::error::Result;
+use crate::model::node::Node;
+use crate::model::text;
+
+pub fn own_fault(unit: &Unit, description: &Description) -> Option<String> {
+    if unit.is_temporary {
+        return Some("it has not been renamed to its final name".into());
+    }
+    if let Some(marker) = unit.unfinished {
+        return Some(format!("{:?} marks it as unfinished", marker.path));
+    }
+    let implied =
+        description.implies.0.split_first().filter(|(first, _)| unit.matching(first).next().is_some());
+    let implied = implied.into_iter().flat_map(|(_, rest)| rest);
+    let mut expected = description.marker.iter().chain(description.requires.iter()).chain(implied);
+    let absent = expected.find(|pattern| unit.matching(pattern).next().is_none());
+    absent.map(|pattern| format!("it has no {pattern:?}"))
+}
+
+/// The first of the files that lacks a marker beside it, or was written after that marker.
+pub fn unmarked<'n>(
+    scene: Scene,
+    written_before: impl Iterator<Item = &'n Node>,
+    markers: &[&Node],
+    description: &Description,
+) -> Option<String> {
+    let beside: BTreeMap<_, _> =
+        markers.iter().map(|node| (units::split(node.path.as_str()).0, *node)).collect();
+    let has_true_time = |node: &Node| {
+        let is_seen = node.stamp.ctime_ns >= scene.rules.since_ns || scene.ledger.known(&node.path).is_some();
+        scene.tree.is_local() && (scene.rules.was_watched || is_seen)
+    };
+    let mut unknown = written_before.filter(|node| scene.ledger.content(&node.path, node.stamp).is_none());
+    unknown.find_map(|node| match beside.get(units::split(node.path.as_str()).0) {
+        None => Some(format!("{:?} has no {:?} beside it", node.path, description.marker.iter().next()?)),
+        Some(marker) if node.stamp.mtime_ns > marker.stamp.mtime_ns && has_true_time(node) => {
+            Some(super::checkpoint::rewritten(node, &marker.path))
+        }
+        Some(_) => None,
+    })
+}
+
+/// A file that holds the name or the step of the checkpoint beside it.
+pub struct Pointer<'a> {
+    pub node: Option<&'a Node>,
+    file_name: &'a str,
+    written: String,
+    /// The name and the step of the unit that it names.
+    named: Option<(&'a str, Option<u64>)>,
+}
+
+impl<'a> Pointer<'a> {
+    pub async fn read(scene: Scene<'a>, folder: &str, file_name: &'a str, all: &[Unit<'a>]) -> Result<Self> {
+        let node = scene.tree.file(&units::join(folder, file_name));
+        let written = match node {
+            Some(node) => text::decode(&scene.tree.read_state(node).await?).unwrap_or_default(),
+            None => String::new(),
+        };
+        let target = units::split(written.trim().trim_end_matches('/')).1;
+        let beside = || all.iter().filter(|unit| !unit.is_temporary && units::split(unit.name).0 == folder);
+        let named = beside().find(|unit| units::split(unit.name).1 == target);
+        let named =
+            named.or_else(|| beside().find(|unit| unit.step.is_some() && unit.step == target.parse().ok()));
+        Ok(Self { node, file_name, named: named.map(|unit| (unit.name, unit.step)), written })
+    }
+
+    pub fn names(&self, unit: &Unit) -> bool {
+        self.named.is_some_and(|(name, _)| name == unit.name)
+    }
+
+    pub fn fault(&self, unit: &Unit) -> Option<String> {
+        let file = self.file_name;
+        // Rotation may take the named one first, and what it names is then known only by its number.
+        let digits = self.written.trim().rsplit(|c: char| !c.is_ascii_digit()).next();
+        let step = self.named.map_or_else(|| digits?.parse().ok(), |(_, step)| step);
+        match () {
+            () if self.node.is_none() => Some(format!("there is no {file:?} yet")),
+            () if self.names(unit) || unit.step.is_some() && unit.step < step => None,
+            () => Some(format!("{file:?} does not name it")),
+        }
+    }
+
+    pub fn trouble(&self) -> Option<String> {
+        let written = self.written.trim();
+        let node = self.node.filter(|_| self.named.is_none() && !written.is_empty())?;
+        Some(format!(
+            "{:?} names {:?}, which is not here",
+            node.path,
+            &written[..written.floor_char_boundary(200)]
+        ))
+    }
+
+    /// The file as it must be to name this unit, with no path in it.
+    pub fn naming(&self, unit: &Unit) -> Option<StateFile> {
+        let holds_step = self.written.trim().parse::<u64>().is_ok()
+            && self.named.is_none_or(|(name, _)| units::split(name).1 != self.written.trim());
+        let text = match unit.step {
+            _ if self.names(unit) && !self.written.contains(['/', '\r']) => self.written.clone(),
+            Some(step) if holds_step => step.to_string(),
+            _ => units::split(unit.name).1.into(),
+        };
+        Some(StateFile { node: self.node?.clone(), bytes: text.into_bytes() })
+    }
+}

@@ -1,0 +1,90 @@
+//! The structural checks of a checkpoint's files. Each version of a file is read once.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use futures::{StreamExt, TryStreamExt, stream};
+
+use super::{Checkpoint, Scene, Tree, lightning, units};
+use crate::config::LayoutChoice;
+use crate::config::description::BUILT_IN;
+use crate::error::Result;
+use crate::formats::{self, Facts, Shape, Source};
+use crate::model::node::Node;
+
+/// Hides a bucket's latency, and with `formats`' bound on one file keeps memory in hand.
+const PARALLEL_READS: usize = 4;
+pub const ESCAPE: &str = "if it is meant to be so, set --check-formats=false";
+
+struct File<'a>(&'a dyn Tree, &'a Node);
+
+#[async_trait]
+impl Source for File<'_> {
+    fn size(&self) -> u64 {
+        self.1.stamp.size
+    }
+
+    async fn read(&self, range: Range<u64>) -> Result<Vec<u8>> {
+        if range.is_empty() { Ok(Vec::new()) } else { self.0.read_range(self.1, range).await }
+    }
+}
+
+impl Scene<'_> {
+    pub(super) async fn facts(self, node: &Node) -> Result<Arc<Facts>> {
+        if !node.is_file() || !formats::is_known(node.path.file_name()) {
+            return Ok(Arc::default());
+        }
+        if let Some((_, facts)) =
+            self.memory.lock().facts.get(&node.path).filter(|(was, _)| *was == node.stamp)
+        {
+            return Ok(facts.clone());
+        }
+        let own = if let LayoutChoice::Described(own) = self.rules.choice { Some(own) } else { None };
+        let fields = BUILT_IN.iter().chain(own).flat_map(|d| [&d.step_field, &d.best_field]).flatten();
+        let wanted: Vec<_> = fields.map(String::as_str).chain(lightning::FIELDS).collect();
+        let facts = Arc::new(formats::inspect(node.path.file_name(), &File(self.tree, node), &wanted).await?);
+        self.memory.lock().facts.insert(node.path.clone(), (node.stamp, facts.clone()));
+        Ok(facts)
+    }
+
+    /// Each of the files that is not whole, with the reason.
+    pub(super) async fn flaws<'n>(self, nodes: Vec<&'n Node>) -> Result<Vec<Flaw<'n>>> {
+        let nodes = &nodes;
+        let count = if self.rules.checks_formats { nodes.len() } else { 0 };
+        let checks = stream::iter(0..count).map(|index| async move {
+            let node = nodes[index];
+            Ok(self.flaw(node, &*self.facts(node).await?))
+        });
+        checks
+            .buffered(PARALLEL_READS)
+            .try_filter_map(|flaw| std::future::ready(Ok(flaw)))
+            .try_collect()
+            .await
+    }
+
+    pub(super) fn flaw<'n>(self, node: &'n Node, facts: &Facts) -> Option<Flaw<'n>> {
+        let folder = units::split(node.path.as_str()).0;
+        let absent = facts.siblings.iter().find(|name| self.tree.node(&units::join(folder, name)).is_none());
+        let fault = match &facts.shape {
+            _ if !self.rules.checks_formats => return None,
+            Shape::Blank if node.stamp.size == 0 => "is empty".into(),
+            Shape::Blank => "has zeros where its header belongs".into(),
+            Shape::Torn(fault) => fault.clone(),
+            Shape::Whole | Shape::Unknown => format!("lists {:?}, which is missing", absent?),
+        };
+        Some(Flaw { node, is_blank: facts.shape == Shape::Blank, reason: format!("{:?} {fault}", node.path) })
+    }
+
+    /// For a checkpoint of a prefix that the survey did not read, since a later one is whole.
+    pub async fn first_flaw(self, checkpoint: &Checkpoint) -> Result<Option<String>> {
+        let flaws = self.flaws(checkpoint.files().collect()).await?;
+        Ok(flaws.into_iter().next().map(|flaw| flaw.reason))
+    }
+}
+
+pub(super) struct Flaw<'n> {
+    pub node: &'n Node,
+    pub is_blank: bool,
+    pub reason: String,
+}

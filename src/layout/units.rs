@@ -1,0 +1,228 @@
+//! Finds the folders and files that a description calls checkpoints, whole or not. A name alone is
+//! not enough: a unit also holds a sign of its trainer, or is named like one that does.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::precedent::family;
+use super::{Scene, files};
+use crate::config::description::Description;
+use crate::config::pattern::{Pattern, Patterns};
+use crate::model::keys;
+use crate::model::node::{Node, NodeKind};
+
+pub struct Unit<'a> {
+    pub name: &'a str,
+    pub step: Option<u64>,
+    /// Sorted by path. A folder's own node is among them, where the tree has one.
+    pub members: Vec<&'a Node>,
+    /// What the trainer will rename or delete.
+    pub drafts: Vec<&'a Node>,
+    /// The marker that says that it is being written or deleted.
+    pub unfinished: Option<&'a Node>,
+    pub is_folder: bool,
+    /// It still has the name that it is built under.
+    pub is_temporary: bool,
+    pub is_signed: bool,
+}
+
+/// A path's folder, which is empty at the top, and its last name.
+pub fn split(path: &str) -> (&str, &str) {
+    path.rsplit_once('/').unwrap_or(("", path))
+}
+
+pub fn join(folder: &str, name: &str) -> String {
+    if folder.is_empty() { name.into() } else { format!("{folder}/{name}") }
+}
+
+pub fn stem(name: &str) -> &str {
+    let is_extension = |extension: &str| extension.bytes().all(|byte| byte.is_ascii_alphabetic());
+    name.rsplit_once('.').filter(|(_, extension)| is_extension(extension)).map_or(name, |(stem, _)| stem)
+}
+
+/// A member's path as patterns see it: from the checkpoint's folder, or else its last name.
+pub fn relative<'p>(name: &str, path: &'p str) -> &'p str {
+    path.strip_prefix(name).and_then(|rest| rest.strip_prefix('/')).unwrap_or_else(|| split(path).1)
+}
+
+fn lies_under(path: &str, folder: &str) -> bool {
+    path.strip_prefix(folder).is_some_and(|rest| rest.starts_with('/'))
+}
+
+fn is_draft(node: &Node) -> bool {
+    let name = node.path.file_name();
+    name.starts_with(".tmp") || name.ends_with(".tmp") || name.ends_with(".__lock")
+}
+
+impl<'a> Unit<'a> {
+    pub fn files(&self) -> impl Iterator<Item = &'a Node> + Send {
+        self.members.iter().copied().filter(|node| node.kind != NodeKind::Directory)
+    }
+
+    pub fn matching(&self, pattern: &Pattern) -> impl Iterator<Item = &'a Node> + Send {
+        self.files().filter(|node| pattern.matches(relative(self.name, node.path.as_str())))
+    }
+
+    pub fn is(&self, node: &Node, patterns: &Patterns) -> bool {
+        patterns.matches(relative(self.name, node.path.as_str()))
+    }
+
+    pub fn holds(&self, node: &Node) -> bool {
+        lies_under(node.path.as_str(), self.name)
+            || self.members.binary_search_by(|member| member.path.cmp(&node.path)).is_ok()
+    }
+
+    /// Whether a save of this trainer could have got just this far.
+    pub fn may_be_begun(&self, description: &Description) -> bool {
+        let fits =
+            |node: &Node| self.is(node, &description.begins) || self.is_folder && !files::is_weights(node);
+        !description.begins.is_empty() && self.files().all(fits)
+    }
+}
+
+/// Sorted by step.
+pub fn find<'a>(scene: Scene<'a>, description: &Description) -> Vec<Unit<'a>> {
+    let mut units = named(scene, description);
+    if units.is_empty() {
+        return units;
+    }
+    attach(scene.tree.nodes(), description, &mut units);
+    for unit in &mut units {
+        let (folder, name) = split(unit.name);
+        let marker =
+            description.unfinished.as_ref().map(|m| m.replace("{name}", name).replace("{stem}", stem(name)));
+        unit.unfinished = marker.and_then(|marker| scene.tree.file(&join(folder, &marker)));
+        unit.members.retain(|node| Some(*node) != unit.unfinished);
+        unit.is_signed = description.signs.is_empty()
+            || unit.is_temporary
+            || unit.unfinished.is_some()
+            || description.latest.matches(name)
+            || unit
+                .members
+                .iter()
+                .any(|node| node.path.as_str() != unit.name && unit.is(node, &description.signs))
+            || !unit.is_folder && description.signs.matches(name);
+    }
+    let signed: BTreeSet<_> = units.iter().filter(|unit| unit.is_signed).map(|unit| unit.name).collect();
+    let ancestors = |name: &'a str| name.match_indices('/').map(move |(end, _)| &name[..end]);
+    let around_signed: BTreeSet<_> = signed.iter().copied().flat_map(ancestors).collect();
+    let mut families = scene.memory.lock().families.clone();
+    families
+        .extend(signed.iter().copied().chain(scene.ledger.held.iter().map(|held| &*held.name)).map(family));
+    let is_first = signed.is_empty() && scene.rules.established.is_none_or(super::Layout::is_snapshot);
+    units.retain(|unit| {
+        let is_beside_latest = || {
+            !description.latest.is_empty() && signed.iter().any(|other| split(other).0 == split(unit.name).0)
+        };
+        let is_kin = || unit.step.is_some() && (families.contains(&family(unit.name)) || is_beside_latest());
+        let is_inside =
+            || ancestors(unit.name).any(|folder| signed.contains(folder) && !around_signed.contains(folder));
+        !around_signed.contains(unit.name)
+            && (unit.is_signed || !is_inside() && (is_kin() || is_first && unit.may_be_begun(description)))
+    });
+    units.sort_by_key(|unit| unit.step);
+    units
+}
+
+/// Every folder and file with a name that the description gives.
+fn named<'a>(scene: Scene<'a>, description: &Description) -> Vec<Unit<'a>> {
+    let nodes = scene.tree.nodes();
+    // A name such as `*{step}` says too little to go by for a file.
+    let is_telling =
+        |pattern: &&Pattern| pattern.as_str().replace("{step}", "").contains(char::is_alphabetic);
+    let file_patterns: Vec<_> = description.checkpoint.iter().filter(is_telling).collect();
+    let marker_suffix = description.unfinished.as_deref().and_then(|marker| marker.rsplit('}').next());
+    let unit = |name, step, is_folder, is_temporary| Unit {
+        name,
+        step,
+        members: Vec::new(),
+        drafts: Vec::new(),
+        unfinished: None,
+        is_folder,
+        is_temporary,
+        is_signed: false,
+    };
+    let (mut folders, mut units) = (BTreeSet::new(), Vec::new());
+    for node in nodes.iter().filter(|node| !keys::is_reserved(&node.path)) {
+        let (path, name) = (node.path.as_str(), node.path.file_name());
+        if node.kind == NodeKind::Directory {
+            folders.insert(path);
+        } else if !scene.tree.is_local() {
+            folders.extend(path.match_indices('/').map(|(end, _)| &path[..end]));
+        }
+        if node.is_file()
+            && let Some(pattern) = file_patterns.iter().find(|pattern| pattern.matches(name))
+            && !description.with.matches(name)
+            && !is_draft(node)
+            && description.pointer.as_deref() != Some(name)
+            && !marker_suffix.is_some_and(|suffix| name.ends_with(suffix))
+        {
+            units
+                .push(Unit { members: vec![node], ..unit(path, pattern.number("step", name), false, false) });
+        }
+    }
+    for folder in folders {
+        let name = split(folder).1;
+        let temporary = description.renamed_from.iter().find(|pattern| pattern.matches(name));
+        let Some(pattern) = temporary.or(description.checkpoint.iter().find(|pattern| pattern.matches(name)))
+        else {
+            continue;
+        };
+        let start = format!("{folder}/");
+        let inside = nodes[nodes.partition_point(|node| node.path.as_str() < start.as_str())..].iter();
+        let inside = inside.take_while(|node| node.path.as_str().starts_with(&start));
+        let (drafts, members) = scene
+            .tree
+            .node(folder)
+            .into_iter()
+            .chain(inside)
+            .partition(|node| node.is_file() && is_draft(node));
+        units.push(Unit {
+            members,
+            drafts,
+            ..unit(folder, pattern.number("step", name), true, temporary.is_some())
+        });
+    }
+    units
+}
+
+/// Gives each `with` file to the unit beside it that has its step and the most of its name.
+fn attach<'a>(nodes: &'a [Node], description: &Description, units: &mut [Unit<'a>]) {
+    if description.with.is_empty() {
+        return;
+    }
+    let mut neighbours: BTreeMap<_, Vec<usize>> = BTreeMap::new();
+    for (index, unit) in units.iter().enumerate() {
+        neighbours.entry((split(unit.name).0, unit.step)).or_default().push(index);
+    }
+    for node in nodes.iter().filter(|node| node.kind != NodeKind::Directory) {
+        let path = node.path.as_str();
+        let (folder, name) = split(path);
+        let Some(step) = description.with.iter().find_map(|pattern| pattern.number("step", name)) else {
+            continue;
+        };
+        let likeness = |index: &&usize| {
+            let stem = stem(units[**index].name);
+            (path.starts_with(stem), path.bytes().zip(stem.bytes()).take_while(|(a, b)| a == b).count())
+        };
+        if let Some(&index) =
+            neighbours.get(&(folder, Some(step))).and_then(|all| all.iter().max_by_key(likeness))
+        {
+            units[index].members.push(node);
+            units[index].members.sort_by_key(|node| &node.path);
+        }
+    }
+}
+
+/// Two units of one step in different folders, which only separate runs write.
+pub fn twins<'a>(names: impl IntoIterator<Item = (&'a str, Option<u64>)>) -> Option<String> {
+    let mut first_of = BTreeMap::new();
+    names.into_iter().find_map(|(name, step)| {
+        let first: &str = first_of.entry(step).or_insert(name);
+        (split(first).0 != split(name).0).then(|| {
+            format!(
+                "{first:?} and {name:?} have the same step, so there is more than one run here; publish each \
+                 folder by itself, or set --layout files"
+            )
+        })
+    })
+}

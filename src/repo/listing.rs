@@ -1,0 +1,118 @@
+//! The plain keys of a prefix, as a tree for a layout to judge.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use async_trait::async_trait;
+
+use super::writer::Footprint;
+use crate::error::{Error, Kind, Result, Tolerate};
+use crate::layout::Tree;
+use crate::model::digest::{Digest, Hasher};
+use crate::model::keys;
+use crate::model::node::{Node, NodeKind, Stamp};
+use crate::model::path::RelPath;
+use crate::store::{Listed, Read};
+use crate::transfer::{Fetched, Transfer};
+
+/// An object has no mode, so it gets that of a new file.
+const FILE_MODE: u32 = 0o644;
+
+pub struct Listing {
+    pub transfer: Transfer,
+    pub objects: BTreeMap<String, Listed>,
+    nodes: Vec<Node>,
+}
+
+impl Listing {
+    pub async fn take(transfer: &Transfer) -> Result<Self> {
+        let all = transfer.list("").await?;
+        let nested_head = format!("/{}", keys::HEAD);
+        let other_runs: Vec<_> = all
+            .iter()
+            .filter_map(|listed| Some(format!("{}/", listed.key.strip_suffix(&nested_head)?)))
+            .collect();
+        let belongs = |listed: &Listed| {
+            !listed.key.split('/').any(|name| name == keys::PRIVATE)
+                && !other_runs.iter().any(|run| listed.key.starts_with(run))
+        };
+        let objects: BTreeMap<_, _> =
+            all.into_iter().filter(belongs).map(|listed| (listed.key.clone(), listed)).collect();
+        let describe = |listed: &Listed| {
+            let stamp = Stamp {
+                // Tells two versions apart that have the same size and second.
+                inode: Footprint::hash(&listed.etag),
+                size: listed.size,
+                mtime_ns: listed.modified_ns,
+                ctime_ns: listed.modified_ns,
+            };
+            Some(Node {
+                path: RelPath::new(listed.key.as_str()).ok()?,
+                kind: NodeKind::File,
+                mode: FILE_MODE,
+                stamp,
+            })
+        };
+        // A key that is no plain path, such as a console's "folder/", is never downloaded.
+        Ok(Self {
+            transfer: transfer.clone(),
+            nodes: objects.values().filter_map(describe).collect(),
+            objects,
+        })
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        self.objects.contains_key(key)
+    }
+
+    pub fn digest<'a>(&'a self, keys: impl IntoIterator<Item = &'a str>) -> Digest {
+        let mut hasher = Hasher::default();
+        for listed in keys.into_iter().filter_map(|key| self.objects.get(key)) {
+            hasher.field(&listed.key);
+            hasher.field(&listed.etag);
+            hasher.update(listed.size.to_le_bytes());
+            if listed.etag.is_empty() || listed.key == keys::LOCK {
+                hasher.update(listed.modified_ns.to_le_bytes());
+            }
+        }
+        hasher.finish()
+    }
+
+    pub fn lock_digest(&self) -> Option<Digest> {
+        self.has(keys::LOCK).then(|| self.digest([keys::LOCK]))
+    }
+}
+
+#[async_trait]
+impl Tree for Listing {
+    fn nodes(&self) -> &[Node] {
+        &self.nodes
+    }
+
+    fn is_local(&self) -> bool {
+        false
+    }
+
+    async fn read_range(&self, node: &Node, range: Range<u64>) -> Result<Vec<u8>> {
+        let (key, length) = (node.path.as_str(), range.end - range.start);
+        let is_listed = |etag: &str| {
+            self.objects.get(key).is_some_and(|listed| listed.etag.is_empty() || listed.etag == etag)
+        };
+        let part = Some(range).filter(|_| length < node.stamp.size);
+        match self
+            .transfer
+            .fetch_part(key, Read { range: part, unless: None }, node.stamp.size)
+            .await
+            .tolerate(Kind::Damaged)?
+        {
+            Some(Fetched::Found(bytes, etag)) if is_listed(&etag) && bytes.len() as u64 == length => {
+                Ok(bytes)
+            }
+            _ => Err(changed(&self.transfer)),
+        }
+    }
+}
+
+pub fn changed(transfer: &Transfer) -> Error {
+    Error::new(Kind::Changed, format!("{} changed while it was being read", transfer.url))
+}

@@ -1,0 +1,51 @@
+"""What the trainers share. None of them knows of ckpt-sync: each resumes as its library's manual says."""
+
+import hashlib
+import os
+import sys
+import time
+
+OUT = os.path.abspath(sys.argv[1])
+STEPS = int(os.environ.get("STEPS", "40"))
+SAVE_EVERY = 2
+WIDTH = 512
+
+
+def pace():
+    """Leaves the test time to kill between saves."""
+    time.sleep(float(os.environ.get("PAUSE", "0")))
+
+
+def resumed(step):
+    print(f"resumed from {int(step)}", flush=True)
+
+
+def report(arrays):
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(array.tobytes())
+    print(f"weights {digest.hexdigest()}", flush=True)
+
+
+def report_torch(model):
+    report(value.detach().numpy() for value in model.state_dict().values())
+
+
+def torch_model():
+    """With dropout, so that a lost RNG state changes the result."""
+    import torch
+
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    nn = torch.nn
+    return nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Dropout(0.1), nn.Tanh(), nn.Linear(WIDTH, WIDTH))
+
+
+def torch_step(model, optimizer):
+    import torch
+
+    batch = torch.randn(4, WIDTH)
+    optimizer.zero_grad()
+    (model(batch) - batch).square().mean().backward()
+    optimizer.step()
+    pace()
