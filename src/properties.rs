@@ -51,6 +51,7 @@ fn manifest() -> Manifest {
         state: false,
         marker: false,
         shared: false,
+        stands_in: false,
         content,
     };
     let file = Content::File(Stored::inline(b"bytes".to_vec(), true));

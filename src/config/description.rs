@@ -13,9 +13,9 @@ use crate::model::{keys, text};
 pub const CODED: [&str; 4] = ["auto", "coach", "tensorflow", "files"];
 
 #[rustfmt::skip]
-const KEYS: [&str; 21] = [
+const KEYS: [&str; 22] = [
     "name", "checkpoint", "with", "marker", "pointer", "renamed_from", "unfinished", "requires", "ranks", "signs",
-    "begins", "latest", "step_field", "best_file", "best_field", "best_lowest", "absolute_paths", "written_before",
+    "begins", "latest", "step_file", "step_field", "best_file", "best_field", "best_lowest", "absolute_paths", "written_before",
     "implies", "yields_to", "crowded_by_strays",
 ];
 
@@ -51,6 +51,7 @@ pub struct Description {
     pub yields_to: Option<String>,
 
     pub latest: Patterns,
+    pub step_file: Patterns,
     pub step_field: Option<String>,
     pub best_file: Option<String>,
     pub best_field: Option<String>,
@@ -116,6 +117,7 @@ impl Description {
             begins: patterns("begins")?,
             yields_to: single("yields_to")?,
             latest: patterns("latest")?,
+            step_file: patterns("step_file")?,
             step_field: single("step_field")?,
             best_file: single("best_file")?,
             best_field: single("best_field")?,
@@ -144,12 +146,16 @@ impl Description {
             (
                 !self.checkpoint.iter().all(is_numbered)
                     && self.pointer.is_none()
-                    && self.step_field.is_none(),
+                    && !self.has_single_files(),
                 "put {step} in `checkpoint`, or add a `pointer`; for fixed names, leave `checkpoint` out",
             ),
             (
                 !self.with.iter().chain(self.renamed_from.iter()).all(is_numbered),
                 "put {step} in `with` and `renamed_from`",
+            ),
+            (
+                self.marker.iter().any(is_numbered),
+                "for a marker beside the checkpoint, put its name in `with`, and in `marker` with * for {step}",
             ),
             (self.is_snapshot() && self.pointer.is_some(), "a `pointer` needs a `checkpoint` to name"),
             (self.marker.is_empty() && !self.written_before.is_empty(), "`written_before` needs a `marker`"),
@@ -164,6 +170,10 @@ impl Description {
 
     pub fn is_snapshot(&self) -> bool {
         self.checkpoint.is_empty()
+    }
+
+    pub fn has_single_files(&self) -> bool {
+        self.step_field.is_some() && self.step_file.is_empty()
     }
 
     /// Whether the trainer says when a save is over.

@@ -5,22 +5,22 @@
   marker: trainer_state.json
   renamed_from: tmp-checkpoint-{step} # transformers 4.38
   unfinished: "{name}/checkpoint-is-incomplete.txt"
-  requires: "{*model*.safetensors,*model*.bin,*model*/*,global_step*/*}"
+  requires: "**/*{model,adapter,lora}*{.safetensors,.bin,.pt,/*}"
   implies: [scheduler.pt, "{*optimizer*,optimizer*/*,global_step*/*}"]
-  written_before: ["model*.safetensors", optimizer.pt, scheduler.pt]
+  written_before: ["model{,-*-of-*}.safetensors", optimizer.pt, scheduler.pt]
   ranks: rng_state_{rank}.pth
   signs: [trainer_state.json, training_args.bin]
-  begins: ["**/*model*.{safetensors,bin}", "**/.tmp*", "global_step*/*", "*_fsdp*/*", "optimizer_*/*", "{optimizer,scheduler,scaler}.pt", "rng_state*.pth", "*.model"]
+  begins: ["**/*model*.{safetensors,bin}", "global_step*/*", "*_fsdp*/*", "optimizer_*/*", "{optimizer,scheduler,scaler}.pt", "rng_state*.pth", "*.model"]
   best_file: trainer_state.json
   best_field: best_model_checkpoint
   absolute_paths: true
 
 - name: accelerate
   checkpoint: ["checkpoint{_,-}{step}", "{step,epoch}{_,-}{step}"]
-  requires: ["{*model*.safetensors,*model*.bin,*model*/*}", random_states_0.pkl]
+  requires: random_states_0.pkl
   ranks: random_states_{rank}.pkl
   signs: random_states_{rank}.pkl
-  begins: ["*model*.{safetensors,bin}", .tmp*, "{optimizer,scheduler,sampler,dl_state_dict}*.bin", scaler.pt, "pytorch_model*/*"]
+  begins: ["{,*/}*{model,lora}*.{safetensors,bin}", "{optimizer,scheduler,sampler,dl_state_dict}*.bin", scaler.pt, "pytorch_model*/*"]
   crowded_by_strays: true
 
 - name: verl
@@ -65,18 +65,21 @@
   marker: STABLE
   requires: "*.{safetensors,bin}"
   signs: STABLE
-  begins: ["*.safetensors", .tmp*]
+  begins: "*.safetensors"
   yields_to: prime-rl
 
 - name: deepspeed
-  checkpoint: ["*{step}", "*"]
+  checkpoint: ["global_step{step}", "*{step}", "*"]
   pointer: latest
+  step_file: "*mp_rank_00_model_states.pt"
+  step_field: global_steps
   requires: "*_model_states.pt"
   ranks: "*zero_pp_rank_{rank}_mp_rank_*_optim_states.pt"
   signs: ["*_model_states.pt", "*zero_pp_rank_*_optim_states.pt"]
 
 - name: dcp
-  checkpoint: "*{step}"
+  checkpoint: ["*{step,iter}{,_,-,=}{step}*", "{,*_,*-,*=,*.,*checkpoint,*ckpt,*epoch}{step}"]
+  renamed_from: ["*{step}{.,-,_}{tmp,temp,partial}*", "{,.}{tmp,temp}*{step}"]
   marker: "{**/.metadata,model.safetensors.index.json}" # the second ends torchtitan's last export
   requires: "**/*.{distcp,safetensors}"
   written_before: "**/*.distcp"
@@ -110,4 +113,4 @@
 - name: torch
   marker: .metadata
   written_before: "*.distcp"
-  signs: ["*.{pt,pth}", "*.distcp"]
+  signs: ["*.{pt,pth,ckpt,pth.tar}", "*.distcp"]

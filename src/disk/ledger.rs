@@ -57,6 +57,9 @@ pub struct HeldPath {
     pub content: Option<Digest>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub state: bool,
+    /// It came with the checkpoint and is no part of the save, as a state file or a fixed name.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub outside: bool,
 }
 
 impl Held {
@@ -66,7 +69,12 @@ impl Held {
             let content = entry.file().map(|stored| stored.sums.identity());
             Some((
                 entry.path.clone(),
-                HeldPath { stamp: stamp_of(&entry.path)?, content, state: entry.state || entry.marker },
+                HeldPath {
+                    stamp: stamp_of(&entry.path)?,
+                    content,
+                    state: entry.state || entry.marker,
+                    outside: entry.state || entry.shared,
+                },
             ))
         });
         Self {

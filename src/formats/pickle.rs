@@ -22,6 +22,8 @@ pub enum Token {
     Mark,
     /// The tuple before it names something outside the pickle.
     PersistentId,
+    /// The two texts before it name a class.
+    Class,
     Other,
     Stop,
     /// The bytes ended first.
@@ -93,6 +95,7 @@ impl<'a> Walk<'a> {
                 b'c' | b'i' => self.skip_lines(2).await?,
                 b'(' => Token::Mark,
                 b'Q' => Token::PersistentId,
+                0x93 => Token::Class,
                 STOP => Token::Stop,
                 0x81..=0x98 => Token::Other,
                 _ if b"012NRGabdelostu)]}".contains(&opcode) => Token::Other,

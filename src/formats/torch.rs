@@ -74,7 +74,8 @@ async fn read_pickle(
                     return Ok(Shape::Torn("lacks tensors, as after an interrupted torch.save".into()).into());
                 }
             }
-            _ if since_mark.len() < 3 => since_mark.push(token.clone()),
+            Token::Class => drop(since_mark.pop()),
+            _ if since_mark.len() < 4 => since_mark.push(token.clone()),
             _ => {}
         }
         before = token;

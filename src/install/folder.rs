@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, durable, scan};
-use crate::error::{IoContext, Result};
+use crate::error::{Error, IoContext, Kind, Result};
 use crate::layout::{Checkpoint, Layout};
 use crate::model::keys;
 use crate::model::node::{Node, NodeKind};
@@ -25,6 +25,15 @@ pub fn inspect(root: &Path, path: &RelPath) -> Result<Option<Metadata>> {
         }
     }
     scan::inspect(&path.under(root))
+}
+
+/// A copy and not a link, since from another file system Lightning writes through whatever `last.ckpt` is.
+pub fn copy(root: &Path, original: &RelPath, to: &Path) -> Result<()> {
+    let from = original.under(root);
+    if !inspect(root, original)?.is_some_and(|metadata| metadata.is_file()) {
+        return Err(Error::new(Kind::Damaged, format!("{from:?} is no file to make a copy of")));
+    }
+    fs::copy(&from, to).and_then(|_| fs::File::open(to)?.sync_all()).at("write", to)
 }
 
 /// One batch of changes. `sync` makes them durable.
@@ -140,14 +149,19 @@ pub async fn set_aside(state: &Arc<StateDir>, mut paths: Vec<RelPath>) -> Result
         .await
 }
 
-/// Makes the state file, or the link that stands in for `last.ckpt`, name a checkpoint that is already in the directory.
+/// Makes the state file, or what stands in for `last.ckpt`, name a checkpoint that is already in the directory.
 pub async fn point_at(state: &Arc<StateDir>, checkpoint: &Checkpoint) -> Result<()> {
     let (mut folder, scratch, files) = (Folder::of(state), state.scratch()?, checkpoint.state.clone());
-    let stand_in = checkpoint.stand_in.clone();
+    let (stand_in, root) = (checkpoint.stand_in.clone(), state.dir.clone());
+    let original =
+        RelPath::new(checkpoint.name.as_str()).ok().filter(|_| checkpoint.layout.has_single_files());
     blocking(move || {
         let draft = scratch.0.join("state");
         if let Some(Node { path, kind: NodeKind::Symlink(target), .. }) = stand_in {
-            std::os::unix::fs::symlink(target, &draft).at("create the link", &draft)?;
+            match original {
+                Some(original) => copy(&root, &original, &draft)?,
+                None => std::os::unix::fs::symlink(target, &draft).at("create the link", &draft)?,
+            }
             if folder.inspect(&path)?.is_some() {
                 folder.link_aside(&path)?;
             }

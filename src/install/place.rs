@@ -11,7 +11,7 @@ use nix::fcntl::AT_FDCWD;
 use nix::sys::stat::{UtimensatFlags, utimensat};
 use nix::sys::time::TimeSpec;
 
-use super::folder::Folder;
+use super::folder::{self, Folder};
 use super::link;
 use super::stage::{Verified, Whereabouts};
 use crate::disk::ledger::{Held, Ledger};
@@ -120,7 +120,7 @@ impl Installer {
     ) -> Result<Held> {
         let manifest = &verified.manifest;
         let mut entries: Vec<_> = manifest.entries.iter().collect();
-        entries.sort_by_key(|entry| &entry.path);
+        entries.sort_by_key(|entry| (entry.stands_in, &entry.path));
         for path in entries.iter().flat_map(|entry| entry.path.ancestors().chain([entry.path.clone()])) {
             stale.remove(&path);
             later.remove(&path);
@@ -245,6 +245,13 @@ impl Installer {
                 make_parent()?;
                 fs::rename(staged, &draft).at("rename", staged)?;
                 set_attributes(&draft, entry, shift)?;
+            }
+            (Content::Symlink { target }, None) if entry.stands_in && self.spare != Spare::Unknown => {
+                let original = RelPath::new(entry.path.resolve(target))
+                    .map_err(|fault| Error::new(Kind::Damaged, fault))?;
+                let is_drafted = folder::inspect(scratch, &original)?.is_some();
+                make_parent()?;
+                folder::copy(if is_drafted { scratch } else { &self.state.dir }, &original, &draft)?;
             }
             (Content::Symlink { target }, None) => {
                 if present.is_some()

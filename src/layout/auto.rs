@@ -1,16 +1,24 @@
 //! Chooses the layout. Once a prefix has named checkpoints of one, it stays. Until then a sure sign of a
 //! trainer wins, then what may be the start of its first save, and a snapshot comes last.
 
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use super::precedent::family;
 use super::units::{self, Unit};
-use super::{Layout, Scene, coach, files, lightning, tensorflow};
+use super::{Layout, Scene, coach, files, lightning, signals, tensorflow};
 use crate::config::LayoutChoice;
 use crate::config::description::{BUILT_IN, Description};
 use crate::error::Result;
 use crate::formats::Shape;
 use crate::model::node::Node;
+use crate::model::path::RelPath;
+use crate::model::time::Timestamp;
 
 /// Enough files to tell a trainer by, at a bounded number of requests.
 const SAMPLED_FILES: usize = 8;
+/// A folder that is pushed after this long is not in the middle of a save.
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
 pub async fn choose(scene: Scene<'_>) -> Result<Option<Layout>> {
     let (tree, rules, nodes) = (scene.tree, scene.rules, scene.tree.nodes());
@@ -46,13 +54,15 @@ async fn trainer(scene: Scene<'_>) -> Result<Option<&'static Description>> {
         if description.begins.is_empty() && begun.is_some() {
             break;
         }
-        if description.step_field.is_some() {
+        if description.has_single_files() {
             let found = lightning::find(scene, description).await?;
             let numbered = found.iter().filter(|file| file.is_numbered && file.step.is_some());
             let is_one_run =
                 units::twins(numbered.map(|file| (file.node.path.as_str(), file.step))).is_none();
-            let is_held = |node: &Node| found.iter().any(|file| file.node == node);
-            if found.iter().any(|file| file.is_signed) && is_one_run && !is_outdone(scene, is_held, |_| false)
+            let held = found.iter().map(|file| &file.node.path).collect();
+            if found.iter().any(|file| file.is_signed)
+                && is_one_run
+                && !is_outdone(scene, &held, &BTreeSet::new())
             {
                 return Ok(Some(description));
             }
@@ -73,15 +83,30 @@ fn is_sure(scene: Scene, description: &Description, units: &[Unit]) -> bool {
         pointer.is_some_and(|name| scene.tree.file(&units::join(units::split(unit.name).0, name)).is_some())
     };
     let signed = || units.iter().filter(|unit| unit.is_signed || has_pointer(unit));
-    // A trainer exports its final model beside its checkpoints.
-    let is_export = |node: &Node| {
-        signed().any(|unit| unit.is_folder && node.path.as_str().starts_with(units::split(unit.name).0))
-    };
+    let in_folders = signed().filter(|unit| unit.is_folder).flat_map(Unit::paths);
+    let exported = in_folders.map(|path| family(path.file_name())).collect();
     signed().next().is_some()
         && units::twins(signed().filter(|unit| !unit.is_temporary).map(|unit| (unit.name, unit.step)))
             .is_none()
         && !signed().any(|unit| description.pointer.is_some() && is_wrapped(unit))
-        && !is_outdone(scene, |node| units.iter().any(|unit| unit.holds(node)), is_export)
+        && !is_outdone(scene, &units.iter().flat_map(Unit::paths).collect(), &exported)
+        && !never_signals(scene, description, &signed().collect::<Vec<_>>())
+}
+
+/// Whether a second save has begun and none has given its signal, as under DeepSpeed's `save_latest=False`.
+/// Where two processes each write a marker, one may well be a save ahead.
+fn never_signals(scene: Scene, description: &Description, signed: &[&Unit]) -> bool {
+    let lacks_signal = |unit: &&Unit| {
+        let pointer = description.pointer.as_ref().map(|name| units::join(units::split(unit.name).0, name));
+        signals::own_fault(unit, description).is_some()
+            || pointer.is_some_and(|path| scene.tree.file(&path).is_none())
+    };
+    let is_plain = signed.iter().all(|unit| !unit.is_temporary && unit.unfinished.is_none());
+    scene.tree.is_local()
+        && signed.len() > 1
+        && description.marker.0.len() < 2
+        && is_plain
+        && signed.iter().all(lacks_signal)
 }
 
 /// Whether a pointer and its folder are only a part of what another program calls a checkpoint.
@@ -93,20 +118,26 @@ fn is_wrapped(unit: &Unit) -> bool {
 }
 
 /// Whether other weights are newer than all the held ones, which are then more likely a model to start from.
-fn is_outdone(scene: Scene, is_held: impl Fn(&Node) -> bool, is_export: impl Fn(&Node) -> bool) -> bool {
-    let mut weights: Vec<_> = files::weights(scene.tree.nodes()).collect();
-    weights.sort_by_key(|node| std::cmp::Reverse(node.stamp.mtime_ns));
-    let is_telling = |node: &&&Node| is_held(node) || !is_export(node);
-    scene.tree.is_local() && weights.iter().find(is_telling).is_some_and(|newest| !is_held(newest))
+/// A trainer's last export is named like the files of its checkpoints.
+fn is_outdone(scene: Scene, held: &BTreeSet<&RelPath>, exported: &BTreeSet<String>) -> bool {
+    let is_telling =
+        |node: &&Node| held.contains(&node.path) || !exported.contains(&family(node.path.file_name()));
+    let newest = files::weights(scene.tree.nodes())
+        .filter(is_telling)
+        .max_by_key(|node| (node.stamp.mtime_ns, held.contains(&node.path)));
+    scene.tree.is_local() && newest.is_some_and(|newest| !held.contains(&newest.path))
 }
 
 /// A second such folder with no sign in either shows another program.
 fn is_begun(scene: Scene, description: &'static Description, units: &[Unit]) -> bool {
     let [unit] = units else { return false };
-    let is_alone = files::weights(scene.tree.nodes()).all(|node| unit.holds(node));
+    let held: BTreeSet<_> = unit.paths().collect();
+    let is_alone = files::weights(scene.tree.nodes()).all(|node| held.contains(&node.path));
+    let is_old = |node: &Node| Timestamp::from_nanos(node.stamp.mtime_ns).age() > LONGEST_PAUSE;
+    let is_meant = scene.rules.is_final || scene.rules.is_once && unit.files().all(is_old);
     let is_known = scene.rules.established.is_some()
         && unit.files().any(|node| scene.ledger.known(&node.path).is_some());
-    !scene.rules.is_final
+    !is_meant
         && is_alone
         && !is_known
         && unit.may_be_begun(description)

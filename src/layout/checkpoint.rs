@@ -1,6 +1,8 @@
 //! One checkpoint as a layout found it.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
+use std::time::Duration;
 
 use super::{Layout, Tree, files, units};
 use crate::model::commit::CommitId;
@@ -8,6 +10,7 @@ use crate::model::digest::{Digest, Hasher};
 use crate::model::manifest::{Content, Entry, Manifest, Stored};
 use crate::model::node::{Node, NodeKind};
 use crate::model::path::RelPath;
+use crate::model::time::spoken;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Status {
@@ -44,8 +47,8 @@ pub struct Checkpoint {
     /// The members that say that it is whole.
     pub markers: Vec<RelPath>,
     /// The members with a fixed name, which later checkpoints have too.
-    pub shared: Vec<RelPath>,
-    /// A link that is installed with it, in place of a `last.ckpt` that is missing or of another step.
+    pub shared: BTreeSet<RelPath>,
+    /// A link that is installed with it, in place of a `last.ckpt` or `latest` that is missing or of another step.
     pub stand_in: Option<Node>,
     /// What goes with it when it is moved aside, and never travels.
     pub debris: Vec<RelPath>,
@@ -76,7 +79,7 @@ impl Checkpoint {
             is_signalled: true,
             may_resume: true,
             markers: Vec::new(),
-            shared: Vec::new(),
+            shared: BTreeSet::new(),
             stand_in: None,
             debris: Vec::new(),
             best: None,
@@ -86,7 +89,7 @@ impl Checkpoint {
     }
 
     pub(super) fn share(&mut self, nodes: Vec<&Node>) {
-        self.shared = nodes.iter().map(|node| node.path.clone()).collect();
+        self.shared.extend(nodes.iter().map(|node| node.path.clone()));
         self.members.extend(nodes.into_iter().cloned());
         self.members.sort_by(|a, b| a.path.cmp(&b.path));
         self.members.dedup();
@@ -114,8 +117,16 @@ impl Checkpoint {
 
     /// From the earliest mtime of its files to the latest.
     pub fn written(&self) -> Range<i64> {
-        let times = || self.files().map(|node| node.stamp.mtime_ns);
+        let is_own = |node: &&Node| !self.shared.contains(&node.path) || node.path.as_str() == self.name;
+        let times = || self.files().filter(is_own).map(|node| node.stamp.mtime_ns);
         times().min().unwrap_or(0)..times().max().unwrap_or(0)
+    }
+
+    /// Why it is no checkpoint yet, while it needs quiet.
+    pub fn unsettled(&self, settle: Duration) -> String {
+        let latest = self.nodes().filter(|node| node.is_file()).max_by_key(|node| node.stamp.ctime_ns);
+        let latest = latest.map(|node| format!("; {:?} changed last", node.path)).unwrap_or_default();
+        format!("its files have not been left alone for {}{latest}", spoken(settle))
     }
 
     /// The state files outside it and the markers inside it.
@@ -179,7 +190,12 @@ impl Checkpoint {
             layout => layout == Layout::Tensorflow && node.path.as_str().ends_with(".meta"),
         };
         let has_signal = self.signals().next().is_some();
-        self.files().filter(move |node| has_signal && !trails(node) && !self.markers.contains(&node.path))
+        self.files().filter(move |node| {
+            has_signal
+                && !trails(node)
+                && !self.markers.contains(&node.path)
+                && !self.shared.contains(&node.path)
+        })
     }
 
     /// `entries` are those of its members.
@@ -191,6 +207,7 @@ impl Checkpoint {
         if let Some(link @ Node { kind: NodeKind::Symlink(target), .. }) = &self.stand_in {
             entries.push(Entry {
                 shared: true,
+                stands_in: self.layout.has_single_files(),
                 ..Entry::new(link, Content::Symlink { target: target.clone() })
             });
         }

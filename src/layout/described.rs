@@ -3,10 +3,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::order::{await_latest, lowest_scored, read_steps};
 use super::precedent::{self, Makeup, family};
 use super::signals::{self, Pointer};
 use super::units::{self, Unit};
-use super::{Checkpoint, Layout, Scene, Status, Survey, shards};
+use super::{Checkpoint, Layout, Scene, Status, Survey, loose, shards};
 use crate::config::description::Description;
 use crate::error::Result;
 use crate::formats::Shape;
@@ -15,6 +16,8 @@ use crate::model::node::{Node, NodeKind};
 
 /// How many checkpoints are remembered after rotation has taken them: two models and two in progress.
 const REMEMBERED: usize = 4;
+/// More folders than any trainer writes for one step.
+const MOST_PARTS: usize = 16;
 /// Longer than a trainer takes to tidy a folder after its last write.
 const TIDYING_NS: i64 = 1_000_000_000;
 
@@ -28,13 +31,16 @@ struct Judge<'a> {
 }
 
 pub async fn survey(scene: Scene<'_>, description: &'static Description) -> Result<Survey> {
-    let units = units::find(scene, description);
+    let mut units = units::find(scene, description);
+    read_steps(scene, description, &mut units).await?;
     let highest = units.last().and_then(|unit| unit.step);
     let mut judge =
         Judge { scene, description, pointers: BTreeMap::new(), makeups: BTreeMap::new(), highest };
     if let Some(file_name) = &description.pointer {
-        for folder in units.iter().map(|unit| units::split(unit.name).0).collect::<BTreeSet<_>>() {
-            judge.pointers.insert(folder, Pointer::read(scene, folder, file_name, &units).await?);
+        let mut by_folder = BTreeMap::<_, Vec<_>>::new();
+        units.iter().for_each(|unit| by_folder.entry(units::split(unit.name).0).or_default().push(unit));
+        for (folder, beside) in by_folder {
+            judge.pointers.insert(folder, Pointer::read(scene, folder, file_name, &beside).await?);
         }
     }
     judge.learn(&units);
@@ -52,6 +58,26 @@ pub async fn survey(scene: Scene<'_>, description: &'static Description) -> Resu
         named.status = Status::Current;
     }
     await_latest(&mut checkpoints, description);
+    // A last save with less in it, such as torchtitan's export, may be nothing that the trainer resumes from.
+    if let (Some(unit), [.., before, last]) = (units.last(), &mut checkpoints[..])
+        && before.is_complete()
+        && judge.makeup(unit).lacks(&judge.models(unit), |_| true).is_some()
+    {
+        last.needs.push(before.name.clone());
+    }
+    // `model_step9` and `optimizer_step9` are one save.
+    for parts in checkpoints.chunk_by_mut(|a, b| a.step == b.step).filter(|_| description.latest.is_empty()) {
+        let names: Vec<_> = parts
+            .iter()
+            .filter(|part| part.is_complete())
+            .take(MOST_PARTS)
+            .map(|part| part.name.clone())
+            .collect();
+        for part in parts.iter_mut().filter(|part| part.step.is_some()) {
+            part.needs.extend(names.iter().filter(|name| **name != part.name).cloned().collect::<Vec<_>>());
+        }
+    }
+    loose::take_pointers(scene, description, &mut checkpoints).await?;
     let lowest = lowest_scored(&checkpoints, description);
     for checkpoint in &mut checkpoints {
         checkpoint.best = checkpoint.best.take().or(lowest.clone());
@@ -70,7 +96,8 @@ impl<'a> Judge<'a> {
     }
 
     fn lacks_signal(&self, unit: &Unit) -> Option<String> {
-        signals::own_fault(unit, self.description).or_else(|| self.pointer(unit)?.fault(unit))
+        signals::own_fault(unit, self.description)
+            .or_else(|| self.pointer(unit)?.fault(unit, self.scene.rules.since_ns))
     }
 
     fn learn(&mut self, units: &[Unit]) {
@@ -85,32 +112,34 @@ impl<'a> Judge<'a> {
                 .into_iter()
                 .for_each(|known| *known = makeup.clone());
         };
-        let kin: BTreeSet<_> = units.iter().map(|unit| family(unit.name)).collect();
         for held in
-            scene.ledger.held.iter().rev().take(REMEMBERED).filter(|held| kin.contains(&family(&held.name)))
+            scene.ledger.held.iter().rev().take(REMEMBERED).filter(|held| held.layout == description.name)
         {
-            let is_pointer = |node: &&Node| description.pointer.as_deref() == Some(node.path.file_name());
-            note(
-                held.step,
-                &held.name,
-                &held.files().iter().filter(|node| !is_pointer(node)).collect::<Vec<_>>(),
-            );
+            let is_own = |node: &&Node| held.paths.get(&node.path).is_some_and(|known| !known.outside);
+            note(held.step, &held.name, &held.files().iter().filter(is_own).collect::<Vec<_>>());
         }
         for unit in units.iter().filter(|unit| self.lacks_signal(unit).is_none()) {
             note(unit.step, unit.name, &unit.files().collect::<Vec<_>>());
-            memory.families.insert(family(unit.name));
+            memory.families.entry(description.name.clone()).or_default().insert(family(unit.name));
         }
         memory.makeups =
             makeups.iter().rev().take(REMEMBERED).map(|(step, makeup)| (*step, makeup.clone())).collect();
         self.makeups = makeups;
     }
 
-    /// The two checkpoints before it, or for the first the one after.
+    fn makeup(&self, unit: &Unit) -> Makeup {
+        Makeup::of(unit.name, &unit.files().collect::<Vec<_>>(), self.description, false)
+    }
+
+    /// The two checkpoints before it, or for the first the one after, if that has all its files and more.
     fn models(&self, unit: &Unit) -> Vec<&Makeup> {
         let Some(step) = unit.step else { return Vec::new() };
         let before: Vec<_> = self.makeups.range(..step).rev().take(2).map(|(_, makeup)| makeup).collect();
         let after = self.makeups.range(step..).find(|(later, _)| **later > step).map(|(_, makeup)| makeup);
-        if before.is_empty() { Vec::from_iter(after) } else { before }
+        let has_all = |after: &&Makeup| {
+            self.makeups.get(&step).is_none_or(|own| after.lacks(&[own], |_| true).is_none())
+        };
+        if before.is_empty() { Vec::from_iter(after.filter(has_all)) } else { before }
     }
 
     async fn checkpoint(&self, unit: &Unit<'a>, reads: bool) -> Result<Checkpoint> {
@@ -182,13 +211,13 @@ impl<'a> Judge<'a> {
 
     async fn shortfall(&self, unit: &Unit<'a>, markers: &[&Node], reads: bool) -> Result<Option<String>> {
         let (rules, models) = (self.scene.rules, self.models(unit));
-        let own = Makeup::of(unit.name, &unit.files().collect::<Vec<_>>(), self.description, false);
+        let own = self.makeup(unit);
         let stated = precedent::stated_ranks(unit, self.description);
         // The launcher's count is that of this run, and an earlier run may have had another.
         let is_older = unit.files().all(|node| node.stamp.ctime_ns < rules.since_ns);
         let is_usual =
             is_older && !models.is_empty() && models.iter().all(|model| model.ranks() == own.ranks());
-        let given = rules.ranks.filter(|_| self.scene.tree.is_local() && !is_usual && !rules.is_final);
+        let given = rules.ranks.filter(|_| self.scene.tree.is_local() && !is_usual);
         if let Some(fault) = precedent::missing_rank(unit, self.description, stated.or(given)) {
             let remedy =
                 if stated.or(given) == stated { "" } else { "; if that is all of them, set --ranks" };
@@ -245,27 +274,4 @@ impl<'a> Judge<'a> {
         }
         Ok(())
     }
-}
-
-/// Where the trainer resumes only from a checkpoint named as its latest, nothing beyond that one counts yet.
-fn await_latest(checkpoints: &mut [Checkpoint], description: &Description) {
-    let Some(latest) = description.latest.iter().next() else { return };
-    let reached =
-        checkpoints.iter().filter(|c| c.is_complete() && c.may_resume).map(|c| c.step).max().flatten();
-    for checkpoint in checkpoints.iter_mut().filter(|checkpoint| checkpoint.step > reached) {
-        checkpoint.mark_incomplete(format!("no {latest:?} has reached its step"));
-    }
-}
-
-/// The complete checkpoint with the lowest number after `best_lowest` in its name.
-fn lowest_scored(checkpoints: &[Checkpoint], description: &Description) -> Option<String> {
-    let label = description.best_lowest.as_deref()?;
-    let score = |checkpoint: &Checkpoint| {
-        let (_, rest) = checkpoint.name.rsplit_once(label)?;
-        let end = rest.char_indices().skip(1).find(|(_, c)| !c.is_ascii_digit() && *c != '.');
-        rest[..end.map_or(rest.len(), |(end, _)| end)].trim_end_matches('.').parse::<f64>().ok()
-    };
-    let is_kept = |c: &&Checkpoint| c.is_complete() && !description.latest.matches(units::split(&c.name).1);
-    let scored = checkpoints.iter().filter(is_kept).filter_map(|c| Some((score(c)?, c)));
-    scored.min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, checkpoint)| checkpoint.name.clone())
 }

@@ -45,7 +45,12 @@ fn has_extension(node: &Node, extensions: &[&str]) -> bool {
 }
 
 pub fn is_log(node: &Node) -> bool {
-    node.is_file() && (has_extension(node, LOGS) || node.path.file_name().contains(".tfevents."))
+    let name = node.path.file_name();
+    let is_text_log = name.strip_suffix(".txt").is_some_and(|stem| {
+        stem.split(|c: char| !c.is_ascii_alphabetic())
+            .any(|word| ["log", "logs", "stdout", "stderr"].contains(&word))
+    });
+    node.is_file() && (has_extension(node, LOGS) || name.contains(".tfevents.") || is_text_log)
 }
 
 fn data<'a>(nodes: impl IntoIterator<Item = &'a Node>) -> impl Iterator<Item = &'a Node> {

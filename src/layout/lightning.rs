@@ -1,8 +1,10 @@
 //! Checkpoints that are single torch files with their step inside, as Lightning's. A file with a number
 //! in its name is a checkpoint; one with a fixed name, such as `last.ckpt`, travels with the newest.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use super::precedent::family;
 use super::{Checkpoint, Layout, Scene, Status, Survey, units};
 use crate::config::description::Description;
 use crate::error::Result;
@@ -14,6 +16,8 @@ const VERSION: &str = "pytorch-lightning_version";
 const LAST_PATH: &str = "last_model_path";
 /// Absent under `save_weights_only`.
 const OPTIMIZER: &str = "optimizer_states";
+/// Each file costs three requests, so of those with their step in the name only the highest are read.
+const READ_IN_A_BUCKET: usize = 3;
 pub const FIELDS: [&str; 3] = [VERSION, LAST_PATH, OPTIMIZER];
 
 pub struct File<'a> {
@@ -25,6 +29,8 @@ pub struct File<'a> {
     fault: Option<String>,
     is_latest: bool,
     pub is_numbered: bool,
+    /// Saved by this run, as opposed to a model that it started from or exported.
+    is_own: bool,
     pub is_signed: bool,
 }
 
@@ -50,6 +56,13 @@ fn has_number(name: &str) -> bool {
 }
 
 pub async fn find<'a>(scene: Scene<'a>, description: &Description) -> Result<Vec<File<'a>>> {
+    let mut families = scene.memory.lock().families.get(&description.name).cloned().unwrap_or_default();
+    families.extend(scene.ledger.held.iter().map(|held| family(&held.name)));
+    let step_in_name =
+        |node: &Node| description.checkpoint.iter().find_map(|p| p.number("step", node.path.file_name()));
+    let remote = scene.tree.nodes().iter().filter(|_| !scene.tree.is_local());
+    let least_read =
+        remote.filter_map(step_in_name).collect::<BTreeSet<_>>().into_iter().nth_back(READ_IN_A_BUCKET);
     let mut files = Vec::new();
     for node in scene.tree.nodes() {
         let name = node.path.file_name();
@@ -59,8 +72,9 @@ pub async fn find<'a>(scene: Scene<'a>, description: &Description) -> Result<Vec
             NodeKind::Symlink(target) => scene.tree.file(&node.path.resolve(target)),
             _ => continue,
         };
-        let facts = scene.facts(target.unwrap_or(node)).await?;
-        let named = || description.checkpoint.iter().find_map(|p| p.number("step", target?.path.file_name()));
+        let named = || step_in_name(target?);
+        let is_read = scene.tree.is_local() || named().is_none() || named() >= least_read;
+        let facts = if is_read { scene.facts(target.unwrap_or(node)).await? } else { Arc::default() };
         let step = description.step_field.as_ref().and_then(|field| facts.fields.get(field)?.parse().ok());
         let fault = match target {
             Some(target) if scene.ledger.content(&target.path, target.stamp).is_some() => None,
@@ -68,8 +82,12 @@ pub async fn find<'a>(scene: Scene<'a>, description: &Description) -> Result<Vec
             None => Some(format!("{:?} is a link to nothing", node.path)),
         };
         let is_latest = description.latest.matches(name);
-        let is_signed = facts.fields.contains_key(VERSION) || description.signs.matches(name);
         let is_numbered = node.is_file() && !is_latest && has_number(name);
+        let is_fresh =
+            node.stamp.ctime_ns >= scene.rules.since_ns || families.contains(&family(node.path.as_str()));
+        let is_own =
+            is_latest || is_numbered && (is_fresh || name.contains("epoch") || name.contains("step"));
+        let is_signed = is_own && facts.fields.contains_key(VERSION) || description.signs.matches(name);
         files.push(File {
             node,
             target,
@@ -77,6 +95,7 @@ pub async fn find<'a>(scene: Scene<'a>, description: &Description) -> Result<Vec
             fault,
             is_latest,
             is_numbered,
+            is_own,
             is_signed,
             facts,
         });
@@ -100,11 +119,7 @@ pub async fn find<'a>(scene: Scene<'a>, description: &Description) -> Result<Vec
 pub async fn survey(scene: Scene<'_>, description: &'static Description) -> Result<Survey> {
     let files = find(scene, description).await?;
     let whole = || files.iter().filter(|file| file.is_whole());
-    // A lower step that was saved later, while we watched, shows a trainer that did not resume.
-    let recent =
-        whole().filter(|file| file.is_numbered || file.is_latest).max_by_key(|file| file.node.stamp.mtime_ns);
-    let recent = recent.filter(|file| file.node.stamp.ctime_ns >= scene.rules.since_ns);
-    let step = recent.or(whole().next_back()).and_then(|file| file.step);
+    let step = current_step(scene, &files);
     let latest = whole().rfind(|file| file.is_latest && file.step <= step);
     let at_step = || whole().filter(|file| file.step == step && file.node.is_file());
     let linked =
@@ -113,10 +128,13 @@ pub async fn survey(scene: Scene<'_>, description: &'static Description) -> Resu
     let main =
         linked.or_else(numbered).or_else(|| at_step().max_by_key(|file| (file.may_resume(), file.is_latest)));
 
-    let describe = |file: &File| single(scene, description, file, &files);
+    let latests: Vec<_> = files.iter().filter(|file| file.is_latest).collect();
+    let describe = |file: &File| single(scene, description, file, &latests);
     let is_main = |file: &File| main.is_some_and(|main| main.node == file.node);
-    let mut checkpoints: Vec<_> =
-        whole().filter(|file| file.is_numbered && !is_main(file)).map(describe).collect();
+    let mut checkpoints: Vec<_> = whole()
+        .filter(|file| file.is_numbered && !is_main(file) && (file.is_own || file.step <= step))
+        .map(describe)
+        .collect();
     for (file, fault) in files.iter().filter_map(|file| Some((file, file.fault.clone()?))) {
         let is_newer = main.is_none_or(|main| file.node.stamp.mtime_ns >= main.node.stamp.mtime_ns);
         let next = step.map_or(0, |step| step.saturating_add(1));
@@ -147,19 +165,33 @@ pub async fn survey(scene: Scene<'_>, description: &'static Description) -> Resu
             !is_abreast && !scene.rules.is_final && (current.stand_in.is_some() || is_first);
         checkpoints.push(current);
     }
-    let twins = units::twins(whole().filter(|file| file.is_numbered).map(|f| (f.node.path.as_str(), f.step)));
+    let twins = units::twins(
+        whole().filter(|file| file.is_numbered && file.is_own).map(|f| (f.node.path.as_str(), f.step)),
+    );
     Ok(Survey { layout: None, checkpoints, trouble: twins })
 }
 
-fn single(scene: Scene, description: &'static Description, file: &File, all: &[File]) -> Checkpoint {
+/// That of the run's highest file, or of a later one that is higher still, such as `final.ckpt`.
+fn current_step(scene: Scene, files: &[File]) -> Option<u64> {
+    let whole = || files.iter().filter(|file| file.is_whole());
+    // A lower step that was saved later, while we watched, shows a trainer that did not resume.
+    let recent = whole().filter(|file| file.is_own).max_by_key(|file| file.node.stamp.mtime_ns);
+    let recent = recent.filter(|file| file.node.stamp.ctime_ns >= scene.rules.since_ns);
+    let own = recent.or(whole().rfind(|file| file.is_own));
+    let is_export = |file: &&File| {
+        !file.is_own && own.is_none_or(|own| file.node.stamp.mtime_ns > own.node.stamp.mtime_ns)
+    };
+    whole().filter(is_export).chain(own).filter_map(|file| file.step).max()
+}
+
+fn single(scene: Scene, description: &'static Description, file: &File, latests: &[&File]) -> Checkpoint {
     let (layout, path) = (Layout::Described(description), file.node.path.as_str());
     let mut checkpoint = Checkpoint::new(layout, path, file.step, vec![file.node.clone()]);
     if let Some(best) = description.best_field.as_deref().and_then(|field| file.field(field)) {
         checkpoint.refer_to_best(best, scene.tree);
     }
     let (folder, name) = units::split(path);
-    let beside =
-        all.iter().rfind(|other| other.is_latest && units::split(other.node.path.as_str()).0 == folder);
+    let beside = latests.iter().rfind(|other| units::split(other.node.path.as_str()).0 == folder);
     let latest = beside
         .map(|latest| latest.node.path.file_name())
         .or(file.field(LAST_PATH).map(|p| units::split(p).1));

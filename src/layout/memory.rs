@@ -6,10 +6,11 @@ use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::Tree;
-use super::precedent::Makeup;
-use super::snapshot::Rhythm;
+use super::precedent::{Makeup, family};
+use super::rhythm::{Restlessness, Rhythm};
+use super::{Layout, Tree};
 use crate::formats::Facts;
+use crate::model::commit::Commit;
 use crate::model::node::Stamp;
 use crate::model::path::RelPath;
 
@@ -21,23 +22,33 @@ pub(super) struct Recalled {
     pub facts: HashMap<RelPath, (Stamp, Arc<Facts>)>,
     /// The latest checkpoints by step, which rotation may have taken since.
     pub makeups: BTreeMap<u64, Makeup>,
-    /// The names of checkpoints, with their numbers left out.
-    pub families: BTreeSet<String>,
+    layout: Option<Layout>,
+    /// The names of each layout's checkpoints, with their numbers left out.
+    pub families: BTreeMap<String, BTreeSet<String>>,
     /// The first folder that looked like the start of each layout's first save.
     pub beginnings: BTreeMap<&'static str, String>,
     pub first_step: Option<u64>,
     pub rhythm: Rhythm,
+    pub restlessness: Restlessness,
 }
 
 impl Memory {
-    /// `newest` is the name of the newest commit.
-    pub fn expecting(newest: Option<&str>) -> Self {
-        let families = newest.map(super::precedent::family).into_iter().collect();
+    pub fn expecting(newest: Option<&Commit>) -> Self {
+        let families =
+            newest.iter().map(|newest| (newest.layout.clone(), [family(&newest.name)].into())).collect();
         Self(Mutex::new(Recalled { families, ..Recalled::default() }))
     }
 
     pub(super) fn lock(&self) -> MutexGuard<'_, Recalled> {
         self.0.lock()
+    }
+
+    /// One layout's checkpoints are no model for another's.
+    pub(super) fn turn_to(&self, layout: Layout) {
+        let mut recalled = self.lock();
+        if recalled.layout.replace(layout) != Some(layout) {
+            recalled.makeups.clear();
+        }
     }
 
     pub(super) fn forget_all_but(&self, tree: &dyn Tree) {

@@ -7,9 +7,13 @@ mod coach;
 mod described;
 pub mod files;
 mod lightning;
+mod loose;
 mod memory;
+mod order;
 mod precedent;
+mod rhythm;
 mod shards;
+
 mod signals;
 mod snapshot;
 mod structure;
@@ -19,6 +23,8 @@ mod tensorflow;
 mod tests;
 mod tree;
 mod units;
+
+use std::time::Duration;
 
 use crate::config::description::{BUILT_IN, Description};
 use crate::config::{LayoutChoice, Settings};
@@ -65,6 +71,18 @@ impl Layout {
         self == Self::Files || self.description().is_some_and(Description::is_snapshot)
     }
 
+    /// Whether a checkpoint is one torch file with its step inside.
+    pub fn has_single_files(self) -> bool {
+        self.description().is_some_and(Description::has_single_files)
+    }
+
+    /// Whether this layout's checkpoints come after any of the one so named, whatever their steps.
+    pub fn succeeds(self, other: &str) -> bool {
+        Self::named(other)
+            .and_then(Self::description)
+            .is_some_and(|other| other.yields_to.as_deref() == Some(self.name()))
+    }
+
     /// Whether the path is the state file of a layout that has it in a fixed place.
     pub fn is_state(path: &RelPath) -> bool {
         Self::CODED.iter().any(|layout| layout.state_path() == Some(path.as_str()))
@@ -80,7 +98,7 @@ impl Layout {
 
     /// Whether the trainer refuses to resume while both are in the directory, as NeMo with two `-last`.
     pub fn are_rivals(self, name: &str, other: &str) -> bool {
-        let latest = self.description().filter(|d| d.step_field.is_none()).map(|d| &d.latest);
+        let latest = self.description().filter(|d| !d.has_single_files()).map(|d| &d.latest);
         let is_latest = |name| latest.is_some_and(|latest| latest.matches(units::split(name).1));
         name != other && is_latest(name) && is_latest(other)
     }
@@ -91,12 +109,15 @@ pub struct Rules {
     pub choice: LayoutChoice,
     pub checks_formats: bool,
     pub ranks: Option<u64>,
+    pub settle: Duration,
     /// The layout of the newest commit.
     pub established: Option<Layout>,
     /// The user has said that there is a checkpoint here, so `auto` needs less evidence.
     pub insist: bool,
     /// The trainer has ended well, so no file is still to come.
     pub is_final: bool,
+    /// There will be no other look, as under `push`.
+    pub is_once: bool,
     /// When we began to watch. Of a save before that we cannot know whether it was seen to end.
     pub since_ns: i64,
     /// A publisher has run here before, so the order of mtimes is not that of `cp -r`.
@@ -116,9 +137,11 @@ impl Rules {
             choice: settings.layout,
             checks_formats: settings.check_formats,
             ranks: settings.ranks,
+            settle: settings.settle,
             established: None,
             insist: false,
             is_final: false,
+            is_once: false,
             since_ns: i64::MAX,
             was_watched: false,
         }
@@ -138,15 +161,17 @@ impl Scene<'_> {
     pub async fn survey(self) -> Result<Survey> {
         self.memory.forget_all_but(self.tree);
         let Some(layout) = auto::choose(self).await? else { return Ok(Survey::default()) };
+        self.memory.turn_to(layout);
         let mut survey = match layout {
             Layout::Coach => coach::survey(self.tree).await?,
             Layout::Tensorflow => tensorflow::survey(self.tree).await?,
-            Layout::Described(d) if d.step_field.is_some() => lightning::survey(self, d).await?,
+            Layout::Described(d) if d.has_single_files() => lightning::survey(self, d).await?,
             Layout::Described(d) if !d.is_snapshot() => described::survey(self, d).await?,
             Layout::Files | Layout::Described(_) => snapshot::survey(self, layout).await?,
         };
         survey.layout = Some(layout);
         survey.sort();
+        loose::take_exports(self, &mut survey).await?;
         if survey.checkpoints.is_empty()
             && survey.trouble.is_none()
             && files::holds_weights(self.tree.nodes())

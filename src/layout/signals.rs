@@ -7,8 +7,12 @@ use super::units::{self, Unit};
 use super::{Scene, StateFile};
 use crate::config::description::Description;
 use crate::error::Result;
+use crate::formats;
 use crate::model::node::Node;
 use crate::model::text;
+
+/// The kernel stamps files by a clock that may be two ticks behind.
+const CLOCK_LAG_NS: i64 = 20_000_000;
 
 pub fn own_fault(unit: &Unit, description: &Description) -> Option<String> {
     if unit.is_temporary {
@@ -35,11 +39,14 @@ pub fn unmarked<'n>(
     let beside: BTreeMap<_, _> =
         markers.iter().map(|node| (units::split(node.path.as_str()).0, *node)).collect();
     let has_true_time = |node: &Node| {
-        let is_seen = node.stamp.ctime_ns >= scene.rules.since_ns || scene.ledger.known(&node.path).is_some();
+        let is_seen = node.stamp.ctime_ns >= scene.rules.since_ns.saturating_sub(CLOCK_LAG_NS)
+            || scene.ledger.known(&node.path).is_some();
         scene.tree.is_local() && (scene.rules.was_watched || is_seen)
     };
     let mut unknown = written_before.filter(|node| scene.ledger.content(&node.path, node.stamp).is_none());
     unknown.find_map(|node| match beside.get(units::split(node.path.as_str()).0) {
+        // A file that can be checked by itself may be meant to stand alone.
+        None if description.is_snapshot() && formats::is_known(node.path.file_name()) => None,
         None => Some(format!("{:?} has no {:?} beside it", node.path, description.marker.iter().next()?)),
         Some(marker) if node.stamp.mtime_ns > marker.stamp.mtime_ns && has_true_time(node) => {
             Some(super::checkpoint::rewritten(node, &marker.path))
@@ -58,14 +65,19 @@ pub struct Pointer<'a> {
 }
 
 impl<'a> Pointer<'a> {
-    pub async fn read(scene: Scene<'a>, folder: &str, file_name: &'a str, all: &[Unit<'a>]) -> Result<Self> {
+    pub async fn read(
+        scene: Scene<'a>,
+        folder: &str,
+        file_name: &'a str,
+        beside: &[&Unit<'a>],
+    ) -> Result<Self> {
         let node = scene.tree.file(&units::join(folder, file_name));
         let written = match node {
             Some(node) => text::decode(&scene.tree.read_state(node).await?).unwrap_or_default(),
             None => String::new(),
         };
         let target = units::split(written.trim().trim_end_matches('/')).1;
-        let beside = || all.iter().filter(|unit| !unit.is_temporary && units::split(unit.name).0 == folder);
+        let beside = || beside.iter().filter(|unit| !unit.is_temporary);
         let named = beside().find(|unit| units::split(unit.name).1 == target);
         let named =
             named.or_else(|| beside().find(|unit| unit.step.is_some() && unit.step == target.parse().ok()));
@@ -76,14 +88,19 @@ impl<'a> Pointer<'a> {
         self.named.is_some_and(|(name, _)| name == unit.name)
     }
 
-    pub fn fault(&self, unit: &Unit) -> Option<String> {
+    pub fn fault(&self, unit: &Unit, since_ns: i64) -> Option<String> {
         let file = self.file_name;
         // Rotation may take the named one first, and what it names is then known only by its number.
         let digits = self.written.trim().rsplit(|c: char| !c.is_ascii_digit()).next();
         let step = self.named.map_or_else(|| digits?.parse().ok(), |(_, step)| step);
+        let is_fresh = |file: &Node| {
+            file.stamp.ctime_ns >= since_ns
+                && Some(file.stamp.mtime_ns) > self.node.map(|node| node.stamp.mtime_ns)
+        };
+        let is_earlier = unit.step.is_some() && unit.step < step && !unit.files().all(is_fresh);
         match () {
             () if self.node.is_none() => Some(format!("there is no {file:?} yet")),
-            () if self.names(unit) || unit.step.is_some() && unit.step < step => None,
+            () if self.names(unit) || is_earlier => None,
             () => Some(format!("{file:?} does not name it")),
         }
     }

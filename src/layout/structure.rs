@@ -9,7 +9,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use super::{Checkpoint, Scene, Tree, lightning, units};
 use crate::config::LayoutChoice;
 use crate::config::description::BUILT_IN;
-use crate::error::Result;
+use crate::error::{Kind, Result};
 use crate::formats::{self, Facts, Shape, Source};
 use crate::model::node::Node;
 
@@ -43,7 +43,11 @@ impl Scene<'_> {
         let own = if let LayoutChoice::Described(own) = self.rules.choice { Some(own) } else { None };
         let fields = BUILT_IN.iter().chain(own).flat_map(|d| [&d.step_field, &d.best_field]).flatten();
         let wanted: Vec<_> = fields.map(String::as_str).chain(lightning::FIELDS).collect();
-        let facts = Arc::new(formats::inspect(node.path.file_name(), &File(self.tree, node), &wanted).await?);
+        let facts = match formats::inspect(node.path.file_name(), &File(self.tree, node), &wanted).await {
+            // Whoever goes on to upload the file reports this, and other checkpoints are not held up.
+            Err(error) if self.tree.is_local() && error.kind != Kind::Changed => return Ok(Arc::default()),
+            facts => Arc::new(facts?),
+        };
         self.memory.lock().facts.insert(node.path.clone(), (node.stamp, facts.clone()));
         Ok(facts)
     }
@@ -57,7 +61,7 @@ impl Scene<'_> {
             Ok(self.flaw(node, &*self.facts(node).await?))
         });
         checks
-            .buffered(PARALLEL_READS)
+            .buffered(if self.tree.is_local() { 1 } else { PARALLEL_READS })
             .try_filter_map(|flaw| std::future::ready(Ok(flaw)))
             .try_collect()
             .await

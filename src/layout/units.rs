@@ -9,6 +9,7 @@ use crate::config::description::Description;
 use crate::config::pattern::{Pattern, Patterns};
 use crate::model::keys;
 use crate::model::node::{Node, NodeKind};
+use crate::model::path::RelPath;
 
 pub struct Unit<'a> {
     pub name: &'a str,
@@ -44,10 +45,6 @@ pub fn relative<'p>(name: &str, path: &'p str) -> &'p str {
     path.strip_prefix(name).and_then(|rest| rest.strip_prefix('/')).unwrap_or_else(|| split(path).1)
 }
 
-fn lies_under(path: &str, folder: &str) -> bool {
-    path.strip_prefix(folder).is_some_and(|rest| rest.starts_with('/'))
-}
-
 fn is_draft(node: &Node) -> bool {
     let name = node.path.file_name();
     name.starts_with(".tmp") || name.ends_with(".tmp") || name.ends_with(".__lock")
@@ -66,9 +63,8 @@ impl<'a> Unit<'a> {
         patterns.matches(relative(self.name, node.path.as_str()))
     }
 
-    pub fn holds(&self, node: &Node) -> bool {
-        lies_under(node.path.as_str(), self.name)
-            || self.members.binary_search_by(|member| member.path.cmp(&node.path)).is_ok()
+    pub fn paths(&self) -> impl Iterator<Item = &'a RelPath> + Send {
+        self.members.iter().chain(&self.drafts).map(|node| &node.path)
     }
 
     /// Whether a save of this trainer could have got just this far.
@@ -93,7 +89,6 @@ pub fn find<'a>(scene: Scene<'a>, description: &Description) -> Vec<Unit<'a>> {
         unit.unfinished = marker.and_then(|marker| scene.tree.file(&join(folder, &marker)));
         unit.members.retain(|node| Some(*node) != unit.unfinished);
         unit.is_signed = description.signs.is_empty()
-            || unit.is_temporary
             || unit.unfinished.is_some()
             || description.latest.matches(name)
             || unit
@@ -105,30 +100,47 @@ pub fn find<'a>(scene: Scene<'a>, description: &Description) -> Vec<Unit<'a>> {
     let signed: BTreeSet<_> = units.iter().filter(|unit| unit.is_signed).map(|unit| unit.name).collect();
     let ancestors = |name: &'a str| name.match_indices('/').map(move |(end, _)| &name[..end]);
     let around_signed: BTreeSet<_> = signed.iter().copied().flat_map(ancestors).collect();
-    let mut families = scene.memory.lock().families.clone();
-    families
-        .extend(signed.iter().copied().chain(scene.ledger.held.iter().map(|held| &*held.name)).map(family));
+    let mut families = scene.memory.lock().families.get(&description.name).cloned().unwrap_or_default();
+    let held = scene.ledger.held.iter().filter(|held| held.layout == description.name);
+    families.extend(signed.iter().copied().chain(held.map(|held| &*held.name)).map(family));
+    let homes: BTreeSet<_> =
+        signed.iter().filter(|_| !description.latest.is_empty()).map(|name| split(name).0).collect();
     let is_first = signed.is_empty() && scene.rules.established.is_none_or(super::Layout::is_snapshot);
     units.retain(|unit| {
-        let is_beside_latest = || {
-            !description.latest.is_empty() && signed.iter().any(|other| split(other).0 == split(unit.name).0)
+        let is_kin = || {
+            unit.step.is_some()
+                && (families.contains(&family(unit.name)) || homes.contains(split(unit.name).0))
         };
-        let is_kin = || unit.step.is_some() && (families.contains(&family(unit.name)) || is_beside_latest());
         let is_inside =
             || ancestors(unit.name).any(|folder| signed.contains(folder) && !around_signed.contains(folder));
         !around_signed.contains(unit.name)
             && (unit.is_signed || !is_inside() && (is_kin() || is_first && unit.may_be_begun(description)))
     });
     units.sort_by_key(|unit| unit.step);
+    if description.pointer.is_none() && description.latest.is_empty() {
+        keep_one_count(&mut units);
+    }
     units
+}
+
+/// `epoch_1` beside `step_300` counts something else, and would pass for a trainer that has started over.
+fn keep_one_count(sorted: &mut Vec<Unit>) {
+    let counts_epochs =
+        |unit: &Unit| split(unit.name).1.contains("epoch") && !split(unit.name).1.contains("step");
+    if sorted.iter().rfind(|unit| unit.is_signed).is_some_and(|highest| !counts_epochs(highest)) {
+        sorted.retain(|unit| !counts_epochs(unit));
+    }
 }
 
 /// Every folder and file with a name that the description gives.
 fn named<'a>(scene: Scene<'a>, description: &Description) -> Vec<Unit<'a>> {
     let nodes = scene.tree.nodes();
     // A name such as `*{step}` says too little to go by for a file.
-    let is_telling =
-        |pattern: &&Pattern| pattern.as_str().replace("{step}", "").contains(char::is_alphabetic);
+    let is_telling = |pattern: &&Pattern| {
+        !pattern.as_str().ends_with('*')
+            && !pattern.as_str().starts_with("{,")
+            && pattern.as_str().replace("{step}", "").contains(char::is_alphabetic)
+    };
     let file_patterns: Vec<_> = description.checkpoint.iter().filter(is_telling).collect();
     let marker_suffix = description.unfinished.as_deref().and_then(|marker| marker.rsplit('}').next());
     let unit = |name, step, is_folder, is_temporary| Unit {

@@ -51,6 +51,9 @@ pub struct Entry {
     /// A fixed name in a numbered checkpoint. Its plain key belongs to the newest commit.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub shared: bool,
+    /// A link of ours, in place of a file that the trainer rewrites. Where it may, it gets a copy instead.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub stands_in: bool,
     #[serde(flatten)]
     pub content: Content,
 }
@@ -134,6 +137,7 @@ impl Entry {
             state: false,
             marker: false,
             shared: false,
+            stands_in: false,
             content,
         }
     }

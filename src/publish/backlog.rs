@@ -67,7 +67,13 @@ impl Backlog {
             policy.has_no_rule()
                 || !policy.reasons(newer, checkpoint.step.unwrap_or(0), age.unwrap_or_default()).is_empty()
         };
-        let lacking = || earlier.iter().rev().filter(is_lacking);
+        let is_imported = |checkpoint: &&Checkpoint| {
+            checkpoint.layout.description().is_some()
+                && self.maybe_pruned.contains(&checkpoint.name)
+                && writer.has_found(checkpoint)
+        };
+        let lacking =
+            || earlier.iter().rev().filter(is_lacking).filter(|checkpoint| !is_imported(checkpoint));
         lacking()
             .find(|checkpoint| view.best() == Some(&checkpoint.name))
             .or_else(|| lacking().find(is_wanted))

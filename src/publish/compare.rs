@@ -62,7 +62,11 @@ pub async fn compare(
     let mut difference = Difference::default();
     for (node, has_same_bytes) in members.iter().zip(transfer.each(checks).await?) {
         let Some(entry) = entries.get(&node.path) else {
-            difference.gained.push(node.clone());
+            // Another program's checkpoint lists no folders.
+            let is_implied = node.kind == NodeKind::Directory
+                && pinned.checkpoint.layout.description().is_some()
+                && manifest.step.is_some();
+            difference.gained.extend((!is_implied).then(|| node.clone()));
             continue;
         };
         let is_same = match (&node.kind, &entry.content) {

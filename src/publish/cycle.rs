@@ -162,7 +162,7 @@ impl Publisher {
         if !self.writer.gap_owed().is_zero() && !self.hurry.is_cancelled() {
             return Ok(self.writer.gap_owed());
         }
-        let role = self.writer.role_of(pinned.checkpoint.step);
+        let role = self.writer.role_of(&pinned.checkpoint);
         match self.save(&pinned, role, !cycle.waiters.is_empty()).await {
             Ok(Outcome::Overtaken) => return Ok(Duration::ZERO),
             Ok(Outcome::Unvouched(why)) => {

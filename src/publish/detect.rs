@@ -24,7 +24,7 @@ use crate::layout::{Checkpoint, Layout, Status, Tree};
 use crate::model::digest::Digest;
 use crate::model::keys;
 use crate::model::node::Stamp;
-use crate::model::time::{self, spoken};
+use crate::model::time;
 
 /// Gathers the events of one save into one scan, and bounds the scans in a storm of them.
 const LEAST_PAUSE: Duration = Duration::from_millis(5);
@@ -276,7 +276,7 @@ impl Scanner {
                     hold_back(reason);
                     return Ok(None);
                 }
-                hold_back(format!("its files have not been left alone for {}", spoken(self.settings.settle)));
+                hold_back(current.unsettled(self.settings.settle));
                 (sighting.is_settling, *pause) = (true, left.min(*pause));
                 return Ok(None);
             }

@@ -209,17 +209,13 @@ impl Setup {
         let rules = Rules {
             established: newest.and_then(|newest| Layout::named(&newest.layout)),
             insist: self.mode == Mode::Once,
+            is_once: self.mode == Mode::Once,
             since_ns: time::now_nanos(),
             ..Rules::by_ledger(settings, before)
         };
-        let memory = Arc::new(Memory::expecting(newest.map(|newest| newest.name.as_str())));
+        let memory = Arc::new(Memory::expecting(newest));
         let restarts_alone = self.mode == Mode::Sidecar && before.boot.as_ref() == Some(&self.boot);
-        Lens {
-            rules,
-            settle: settings.settle,
-            was_interrupted: before.interrupted && !restarts_alone,
-            memory,
-        }
+        Lens { rules, was_interrupted: before.interrupted && !restarts_alone, memory }
     }
 }
 

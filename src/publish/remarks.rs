@@ -31,7 +31,7 @@ impl Remarks {
             _ if is_guess => tracing::warn!(
                 "no known layout is here, so guessing `files`: a snapshot whenever all files have been closed and \
                  unchanged for {}. Set --layout files to confirm",
-                spoken(lens.settle)
+                spoken(lens.rules.settle)
             ),
             _ => tracing::info!("the layout is `{}`", layout.name()),
         }
@@ -50,6 +50,9 @@ impl Remarks {
             );
         }
         if layout.is_snapshot() {
+            for path in survey.checkpoints.iter().flat_map(|snapshot| &snapshot.debris) {
+                self.leave_out(path, "keeps changing between saves, until it comes to rest");
+            }
             for node in tree.nodes() {
                 if let NodeKind::Alien(what) = node.kind {
                     self.leave_out(&node.path, &format!("is {what}"));
@@ -61,13 +64,17 @@ impl Remarks {
             survey.checkpoints.iter().flat_map(|c| &c.members).map(|node| &node.path).collect();
         let is_stray = |path: &RelPath| {
             !members.contains(path)
+                && !layout.description().is_some_and(|description| {
+                    description.checkpoint.matches(path.file_name()) && description.has_single_files()
+                })
                 && !["_temp", ".temp", ".tmp"].iter().any(|mark| path.as_str().contains(mark))
         };
+        let exports = layout.description().map_or("", |_| ", unless it is written after the run's last one");
         for node in files::weights(tree.nodes()).filter(|node| is_stray(&node.path)) {
             self.leave_out(
                 &node.path,
                 &format!(
-                    "is in no checkpoint of the `{}` layout; --layout files takes every file",
+                    "is in no checkpoint of the `{}` layout{exports}; --layout files takes every file",
                     layout.name()
                 ),
             );

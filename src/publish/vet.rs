@@ -3,7 +3,6 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use crate::disk::ledger::{Ledger, SeenComplete};
 use crate::disk::state_dir::StateDir;
@@ -19,7 +18,6 @@ use crate::model::time::Timestamp;
 #[derive(Clone)]
 pub struct Lens {
     pub rules: Rules,
-    pub settle: Duration,
     /// A trainer may have died in a save before we began to watch.
     pub was_interrupted: bool,
     pub memory: Arc<Memory>,
@@ -39,10 +37,10 @@ pub async fn look(state: &StateDir, lens: &Lens) -> Result<(LocalTree, Survey)> 
                     .map(|node| node.stamp.ctime_ns)
                     .max()
                     .unwrap_or(0)
-                    .saturating_add(lens.settle.as_nanos() as i64);
+                    .saturating_add(lens.rules.settle.as_nanos() as i64);
                 let is_busy = |node: &Node| {
                     node.stamp.ctime_ns > settled_at
-                        && Timestamp::from_nanos(node.stamp.ctime_ns).age() < lens.settle
+                        && Timestamp::from_nanos(node.stamp.ctime_ns).age() < lens.rules.settle
                         || writers::is_open_for_writing(&node.path.under(&root))
                 };
                 checkpoint.members.retain(|node| !files::is_log(node) || !is_busy(node));

@@ -14,6 +14,7 @@ use super::writer::Footprint;
 use super::{Attempt, Repo, Role, Writer};
 use crate::disk::staging::Staging;
 use crate::error::{Kind, Result, Tolerate};
+use crate::layout::Checkpoint;
 use crate::model::commit::Standing;
 use crate::model::document::Link;
 use crate::model::head::Head;
@@ -51,6 +52,12 @@ impl Writer {
     /// What it downloads goes to `staging`, for the restore to use.
     pub async fn survey(&mut self, staging: Option<&Staging>) -> Result<()> {
         self.take_account(staging, false).await
+    }
+
+    /// Whether another program had put a checkpoint of this run at these keys.
+    pub fn has_found(&self, checkpoint: &Checkpoint) -> bool {
+        self.view().head.rewinds == 0
+            && checkpoint.files().all(|node| self.found.contains(node.path.as_str()))
     }
 
     /// Like `survey`, but a `.lock` or data that makes no sense is no obstacle.

@@ -7,6 +7,7 @@ use super::writer::may_share_keys;
 use super::{Attempt, Writer};
 use crate::disk::blocking;
 use crate::error::{Error, Kind, Result};
+use crate::layout::Checkpoint;
 use crate::model::commit::{Commit, Standing};
 use crate::model::digest::Digest;
 use crate::model::head::Head;
@@ -36,8 +37,11 @@ pub struct Uploaded {
 
 impl Writer {
     /// The role of the checkpoint that the trainer's state file names.
-    pub fn role_of(&self, step: Option<u64>) -> Role {
-        let view = self.view();
+    pub fn role_of(&self, checkpoint: &Checkpoint) -> Role {
+        let (view, step) = (self.view(), checkpoint.step);
+        if view.head.newest.as_ref().is_some_and(|newest| checkpoint.layout.succeeds(&newest.layout)) {
+            return Role::Newest;
+        }
         let newest = view.head.newest_step();
         let has_caught_up =
             step == newest && step.is_some() && retention::is_halted(&view.commits, &view.head);

@@ -7,12 +7,13 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::finder::has_no_state_file;
 use super::listing::{Listing, changed};
 use super::{Repo, View};
 use crate::disk::ledger::Ledger;
 use crate::disk::staging::Staging;
-use crate::error::{Error, IoContext, Kind, Result};
-use crate::layout::{Checkpoint, Memory, Rules, Scene, Status, Tree, files};
+use crate::error::{Error, IoContext, Kind, Result, Tolerate};
+use crate::layout::{Checkpoint, Memory, Rules, Scene, Status, Tree};
 use crate::model::commit::CommitId;
 use crate::model::digest::Digest;
 use crate::model::keys;
@@ -56,7 +57,9 @@ impl Prospector {
     /// `ours` is the catalog, if head has taken account of the prefix before.
     pub async fn look(&mut self, repo: &Repo, ours: Option<&View>) -> Result<Sight> {
         let listing = Listing::take(&repo.transfer).await?;
-        if ours.is_some_and(|view| holds_only_ours(&listing, view)) {
+        if let Some(view) = ours.filter(|view| view.head.newest.is_some() && has_no_state_file(&view.head))
+            && !may_hold_news(repo, &listing, view).await?
+        {
             return Ok(Sight::Nothing(listing));
         }
         let still_for = self.still_for(&listing);
@@ -136,12 +139,18 @@ impl Prospector {
     }
 }
 
-/// Spares the reads of a survey, where every file of weights lies in a commit's folder.
-fn holds_only_ours(listing: &Listing, view: &View) -> bool {
-    let names: HashSet<_> = view.commits.iter().map(|commit| commit.name.as_str()).collect();
-    let mut weights = files::weights(listing.nodes()).peekable();
-    weights.peek().is_some()
-        && weights.all(|node| node.path.ancestors().any(|folder| names.contains(folder.as_str())))
+/// A survey of what lies outside our numbered commits, which spares the reads of all their files.
+async fn may_hold_news(repo: &Repo, listing: &Listing, view: &View) -> Result<bool> {
+    let numbered = view.commits.iter().filter(|commit| commit.name.contains(|c: char| c.is_ascii_digit()));
+    let ours: HashSet<_> = numbered.map(|commit| commit.name.as_str()).collect();
+    let rest = listing.without(|path| {
+        ours.contains(path.as_str()) || path.ancestors().any(|folder| ours.contains(folder.as_str()))
+    });
+    let rules = Rules { checks_formats: false, ..Rules::of(&repo.settings) };
+    let scene = Scene { tree: &rest, rules, ledger: &Ledger::default(), memory: &Memory::default() };
+    let survey = scene.survey().await.tolerate(Kind::Changed)?;
+    Ok(survey
+        .is_none_or(|survey| survey.checkpoints.iter().any(|found| found.step > view.head.newest_step())))
 }
 
 /// Whether a checkpoint is of a turn that another program has had since our newest commit.

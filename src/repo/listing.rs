@@ -61,6 +61,13 @@ impl Listing {
         })
     }
 
+    pub fn without(&self, is_left_out: impl Fn(&RelPath) -> bool) -> Self {
+        let nodes: Vec<_> = self.nodes.iter().filter(|node| !is_left_out(&node.path)).cloned().collect();
+        let listed = nodes.iter().filter_map(|node| self.objects.get_key_value(node.path.as_str()));
+        let objects = listed.map(|(key, listed)| (key.clone(), listed.clone())).collect();
+        Self { transfer: self.transfer.clone(), objects, nodes }
+    }
+
     pub fn has(&self, key: &str) -> bool {
         self.objects.contains_key(key)
     }

@@ -151,7 +151,8 @@ impl Writer {
         is_check: bool,
     ) -> Result<Vec<String>> {
         let plain_keys = |manifest: &Manifest| {
-            let plain = manifest.data_files().filter(|(_, stored)| stored.has_plain_key());
+            let plain =
+                manifest.data_files().filter(|(entry, stored)| stored.has_plain_key() && !entry.shared);
             plain.map(|(entry, _)| entry.path.as_str().to_owned()).collect::<BTreeSet<_>>()
         };
         let mut stale = old.filter(|old| old.step.is_none()).map(plain_keys).unwrap_or_default();
@@ -184,7 +185,7 @@ impl Writer {
                 attempted.filter(|path| !keys::is_reserved(path)).map(|path| path.as_str().to_owned()),
             );
         }
-        let wanted = new.map(plain_keys).unwrap_or_default();
+        let wanted: BTreeSet<_> = new.into_iter().flat_map(Manifest::keys).collect();
         // An adopted commit has its bytes in objects by now, and its file must not pass for a part of the new version.
         let is_taken_for_part = |key: &str| {
             new.is_some_and(|new| {
@@ -201,7 +202,8 @@ impl Writer {
     /// For a commit that the state file does not name, and that shares no key with the one it does.
     pub(super) async fn copy_quietly(&mut self, manifest: &Manifest) -> Result<()> {
         let copies = copied(manifest).filter(|(entry, _)| !entry.shared).collect();
-        self.replace_plain_keys(Some(manifest), copies, Vec::new()).await.map(drop)
+        let stale = self.stale_keys(None, Some(manifest), false).await?;
+        self.replace_plain_keys(Some(manifest), copies, stale).await.map(drop)
     }
 
     /// A marker is absent for as long as the files that it vouches for are changing.

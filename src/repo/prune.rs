@@ -116,7 +116,20 @@ impl Writer {
                     );
                     Vec::new()
                 });
-            let (markers, rest) = keys.into_iter().partition(|key| markers.contains(key.as_str()));
+            // Another version may claim the marker, and not all that the marker at the plain key vouches for.
+            let has_taken_over = |other: &&Commit| {
+                let is_later = other.sequence > commit.sequence
+                    || commit.abandoned.is_some()
+                    || view.head.is_newest(&other.id);
+                other.is_resumable() && other.name == commit.name && is_later
+            };
+            let is_ending =
+                keys.iter().any(|key| !key.starts_with(keys::OBJECTS)) && !staying.iter().any(has_taken_over);
+            let markers = markers
+                .iter()
+                .filter(|key| is_ending && !self.found.contains(key) || keys.iter().any(|own| own == *key));
+            let markers: Vec<_> = markers.map(|key| key.to_string()).collect();
+            let rest = keys.into_iter().filter(|key| !markers.contains(key)).collect();
             self.lease.confirm().await?;
             self.repo.transfer.delete_all(markers).await?;
             self.repo.transfer.delete_all(rest).await?;

@@ -1,8 +1,8 @@
-//! The only ways in which the newest commit moves back. Each deletes nothing: the commits that are
+//! The only ways in which the newest commit moves back. Each deletes no commit: those that are
 //! passed over stay in the catalog, marked, until retention drops them.
 
 use super::Writer;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, Kind, Result, Tolerate};
 use crate::layout::Layout;
 use crate::model::commit::{Commit, CommitId, Standing};
 use crate::model::head::Head;
@@ -58,7 +58,30 @@ impl Writer {
             Ok(())
         });
         moved.await?;
+        self.withdraw_markers().await?;
         self.recover().await
+    }
+
+    /// So that a reader of the plain keys does not take a checkpoint that was passed over for the newest.
+    async fn withdraw_markers(&mut self) -> Result<()> {
+        let view = self.view();
+        let may_have_marker = |commit: &Commit| {
+            Layout::named(&commit.layout)
+                .is_none_or(|layout| layout.description().is_some_and(|d| !d.marker.is_empty()))
+        };
+        let is_passed_over =
+            |commit: &&Commit| commit.step > view.head.newest_step() && commit.standing != Standing::Behind;
+        for commit in
+            view.kept().filter(is_passed_over).filter(|commit| may_have_marker(commit)).collect::<Vec<_>>()
+        {
+            let Some(manifest) = self.manifest(commit).await.tolerate(Kind::Damaged)? else { continue };
+            let markers = manifest.data_files().filter(|(entry, stored)| entry.marker && stored.copied);
+            let markers = markers.map(|(entry, _)| entry.path.as_str().to_owned()).collect();
+            let markers = self.unclaimed(markers, Vec::new()).await?;
+            self.lease.confirm().await?;
+            self.repo.transfer.delete_all(markers).await?;
+        }
+        Ok(())
     }
 
     /// Abandons every commit, so that the next run starts from nothing.
@@ -74,6 +97,7 @@ impl Writer {
             Ok(())
         });
         emptied.await?;
+        self.withdraw_markers().await?;
         // Another program's state file would make the prefix read as that program's again.
         for key in Layout::CODED.into_iter().filter_map(Layout::state_path) {
             self.remove_state(key).await?;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use super::link::Health;
-use super::trainer::{Files, Style, read_files};
+use super::trainer::{BEST, Files, MARKER, Style, read_files};
 use super::world::{Facts, World};
 use crate::error::{Error, Kind};
 use crate::model::commit::{Commit, CommitId};
@@ -53,6 +53,10 @@ fn identify(facts: &Facts, files: &Files) -> Verdict<usize> {
 
 /// What a reader of the state file, or with none of all the files, would load.
 pub fn load(facts: &Facts, style: Style, mut files: Files) -> Verdict<Option<usize>> {
+    if matches!(style, Style::Folder | Style::Single) {
+        let highest = named_by_markers(&files).into_iter().next_back();
+        return highest.map(|(_, name)| identify(facts, &files_of(&files, &name))).transpose();
+    }
     let name = match style.state_path().map(|path| files.get(path)) {
         Some(None) => return Ok(None),
         Some(Some(state)) => format!("{}.", style.named(state)),
@@ -60,6 +64,33 @@ pub fn load(facts: &Facts, style: Style, mut files: Files) -> Verdict<Option<usi
     };
     files.retain(|path, _| path.starts_with(&name) && !path.starts_with('.') && path != STRANGER);
     if name.is_empty() && files.is_empty() { Ok(None) } else { identify(facts, &files).map(Some) }
+}
+
+fn number_of(path: &str) -> Option<(u64, String)> {
+    let name = path.split('/').next()?;
+    Some((name.trim_end_matches(".ckpt").rsplit(['-', '=']).next()?.parse().ok()?, name.into()))
+}
+
+/// The checkpoints that a reader with no state file takes for whole.
+fn named_by_markers(files: &Files) -> BTreeSet<(u64, String)> {
+    files
+        .keys()
+        .filter(|path| path.ends_with(MARKER) || path.ends_with(".ckpt"))
+        .filter_map(|path| number_of(path))
+        .collect()
+}
+
+fn files_of(files: &Files, name: &str) -> Files {
+    files.clone().into_iter().filter(|(path, _)| path.split('/').next() == Some(name)).collect()
+}
+
+fn check_markers(facts: &Facts, style: Style, files: &Files) -> Verdict {
+    let mut named = named_by_markers(files).into_iter().filter(|_| style == Style::Folder);
+    named.try_for_each(|(_, name)| {
+        identify(facts, &files_of(files, &name))
+            .map(drop)
+            .map_err(|fault| format!("{name} has its marker and {fault}"))
+    })
 }
 
 pub fn after_write(world: &World, sender: &str, key: &str, is_late: bool) {
@@ -146,6 +177,7 @@ fn check_commits(world: &World, facts: &mut Facts) -> Verdict {
                 };
                 files.insert(entry.path.as_str().into(), bytes);
             }
+            files.remove(BEST);
             let version =
                 identify(facts, &files).map_err(|fault| format!("the commit {} {fault}", commit.id))?;
             facts.memo.known.insert(commit.id.clone(), (version, homes));
@@ -162,7 +194,7 @@ fn check_commits(world: &World, facts: &mut Facts) -> Verdict {
 
 /// Through the eyes of a reader that knows only the lock, the state file and the markers.
 pub fn check_plain(world: &World, facts: &Facts) -> Verdict {
-    let files: Files = world
+    let mut files: Files = world
         .store
         .peek_all()
         .into_iter()
@@ -172,6 +204,14 @@ pub fn check_plain(world: &World, facts: &Facts) -> Verdict {
     let [is_locked, is_ready, is_finished] = keys::MARKERS.map(|marker| files.contains_key(marker));
     if is_locked && world.style == Style::Snapshot {
         return Ok(());
+    }
+    if !facts.is_disturbed {
+        check_markers(facts, world.style, &files)?;
+    }
+    if matches!(world.style, Style::Folder | Style::Single) {
+        // A whole checkpoint that was abandoned, or is not yet committed, may lie above the newest.
+        let newest = facts.memo.head.newest_step();
+        files.retain(|key, _| number_of(key).is_none_or(|(step, _)| Some(step) <= newest));
     }
     // A late copy can bring back a file of a version that has since been pruned, and no check knows of it.
     let without_extra = || {
@@ -217,6 +257,7 @@ pub fn after_disk_step(world: &World, dir: &Path) -> crate::error::Result<()> {
 pub fn check_worker(world: &World, facts: &Facts) -> Verdict<Option<usize>> {
     let files = read_files(&world.worker());
     let is_finished = files.contains_key(keys::FINISHED);
+    check_markers(facts, world.style, &files).map_err(|fault| format!("on the worker {fault}"))?;
     let version =
         load(facts, world.style, files).map_err(|fault| format!("what the worker would load {fault}"))?;
     ensure(!is_finished || version == facts.last, || {
@@ -233,6 +274,11 @@ pub fn check_resume(world: &World, dir: &Path) -> Verdict<Option<usize>> {
     if files.keys().all(|path| path.ends_with(".json")) {
         files.clear();
     }
+    let folders = std::fs::read_dir(dir).into_iter().flatten().flatten();
+    let highest = folders.filter_map(|folder| number_of(folder.file_name().to_str()?)).max();
+    ensure(world.style != Style::Folder || highest == named_by_markers(&files).pop_last(), || {
+        format!("{dir:?} would resume from the half-written {highest:?}")
+    })?;
     let version =
         load(&facts, world.style, files).map_err(|fault| format!("what {dir:?} resumes from {fault}"))?;
     let newest = facts.memo.head.newest.as_ref().and_then(|newest| facts.memo.version_of(newest));
@@ -274,8 +320,11 @@ pub fn check_end(world: &World) -> Verdict {
         let is_collectable = [keys::OBJECTS, keys::ATTEMPTS, ".ckpt-sync/manifests/commit-"]
             .iter()
             .any(|start| key.starts_with(start));
-        let is_of_no_commit = key.contains(".index")
-            && !facts.memo.commits.iter().any(|commit| key.starts_with(&format!("{}.", commit.name)));
+        let is_of = |commit: &Commit| {
+            key.strip_prefix(&commit.name).is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '/']))
+        };
+        let is_of_no_commit = [".index", "checkpoint-", "step="].iter().any(|part| key.contains(part))
+            && !facts.memo.commits.iter().any(is_of);
         is_collectable && !needed.contains(key) && !key.contains("found-") || is_of_no_commit
     };
     world

@@ -41,8 +41,16 @@ pub fn run(seed: u64, reorders: bool) -> Outcome {
 }
 
 fn create(root: &std::path::Path, reorders: bool) -> World {
-    let style = [Style::Coach, Style::Coach, Style::Tensorflow, Style::FixedName, Style::Snapshot]
-        [fastrand::usize(..5)];
+    let style = [
+        Style::Coach,
+        Style::Coach,
+        Style::Tensorflow,
+        Style::FixedName,
+        Style::Snapshot,
+        Style::Folder,
+        Style::Folder,
+        Style::Single,
+    ][fastrand::usize(..8)];
     let mut settings = Settings {
         lease_ttl: TTL,
         poll: SECOND,

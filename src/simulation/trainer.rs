@@ -11,6 +11,7 @@ use tokio::time::sleep;
 
 use super::world::{World, one_in, up_to};
 use crate::model::keys;
+use crate::weights;
 
 pub type Files = BTreeMap<String, Vec<u8>>;
 
@@ -24,7 +25,14 @@ pub enum Style {
     FixedName,
     /// No state file at all.
     Snapshot,
+    /// Numbered folders with a marker inside.
+    Folder,
+    /// Numbered torch files, which all share `BEST`.
+    Single,
 }
+
+pub const MARKER: &str = "trainer_state.json";
+pub const BEST: &str = "best.ckpt";
 
 #[derive(Clone, Debug)]
 pub struct Save {
@@ -38,7 +46,7 @@ impl Style {
         match self {
             Self::Coach => Some(".coach_checkpoint"),
             Self::Tensorflow | Self::FixedName => Some("checkpoint"),
-            Self::Snapshot => None,
+            Self::Snapshot | Self::Folder | Self::Single => None,
         }
     }
 
@@ -58,11 +66,20 @@ impl Style {
             Self::Tensorflow => format!("ckpt-{number}"),
             Self::FixedName => "model.ckpt".into(),
             Self::Snapshot => "snapshot".into(),
+            Self::Folder => format!("checkpoint-{number}"),
+            Self::Single => format!("epoch=0-step={number}.ckpt"),
         };
+        if self == Self::Single {
+            let bytes = weights::torch_with(number, &[("version", &format!("{version:04}{version:04}"))], 2);
+            return Save { files: [(name.clone(), bytes)].into(), name, number };
+        }
         // The data is the size of several parts, and the snapshot's too large to lie in the manifest.
         let data = format!("{version:04} ").repeat(if self == Self::Snapshot { 250 } else { 130 });
         let paths = match self {
             Self::Snapshot => ["sub/w.pt", "meta.json", "frozen.pt"].map(String::from),
+            Self::Folder => {
+                ["model.safetensors", "optimizer.pt", "rng_state.pth"].map(|file| format!("{name}/{file}"))
+            }
             _ => [".data-00000-of-00001", ".index", ".frozen"].map(|suffix| format!("{name}{suffix}")),
         };
         // Versions differ in at least two bits, or one flipped on the way could turn one into another.
@@ -73,7 +90,13 @@ impl Style {
             )
             .collect();
         if one_in(3) {
-            files.insert(format!("{name}.extra.npy"), format!("{version:04}{version:04}ex").into());
+            let stem = if self == Self::Folder { format!("{name}/some") } else { name.clone() };
+            files.insert(format!("{stem}.extra.npy"), format!("{version:04}{version:04}ex").into());
+        }
+        if self == Self::Folder {
+            // Some are too large to lie in the manifest.
+            let text = format!("{version:04}").repeat(if one_in(2) { 2 } else { 300 });
+            files.insert(format!("{name}/{MARKER}"), format!(r#"{{"version": "{text}"}}"#).into());
         }
         Save { name, number, files }
     }
@@ -114,7 +137,8 @@ impl Trainer {
         loop {
             sleep(if one_in(3) { up_to(300) } else { up_to(7000) }).await;
             let is_last = self.world.facts.lock().wants_finish;
-            let number = self.previous.as_ref().map_or(1, |save| save.number + u64::from(!one_in(4)));
+            let saves_again = one_in(4) && self.world.style != Style::Single;
+            let number = self.previous.as_ref().map_or(1, |save| save.number + u64::from(!saves_again));
             let (save, version) = self.save(number).await;
             on_disk.retain(|earlier| earlier.name != save.name);
             on_disk.push(save);
@@ -123,6 +147,12 @@ impl Trainer {
                     fs::remove_file(self.dir.join(path)).unwrap();
                     sleep(up_to(100)).await;
                 }
+                if self.world.style == Style::Folder {
+                    fs::remove_dir(self.dir.join(old.name)).unwrap();
+                }
+            }
+            if self.world.style == Style::Single && !self.dir.join(BEST).exists() {
+                self.write(BEST, &weights::torch_with(0, &[("padding", &"x".repeat(700))], 2)).await;
             }
             if is_last {
                 self.world.facts.lock().last = Some(version);

@@ -205,6 +205,10 @@ fn accelerate_and_stable_baselines3_which_give_no_signal() {
 fn a_users_own_description_of_each_mechanism() {
     for (flags, save) in [
         (r#"--layout {"checkpoint":"it{step}","marker":"DONE"}"#, "it{n}/a.pt it{n}/b.pt it{n}/DONE:="),
+        (
+            r#"--layout {"checkpoint":"it{step}","with":"it{step}.done","marker":"*.done"}"#,
+            "it{n}/a.pt it{n}/b.pt it{n}.done:=",
+        ),
         (r#"--layout {"checkpoint":"w_{step}.pt","pointer":"newest"}"#, "w_{n}.pt newest:=w_{n}.pt"),
         (
             r#"--layout {"checkpoint":"{step}","renamed_from":"{step}.part"}"#,

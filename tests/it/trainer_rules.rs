@@ -1,5 +1,5 @@
 //! What the described layouts add to a commit, a restore and another program's prefix: markers, late files,
-//! the best checkpoint, fixed names and torn files.
+//! the best checkpoint and fixed names.
 
 use std::fs::{self, File};
 use std::time::{Duration, SystemTime};
@@ -7,37 +7,12 @@ use std::time::{Duration, SystemTime};
 use serde_json::json;
 
 use crate::harness::proxy::Fault;
+use crate::harness::saves::{HUGGING_FACE, lightning, mtime, save};
 use crate::harness::weights::{pickle, suited_to, torch, torch_with};
 use crate::harness::{Dir, Process, Site, eventually};
 
-const HUGGING_FACE: [&str; 4] = ["model.safetensors", "optimizer.pt", "scheduler.pt", "rng_state_0.pth"];
-
-fn save(dir: &Dir, step: u64, best: Option<u64>) {
-    for name in HUGGING_FACE {
-        dir.write(&format!("checkpoint-{step}/{name}"), suited_to(name, step));
-    }
-    let best = best.map(|best| format!("/old/out/checkpoint-{best}"));
-    dir.write(
-        &format!("checkpoint-{step}/trainer_state.json"),
-        json!({ "best_model_checkpoint": best }).to_string(),
-    );
-}
-
-fn lightning(step: u64) -> Vec<u8> {
-    let fields = [
-        ("pytorch-lightning_version", "2.6"),
-        ("optimizer_states", ""),
-        ("last_model_path", "/run/last.ckpt"),
-    ];
-    torch_with(step, &fields, 2)
-}
-
 fn top_names(dir: &Dir) -> Vec<String> {
     dir.names().into_iter().filter(|name| !name.contains('/')).collect()
-}
-
-fn mtime(dir: &Dir, path: &str) -> SystemTime {
-    dir.path(path).metadata().unwrap().modified().unwrap()
 }
 
 #[test]
@@ -153,6 +128,10 @@ fn the_best_outlives_pruning_and_comes_back_older_than_the_newest() {
     }
     fs::remove_dir_all(&trainer.0).unwrap();
     assert!(!site.run("publish trainer URL -- true").log().contains("absolute"));
+    for (step, is_marked) in [(2, false), (6, true)] {
+        site.run(&format!("rollback URL checkpoint-{step}"));
+        assert_eq!(site.has("checkpoint-6/trainer_state.json"), is_marked);
+    }
 }
 
 #[test]
@@ -214,7 +193,7 @@ fn last_ckpt_has_one_plain_key_and_five_versions_and_an_unchanged_best_goes_up_o
 }
 
 #[test]
-fn a_lightning_checkpoint_without_a_whole_last_ckpt_gets_a_link_in_its_place() {
+fn a_lightning_checkpoint_without_a_whole_last_ckpt_gets_a_copy_in_its_place() {
     let site = Site::directory();
     let trainer = site.dir("trainer");
     for (name, step) in [("epoch=0-step=2.ckpt", 2), ("epoch=1-step=4.ckpt", 4)] {
@@ -224,7 +203,16 @@ fn a_lightning_checkpoint_without_a_whole_last_ckpt_gets_a_link_in_its_place() {
     site.run("publish trainer URL -- cmp trainer/last.ckpt trainer/epoch=1-step=4.ckpt");
     assert_eq!(trainer.aside(), ["last.ckpt"]);
     site.run("rollback URL epoch=0-step=2.ckpt");
-    assert_eq!(site.pulled().read("last.ckpt"), Some(lightning(2)));
+    let pulled = site.pulled();
+    assert_eq!(pulled.read("last.ckpt"), Some(lightning(2)));
+    // From another file system Lightning would write through a link.
+    for dir in [trainer, pulled] {
+        assert_eq!(
+            std::os::unix::fs::MetadataExt::nlink(&dir.path("last.ckpt").symlink_metadata().unwrap()),
+            1
+        );
+        assert!(!dir.path("last.ckpt").is_symlink());
+    }
 }
 
 #[test]
@@ -284,109 +272,4 @@ fn what_our_own_failed_upload_left_is_not_taken_for_another_programs_turn() {
     site.fails("push trainer URL", 13);
     site.put("rl_model_8_steps.zip", suited_to("a.zip", 8));
     site.fails("pull URL worker", 10);
-}
-
-#[test]
-fn a_torn_file_makes_no_snapshot_unless_checks_are_off() {
-    let site = Site::directory();
-    let trainer = site.dir("trainer");
-    trainer.write("ckpt.pt", torch(1));
-    site.run("push trainer URL");
-    for torn in [torch_with(2, &[], 1), torch(2)[..99].into(), Vec::new()] {
-        trainer.write("ckpt.pt", torn);
-        assert!(site.run("explain trainer").out().contains("incomplete"));
-        site.run("publish trainer URL -- cmp trainer/ckpt.pt store/ckpt.pt");
-        assert_eq!(site.get("ckpt.pt"), Some(torch(1)));
-    }
-    trainer.write("ckpt.pt", &torch(2)[..99]);
-    site.fails("push trainer URL", 14).said("--check-formats=false");
-    site.run("push trainer URL --check-formats=false");
-    assert_eq!(site.listed("layout"), ["torch", "torch"]);
-}
-
-#[test]
-fn a_trainer_that_rewrites_one_torch_file_needs_no_quiet_but_weights_without_their_json_do() {
-    let site = Site::directory();
-    let (trainer, mut step) = (site.dir("trainer"), 0);
-    let publisher = site.start("publish trainer URL --settle 1h --alarm-after 1ms").ready();
-    trainer.write("config.json", "{}");
-    eventually("a save is committed", || {
-        step += 1;
-        trainer.write("ckpt.pt", torch(step));
-        !site.listed("id").is_empty()
-    });
-    drop(publisher);
-    trainer.write("meta.json", suited_to("meta.json", step));
-    site.run("push trainer URL");
-    let is_complete =
-        || site.run("explain trainer --json --settle 1h").json()["checkpoints"][0]["complete"] == true;
-    trainer.write("ckpt.pt", torch(step + 1));
-    assert!(!is_complete());
-    eventually("the JSON is the later file", || {
-        trainer.write("meta.json", suited_to("meta.json", step + 1));
-        mtime(&trainer, "meta.json") > mtime(&trainer, "ckpt.pt")
-    });
-    assert!(is_complete());
-}
-
-#[test]
-fn keras_weights_beside_the_epoch_before_are_no_checkpoint() {
-    let site = Site::directory();
-    let trainer = site.dir("trainer");
-    trainer.write("backup/latest.weights.h5", "epoch 1");
-    trainer.write("backup/training_metadata.json", r#"{"epoch": 1}"#);
-    site.run("push trainer URL");
-    trainer.write("backup/latest.weights.h5", "epoch 2");
-    site.fails("push trainer URL", 14).said("training_metadata.json");
-    assert_eq!(site.listed("layout"), ["keras"]);
-}
-
-#[test]
-fn folders_that_only_look_like_a_known_trainers_are_a_snapshot_from_the_second_on() {
-    let site = Site::directory();
-    let trainer = site.dir("trainer");
-    let layout = || site.run("explain trainer --json").json()["layout"].clone();
-    trainer.write("checkpoint-1/model.safetensors", suited_to("a.safetensors", 1));
-    assert_eq!(layout(), "huggingface");
-    trainer.write("checkpoint-2/model.safetensors", suited_to("a.safetensors", 2));
-    assert_eq!(layout(), "files");
-    fs::remove_dir_all(&trainer.0).unwrap();
-    for run in ["actor", "critic"] {
-        save(&site.dir(&format!("trainer/{run}")), 2, None);
-    }
-    assert_eq!(layout(), "torch");
-}
-
-#[test]
-fn explain_gives_each_reason_and_takes_a_description_from_the_file() {
-    let site = Site::directory();
-    let trainer = site.dir("trainer");
-    ["it1/w.pt", "it1/DONE", "it2/w.pt", "export.pt"].iter().for_each(|path| trainer.write(path, torch(1)));
-    let yaml = "syncs:\n  - publish: trainer\n    url: ${STORE:-s3://bucket/run}\n    layout:\n      name: mine\n      checkpoint: it{step}\n      marker: DONE\n";
-    site.dir("").write("sidecar.yaml", yaml);
-    let text = site.run("explain trainer -c sidecar.yaml").out();
-    for part in [
-        "layout: mine",
-        "incomplete: it has no \"DONE\"",
-        "the one to resume from",
-        "in no checkpoint: export.pt",
-    ] {
-        assert!(text.contains(part), "{text}");
-    }
-    assert!(!trainer.has(".ckpt-sync"));
-    site.dir("").write("sidecar.yaml", yaml.replace("marker", "markr"));
-    site.fails("check --offline", 2).said("line 5").said("did you mean `marker`");
-    site.fails(r#"push trainer URL --layout {"checkpoint":"it{step}","marker":"DONE"}"#, 14);
-    site.fails("publish elsewhere URL -- true", 2).said("give its description");
-}
-
-#[test]
-fn files_that_keep_changing_without_a_checkpoint_get_a_warning() {
-    let site = Site::directory();
-    let publisher = site.start("publish trainer URL --alarm-after 100ms").ready();
-    eventually("it warns", || {
-        site.dir("trainer").write("state.model", fastrand::u64(..).to_string());
-        publisher.log().contains("no checkpoint has completed")
-    });
-    publisher.said("state.model").said("ckpt-sync explain");
 }

@@ -3,6 +3,7 @@
 
 mod process;
 pub mod proxy;
+pub mod saves;
 pub mod servers;
 pub mod trainer;
 pub mod weights;

@@ -33,10 +33,11 @@ pub fn pickle(texts: &[&str]) -> Vec<u8> {
 pub fn torch_with(step: u64, fields: &[(&str, &str)], stored: usize) -> Vec<u8> {
     let mut pickle = [&b"\x80\x02}("[..], &text("global_step"), b"J", &(step as u32).to_le_bytes()].concat();
     pickle.extend(fields.iter().flat_map(|(key, value)| [text(key), text(value)].concat()));
-    // The second tensor gets the word "storage" from the memo, as a real one does.
-    for (key, storage) in [("0", [text("storage"), b"q\x01".to_vec()].concat()), ("1", b"h\x01".to_vec())] {
-        let id =
-            [&b"("[..], &storage, b"ctorch\nFloatStorage\n", &text(key), &text("cpu"), b"K\x02tQ"].concat();
+    // The second tensor gets the word "storage" from the memo, and names its class as protocol 4 does.
+    let first = [&text("storage")[..], b"q\x01ctorch\nFloatStorage\n"].concat();
+    let second = [&b"h\x01"[..], &text("torch"), &text("FloatStorage"), b"\x93"].concat();
+    for (key, storage) in [("0", first), ("1", second)] {
+        let id = [&b"("[..], &storage, &text(key), &text("cpu"), b"K\x02tQ"].concat();
         pickle.extend([text(&format!("tensor{key}")), id].concat());
     }
     pickle.extend(b"u.");
