@@ -55,7 +55,12 @@ impl Verified {
         let has_twins = layout.and_then(Layout::description).is_some_and(|d| !d.latest.is_empty());
         let is_later = |held: &Held| {
             let is_beyond = held.step > self.manifest.step || held.step == self.manifest.step && !has_twins;
-            self.manifest.step.is_some() && is_beyond && held.name != self.manifest.name
+            // An install that was cut off may have left another version under the marker than the ledger knows.
+            let is_unsure = held
+                .paths
+                .iter()
+                .any(|(path, known)| known.state && !known.outside && ledger.installing.contains(path));
+            self.manifest.step.is_some() && (is_beyond || is_unsure) && held.name != self.manifest.name
         };
         let is_replaced = |held: &Held| {
             // A worker may still be reading a rival.

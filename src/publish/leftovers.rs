@@ -43,6 +43,14 @@ pub fn leftovers(
         let members = checkpoint.members.iter().filter(is_training).map(|node| &node.path);
         paths.extend(members.chain(&checkpoint.debris).cloned());
     }
+    // An emptied `checkpoint-1` would still be resumed from.
+    let folders = paths
+        .iter()
+        .filter_map(|path| path.ancestors().last())
+        .filter(|_| survey.layout.is_some_and(Layout::is_snapshot));
+    let is_numbered = |folder: &RelPath| folder.file_name().ends_with(|c: char| c.is_ascii_digit());
+    let numbered: BTreeSet<_> = folders.filter(is_numbered).collect();
+    paths.splice(..0, numbered);
     // Coach trusts TensorFlow's state file over its own, and that may name what has just gone.
     let tensorflow_state =
         Layout::Tensorflow.state_path().filter(|_| survey.layout == Some(Layout::Coach) && !paths.is_empty());
