@@ -65,9 +65,10 @@ pub async fn order_in_time(state: &StateDir, oldest_first: Vec<String>) -> Resul
                 mtime if mtime < next => mtime,
                 _ => {
                     let earlier = next.checked_sub(BETWEEN_FOLDERS).unwrap_or(next);
-                    File::open(&full)
-                        .and_then(|folder| folder.set_modified(earlier))
-                        .at("set the time of", &full)?;
+                    let moved = File::open(&full).and_then(|folder| folder.set_modified(earlier));
+                    if let Err(error) = moved.at("set the time of", &full) {
+                        tracing::warn!("the trainer may rotate its checkpoints out of order: {error}");
+                    }
                     earlier
                 }
             };

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::order::{await_latest, lowest_scored, read_steps};
+use super::order::{await_latest, lowest_scored, read_steps, tie_parts};
 use super::precedent::{self, Makeup, family};
 use super::signals::{self, Pointer};
 use super::units::{self, Unit};
@@ -16,8 +16,6 @@ use crate::model::node::{Node, NodeKind};
 
 /// How many checkpoints are remembered after rotation has taken them: two models and two in progress.
 const REMEMBERED: usize = 4;
-/// More folders than any trainer writes for one step.
-const MOST_PARTS: usize = 16;
 /// Longer than a trainer takes to tidy a folder after its last write.
 const TIDYING_NS: i64 = 1_000_000_000;
 
@@ -65,18 +63,7 @@ pub async fn survey(scene: Scene<'_>, description: &'static Description) -> Resu
     {
         last.needs.push(before.name.clone());
     }
-    // `model_step9` and `optimizer_step9` are one save.
-    for parts in checkpoints.chunk_by_mut(|a, b| a.step == b.step).filter(|_| description.latest.is_empty()) {
-        let names: Vec<_> = parts
-            .iter()
-            .filter(|part| part.is_complete())
-            .take(MOST_PARTS)
-            .map(|part| part.name.clone())
-            .collect();
-        for part in parts.iter_mut().filter(|part| part.step.is_some()) {
-            part.needs.extend(names.iter().filter(|name| **name != part.name).cloned().collect::<Vec<_>>());
-        }
-    }
+    tie_parts(&mut checkpoints, description);
     loose::take_pointers(scene, description, &mut checkpoints).await?;
     let lowest = lowest_scored(&checkpoints, description);
     for checkpoint in &mut checkpoints {
@@ -106,11 +93,11 @@ impl<'a> Judge<'a> {
         let mut makeups = std::mem::take(&mut memory.makeups);
         let mut note = |step: Option<u64>, name: &str, files: &[&Node]| {
             let makeup = Makeup::of(name, files, description, scene.tree.is_local());
-            let known = step.map(|step| makeups.entry(step).or_default());
-            known
-                .filter(|known| known.files() < makeup.files())
-                .into_iter()
-                .for_each(|known| *known = makeup.clone());
+            if let Some(known) = step.map(|step| makeups.entry(step).or_default())
+                && known.files() < makeup.files()
+            {
+                *known = makeup;
+            }
         };
         for held in
             scene.ledger.held.iter().rev().take(REMEMBERED).filter(|held| held.layout == description.name)

@@ -5,6 +5,9 @@ use super::{Checkpoint, Scene};
 use crate::config::description::Description;
 use crate::error::Result;
 
+/// More folders than any trainer writes for one step.
+const MOST_PARTS: usize = 16;
+
 /// A name of the user's choosing, such as a DeepSpeed tag, may hold any number or none.
 pub async fn read_steps(scene: Scene<'_>, description: &Description, all: &mut [Unit<'_>]) -> Result<()> {
     let (Some(field), Some(usual)) = (&description.step_field, description.checkpoint.iter().next()) else {
@@ -42,4 +45,19 @@ pub fn lowest_scored(checkpoints: &[Checkpoint], description: &Description) -> O
     let is_kept = |c: &&Checkpoint| c.is_complete() && !description.latest.matches(units::split(&c.name).1);
     let scored = checkpoints.iter().filter(is_kept).filter_map(|c| Some((score(c)?, c)));
     scored.min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, checkpoint)| checkpoint.name.clone())
+}
+
+/// `model_step9` and `optimizer_step9` are one save, so each needs the other.
+pub fn tie_parts(checkpoints: &mut [Checkpoint], description: &Description) {
+    for parts in checkpoints.chunk_by_mut(|a, b| a.step == b.step).filter(|_| description.latest.is_empty()) {
+        let names: Vec<_> = parts
+            .iter()
+            .filter(|part| part.is_complete())
+            .take(MOST_PARTS)
+            .map(|part| part.name.clone())
+            .collect();
+        for part in parts.iter_mut().filter(|part| part.step.is_some()) {
+            part.needs.extend(names.iter().filter(|name| **name != part.name).cloned().collect::<Vec<_>>());
+        }
+    }
 }

@@ -26,7 +26,8 @@ pub fn own_fault(unit: &Unit, description: &Description) -> Option<String> {
     let implied = implied.into_iter().flat_map(|(_, rest)| rest);
     let mut expected = description.marker.iter().chain(description.requires.iter()).chain(implied);
     let absent = expected.find(|pattern| unit.matching(pattern).next().is_none());
-    absent.map(|pattern| format!("it has no {pattern:?}"))
+    let is_empty = || unit.files().next().is_none().then(|| "it holds no file".into());
+    absent.map(|pattern| format!("it has no {pattern:?}")).or_else(is_empty)
 }
 
 /// The first of the files that lacks a marker beside it, or was written after that marker.

@@ -139,6 +139,21 @@ fn a_last_save_with_less_in_it_is_restored_with_the_one_before() {
 }
 
 #[test]
+fn folders_of_one_step_are_restored_together_and_an_empty_one_is_no_checkpoint() {
+    let site = Site::directory();
+    let trainer = site.dir("trainer");
+    write(
+        &trainer,
+        "model_step9/a.distcp model_step9/.metadata optim_step9/a.distcp optim_step9/.metadata",
+        9,
+    );
+    site.run("push trainer URL");
+    assert_eq!(site.pulled().names(), trainer.names());
+    fs::create_dir_all(site.dir("other").path("it1")).unwrap();
+    assert!(site.run(r#"explain other --layout {"checkpoint":"it{step}"}"#).out().contains("holds no file"));
+}
+
+#[test]
 fn a_clean_exit_does_not_excuse_a_rank() {
     let site = Site::directory();
     save(&site.dir("made"), 2, None);

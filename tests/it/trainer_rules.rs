@@ -273,3 +273,27 @@ fn what_our_own_failed_upload_left_is_not_taken_for_another_programs_turn() {
     site.put("rl_model_8_steps.zip", suited_to("a.zip", 8));
     site.fails("pull URL worker", 10);
 }
+
+#[test]
+fn a_first_save_that_passed_for_a_snapshot_leaves_no_empty_folder() {
+    let site = Site::directory();
+    site.fails("publish trainer URL -- mkdir trainer/checkpoint-2; echo half > trainer/checkpoint-2/own.npy; kill -9 $$", 137);
+    assert_eq!(site.run("publish trainer URL -- ls trainer").out(), "");
+}
+
+#[test]
+fn a_folder_that_a_cut_off_install_has_changed_is_not_pruned_by_halves() {
+    let site = Site::directory();
+    let (trainer, worker) = (site.dir("trainer"), site.dir("worker"));
+    save(&trainer, 2, None);
+    site.run("push trainer URL");
+    site.run("pull URL worker");
+    let mut ledger: serde_json::Value = serde_json::from_str(&worker.text(".ckpt-sync/state.json")).unwrap();
+    ledger["installing"] = json!(worker.names());
+    worker.write(".ckpt-sync/state.json", ledger.to_string());
+    worker.write("checkpoint-2/trainer_state.json", r#"{"of": "a second save"}"#);
+    save(&trainer, 4, None);
+    site.run("push trainer URL");
+    site.run("pull URL worker --keep 1 --grace 0s");
+    assert_eq!(top_names(&worker), ["checkpoint-4"]);
+}
