@@ -90,13 +90,12 @@ async fn ending(
     let rhythm = &mut scene.memory.lock().rhythm;
     rhythm.note_commit(scene.ledger.held.last());
     let is_solo = rhythm.is_solo(files);
-    if is_sole_marker && (markers.contains(last) || is_export && !marked.is_empty())
-        || is_checked && (is_solo || rhythm.repeats_last_save(files, last))
-    {
+    if is_checked && (is_solo || rhythm.repeats_last_save(files, last)) {
         return Ok(Ok(true));
     }
+    let is_marked = is_sole_marker && (markers.contains(last) || is_export && !marked.is_empty());
     let lacking = rhythm.awaits(files, scene.rules.settle).filter(|_| !scene.rules.is_final);
-    Ok(lacking.map_or(Ok(false), |path| {
+    Ok(lacking.map_or(Ok(is_marked), |path| {
         Err(format!("{path:?} has not been rewritten, as it was by the last two saves"))
     }))
 }

@@ -19,7 +19,7 @@ use crate::transfer::Transfer;
 pub struct Difference {
     /// The files whose bytes the commit already has.
     pub unchanged: BTreeMap<RelPath, Stored>,
-    /// What the commit has otherwise, or not at all. Both are sorted by path.
+    /// What the commit has otherwise, sorted by path, and what it has not at all.
     pub changed: Vec<Node>,
     pub gained: Vec<Node>,
     /// Whether the commit has something that the disk lacks, and whether that is weights.
@@ -81,6 +81,12 @@ pub async fn compare(
             difference.changed.push(node.clone());
         }
     }
+    // The user's own pointer may first appear after the checkpoint that it names.
+    let pointers =
+        pinned.checkpoint.state.iter().filter(|_| pinned.checkpoint.layout.description().is_some());
+    difference
+        .gained
+        .extend(pointers.map(|state| state.node.clone()).filter(|node| !entries.contains_key(&node.path)));
     let is_lacking =
         |entry: &&Entry| !entry.state && members.binary_search_by(|node| node.path.cmp(&entry.path)).is_err();
     let lacking: Vec<_> = manifest.entries.iter().filter(is_lacking).map(Entry::node).collect();

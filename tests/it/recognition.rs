@@ -64,8 +64,12 @@ fn a_pointer_of_the_users_own_names_whichever_checkpoint_is_installed() {
     let site = Site::directory();
     let trainer = site.dir("trainer");
     write(&trainer, "step_1/a.distcp step_1/.metadata", 1);
+    site.run("push trainer URL");
     trainer.write("latest.txt", "/run/step_1\n");
+    site.run("push trainer URL");
+    assert!(site.has("latest.txt"));
     std::os::unix::fs::symlink("step_1", trainer.path("latest")).unwrap();
+    site.run("push trainer URL");
     write(&trainer, "step_2/a.distcp step_2/.metadata", 2);
     site.run("push trainer URL");
     for step in [2, 1] {

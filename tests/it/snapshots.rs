@@ -77,6 +77,22 @@ fn a_file_that_the_last_two_saves_rewrote_is_awaited_until_a_second_save_leaves_
 }
 
 #[test]
+fn a_marker_does_not_end_a_save_that_lacks_a_usual_file() {
+    let site = Site::directory();
+    let trainer = site.dir("trainer");
+    let _publisher = site.start("publish trainer URL").ready();
+    let write =
+        |names: &[&str], step| names.iter().for_each(|name| trainer.write(name, suited_to(name, step)));
+    for step in 1..=2 {
+        write(&["ckpt/__0_0.distcp", "extra.pt"], step);
+        write(&["ckpt/.metadata"], step);
+        site.run("flush trainer");
+    }
+    write(&["ckpt/__0_0.distcp", "ckpt/.metadata"], 3);
+    site.fails("flush trainer", 14).said("extra.pt");
+}
+
+#[test]
 fn a_whole_numbered_file_like_the_last_is_committed_even_if_the_trainer_then_crashes() {
     let site = Site::directory();
     (1..=2).for_each(|step| site.dir("made").write(&format!("ckpt_{step}.pt"), torch(step)));
