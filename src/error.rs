@@ -29,6 +29,29 @@ pub enum Kind {
     Other,
 }
 
+impl Kind {
+    /// Whose fault it is, as an HTTP status: the user's, the system's, or time ran out.
+    pub fn status(self) -> u16 {
+        match self {
+            Self::Usage | Self::NoCheckpoint | Self::Refused => 400,
+            Self::TimedOut => 503,
+            _ => 500,
+        }
+    }
+
+    pub fn fault(self) -> &'static str {
+        if self.status() == 400 { "user" } else { "system" }
+    }
+}
+
+/// Logs at the error level, with whose fault an error of this kind is.
+macro_rules! log_error {
+    ($kind:expr, $($event:tt)+) => {
+        tracing::error!(fault = $kind.fault(), code = $kind.status(), $($event)+)
+    };
+}
+pub(crate) use log_error;
+
 #[derive(Clone, Debug, thiserror::Error, serde::Serialize, serde::Deserialize)]
 pub struct Error {
     pub kind: Kind,
@@ -59,6 +82,10 @@ impl Error {
     /// Without the remedy.
     pub fn message(&self) -> &str {
         &self.message
+    }
+
+    pub fn log(&self) {
+        log_error!(self.kind, "{self}");
     }
 
     pub fn exit_code(&self) -> u8 {

@@ -10,6 +10,8 @@ mod daemon;
 mod follow;
 mod publish;
 
+mod side;
+
 mod install;
 
 mod repo;

@@ -52,6 +52,8 @@ fn manifest() -> Manifest {
         marker: false,
         shared: false,
         stands_in: false,
+        alias: false,
+        attached: false,
         content,
     };
     let file = Content::File(Stored::inline(b"bytes".to_vec(), true));

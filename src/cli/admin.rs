@@ -24,7 +24,7 @@ async fn with_lease<T>(repo: &Repo, work: impl AsyncFnOnce(&mut Writer) -> Resul
 }
 
 async fn view(repo: &Repo) -> Result<View> {
-    let view = persist(repo, async || repo.view().await).await?;
+    let view = persist(repo, async || repo.view_with_best().await).await?;
     view.ok_or_else(|| {
         Error::new(Kind::NoCheckpoint, format!("{} holds no commit", repo.url())).remedy(
             "check the URL; what another program wrote becomes a commit when a publisher first starts there",
@@ -34,6 +34,7 @@ async fn view(repo: &Repo) -> Result<View> {
 
 pub async fn rollback(repo: &Repo, name: &str) -> Result<u8> {
     let before = view(repo).await?;
+    let name = before.head.best().filter(|_| name == "best").unwrap_or(name);
     if before.head.is_newest(&before.resolve(name)?.id) {
         tracing::warn!(
             "{name:?} is already the newest; for an earlier version of the same name, give its commit id from `ckpt-sync ls`"
@@ -91,7 +92,8 @@ pub async fn unlock(repo: &Repo) -> Result<u8> {
 }
 
 pub async fn pin(repo: &Repo, name: &str, is_pinned: bool) -> Result<u8> {
-    view(repo).await?;
+    let view = view(repo).await?;
+    let name = view.head.best().filter(|_| name == "best").unwrap_or(name);
     let commit = persist(repo, async || repo.set_pin(name, is_pinned).await).await?;
     let text =
         format!("{} {}, commit {}", if is_pinned { "pinned" } else { "unpinned" }, commit.name, commit.id);

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use clap::{Arg, ArgAction, ArgMatches, Args, CommandFactory, Parser, Subcommand};
 
 use crate::config::table::{Group, Layer, SETTINGS, Setting};
+use crate::config::{LogFormat, Settings};
 use crate::error::{Error, Kind, Result};
 use crate::model::text::nearest;
 
@@ -108,15 +109,9 @@ pub enum Command {
         prefix: Prefix,
         #[command(flatten)]
         dir: Dir,
-        /// A checkpoint's name, a commit id from `ls`, `best` or `last`
-        #[arg(
-            long,
-            value_name = "NAME",
-            env = "CKPT_SYNC_CHECKPOINT",
-            hide_env_values = true,
-            default_value = "last"
-        )]
-        checkpoint: String,
+        /// A checkpoint's name, a commit id from `ls`, `best` or `last` [default: the newest]
+        #[arg(long, value_name = "NAME", env = "CKPT_SYNC_CHECKPOINT", hide_env_values = true)]
+        checkpoint: Option<String>,
         /// Exit 0 if the prefix holds no checkpoint
         #[arg(long, env = "CKPT_SYNC_IF_EXISTS", hide_env_values = true, value_parser = clap::builder::FalseyValueParser::new())]
         if_exists: bool,
@@ -194,16 +189,23 @@ pub enum Command {
 fn groups_of(command: &str) -> &'static [Group] {
     use Group::*;
     match command {
-        "publish" => &[Directory, Layout, Publishing, Writing, Retention, Store, Transfer, Daemon],
-        "follow" => &[Directory, Layout, Installing, Following, Retention, Store, Transfer, Daemon],
-        "run" | "check" => &[
-            Directory, Layout, Publishing, Writing, Installing, Following, Retention, Store, Transfer, Daemon,
+        "publish" => &[
+            Directory, Layout, Publishing, Files, Markers, Writing, Retention, Store, Transfer, Daemon,
+            Command,
         ],
-        "push" => &[Directory, Layout, Publishing, Writing, Retention, Store, Transfer],
-        "pull" => &[Directory, Layout, Installing, Retention, Store, Transfer],
+        "follow" => &[
+            Directory, Layout, Files, Markers, Installing, Following, Retention, Store, Transfer, Daemon,
+            Command,
+        ],
+        "run" | "check" => &[
+            Directory, Layout, Publishing, Files, Markers, Writing, Installing, Following, Retention, Store,
+            Transfer, Daemon, Command,
+        ],
+        "push" => &[Directory, Layout, Publishing, Files, Markers, Writing, Retention, Store, Transfer],
+        "pull" => &[Directory, Layout, Files, Markers, Installing, Retention, Store, Transfer],
         "flush" => &[Directory],
-        "explain" => &[Directory, Layout, Publishing],
-        "wait" => &[Directory, Layout, Store],
+        "explain" => &[Directory, Layout, Publishing, Files, Markers],
+        "wait" => &[Directory, Layout, Markers, Store],
         "ls" => &[Layout, Retention, Store],
         "verify" => &[Layout, Store, Transfer],
         "prune" => &[Layout, Writing, Retention, Store],
@@ -276,4 +278,17 @@ pub fn warn_of_misspelt_variables() {
             tracing::warn!("ignoring the variable {variable:?}; did you mean {}?", guess.variable());
         }
     }
+}
+
+/// For the report of a command line that does not parse.
+pub fn log_format(arguments: &[OsString]) -> LogFormat {
+    let Some(setting) = Setting::named("log_format") else { return LogFormat::Text };
+    let words: Vec<_> =
+        arguments.iter().filter_map(|word| word.to_str()).take_while(|word| *word != "--").collect();
+    let words: Vec<_> = words.iter().flat_map(|word| word.splitn(2, '=')).collect();
+    let flag = words.windows(2).rfind(|pair| pair[0] == "--log-format").map(|pair| pair[1].to_owned());
+    let (mut settings, given) = (Settings::default(), flag.or(std::env::var(setting.variable()).ok()));
+    // A bad value leaves the default.
+    let _ = (setting.apply)(&mut settings, &given.unwrap_or_default());
+    settings.log_format
 }

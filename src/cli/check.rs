@@ -9,6 +9,7 @@ use crate::config::{self, Direction, Settings, SyncSpec};
 use crate::disk::state_dir;
 use crate::error::{Error, IoContext, Kind, Result};
 use crate::model::keys;
+use crate::side::inputs::Inputs;
 
 pub async fn check(settings: &Settings, syncs: &[SyncSpec], offline: bool) -> Result<u8> {
     config::check_syncs(syncs)?;
@@ -21,7 +22,7 @@ pub async fn check(settings: &Settings, syncs: &[SyncSpec], offline: bool) -> Re
         rows.push([if failure.is_some() { "FAILED" } else { "ok" }.into(), direction.into(), dir, url]);
         match (&first_failure, failure) {
             (None, failure) => first_failure = failure,
-            (Some(_), failure) => failure.iter().for_each(|failure| tracing::error!("{failure}")),
+            (Some(_), failure) => failure.iter().for_each(Error::log),
         }
     }
     output::print(
@@ -46,6 +47,13 @@ async fn try_sync(sync: &SyncSpec) -> Result<()> {
     let requests = async {
         repo.transfer.list(keys::HEAD).await?;
         repo.head().await?;
+        if let Some(url) = sync.settings.init_from.as_ref().filter(|_| sync.commits()) {
+            repo.other_run(url).await?.transfer.list(keys::HEAD).await?;
+        }
+        // A trainer may have yet to write a worker's.
+        if sync.commits() {
+            Inputs::open(&sync.settings, &repo.transfer).await?.check().await?;
+        }
         if sync.direction == Direction::Publish { repo.probe().await } else { Ok(()) }
     };
     limited(&sync.settings, Some(&repo.transfer.meter), requests).await

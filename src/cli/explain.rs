@@ -1,6 +1,5 @@
 //! `explain`. It needs no store, and is safe beside a running trainer and publisher.
 
-use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::Duration;
 
@@ -12,13 +11,12 @@ use crate::config::{Settings, SyncSpec};
 use crate::disk::state_dir::{self, StateDir};
 use crate::error::{Error, Kind, Result};
 use crate::layout::{Checkpoint, Layout, Status, Tree, files};
+use crate::model::text::MOST_NAMED;
 use crate::publish;
 
 /// A look fails if a file changes under it, and a trainer does not write for ever.
 const LOOKS: usize = 100;
 const BETWEEN_LOOKS: Duration = Duration::from_millis(50);
-/// Enough names to show the pattern.
-const MOST_NAMED: usize = 10;
 
 pub async fn explain(dir: &Path, settings: &Settings, syncs: &[SyncSpec]) -> Result<u8> {
     let refuse =
@@ -32,7 +30,7 @@ pub async fn explain(dir: &Path, settings: &Settings, syncs: &[SyncSpec]) -> Res
         None if syncs.is_empty() => settings,
         None => return Err(refuse("is in no sync of the file", "name it as the file does, or leave -c out")),
     };
-    let state = StateDir::read_only(dir, settings.state_dir.as_deref(), None)?;
+    let state = StateDir::read_only(dir, settings, None)?;
     let mut look = publish::explain(&state, settings).await;
     for _ in 1..LOOKS {
         if !look.as_ref().is_err_and(|error| error.kind == Kind::Changed) {
@@ -42,13 +40,16 @@ pub async fn explain(dir: &Path, settings: &Settings, syncs: &[SyncSpec]) -> Res
         look = publish::explain(&state, settings).await;
     }
     let (tree, survey) = look?;
-    let members: BTreeSet<_> =
-        survey.checkpoints.iter().flat_map(|c| &c.members).map(|node| &node.path).collect();
+    let members = survey.members();
+    let side_files =
+        publish::side_files(&tree, &survey, settings, &state.dir).into_iter().map(|node| &node.path);
+    let side_files: Vec<_> = side_files.filter(|path| !members.contains(path)).collect();
     let left_out: Vec<_> =
         files::weights(tree.nodes()).map(|node| &node.path).filter(|path| !members.contains(path)).collect();
     let newest_first = || survey.checkpoints.iter().rev();
 
     let layout = match survey.layout {
+        None if !settings.has_checkpoints() => "none, so every file is a side file".into(),
         None => "none yet, since nothing here looks like weights; --layout files takes any file".into(),
         Some(layout) if layout.is_snapshot() => {
             format!("{}, the whole directory as one snapshot", layout.name())
@@ -74,7 +75,14 @@ pub async fn explain(dir: &Path, settings: &Settings, syncs: &[SyncSpec]) -> Res
     let best = survey.current().and_then(|current| current.best.as_ref());
     lines.extend(best.map(|best| format!("best: {best}")));
     lines.extend(survey.trouble.iter().map(|trouble| format!("trouble: {trouble}")));
-    lines.extend(left_out.iter().take(MOST_NAMED).map(|path| format!("in no checkpoint: {}", path.as_str())));
+    let fate = |path| if side_files.contains(path) { "a side file" } else { "left out" };
+    lines.extend(
+        left_out
+            .iter()
+            .take(MOST_NAMED)
+            .map(|path| format!("in no checkpoint: {} ({})", path.as_str(), fate(path))),
+    );
+    lines.extend((!side_files.is_empty()).then(|| format!("side files: {}", side_files.len())));
 
     let describe = |checkpoint: &Checkpoint| {
         json!({
@@ -93,6 +101,7 @@ pub async fn explain(dir: &Path, settings: &Settings, syncs: &[SyncSpec]) -> Res
         "best": best,
         "trouble": survey.trouble,
         "left_out": left_out,
+        "side_files": side_files,
     });
     output::print(settings, value, lines)
 }

@@ -8,7 +8,6 @@ use super::output;
 use crate::error::Result;
 use crate::layout::Checkpoint;
 use crate::model::commit::{Commit, Standing};
-use crate::model::head::Holder;
 use crate::model::keys;
 use crate::model::retention::{self, Reason};
 use crate::model::time::{Timestamp, spoken};
@@ -18,7 +17,7 @@ use crate::repo::{Repo, View};
 async fn read(repo: &Repo) -> Result<(View, Vec<Checkpoint>)> {
     persist(repo, async || {
         let foreign = repo.foreign_checkpoints().await?;
-        Ok((repo.view().await?.unwrap_or_default(), foreign))
+        Ok((repo.view_with_best().await?.unwrap_or_default(), foreign))
     })
     .await
 }
@@ -124,8 +123,8 @@ pub async fn status(repo: &Repo) -> Result<u8> {
             (output::commit(commit), format!("{}, commit {}", commit.name, commit.id), commit.created)
         }),
     };
-    let is_live = |holder: &Holder| holder.renewed.age() < holder.ttl();
-    let silence = head.lease.as_ref().filter(|holder| !is_live(holder)).map(|holder| {
+
+    let silence = head.lease.as_ref().filter(|holder| !holder.is_live()).map(|holder| {
         format!(
             "the publisher has been silent for {}: it is dead, or cannot reach the store",
             spoken(holder.renewed.age())
@@ -133,7 +132,7 @@ pub async fn status(repo: &Repo) -> Result<u8> {
     });
     let alarm = silence.or(head.lease.as_ref().and_then(|holder| holder.alarm.clone())).or(view.halt());
     let lease = head.lease.as_ref().map(|holder| {
-        json!({ "host": holder.host, "pid": holder.pid, "epoch": head.epoch, "renewed": holder.renewed, "ttl_seconds": holder.ttl().as_secs_f64(), "live": is_live(holder) })
+        json!({ "host": holder.host, "pid": holder.pid, "epoch": head.epoch, "renewed": holder.renewed, "ttl_seconds": holder.ttl().as_secs_f64(), "live": holder.is_live() })
     });
     let commits = view.commits.iter().filter(|commit| commit.is_current()).count();
     let value = json!({
@@ -141,6 +140,8 @@ pub async fn status(repo: &Repo) -> Result<u8> {
         "newest": newest.as_ref().map(|(value, ..)| value),
         "age_seconds": newest.as_ref().map(|(.., created)| created.age().as_secs_f64()),
         "commits": commits,
+        "best": head.best(),
+        "run_id": head.run,
         "lease": lease,
         "lock": lock.is_some(),
         "ready": ready.is_some(),

@@ -11,14 +11,16 @@ use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
+use tracing_subscriber::fmt::format::debug_fn;
 use tracing_subscriber::prelude::*;
 
+use super::simapp::Simapp;
 use crate::config::{LogFormat, Settings};
-use crate::error::Error;
+use crate::error::{Error, log_error};
 use crate::model::text::printable;
 use crate::transfer::Meter;
 
-static IS_JSON: AtomicBool = AtomicBool::new(false);
+static IS_FOR_MACHINES: AtomicBool = AtomicBool::new(false);
 static BAR: Mutex<Option<ProgressBar>> = Mutex::new(None);
 
 /// Writes above the progress bar, and drops what a closed pipe refuses.
@@ -42,17 +44,24 @@ pub fn start(settings: &Settings) {
     let is_coloured =
         io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
     let layer = tracing_subscriber::fmt::layer().with_writer(|| Stderr).with_target(false);
+    // Whose fault an error is, people read from its text.
+    let plain = debug_fn(|writer, field, value| match field.name() {
+        "fault" | "code" => Ok(()),
+        "message" => write!(writer, "{}", printable(&format!("{value:?}"))),
+        name => write!(writer, " {name}={value:?}"),
+    });
     let layer = match settings.log_format {
-        LogFormat::Text => layer.with_ansi(is_coloured).boxed(),
+        LogFormat::Text => layer.with_ansi(is_coloured).fmt_fields(plain).boxed(),
+        LogFormat::Simapp => layer.with_ansi(false).map_event_format(Simapp).boxed(),
         LogFormat::Json => layer.json().flatten_event(true).with_span_list(false).boxed(),
     };
-    IS_JSON.store(settings.log_format == LogFormat::Json, Relaxed);
+    IS_FOR_MACHINES.store(settings.log_format != LogFormat::Text, Relaxed);
     tracing_subscriber::registry().with(layer).with(ours).init();
 }
 
-pub fn report(error: &Error) {
-    if IS_JSON.load(Relaxed) {
-        tracing::error!(exit_code = error.exit_code(), "{error}");
+pub fn report(error: &Error, exit_code: u8) {
+    if IS_FOR_MACHINES.load(Relaxed) {
+        log_error!(error.kind, exit_code, "{error}");
     } else {
         let _ = Stderr.write_all(format!("error: {}\n", printable(&error.to_string())).as_bytes());
     }
@@ -65,7 +74,7 @@ pub struct Progress {
 
 impl Progress {
     pub fn show(meter: Arc<Meter>) -> Option<Self> {
-        if !io::stderr().is_terminal() || IS_JSON.load(Relaxed) {
+        if !io::stderr().is_terminal() || IS_FOR_MACHINES.load(Relaxed) {
             return None;
         }
         let style = ProgressStyle::with_template(

@@ -9,6 +9,7 @@ mod inspect;
 mod logs;
 mod once;
 mod output;
+mod simapp;
 mod wait;
 
 use std::ffi::OsString;
@@ -21,8 +22,8 @@ use clap::FromArgMatches;
 
 use crate::config::file::{self, Config};
 use crate::config::table::Layer;
-use crate::config::{self, Direction, Settings, StoreUrl, SyncSpec, launcher};
-use crate::daemon;
+use crate::config::{self, Direction, LogFormat, Settings, StoreUrl, SyncSpec, launcher};
+use crate::daemon::{self, Tether};
 use crate::error::{Error, IoContext, Kind, Result};
 use crate::model::limits;
 use crate::repo::Repo;
@@ -32,18 +33,44 @@ use args::{Cli, Command, Dir, Prefix};
 /// Runs the `ckpt-sync` command with this process's arguments.
 pub fn main() -> ExitCode {
     let arguments: Vec<OsString> = std::env::args_os().collect();
-    if arguments.get(1).is_some_and(|first| first == daemon::TRAMPOLINE) {
-        let (code, error) = daemon::exec_tethered(&arguments[2..]);
-        logs::report(&error);
-        return code.into();
-    }
-    let matches = args::parser().get_matches_from(arguments);
-    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-    let outcome = args::overrides(&matches).and_then(|overrides| execute(cli.command, &overrides));
-    ExitCode::from(outcome.unwrap_or_else(|error| {
-        logs::report(&error);
-        error.exit_code()
+    daemon::unblock_signals();
+    let outcome = if arguments.get(1).is_some_and(|first| first == daemon::TRAMPOLINE) {
+        follow_tether(&arguments[2..])
+    } else {
+        parse_and_execute(&arguments).map_err(|error| (error.exit_code(), error))
+    };
+    ExitCode::from(outcome.unwrap_or_else(|(code, error)| {
+        logs::report(&error, code);
+        code
     }))
+}
+
+fn follow_tether(arguments: &[OsString]) -> Result<u8, (u8, Error)> {
+    let tether = Tether::parse(arguments.first()).map_err(|error| (error.exit_code(), error))?;
+    tether.follow(&arguments[1..]).inspect_err(|_| start_logs_as(tether.log_format))
+}
+
+fn start_logs_as(log_format: LogFormat) {
+    logs::start(&Settings { log_format, ..Settings::default() });
+}
+
+fn parse_and_execute(arguments: &[OsString]) -> Result<u8> {
+    let parsed = args::parser().try_get_matches_from(arguments);
+    let parsed = parsed.and_then(|matches| Ok((Cli::from_arg_matches(&matches)?.command, matches)));
+    let log_format = args::log_format(arguments);
+    let parsed = parsed.map_err(|refusal| match log_format {
+        _ if log_format == LogFormat::Text || !refusal.use_stderr() => refusal.exit(),
+        _ => Error::new(Kind::Usage, refusal.render().to_string().trim_start_matches("error: ").trim()),
+    });
+    let (command, overrides) = parsed
+        .and_then(|(command, matches)| Ok((command, args::overrides(&matches)?)))
+        .inspect_err(|_| start_logs_as(log_format))?;
+    if std::process::id() == 1
+        && matches!(command, Command::Publish { .. } | Command::Follow { .. } | Command::Run { .. })
+    {
+        return daemon::run_under_init();
+    }
+    execute(command, &overrides)
 }
 
 fn execute(command: Command, overrides: &Layer) -> Result<u8> {
@@ -114,7 +141,8 @@ async fn dispatch(command: Command, Config { settings, syncs }: Config) -> Resul
         Command::Run { trailing, .. } => daemon::run(settings, &syncs, &trailing.command).await,
         Command::Push { dir, prefix } => once::push(&sync(Direction::Publish, dir, &prefix, settings)?).await,
         Command::Pull { prefix, dir, checkpoint, if_exists } => {
-            once::pull(&sync(Direction::Follow, dir, &prefix, settings)?, &checkpoint, if_exists).await
+            once::pull(&sync(Direction::Follow, dir, &prefix, settings)?, checkpoint.as_deref(), if_exists)
+                .await
         }
         Command::Flush { dir, finish } => once::flush(&dir.dir, finish, settings).await,
         Command::Wait { place, awaited } => wait::wait(&place, &awaited, settings).await,

@@ -12,9 +12,9 @@ use super::output;
 use crate::config::{Settings, SyncSpec};
 use crate::daemon::{self, Signals, control};
 use crate::disk::state_dir::{self, StateDir};
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, Kind, Result, Tolerate};
 use crate::model::time::spoken;
-use crate::publish::{self, Flush, Flushed, Mode, Setup};
+use crate::publish::{self, Flush, Flushed, Leaseless, Mode, Setup};
 use crate::repo::Repo;
 use crate::transfer::{Backoff, Meter};
 use crate::{follow, install};
@@ -66,13 +66,17 @@ pub async fn push(spec: &SyncSpec) -> Result<u8> {
     let state = Arc::new(if writable {
         StateDir::open(spec)
     } else {
-        StateDir::read_only(&spec.dir, None, Some(&spec.url))
+        StateDir::read_only(&spec.dir, &spec.settings, Some(&spec.url))
     }?);
     let repo = super::open(&spec.url, &spec.settings).await?;
     let (progress, meter) = (Progress::show(repo.transfer.meter.clone()), repo.transfer.meter.clone());
     let setup = Setup { repo, state, mode: Mode::Once, boot: daemon::boot_and_pod(), file_events: false };
     let (keeps_trying, mut held, mut running) = (spec.settings.timeout.is_some(), None, None);
+    let flush = Flush { outage_patience: (!keeps_trying).then_some(Duration::ZERO), ..Flush::default() };
     let work = async {
+        if !spec.settings.has_checkpoints() {
+            return Leaseless::start(&setup).await?.flush(flush).await;
+        }
         if !setup.holds_anything().await? {
             return Err(nothing("holds no checkpoint")
                 .remedy("check the path; to upload any files as they are, add --layout files"));
@@ -80,7 +84,7 @@ pub async fn push(spec: &SyncSpec) -> Result<u8> {
         let (publisher, handle) = setup.start(keeps_trying, &mut held).await?;
         let publisher = running.insert(publisher);
         let flushed = tokio::select! {
-            flushed = handle.flush(Flush { outage_patience: (!keeps_trying).then_some(Duration::ZERO), ..Flush::default() }) => flushed?,
+            flushed = handle.flush(flush) => flushed?,
             lost = publisher.serve() => lost.map(|never| match never {})?,
         };
         publisher.tidy(true).await.unwrap_or_else(|error| tracing::warn!("cannot prune: {error}"));
@@ -103,14 +107,28 @@ pub async fn push(spec: &SyncSpec) -> Result<u8> {
 }
 
 fn print_flushed(settings: &Settings, flushed: Flushed) -> Result<u8> {
-    let Flushed { newest, finished, .. } = flushed.complete()?;
-    let value = json!({ "newest": newest.as_ref().map(output::commit), "finished": finished });
+    let Flushed { newest, finished, left_out, .. } = flushed.complete()?;
+    let value =
+        json!({ "newest": newest.as_ref().map(output::commit), "finished": finished, "left_out": left_out });
     output::print(settings, value, newest.map(|commit| format!("{} {}", commit.id, commit.name)))
 }
 
-pub async fn pull(spec: &SyncSpec, name: &str, if_exists: bool) -> Result<u8> {
+pub async fn pull(spec: &SyncSpec, name: Option<&str>, if_exists: bool) -> Result<u8> {
     let repo = super::open(&spec.url, &spec.settings).await?;
     let progress = Progress::show(repo.transfer.meter.clone());
+    if !spec.settings.has_checkpoints() {
+        let files = match persist(&repo, async || follow::pull_side_files(&repo, spec).await).await {
+            Err(error) if error.kind == Kind::NoCheckpoint && if_exists => 0,
+            pulled => pulled?,
+        };
+        drop(progress);
+        let path = state_dir::absolute(&spec.dir)?.to_string_lossy().into_owned();
+        return output::print(
+            &spec.settings,
+            json!({ "installed": null, "side_files": files }),
+            (files > 0).then_some(path),
+        );
+    }
     let pulled = persist(&repo, async || follow::pull(&repo, name, spec).await).await;
     drop(progress);
     let manifest = match pulled {
@@ -118,7 +136,7 @@ pub async fn pull(spec: &SyncSpec, name: &str, if_exists: bool) -> Result<u8> {
         Err(error)
             if error.kind == Kind::NoCheckpoint
                 && if_exists
-                && (name == "last" || !follow::holds_a_checkpoint(&repo).await?) =>
+                && (name.is_none() || repo.choose(None).await.tolerate(Kind::NoCheckpoint)?.is_none()) =>
         {
             tracing::info!("nothing to pull: {}", error.message());
             return output::print(&spec.settings, json!({ "installed": null }), None);
@@ -135,5 +153,7 @@ pub async fn pull(spec: &SyncSpec, name: &str, if_exists: bool) -> Result<u8> {
 
 pub async fn flush(dir: &Path, finish: bool, settings: &Settings) -> Result<u8> {
     let state_dir = state_dir::locate(dir, settings.state_dir.as_deref())?;
-    print_flushed(settings, limited(settings, None, control::flush(&state_dir, finish)).await?)
+    let flushed = limited(settings, None, control::flush(&state_dir, finish)).await?;
+    flushed.left_out.iter().for_each(|why| tracing::warn!("leaving out a side file: {why}"));
+    print_flushed(settings, flushed)
 }

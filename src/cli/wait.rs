@@ -101,12 +101,12 @@ async fn in_prefix(repo: &Repo, finder: &mut Finder, awaited: &Awaited) -> Resul
 }
 
 async fn in_directory(dir: &Path, settings: &Settings, awaited: &Awaited) -> Result<bool> {
-    let state = StateDir::read_only(dir, settings.state_dir.as_deref(), None)?;
+    let state = StateDir::read_only(dir, settings, None)?;
     Ok(match awaited {
         Awaited::File(path) => path.under(dir).exists(),
-        Awaited::Finished => dir.join(keys::FINISHED).exists(),
+        Awaited::Finished => state.marker(keys::FINISHED).exists(),
         Awaited::Ready => {
-            control::is_ready(&state.path).await.unwrap_or_else(|| dir.join(keys::READY).exists())
+            control::is_ready(&state.path).await.unwrap_or_else(|| state.marker(keys::READY).exists())
         }
         Awaited::Checkpoint => {
             let (ledger, tree) = (state.ledger(), LocalTree::scan(&state).await?);
@@ -121,10 +121,7 @@ async fn in_directory(dir: &Path, settings: &Settings, awaited: &Awaited) -> Res
                 .last()
                 .map(Held::files)
                 .is_some_and(|files| !files.is_empty() && files.iter().all(is_untouched));
-            let is_installing = !StateDir::read_only(dir, settings.state_dir.as_deref(), None)?
-                .ledger()
-                .installing
-                .is_empty();
+            let is_installing = !StateDir::read_only(dir, settings, None)?.ledger().installing.is_empty();
             let is_quiet = |checkpoint: &layout::Checkpoint| {
                 checkpoint.nodes().all(|node| time::known_age(node.stamp.ctime_ns) >= settings.settle)
             };

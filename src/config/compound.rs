@@ -1,6 +1,7 @@
 //! A YAML value that may be a list or a mapping. It is turned into the text that the setting's flag
 //! would take, so that both go through one parser.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::Deserialize;
@@ -9,11 +10,11 @@ use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visi
 use serde_json::Value;
 
 use super::expand::{Lookup, expand};
+use super::table::Setting;
 
 pub struct Compound<'a, F> {
     pub lookup: Lookup<'a>,
-    /// Otherwise it may be a mapping.
-    pub is_list: bool,
+    pub setting: &'static Setting,
     pub set: F,
 }
 
@@ -23,6 +24,17 @@ fn expand_texts(value: &mut Value, lookup: Lookup) -> Result<(), String> {
         Value::Array(items) => items.iter_mut().try_for_each(|item| expand_texts(item, lookup)),
         Value::Object(fields) => fields.values_mut().try_for_each(|field| expand_texts(field, lookup)),
         _ => Ok(()),
+    }
+}
+
+impl<F: FnOnce(&str) -> Result<(), String>> Compound<'_, F> {
+    fn set_items(self, items: Vec<String>) -> Result<(), String> {
+        let items: Vec<_> = items.iter().map(|item| expand(item, self.lookup)).collect::<Result<_, _>>()?;
+        match items.iter().any(|item| self.setting.has_pairs() && item.trim().contains('\n')) {
+            true => Err("a path or a URL cannot hold a line break".into()),
+            false if items.is_empty() => Ok(()),
+            false => (self.set)(&items.join("\n")),
+        }
     }
 }
 
@@ -38,23 +50,36 @@ impl<'de, F: FnOnce(&str) -> Result<(), String>> Visitor<'de> for Compound<'_, F
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(if self.is_list { "a pattern in quotes, or a list of them" } else { "text or a mapping" })
+        f.write_str(match self.setting {
+            setting if setting.has_pairs() => "a mapping from paths to URLs",
+            setting if setting.is_list() => "a value in quotes, or a list of them",
+            _ => "text or a mapping",
+        })
     }
 
     fn visit_str<E: Error>(self, written: &str) -> Result<(), E> {
         expand(written, self.lookup).and_then(|text| (self.set)(&text)).map_err(E::custom)
     }
 
+    fn visit_u64<E: Error>(self, number: u64) -> Result<(), E> {
+        self.visit_str(&number.to_string())
+    }
+
     fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<(), A::Error> {
-        if !self.is_list {
+        if !self.setting.is_list() {
             return Err(A::Error::invalid_type(serde::de::Unexpected::Seq, &self));
         }
         let items = Vec::<String>::deserialize(SeqAccessDeserializer::new(items))?;
-        if items.is_empty() { Ok(()) } else { self.visit_str(&items.join("\n")) }
+        self.set_items(items).map_err(A::Error::custom)
     }
 
     fn visit_map<A: MapAccess<'de>>(self, fields: A) -> Result<(), A::Error> {
-        if self.is_list {
+        if self.setting.has_pairs() {
+            let pairs = BTreeMap::<String, String>::deserialize(MapAccessDeserializer::new(fields))?;
+            let items = pairs.into_iter().map(|(key, value)| format!("{key}={value}")).collect();
+            return self.set_items(items).map_err(A::Error::custom);
+        }
+        if self.setting.is_list() {
             return Err(A::Error::invalid_type(serde::de::Unexpected::Map, &self));
         }
         let mut value = Value::deserialize(MapAccessDeserializer::new(fields))?;

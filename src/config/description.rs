@@ -10,7 +10,7 @@ use super::pattern::{Pattern, Patterns};
 use crate::model::{keys, text};
 
 /// The layouts that are code, not descriptions.
-pub const CODED: [&str; 4] = ["auto", "coach", "tensorflow", "files"];
+pub const CODED: [&str; 5] = ["auto", "coach", "tensorflow", "files", "none"];
 
 #[rustfmt::skip]
 const KEYS: [&str; 22] = [

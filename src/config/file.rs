@@ -142,7 +142,7 @@ impl<'de> Visitor<'de> for Mapping<'_> {
                 let set = |text: &str| {
                     block.layer.set(setting, text).map_err(|fault| format!("bad value: {fault}"))
                 };
-                map.next_value_seed(Compound { lookup: self.lookup, is_list: setting.is_list(), set })?;
+                map.next_value_seed(Compound { lookup: self.lookup, setting, set })?;
             } else {
                 map.next_value_seed(Scalar(|written: &str| self.assign(&mut block, &key, written)))?;
             }

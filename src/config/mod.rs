@@ -6,6 +6,7 @@ mod expand;
 pub mod file;
 pub mod launcher;
 pub mod pattern;
+pub mod places;
 mod settings;
 pub mod table;
 mod url;
@@ -15,8 +16,9 @@ use std::path::{Path, PathBuf};
 
 use crate::error::{Error, Kind, Result};
 
-pub use settings::{LayoutChoice, LogFormat, Prefer, ReadyWhen, Settings};
+pub use settings::{LayoutChoice, LogFormat, Prefer, ReadyWhen, Settings, SideFiles, StateFormat};
 pub use url::StoreUrl;
+pub use values::SIGNALS;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
@@ -33,12 +35,55 @@ pub struct SyncSpec {
     pub settings: Settings,
 }
 
+impl SyncSpec {
+    /// Whether it takes the prefix's lease. One with side files alone does not.
+    pub fn commits(&self) -> bool {
+        self.direction == Direction::Publish && self.settings.has_checkpoints()
+    }
+
+    /// A fault, and its remedy.
+    fn contradiction(&self) -> Option<(&'static str, &'static str)> {
+        let settings = &self.settings;
+        let names = [&settings.ready_name, &settings.finished_name, &settings.resume_marker, &settings.alias];
+        let mut names: Vec<_> = names.into_iter().flatten().chain(&settings.handshake).collect();
+        names.sort();
+        let needs_commits =
+            settings.init_from.is_some() || settings.alias.is_some() || settings.require_empty;
+        let contradictions = [
+            (
+                names.windows(2).any(|pair| pair[0] == pair[1]),
+                "one file is named for two of ready_name, finished_name, resume_marker, alias and handshake",
+                "give each a name of its own",
+            ),
+            (
+                self.commits() && settings.init_from.as_ref() == Some(&self.url),
+                "init_from is the run's own URL",
+                "leave it out: a publisher resumes from its own prefix",
+            ),
+            (
+                self.direction == Direction::Publish && !self.commits() && needs_commits,
+                "init_from, require_empty and alias need checkpoints, and the layout is `none`",
+                "set them in the sync that has the checkpoints",
+            ),
+            (
+                settings.alias.is_none() && (settings.bulletin.is_some() || settings.alias_of.is_some()),
+                "bulletin and alias_of need an alias",
+                "add `alias: latest.dill`, or another fixed key",
+            ),
+        ];
+        contradictions.into_iter().find_map(|(holds, fault, remedy)| holds.then_some((fault, remedy)))
+    }
+}
+
 /// Refuses syncs that would fight each other, or feed on themselves.
 pub fn check_syncs(syncs: &[SyncSpec]) -> Result<()> {
     let whole = |path: &Path| std::path::absolute(path).unwrap_or_else(|_| path.into());
     let refuse = |fault: String, remedy| Err(Error::new(Kind::Usage, fault).remedy(remedy));
     for (index, sync) in syncs.iter().enumerate() {
         let dir = whole(&sync.dir);
+        if let Some((fault, remedy)) = sync.contradiction() {
+            return refuse(format!("for {:?}, {fault}", sync.dir), remedy);
+        }
         if matches!(&sync.url, StoreUrl::Directory(store) if store.starts_with(&dir) || dir.starts_with(store))
         {
             return refuse(
@@ -57,7 +102,13 @@ pub fn check_syncs(syncs: &[SyncSpec]) -> Result<()> {
                 return refuse(format!("two syncs use {:?}", sync.dir), "give each a directory of its own");
             }
             let holds = |outer: &SyncSpec, inner: &SyncSpec| {
-                outer.direction == Direction::Publish && whole(&inner.dir).starts_with(whole(&outer.dir))
+                let is_excluded = |inside: &Path| {
+                    !outer.commits() && outer.settings.exclude.matches_within(&inside.to_string_lossy())
+                };
+                outer.direction == Direction::Publish
+                    && whole(&inner.dir)
+                        .strip_prefix(whole(&outer.dir))
+                        .is_ok_and(|inside| !is_excluded(inside))
             };
             if holds(sync, other) || holds(other, sync) {
                 return refuse(
@@ -65,7 +116,7 @@ pub fn check_syncs(syncs: &[SyncSpec]) -> Result<()> {
                         "{:?} and {:?} lie one inside the other, so the outer would publish the inner",
                         sync.dir, other.dir
                     ),
-                    "put them side by side",
+                    "put them side by side; an outer one with `layout: none` may `exclude` the inner",
                 );
             }
             if sync.settings.state_dir.is_some() && other.settings.state_dir == sync.settings.state_dir {
@@ -74,9 +125,7 @@ pub fn check_syncs(syncs: &[SyncSpec]) -> Result<()> {
                     "set it in each sync, not at the top level",
                 );
             }
-            if other.url == sync.url
-                && (other.direction, sync.direction) == (Direction::Publish, Direction::Publish)
-            {
+            if other.url == sync.url && other.commits() && sync.commits() {
                 return refuse(format!("two syncs publish to {}", sync.url), "give each a prefix of its own");
             }
         }

@@ -4,8 +4,13 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use nix::sys::signal::Signal;
+
+use super::StoreUrl;
 use super::description::Description;
 use super::pattern::Patterns;
+use super::places::{Attachment, Field, Input};
+use crate::model::path::RelPath;
 use crate::model::retention::Policy;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -15,7 +20,25 @@ pub enum LayoutChoice {
     Coach,
     Tensorflow,
     Files,
+    /// There are no checkpoints: every file is a side file.
+    None,
     Described(&'static Description),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum SideFiles {
+    #[default]
+    Mirror,
+    /// They go up, and never come down.
+    Upload,
+    Off,
+}
+
+/// Whose state file a reader wants.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StateFormat {
+    Coach,
+    Tensorflow,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,11 +54,13 @@ pub enum ReadyWhen {
     TrainerWrites,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum LogFormat {
     #[default]
     Text,
     Json,
+    /// As text, with each error as DeepRacer's `simapp_exception` line.
+    Simapp,
 }
 
 /// `Default` is only the blank that `Settings::standard` fills from the table.
@@ -53,6 +78,38 @@ pub struct Settings {
     pub lease_ttl: Duration,
     pub single_writer: bool,
     pub shutdown_timeout: Duration,
+
+    pub attach: Vec<Attachment>,
+    pub resume_marker: Option<RelPath>,
+    pub alias: Option<RelPath>,
+    pub alias_of: Option<Patterns>,
+    pub bulletin: Option<StoreUrl>,
+    pub write_once: Patterns,
+    pub init_from: Option<StoreUrl>,
+    pub init_checkpoint: Option<String>,
+    pub require_empty: bool,
+    pub best_from: Option<Field>,
+    pub last_from: Option<Field>,
+
+    pub side_files: SideFiles,
+    pub side_interval: Duration,
+    pub all: bool,
+    pub state_file: Option<StateFormat>,
+
+    pub ready_name: Option<RelPath>,
+    pub finished_name: Option<RelPath>,
+    pub run_id: Option<String>,
+    /// The last is the marker.
+    pub handshake: Vec<RelPath>,
+    pub handshake_timeout: Duration,
+    pub lock_url: Option<StoreUrl>,
+
+    pub inputs: Vec<Input>,
+    pub optional_inputs: Vec<Input>,
+    pub rerun_on: Vec<u8>,
+    pub save_signal: Option<Signal>,
+    pub save_timeout: Duration,
+    pub finish_on_any_exit: bool,
 
     pub retention: Policy,
     pub grace: Duration,
@@ -85,4 +142,10 @@ pub struct Settings {
     pub log_format: LogFormat,
     pub log_level: Option<tracing::Level>,
     pub json: bool,
+}
+
+impl Settings {
+    pub fn has_checkpoints(&self) -> bool {
+        self.layout != LayoutChoice::None
+    }
 }

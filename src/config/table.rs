@@ -6,11 +6,13 @@ use std::time::Duration;
 use tracing::Level;
 
 use super::pattern::Patterns;
-use super::settings::{LogFormat, Prefer, ReadyWhen, Settings};
+use super::places;
+use super::settings::{LogFormat, Prefer, ReadyWhen, Settings, SideFiles, StateFormat};
 use super::values::{
-    address, choice, count, duration, endpoint, header, json, layout, link, size, storage_class, switch,
-    web_address,
+    address, choice, count, duration, endpoint, exit_codes, header, json, layout, link, run_id, signal, size,
+    storage_class, switch, web_address,
 };
+use crate::model::keys;
 use crate::model::limits::{MAX_PART_BYTES, MIB, MIN_PART_BYTES};
 
 /// Decides which commands offer a setting, and under which heading.
@@ -21,12 +23,16 @@ pub enum Group {
     Publishing,
     Writing,
     Retention,
+    Files,
+    Markers,
     Installing,
     Following,
     Store,
     Transfer,
     /// Of the whole daemon, not of one sync.
     Daemon,
+    /// Of the command after `--`.
+    Command,
     /// Of the whole process, not of one sync.
     General,
 }
@@ -58,7 +64,12 @@ const ACLS: [&str; 7] = [
     "bucket-owner-read",
     "bucket-owner-full-control",
 ];
-const FORMATS: &[(&str, LogFormat)] = &[("text", LogFormat::Text), ("json", LogFormat::Json)];
+const FORMATS: &[(&str, LogFormat)] =
+    &[("text", LogFormat::Text), ("json", LogFormat::Json), ("simapp", LogFormat::Simapp)];
+const SIDE_FILES: &[(&str, SideFiles)] =
+    &[("mirror", SideFiles::Mirror), ("upload", SideFiles::Upload), ("off", SideFiles::Off)];
+const STATE_FORMATS: &[(&str, StateFormat)] =
+    &[("coach", StateFormat::Coach), ("tensorflow", StateFormat::Tensorflow)];
 const LEVELS: &[(&str, Level)] =
     &[("error", Level::ERROR), ("warn", Level::WARN), ("info", Level::INFO), ("debug", Level::DEBUG)];
 
@@ -85,10 +96,14 @@ pub const SETTINGS: &[Setting] = settings! {
     Directory "state_dir" <DIR>, "Where staging and our own state live, on DIR's file system [default: DIR/.ckpt-sync]",
         |s, text| s.state_dir = Some(text.into());
 
-    Layout "layout" <NAME> = "auto", "auto, huggingface, lightning, dcp, accelerate, orbax, deepspeed, megatron, verl, nemo, prime-rl, prime-rl-broadcast, sb3, keras, torch, tensorflow, coach, files, or a {description}",
+    Layout "layout" <NAME> = "auto", "auto, huggingface, lightning, dcp, accelerate, orbax, deepspeed, megatron, verl, nemo, prime-rl, prime-rl-broadcast, sb3, keras, torch, tensorflow, coach, files, none for side files alone, or a {description}",
         |s, text| s.layout = layout(text)?;
     Layout "check_formats" = "true", "Refuse a checkpoint with a cut-off safetensors, torch, zip, npy, HDF5, pickle or JSON file [default: true]",
         |s, text| s.check_formats = switch(text)?;
+    Layout "best_from" <FIELD>, "The JSON object under the prefix that names the best checkpoint, as KEY:FIELD [default: for coach, deepracer_checkpoints.json:best_checkpoint.name]",
+        |s, text| s.best_from = Some(places::field(text)?);
+    Layout "last_from" <FIELD>, "The same for `--checkpoint last` [default: for coach, deepracer_checkpoints.json:last_checkpoint.name]",
+        |s, text| s.last_from = Some(places::field(text)?);
 
     Publishing "ranks" <N>, "How many processes write a file of their own into each checkpoint [default: from the launcher, else as in the checkpoints before]",
         |s, text| s.ranks = Some(count(text, u32::MAX)?.into());
@@ -104,6 +119,22 @@ pub const SETTINGS: &[Setting] = settings! {
         |s, text| s.prefer = Some(choice(text, SIDES)?);
     Publishing "ready_when" <EVENT> = "commit", "When .ready goes up: at the first commit, or when the trainer writes it",
         |s, text| s.ready_when = choice(text, READINESS)?;
+    Publishing "attach" <PATHS>, "Files with {step} in their name that travel with that checkpoint; from DIR, and they may lie outside it",
+        |s, text| s.attach = places::attachments(text)?;
+    Publishing "resume_marker" <PATH>, "The file that completes a snapshot, and that the trainer needs to resume and then removes",
+        |s, text| s.resume_marker = Some(places::key(text)?);
+    Publishing "alias" <KEY>, "After each commit, also copy one of its files to this fixed key",
+        |s, text| s.alias = Some(places::key(text)?);
+    Publishing "alias_of" <GLOBS>, "Which file gets the alias [default: the largest]",
+        |s, text| s.alias_of = Some(Patterns::parse(text)?);
+    Publishing "write_once" <GLOBS>, "Refuse other bytes under an existing key that matches one of these",
+        |s, text| s.write_once = Patterns::parse(text)?;
+    Publishing "init_from" <URL>, "While our own prefix is empty, start from a checkpoint of this run, which is only read",
+        |s, text| s.init_from = Some(text.parse()?);
+    Publishing "init_checkpoint" <NAME>, "Which checkpoint of --init-from: a name, a commit id, best or last [default: the newest]",
+        |s, text| s.init_checkpoint = Some(text.into());
+    Publishing "require_empty" = "false", "Refuse a prefix that already holds another run",
+        |s, text| s.require_empty = switch(text)?;
 
     Writing "lease_ttl" <TIME> = "15s", "How long a silent publisher keeps the lease",
         |s, text| s.lease_ttl = duration(text, SECOND)?;
@@ -113,6 +144,8 @@ pub const SETTINGS: &[Setting] = settings! {
         |s, text| s.storage_class = Some(storage_class(text)?);
     Writing "acl" <NAME>, "The canned ACL of what we write, such as bucket-owner-full-control",
         |s, text| s.acl = Some(choice(text, &ACLS.map(|acl| (acl, acl)))?.into());
+    Writing "bulletin" <URL>, "After each commit, post the alias's key as a text object under this prefix",
+        |s, text| s.bulletin = Some(text.parse()?);
     Writing "single_writer" = "false", "Run on a store without conditional writes; you vouch that nothing else writes the prefix",
         |s, text| s.single_writer = switch(text)?;
 
@@ -127,10 +160,30 @@ pub const SETTINGS: &[Setting] = settings! {
     Retention "grace" <TIME> = "30s", "How long a checkpoint that is no longer kept stays for its readers",
         |s, text| s.grace = duration(text, ZERO)?;
 
-    Installing "include" <GLOBS>, "Install only the files that match one of these",
+    Files "side_files" <MODE> = "mirror", "What happens to files that are in no checkpoint: mirror, upload (they never come down) or off",
+        |s, text| s.side_files = choice(text, SIDE_FILES)?;
+    Files "side_interval" <TIME> = "30s", "How often side files go up, or a follower lists for them",
+        |s, text| s.side_interval = duration(text, MILLISECOND)?;
+    Files "include" <GLOBS>, "Take only the files that match one of these; a publisher applies it to side files alone",
         |s, text| s.include = Patterns::parse(text)?;
-    Installing "exclude" <GLOBS>, "Leave out the files that match one of these",
+    Files "exclude" <GLOBS>, "Leave out the files that match one of these",
         |s, text| s.exclude = Patterns::parse(text)?;
+    Files "all" = "false", "Install every checkpoint, not only the newest",
+        |s, text| s.all = switch(text)?;
+    Files "state_file" <KIND>, "Install the state file that this kind of reader wants: coach or tensorflow [default: the run's own]",
+        |s, text| s.state_file = Some(choice(text, STATE_FORMATS)?);
+
+    Markers "ready_name" <NAME>, "What the trainer and the workers call .ready",
+        |s, text| s.ready_name = places::marker_name(text, keys::READY)?;
+    Markers "finished_name" <NAME>, "What the trainer and the workers call .finished",
+        |s, text| s.finished_name = places::marker_name(text, keys::FINISHED)?;
+    Markers "run_id" <TEXT>, "Names this run; a reader that has one waits for the publisher with the same",
+        |s, text| s.run_id = Some(run_id(text)?);
+    Markers "handshake" <PATHS>, "Files that travel at once and in this order; the last is the marker that a follower waits for",
+        |s, text| s.handshake = places::handshake(text)?;
+    Markers "handshake_timeout" <TIME> = "20m", "How long a follower waits for the handshake",
+        |s, text| s.handshake_timeout = duration(text, MILLISECOND)?;
+
     Installing "link" <PATH>, "Keep a relative symlink here, inside DIR unless absolute, pointing at the newest checkpoint",
         |s, text| s.link = Some(link(text)?);
 
@@ -149,6 +202,8 @@ pub const SETTINGS: &[Setting] = settings! {
         |s, text| s.poll = duration(text, MILLISECOND)?;
     Store "stale_lock" <TIME> = "5m", "How long another program's .lock is honoured with no progress behind it",
         |s, text| s.stale_lock = duration(text, MILLISECOND)?;
+    Store "lock_url" <URL>, "Another prefix whose .lock also covers this one",
+        |s, text| s.lock_url = Some(text.parse()?);
     Store "endpoint" <URL>, "The S3 server [default: from the AWS chain]",
         |s, text| s.endpoint = Some(endpoint(text)?);
     Store "region" <NAME>, "The bucket's region [default: from the AWS chain, else us-east-1]",
@@ -169,12 +224,25 @@ pub const SETTINGS: &[Setting] = settings! {
         |s, text| s.listen = Some(address(text)?);
     Daemon "shutdown_timeout" <TIME> = "5m", "How long the last upload may take after SIGTERM",
         |s, text| s.shutdown_timeout = duration(text, ZERO)?;
+    Daemon "inputs" <PAIRS>, "Objects to fetch before we are ready, each as PATH=URL; a missing one is an error",
+        |s, text| s.inputs = places::inputs(text)?;
+    Daemon "optional_inputs" <PAIRS>, "The same, for objects that may be missing",
+        |s, text| s.optional_inputs = places::inputs(text)?;
+
+    Command "rerun_on" <CODES>, "Exit codes on which CMD's work is uploaded, and CMD is started again",
+        |s, text| s.rerun_on = exit_codes(text)?;
+    Command "save_signal" <SIGNAL>, "On SIGTERM, first send CMD this signal and wait for the save that it causes",
+        |s, text| s.save_signal = Some(signal(text)?);
+    Command "save_timeout" <TIME> = "1m", "How long to wait for that save before CMD gets SIGTERM",
+        |s, text| s.save_timeout = duration(text, MILLISECOND)?;
+    Command "finish_on_any_exit" = "false", "Put .finished up however CMD ends, unless we were told to stop",
+        |s, text| s.finish_on_any_exit = switch(text)?;
 
     General "timeout" <TIME>, "Give up after this long; for a daemon, the limit on getting ready and on the last upload",
         |s, text| s.timeout = Some(duration(text, ZERO)?);
     General "json" = "false", "Print results as JSON",
         |s, text| s.json = switch(text)?;
-    General "log_format" <FORMAT> = "text", "text or json",
+    General "log_format" <FORMAT> = "text", "text, json, or simapp for DeepRacer's error lines",
         |s, text| s.log_format = choice(text, FORMATS)?;
     General "log_level" <LEVEL> = "info", "error, warn, info or debug",
         |s, text| s.log_level = Some(choice(text, LEVELS)?);
@@ -195,7 +263,12 @@ impl Setting {
 
     /// Whether it may be given more than once, or in YAML as a list.
     pub fn is_list(&self) -> bool {
-        self.value == Some("GLOBS")
+        matches!(self.value, Some("GLOBS" | "PATHS" | "PAIRS" | "CODES"))
+    }
+
+    /// Whether YAML may give its `KEY=VALUE` items as a mapping.
+    pub fn has_pairs(&self) -> bool {
+        self.value == Some("PAIRS")
     }
 
     /// Whether YAML may give it as a mapping.
@@ -204,7 +277,8 @@ impl Setting {
     }
 
     pub fn is_process_wide(&self) -> bool {
-        matches!(self.group, Group::Daemon | Group::General) || matches!(self.name, "memory" | "concurrency")
+        matches!(self.group, Group::Daemon | Group::Command | Group::General)
+            || matches!(self.name, "memory" | "concurrency")
     }
 }
 

@@ -25,6 +25,28 @@ impl StoreUrl {
         }
     }
 
+    /// A key as the bucket, or the file system, knows it.
+    pub fn full_key(&self, key: &str) -> String {
+        match self {
+            Self::S3 { prefix, .. } => format!("{prefix}{key}"),
+            Self::Directory(path) => path.join(key).to_string_lossy().into(),
+        }
+    }
+
+    /// The prefix that holds it, and its last name.
+    pub fn split_last(&self) -> Option<(Self, String)> {
+        Some(match self {
+            Self::S3 { bucket, prefix } => {
+                let key = prefix.strip_suffix('/')?;
+                let (prefix, name) = key.split_at(key.rfind('/').map_or(0, |slash| slash + 1));
+                (Self::S3 { bucket: bucket.clone(), prefix: prefix.into() }, name.into())
+            }
+            Self::Directory(path) => {
+                (Self::Directory(path.parent()?.into()), path.file_name()?.to_str()?.into())
+            }
+        })
+    }
+
     /// A key as messages show it.
     pub fn place(&self, key: &str) -> String {
         format!("{:?}", format!("{self}/{key}"))

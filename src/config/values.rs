@@ -6,15 +6,25 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use nix::sys::signal::Signal;
 
-use super::LayoutChoice;
 use super::description::{BUILT_IN, CODED, Description};
+use super::{LayoutChoice, places};
 use crate::model::keys;
 use crate::model::path::RelPath;
 use crate::model::text::nearest;
 
 /// Ten years: beyond any use, and far from overflowing a clock.
 const LONGEST: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
+
+/// A Kubernetes name fits, and head stays small.
+const RUN_ID_BYTES: usize = 256;
+
+/// Those that users, schedulers and terminals send, and that we pass on to the command.
+pub const SIGNALS: [Signal; 9] = {
+    use Signal::*;
+    [SIGTERM, SIGINT, SIGQUIT, SIGHUP, SIGUSR1, SIGUSR2, SIGALRM, SIGXCPU, SIGWINCH]
+};
 
 pub fn duration(text: &str, least: Duration) -> Result<Duration, String> {
     match humantime::parse_duration(text) {
@@ -96,7 +106,13 @@ pub fn layout(text: &str) -> Result<LayoutChoice, String> {
         // Settings are read once, and live as long as the process.
         return Description::parse(text).map(|own| LayoutChoice::Described(Box::leak(Box::new(own))));
     }
-    let coded = [LayoutChoice::Auto, LayoutChoice::Coach, LayoutChoice::Tensorflow, LayoutChoice::Files];
+    let coded = [
+        LayoutChoice::Auto,
+        LayoutChoice::Coach,
+        LayoutChoice::Tensorflow,
+        LayoutChoice::Files,
+        LayoutChoice::None,
+    ];
     let mut choices: Vec<_> = CODED.into_iter().zip(coded).collect();
     choices.extend(BUILT_IN.iter().map(|known| (known.name.as_str(), LayoutChoice::Described(known))));
     choice(if text.eq_ignore_ascii_case("torchtitan") { "dcp" } else { text }, &choices)
@@ -119,4 +135,21 @@ pub fn web_address(text: &str) -> Result<hyper::Uri, String> {
 pub fn json(text: &str) -> Result<serde_json::Value, String> {
     serde_json::from_str(text)
         .map_err(|cause| format!(r#"expected JSON such as {{"model_path": "{{path}}"}}: {cause}"#))
+}
+
+pub fn exit_codes(list: &str) -> Result<Vec<u8>, String> {
+    places::items(list).map(|code| count(code, u8::MAX.into()).map(|code| code as u8)).collect()
+}
+
+pub fn signal(text: &str) -> Result<Signal, String> {
+    let name = format!("SIG{}", text.to_uppercase().trim_start_matches("SIG"));
+    let signal = name.parse().ok().filter(|signal| SIGNALS.contains(signal));
+    signal.ok_or_else(|| format!("expected one of {}", SIGNALS.map(Signal::as_str).join(", ")))
+}
+
+pub fn run_id(text: &str) -> Result<String, String> {
+    if text.len() > RUN_ID_BYTES {
+        return Err(format!("the most is {RUN_ID_BYTES} bytes"));
+    }
+    Ok(text.into())
 }

@@ -1,23 +1,25 @@
-//! The command after `--`. It is started through a second run of this binary, which ties its life to
-//! ours and gives it back the descriptor limit that we raised, so no trainer goes on unprotected.
+//! The command after `--`. It is started through two more runs of this binary: a keeper, and one that ties
+//! its life to the keeper's and gives it back our descriptor limit. So no trainer goes on unprotected.
 
 use std::ffi::OsString;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::sync::OnceLock;
 use std::time::Duration;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, getpgrp, getppid, tcgetpgrp};
+use serde::{Deserialize, Serialize};
 
+use super::keeper;
+use crate::config::{LogFormat, Settings};
 use crate::error::{Error, IoContext, Kind, Result};
 
-/// The first argument of the second run.
+/// The first argument of those runs. The second is a `Tether`, and the command follows.
 pub const TRAMPOLINE: &str = "--exec-tethered";
 pub const RESUME_FROM: &str = "CKPT_SYNC_RESUME_FROM";
-/// How long a command that we stop has between SIGTERM and SIGKILL: Docker's default.
-const STOP_PATIENCE: Duration = Duration::from_secs(10);
 
 static INHERITED_DESCRIPTOR_LIMIT: OnceLock<u64> = OnceLock::new();
 
@@ -32,6 +34,68 @@ pub fn raise_descriptor_limit() {
     }
 }
 
+fn this_program() -> Result<Command> {
+    // This name holds even after an upgrade has replaced the file.
+    let program = Some(PathBuf::from("/proc/self/exe")).filter(|link| link.exists());
+    program.map_or_else(std::env::current_exe, Ok).at("find", Path::new("ckpt-sync")).map(Command::new)
+}
+
+/// Starts this same command line as a child, and returns its exit code.
+pub fn run_under_init() -> Result<u8> {
+    let (mut again, mut arguments) = (this_program()?, std::env::args_os());
+    again.arg0(arguments.next().unwrap_or_default()).args(arguments);
+    keeper::keep_as_init(again)
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Tether {
+    parent: u32,
+    is_keeper: bool,
+    descriptors: Option<u64>,
+    save_timeout: Duration,
+    pub log_format: LogFormat,
+}
+
+impl Tether {
+    pub fn parse(argument: Option<&OsString>) -> Result<Self> {
+        let tether = argument.and_then(|argument| serde_json::from_slice(argument.as_encoded_bytes()).ok());
+        tether.ok_or_else(|| Error::new(Kind::Usage, format!("{TRAMPOLINE} is for ckpt-sync's own use")))
+    }
+
+    fn run_with(self, command: &[OsString]) -> Result<Command> {
+        let tether = serde_json::json!(Self { parent: std::process::id(), ..self });
+        let mut run = this_program()?;
+        run.args([TRAMPOLINE, &tether.to_string()]).args(command);
+        Ok(run)
+    }
+
+    /// Returns the keeper's exit code; or, if the command cannot start, a shell's exit code for that.
+    pub fn follow(self, command: &[OsString]) -> Result<u8, (u8, Error)> {
+        let parent = Pid::from_raw(self.parent as i32);
+        if self.is_keeper {
+            let next = Self { is_keeper: false, ..self }.run_with(command);
+            return next
+                .and_then(|next| keeper::keep_command(next, parent, self.save_timeout))
+                .map_err(|error| (1, error));
+        }
+        // With the keeper gone, nobody would be left to insist on a SIGTERM.
+        let _ = nix::sys::prctl::set_pdeathsig(Signal::SIGKILL);
+        let Some((program, arguments)) = command.split_first().filter(|_| getppid() == parent) else {
+            return Err((1, Error::new(Kind::Other, "ckpt-sync ended before the command could start")));
+        };
+        if let (Some(soft), Ok((_, hard))) = (self.descriptors, getrlimit(Resource::RLIMIT_NOFILE)) {
+            let _ = setrlimit(Resource::RLIMIT_NOFILE, soft, hard);
+        }
+        let cause = Command::new(program).args(arguments).exec();
+        let error = Error::new(Kind::Usage, format!("cannot run {program:?}: {cause}"));
+        let code = if cause.kind() == std::io::ErrorKind::NotFound { 127 } else { 126 };
+        Err((
+            code,
+            error.remedy("check the command's name and that it is executable; it is not run through a shell"),
+        ))
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct Exit {
     pub code: u8,
@@ -43,31 +107,33 @@ pub struct Exit {
 pub struct Child(tokio::process::Child);
 
 impl Child {
-    /// To be called on the main thread: the kernel signals the command when the calling thread ends.
-    pub fn spawn(command: &[OsString], resume_from: Option<&Path>) -> Result<Self> {
-        // This name holds even after an upgrade has replaced the file.
-        let program = Some(PathBuf::from("/proc/self/exe")).filter(|link| link.exists());
-        let program = program.map_or_else(std::env::current_exe, Ok).at("find", Path::new("ckpt-sync"))?;
-        let limit = INHERITED_DESCRIPTOR_LIMIT.get().map_or(String::new(), u64::to_string);
-        let mut second_run = tokio::process::Command::new(&program);
-        second_run.args([TRAMPOLINE, &std::process::id().to_string(), &limit]).args(command);
-        second_run
+    /// To be called on the main thread: the kernel signals the keeper when the calling thread ends.
+    pub fn spawn(command: &[OsString], resume_from: Option<&Path>, settings: &Settings) -> Result<Self> {
+        let tether = Tether {
+            parent: std::process::id(),
+            is_keeper: true,
+            descriptors: INHERITED_DESCRIPTOR_LIMIT.get().copied(),
+            save_timeout: settings.save_timeout,
+            log_format: settings.log_format,
+        };
+        let mut keeper = tokio::process::Command::from(tether.run_with(command)?);
+        keeper
             .env(RESUME_FROM, resume_from.unwrap_or(Path::new("")))
             .spawn()
-            .at("start", &program)
+            .at("start", Path::new("ckpt-sync"))
             .map(Self)
     }
 
     pub fn forward(&self, signal: Signal) {
         let is_foreground =
             || std::fs::File::open("/dev/tty").is_ok_and(|terminal| tcgetpgrp(terminal) == Ok(getpgrp()));
-        // The terminal has sent a keystroke's signal to the command as well.
-        if !(matches!(signal, Signal::SIGINT | Signal::SIGQUIT) && is_foreground()) {
+        // The terminal has sent its own signals to the command as well.
+        if !(matches!(signal, Signal::SIGINT | Signal::SIGQUIT | Signal::SIGWINCH) && is_foreground()) {
             self.signal(signal);
         }
     }
 
-    fn signal(&self, signal: Signal) {
+    pub fn signal(&self, signal: Signal) {
         if let Some(id) = self.0.id() {
             // It may just have exited.
             let _ = kill(Pid::from_raw(id as i32), signal);
@@ -82,32 +148,9 @@ impl Child {
         Exit { code, was_killed: matches!(code, 1 | 129..=192) }
     }
 
+    /// Ends the command and all that it has started.
     pub async fn stop(&mut self) {
-        self.signal(Signal::SIGTERM);
-        if tokio::time::timeout(STOP_PATIENCE, self.wait()).await.is_err() {
-            self.signal(Signal::SIGKILL);
-            self.wait().await;
-        }
+        self.signal(keeper::END_ALL);
+        self.wait().await;
     }
-}
-
-/// The second run. It returns only if the command cannot start, with a shell's exit code for that.
-pub fn exec_tethered(arguments: &[OsString]) -> (u8, Error) {
-    let [parent, limit, program, arguments @ ..] = arguments else {
-        return (2, Error::new(Kind::Usage, format!("{TRAMPOLINE} is for ckpt-sync's own use")));
-    };
-    #[cfg(target_os = "linux")]
-    let _ = nix::sys::prctl::set_pdeathsig(Signal::SIGTERM);
-    if parent.to_str() != Some(&getppid().to_string()) {
-        return (1, Error::new(Kind::Other, "ckpt-sync ended before the command could start"));
-    }
-    if let (Some(soft), Ok((_, hard))) =
-        (limit.to_str().and_then(|text| text.parse().ok()), getrlimit(Resource::RLIMIT_NOFILE))
-    {
-        let _ = setrlimit(Resource::RLIMIT_NOFILE, soft, hard);
-    }
-    let cause = std::process::Command::new(program).args(arguments).exec();
-    let error = Error::new(Kind::Other, format!("cannot run {program:?}: {cause}"));
-    let code = if cause.kind() == std::io::ErrorKind::NotFound { 127 } else { 126 };
-    (code, error.remedy("check the command's name and that it is executable; it is not run through a shell"))
 }

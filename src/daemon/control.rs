@@ -19,7 +19,7 @@ use tracing::Instrument;
 
 use crate::disk::state_dir::StateDir;
 use crate::error::{Error, IoContext, Kind, Result};
-use crate::publish::{Flush, Flushed, Handle};
+use crate::publish::{Flush, Flushed, Handle, Leaseless};
 
 const SOCKET: &str = "control.sock";
 /// The shorter of Linux's and macOS's `sun_path`.
@@ -39,6 +39,28 @@ enum Reply {
     Flushed(Box<Flushed>),
     IsReady(bool),
     Failed(Error),
+}
+
+#[derive(Clone)]
+pub(super) enum Flusher {
+    Publisher(Handle),
+    Leaseless(Leaseless),
+}
+
+impl Flusher {
+    pub(super) async fn flush(&self, flush: Flush) -> Result<Flushed> {
+        match self {
+            Self::Publisher(handle) => handle.flush(flush).await,
+            Self::Leaseless(sync) => sync.flush(flush).await,
+        }
+    }
+
+    pub(super) fn distrust_quiet(&self, distrusts: bool) {
+        match self {
+            Self::Publisher(handle) => handle.distrust_quiet(distrusts),
+            Self::Leaseless(sync) => sync.distrust_quiet(distrusts),
+        }
+    }
 }
 
 /// Calls `use_path` with a name for the socket that is short enough.
@@ -75,7 +97,7 @@ impl Drop for Server {
     }
 }
 
-pub(super) fn serve(state: Arc<StateDir>, publisher: watch::Receiver<Option<Handle>>) -> Server {
+pub(super) fn serve(state: Arc<StateDir>, publisher: watch::Receiver<Option<Flusher>>) -> Server {
     let warn = |cause: &io::Error| {
         tracing::warn!(
             "`ckpt-sync flush` will not work: cannot make its socket: {cause}. To fix: put --state-dir on a local disk"
@@ -97,7 +119,7 @@ pub(super) fn serve(state: Arc<StateDir>, publisher: watch::Receiver<Option<Hand
     Server { _task: AbortOnDropHandle::new(tokio::spawn(task.in_current_span())), state }
 }
 
-async fn answer(mut stream: UnixStream, mut publisher: watch::Receiver<Option<Handle>>) -> io::Result<()> {
+async fn answer(mut stream: UnixStream, mut publisher: watch::Receiver<Option<Flusher>>) -> io::Result<()> {
     let reply = match serde_json::from_str(&read_line(&mut stream).await?) {
         Ok(Request::IsReady) => Reply::IsReady(publisher.borrow().is_some()),
         Ok(Request::Flush { finish }) => {

@@ -18,8 +18,12 @@ pub async fn follow(life: &Lifecycle, index: usize, repo: Repo, state: Arc<State
     let between_polls = Notify::new();
     let report = |progress: &Progress| {
         between_polls.notify_waiters();
-        if let Some(manifest) = &progress.installed {
-            life.report_ready(index, Some(install::place_of(&state.dir, &manifest.name, manifest.step)));
+        if progress.is_ready {
+            let place = progress
+                .installed
+                .as_ref()
+                .map(|manifest| install::place_of(&state.dir, &manifest.name, manifest.step));
+            life.report_ready(index, place);
         }
         if progress.finished && repo.settings.exit_on_finished {
             finished.notify_one();
@@ -31,7 +35,7 @@ pub async fn follow(life: &Lifecycle, index: usize, repo: Repo, state: Arc<State
     };
     let ending = async {
         life.ended().await;
-        if !life.is_fed_here(index) {
+        if !life.is_fed_here(index) && !life.runs_again() {
             return Ok(false);
         }
         life.publishers_left().await;
@@ -40,7 +44,10 @@ pub async fn follow(life: &Lifecycle, index: usize, repo: Repo, state: Arc<State
             biased;
             () = life.failed() => Ok(false),
             () = life.terminated.cancelled() => Ok(false),
-            rested = timeout(life.settings.shutdown_timeout, between_polls.notified()) => rested.map(|()| true).map_err(|_| late()),
+            rested = timeout(life.settings.shutdown_timeout, between_polls.notified()) => match life.runs_again() {
+                true => Ok(false),
+                false => rested.map(|()| true).map_err(|_| late()),
+            },
         }
     };
     let catches_up = tokio::select! {
@@ -50,7 +57,7 @@ pub async fn follow(life: &Lifecycle, index: usize, repo: Repo, state: Arc<State
         refused = following => refused.map(|never| match never {})?,
     };
     match catches_up {
-        None if !follower.has_installed() => Err(repo.no_checkpoint().context("the run has finished")),
+        None if !follower.is_ready() => Err(repo.no_checkpoint().context("the run has finished")),
         Some(false) => Ok(()),
         None => tokio::select! {
             hooked = follower.finish_hooks() => hooked,

@@ -12,6 +12,7 @@ use hyper::service::service_fn;
 use hyper::{Response, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::net::TcpListener;
+use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::lifecycle::Lifecycle;
@@ -20,7 +21,10 @@ use crate::error::{Error, Kind, Result};
 /// A probe sends its request at once; a connection that does not only holds a descriptor.
 const REQUEST_PATIENCE: Duration = Duration::from_secs(10);
 
-pub async fn serve(address: SocketAddr, life: Arc<Lifecycle>) -> Result<AbortOnDropHandle<()>> {
+pub async fn serve(
+    address: SocketAddr,
+    life: watch::Receiver<Arc<Lifecycle>>,
+) -> Result<AbortOnDropHandle<()>> {
     let refuse = |cause| {
         Error::new(Kind::Usage, format!("cannot listen on {address}: {cause}"))
             .remedy("give --listen a free port on this machine")
@@ -35,7 +39,7 @@ pub async fn serve(address: SocketAddr, life: Arc<Lifecycle>) -> Result<AbortOnD
             };
             let life = life.clone();
             let service = service_fn(move |request| {
-                std::future::ready(Ok::<_, Infallible>(answer(request.uri().path(), &life)))
+                std::future::ready(Ok::<_, Infallible>(answer(request.uri().path(), &life.borrow())))
             });
             let mut server = http1::Builder::new();
             server.timer(TokioTimer::new()).header_read_timeout(REQUEST_PATIENCE).half_close(true);

@@ -26,17 +26,24 @@ pub enum Ending {
 #[derive(Clone)]
 struct Member {
     direction: Direction,
+    commits: bool,
     /// It follows a prefix that this process publishes, so it must not hold back the trainer.
     is_fed_here: bool,
     exits_on_finished: bool,
     is_ready: bool,
     resume_from: Option<PathBuf>,
+    has_saved: bool,
     has_left: bool,
 }
 
 struct Facts {
     members: Vec<Member>,
+    may_start: bool,
+    has_inputs: bool,
+    /// When the command was told to save.
+    save_asked_ns: Option<i64>,
     ending: Option<Ending>,
+    runs_again: bool,
     failure: Option<Error>,
 }
 
@@ -45,6 +52,8 @@ pub struct Lifecycle {
     pub has_command: bool,
     /// We have been told to stop.
     pub terminated: CancellationToken,
+    /// And have passed that on to the command.
+    pub stopping: CancellationToken,
     /// And then told again, from the keyboard.
     pub aborted: CancellationToken,
     facts: watch::Sender<Facts>,
@@ -63,8 +72,10 @@ impl Lifecycle {
     pub fn new(settings: &Settings, syncs: &[SyncSpec], has_command: bool) -> Self {
         let member = |sync: &SyncSpec| Member {
             direction: sync.direction,
+            commits: sync.commits(),
+            has_saved: false,
             is_fed_here: sync.direction == Direction::Follow
-                && syncs.iter().any(|other| other.direction == Direction::Publish && other.url == sync.url),
+                && syncs.iter().any(|other| other.commits() && other.url == sync.url),
             exits_on_finished: sync.direction == Direction::Follow && sync.settings.exit_on_finished,
             is_ready: false,
             resume_from: None,
@@ -72,13 +83,18 @@ impl Lifecycle {
         };
         let facts = watch::Sender::new(Facts {
             members: syncs.iter().map(member).collect(),
+            may_start: false,
+            has_inputs: settings.inputs.is_empty() && settings.optional_inputs.is_empty(),
+            save_asked_ns: None,
             ending: None,
+            runs_again: false,
             failure: None,
         });
         Self {
             settings: settings.clone(),
             has_command,
             terminated: CancellationToken::new(),
+            stopping: CancellationToken::new(),
             aborted: CancellationToken::new(),
             facts,
         }
@@ -105,13 +121,58 @@ impl Lifecycle {
     /// The first failure decides the exit code.
     pub fn fail(&self, error: Error) {
         self.facts.send_modify(|facts| match &facts.failure {
-            Some(_) => tracing::error!("{error}"),
+            Some(_) => error.log(),
             None => facts.failure = Some(error),
         });
     }
 
-    pub fn end(&self, ending: Ending) {
-        self.facts.send_modify(|facts| facts.ending = Some(ending));
+    pub fn end(&self, ending: Ending, runs_again: bool) {
+        self.facts.send_modify(|facts| (facts.ending, facts.runs_again) = (Some(ending), runs_again));
+    }
+
+    /// Whether the syncs and the command are to start again once they have ended.
+    pub fn runs_again(&self) -> bool {
+        self.facts.borrow().runs_again
+    }
+
+    pub fn has_only_publishers(&self) -> bool {
+        self.facts.borrow().members.iter().all(|member| member.direction == Direction::Publish)
+    }
+
+    pub fn let_syncs_start(&self) {
+        self.facts.send_modify(|facts| facts.may_start = true);
+    }
+
+    pub async fn may_start(&self) {
+        self.until(|facts| facts.may_start).await;
+    }
+
+    pub fn report_inputs(&self) {
+        self.facts.send_modify(|facts| facts.has_inputs = true);
+    }
+
+    pub async fn inputs_in(&self) {
+        self.until(|facts| facts.has_inputs).await;
+    }
+
+    pub fn ask_for_save(&self, now_ns: i64) {
+        self.facts.send_modify(|facts| facts.save_asked_ns = Some(now_ns));
+    }
+
+    pub fn save_asked_ns(&self) -> Option<i64> {
+        self.facts.borrow().save_asked_ns
+    }
+
+    pub fn report_saved(&self, index: usize) {
+        self.facts.send_modify(|facts| facts.members[index].has_saved = true);
+    }
+
+    /// Every publisher of checkpoints has seen the save, and there is one.
+    pub async fn all_saved(&self) {
+        let savers = |facts: &Facts| {
+            facts.members.iter().filter(|member| member.commits).map(|member| member.has_saved).min()
+        };
+        self.until(|facts| savers(facts) == Some(true)).await;
     }
 
     pub fn terminate(&self, signal: Signal) {
@@ -127,20 +188,25 @@ impl Lifecycle {
 
     pub fn is_ready(&self) -> bool {
         let facts = self.facts.borrow();
-        facts.are_ready() && facts.failure.is_none()
+        facts.are_ready() && facts.has_inputs && facts.failure.is_none()
     }
 
     pub fn is_fed_here(&self, index: usize) -> bool {
         self.facts.borrow().members[index].is_fed_here
     }
 
-    /// The first publisher's, or with none the first follower's.
+    /// The first publisher's of checkpoints, or with none the first follower's that has one.
     pub fn resume_from(&self) -> Option<PathBuf> {
         let facts = self.facts.borrow();
-        facts.members.iter().min_by_key(|member| member.direction != Direction::Publish)?.resume_from.clone()
+        facts
+            .members
+            .iter()
+            .min_by_key(|member| (!member.commits, member.resume_from.is_none() && !member.commits))?
+            .resume_from
+            .clone()
     }
 
-    pub async fn all_ready(&self) {
+    pub async fn syncs_ready(&self) {
         self.until(Facts::are_ready).await;
     }
 

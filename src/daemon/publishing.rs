@@ -4,15 +4,17 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use super::control;
+use super::control::{self, Flusher};
 use super::lifecycle::{Ending, Lifecycle};
 use crate::disk::state_dir::StateDir;
 use crate::error::{Error, Kind, Result};
-use crate::publish::{self, Flush, Handle, Mode, Setup};
+use crate::publish::{self, Flush, Leaseless, Mode, Setup};
 use crate::repo::Repo;
+use crate::side;
 
 /// How long the last upload sits out an outage when nobody has asked us to stop.
 const OUTAGE_PATIENCE: Duration = Duration::from_secs(600);
@@ -32,27 +34,38 @@ pub async fn publish(life: &Lifecycle, index: usize, repo: Repo, state: Arc<Stat
     let _control = control::serve(state.clone(), when_ready);
     let mode = if life.has_command { Mode::Supervisor } else { Mode::Sidecar };
     let (setup, mut held) = (Setup { repo, state, mode, boot: boot_and_pod(), file_events: true }, None);
-    let started = tokio::select! {
-        biased;
-        started = setup.start(true, &mut held) => started.map(Some),
-        _ = life.ended() => Ok(None),
+    let announce = async |flusher: Flusher| {
+        life.inputs_in().await;
+        ready.send_replace(Some(flusher));
     };
+    if !setup.repo.settings.has_checkpoints() {
+        let Some(sync) = unless_ended(life, side::persist(async || Leaseless::start(&setup).await)).await?
+        else {
+            return Ok(());
+        };
+        let flusher = Flusher::Leaseless(sync);
+        life.report_ready(index, None);
+        unless_ended(life, announce(flusher.clone()).map(Ok)).await?;
+        return drain(life, index, &flusher, &setup.repo).await.map(drop);
+    }
+    let started = unless_ended(life, setup.start(true, &mut held)).await;
     let Ok(Some((mut publisher, handle))) = started else {
         if let Some(writer) = held {
             publish::release(writer).await;
         }
         return started.map(drop);
     };
-    ready.send_replace(Some(handle.clone()));
+    let flusher = Flusher::Publisher(handle.clone());
     life.report_ready(index, publisher.resume_from.clone());
     let hurry = async {
+        life.terminated.run_until_cancelled(announce(flusher.clone())).await;
         life.terminated.cancelled().await;
         handle.hurry();
         std::future::pending().await
     };
     let outcome = tokio::select! {
         biased;
-        outcome = drain(life, &handle, &setup.repo) => outcome,
+        outcome = drain(life, index, &flusher, &setup.repo) => outcome,
         lost = publisher.serve() => lost.map(|never| match never {}),
         never = hurry => never,
     };
@@ -67,17 +80,40 @@ pub async fn publish(life: &Lifecycle, index: usize, repo: Repo, state: Arc<Stat
     outcome.map(drop)
 }
 
+async fn unless_ended<T>(life: &Lifecycle, start: impl Future<Output = Result<T>>) -> Result<Option<T>> {
+    tokio::select! {
+        biased;
+        started = life.may_start().then(|()| start) => started.map(Some),
+        _ = life.ended() => Ok(None),
+    }
+}
+
 /// Waits for the end, and has all that is complete uploaded. Says whether no save was cut short.
-async fn drain(life: &Lifecycle, handle: &Handle, repo: &Repo) -> Result<bool> {
+async fn drain(life: &Lifecycle, index: usize, handle: &Flusher, repo: &Repo) -> Result<bool> {
+    let stopping = async {
+        life.terminated.cancelled().await;
+        if let (Flusher::Publisher(handle), Some(asked_ns)) = (handle, life.save_asked_ns()) {
+            life.stopping.run_until_cancelled(handle.await_save(asked_ns)).await;
+            life.report_saved(index);
+        }
+    };
     tokio::select! {
         _ = life.ended() => {}
         // Only the command's exit will tell whether the signal cut a save short.
-        () = life.terminated.cancelled() => handle.distrust_quiet(life.has_command),
+        () = stopping => handle.distrust_quiet(life.has_command),
     }
     let ending = life.ended().await;
     handle.distrust_quiet(ending == Ending::Killed);
-    let flush =
-        Flush { finish: ending == Ending::Succeeded, is_last: true, outage_patience: Some(OUTAGE_PATIENCE) };
+    let is_commands_end = ending != Ending::Stopped
+        && !life.terminated.is_cancelled()
+        && !life.runs_again()
+        && life.failure().is_none();
+    let flush = Flush {
+        finish: ending == Ending::Succeeded,
+        finish_anyway: life.settings.finish_on_any_exit && is_commands_end,
+        is_last: true,
+        outage_patience: Some(OUTAGE_PATIENCE),
+    };
     let meter = &repo.transfer.meter;
     let hopeless = async {
         life.terminated.cancelled().await;
@@ -101,7 +137,7 @@ async fn drain(life: &Lifecycle, handle: &Handle, repo: &Repo) -> Result<bool> {
     };
     let flushed = flushed.map_err(|error| error.context("the last upload failed"))?;
     if ending == Ending::Succeeded {
-        if flushed.newest.is_none() && flushed.unfinished.is_none() {
+        if flushed.newest.is_none() && flushed.unfinished.is_none() && repo.settings.has_checkpoints() {
             tracing::warn!("the command wrote no checkpoint; check the directory, or set --layout");
         }
         return flushed.complete().map(|_| true);

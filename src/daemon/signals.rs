@@ -5,10 +5,8 @@ use std::task::Poll;
 use nix::sys::signal::Signal;
 use tokio::signal::unix::{self, SignalKind};
 
+use crate::config::SIGNALS;
 use crate::error::{Error, Kind, Result};
-
-const FORWARDED: [Signal; 6] =
-    [Signal::SIGTERM, Signal::SIGINT, Signal::SIGQUIT, Signal::SIGHUP, Signal::SIGUSR1, Signal::SIGUSR2];
 
 pub struct Signals(Vec<(Signal, unix::Signal)>);
 
@@ -25,7 +23,7 @@ impl Signals {
     pub fn listen() -> Result<Self> {
         let listen =
             |signal: Signal| unix::signal(SignalKind::from_raw(signal as i32)).map(|stream| (signal, stream));
-        let streams = FORWARDED
+        let streams = SIGNALS
             .into_iter()
             .filter(|signal| *signal != Signal::SIGHUP || !hangups_are_ignored())
             .map(listen);

@@ -57,7 +57,7 @@ pub struct HeldPath {
     pub content: Option<Digest>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub state: bool,
-    /// It came with the checkpoint and is no part of the save, as a state file or a fixed name.
+    /// It came with the checkpoint and is no part of the save, as a state file, a fixed name or an attachment.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub outside: bool,
 }
@@ -73,7 +73,7 @@ impl Held {
                     stamp: stamp_of(&entry.path)?,
                     content,
                     state: entry.state || entry.marker,
-                    outside: entry.state || entry.shared,
+                    outside: entry.state || entry.shared || entry.attached,
                 },
             ))
         });
@@ -128,7 +128,8 @@ impl Ledger {
     /// Notes a commit whose files are here, and that the directory does not continue from.
     pub fn hold_beside(&mut self, held: Held) {
         if self.held.last().is_some_and(|base| base.commit != held.commit) {
-            self.held.retain(|known| known.commit != held.commit);
+            let base = self.base().cloned();
+            self.held.retain(|known| known.name != held.name || Some(&known.commit) == base.as_ref());
             self.held.insert(self.held.len() - 1, held);
         }
     }

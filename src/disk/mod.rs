@@ -5,6 +5,7 @@ pub mod journal;
 pub mod ledger;
 pub mod open_file;
 pub mod scan;
+pub mod side_ledger;
 pub mod sink;
 pub mod staging;
 pub mod state_dir;

@@ -30,13 +30,28 @@ pub struct OpenFile {
 impl OpenFile {
     /// Fails as `Changed` unless the file is still the one that a scan saw with this stamp.
     pub fn open(path: &Path, stamp: Stamp) -> Result<Self> {
+        Some(Self::open_any(path)?).filter(|file| file.stamp == stamp).ok_or_else(|| changed(path))
+    }
+
+    /// Whichever version is there now. Fails as `Changed` if no file is.
+    pub fn open_any(path: &Path) -> Result<Self> {
         let opened = File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path);
         let file = opened.if_present("read", path)?.ok_or_else(|| changed(path))?;
         let metadata = file.metadata().at("inspect", path)?;
-        if scan::stamp(&metadata) != stamp {
+        if !metadata.is_file() {
             return Err(changed(path));
         }
-        Ok(Self { file, path: path.into(), stamp, links: metadata.nlink(), is_private: false })
+        Ok(Self {
+            file,
+            path: path.into(),
+            stamp: scan::stamp(&metadata),
+            links: metadata.nlink(),
+            is_private: false,
+        })
+    }
+
+    pub fn stamp(&self) -> Stamp {
+        self.stamp
     }
 
     pub fn size(&self) -> u64 {
@@ -65,9 +80,21 @@ impl OpenFile {
         if self.has_writer() { Err(changed(&self.path)) } else { self.check() }
     }
 
+    /// A private copy at `spare` of as much as a growing file has now, and its stamp at that length.
+    pub fn copy_so_far(path: &Path, spare: &Path) -> Result<(Self, Stamp)> {
+        let growing = Self::open_any(path)?;
+        let copy = growing.copy_to(spare)?;
+        if copy.size() == growing.size() { Ok((copy, growing.stamp)) } else { Err(changed(path)) }
+    }
+
     /// A private copy at `spare`, which no rewrite can reach. It is a reflink where the file system
     /// has them, and its space is freed when it is dropped.
     pub fn duplicate(&self, spare: &Path) -> Result<Self> {
+        let copy = self.copy_to(spare)?;
+        self.check_closed().map(|()| copy)
+    }
+
+    fn copy_to(&self, spare: &Path) -> Result<Self> {
         let mut copy =
             File::options().read(true).write(true).create_new(true).open(spare).at("create", spare)?;
         std::fs::remove_file(spare).at("unlink", spare)?;
@@ -75,7 +102,6 @@ impl OpenFile {
             .rewind()
             .and_then(|()| io::copy(&mut (&self.file).take(self.size()), &mut copy))
             .at("write", spare)?;
-        self.check_closed()?;
         let stamp = scan::stamp(&copy.metadata().at("inspect", spare)?);
         Ok(Self { file: copy, path: self.path.clone(), stamp, links: 0, is_private: true })
     }

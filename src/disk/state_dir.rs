@@ -10,10 +10,12 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::ledger::Ledger;
+use super::side_ledger::SideLedger;
 use super::{blocking, durable};
-use crate::config::{StoreUrl, SyncSpec};
+use crate::config::{Settings, StoreUrl, SyncSpec};
 use crate::error::{Error, IoContext, Kind, Result};
 use crate::model::digest::Digest;
+use crate::model::path::RelPath;
 use crate::model::{document, keys};
 
 const OWNER: &str = "owner";
@@ -29,6 +31,11 @@ pub struct StateDir {
     pub path: PathBuf,
     /// The same after a restart here, and different in a copy of the directory.
     pub id: String,
+    pub side: SideLedger,
+    /// What this directory's programs call `.ready` and `.finished`.
+    marker_names: [Option<RelPath>; 2],
+    /// The handshake and the alias.
+    other_signals: Vec<RelPath>,
     ledger: Arc<Mutex<Arc<Ledger>>>,
     /// Absent for a directory that we may only read. Locked while the ledger is being written.
     owner: Option<Arc<Mutex<File>>>,
@@ -62,17 +69,42 @@ impl StateDir {
         let (dir, path) = (absolute(&spec.dir)?, locate(&spec.dir, spec.settings.state_dir.as_deref())?);
         durable::create_directories(&dir)?;
         let (owner, id) = claim(&dir, &path)?;
-        let ledger = Arc::new(Mutex::new(Arc::new(load_ledger(&path, Some(&spec.url))?)));
+        let ledger = load_ledger(&path, Some(&spec.url))?;
         let scratch = path.join(SCRATCH);
         fs::remove_dir_all(&scratch).if_present("clear", &scratch)?;
-        Ok(Self { dir, path, id, ledger, owner: Some(Arc::new(Mutex::new(owner))) })
+        let unowned = Self::at(dir, path, ledger, &spec.settings, true);
+        Ok(Self { id, owner: Some(Arc::new(Mutex::new(owner))), ..unowned })
     }
 
-    /// Reads the ledger if it can, and keeps changes to it in memory.
-    pub fn read_only(dir: &Path, setting: Option<&Path>, url: Option<&StoreUrl>) -> Result<Self> {
-        let (dir, path) = (absolute(dir)?, locate(dir, setting)?);
-        let ledger = Arc::new(Mutex::new(Arc::new(load_ledger(&path, url).unwrap_or_default())));
-        Ok(Self { dir, path, id: keys::token(), ledger, owner: None })
+    /// Reads the ledgers if it can, and keeps changes to them in memory.
+    pub fn read_only(dir: &Path, settings: &Settings, url: Option<&StoreUrl>) -> Result<Self> {
+        let path = locate(dir, settings.state_dir.as_deref())?;
+        let ledger = load_ledger(&path, url).unwrap_or_default();
+        Ok(Self::at(absolute(dir)?, path, ledger, settings, false))
+    }
+
+    fn at(dir: PathBuf, path: PathBuf, ledger: Ledger, settings: &Settings, is_writable: bool) -> Self {
+        Self {
+            side: SideLedger::load(&path, &ledger.url, is_writable),
+            dir,
+            path,
+            id: keys::token(),
+            marker_names: [settings.ready_name.clone(), settings.finished_name.clone()],
+            other_signals: settings.handshake.iter().chain(&settings.alias).cloned().collect(),
+            ledger: Arc::new(Mutex::new(Arc::new(ledger))),
+            owner: None,
+        }
+    }
+
+    /// Where `.ready` or `.finished` is in this directory.
+    pub fn marker(&self, usual: &str) -> PathBuf {
+        let own = &self.marker_names[usize::from(usual == keys::FINISHED)];
+        self.dir.join(own.as_ref().map_or(usual, RelPath::as_str))
+    }
+
+    /// The paths that travel by rules of their own, and never as data.
+    pub fn signals(&self) -> impl Iterator<Item = &RelPath> {
+        self.marker_names.iter().flatten().chain(&self.other_signals)
     }
 
     pub fn is_writable(&self) -> bool {
@@ -119,9 +151,7 @@ impl StateDir {
 
     /// A new empty directory on the same file system, which goes when the value is dropped.
     pub fn scratch(&self) -> Result<Scratch> {
-        let path = self.path.join(SCRATCH).join(format!("s{}", keys::token()));
-        fs::create_dir_all(&path).at("create the directory", &path)?;
-        Ok(Scratch(path))
+        Scratch::at(self.path.join(SCRATCH).join(format!("s{}", keys::token())))
     }
 }
 
@@ -151,6 +181,12 @@ fn claim(dir: &Path, state_dir: &Path) -> Result<(File, String)> {
 }
 
 pub struct Scratch(pub PathBuf);
+
+impl Scratch {
+    pub fn at(path: PathBuf) -> Result<Self> {
+        fs::create_dir_all(&path).at("create the directory", &path).map(|()| Self(path))
+    }
+}
 
 impl Drop for Scratch {
     fn drop(&mut self) {

@@ -1,6 +1,7 @@
-//! Keeps a directory at the newest checkpoint: poll, stage, install, `.ready`, `.finished`, hooks, prune.
+//! Keeps a directory at the newest checkpoint: poll, stage, install, side files, `.ready`, `.finished`, hooks, prune.
 //! `.finished` is never in the directory while a checkpoint is still to come.
 
+mod gate;
 mod hooks;
 mod post;
 mod pull;
@@ -8,19 +9,24 @@ mod pull;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
+use crate::config::StateFormat;
 use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, durable};
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, Kind, Result, log_error};
 use crate::install::{self, Plan, Pruner, Selection, Spare};
+use crate::layout::Layout;
 use crate::model::commit::CommitId;
 use crate::model::keys;
 use crate::model::manifest::Manifest;
-use crate::repo::{Finder, Latest, Look, Repo, Source};
+use crate::repo::{Finder, Latest, Look, OTHER_RUN, Repo, Source};
+use crate::side::handshake::Listener;
+use crate::side::{self, Inbox, Manner};
 use crate::transfer::Backoff;
+use gate::{Gate, Passage};
 use hooks::{Hooks, Installed};
-pub use pull::{holds_a_checkpoint, pull};
+pub use pull::{pull, pull_side_files};
 
 /// A damaged checkpoint costs a download to try again, so the pauses grow to this.
 const LONGEST_PAUSE_FOR_DAMAGE: Duration = Duration::from_secs(300);
@@ -28,7 +34,18 @@ const LONGEST_PAUSE_FOR_DAMAGE: Duration = Duration::from_secs(300);
 #[derive(Clone, Default)]
 pub struct Progress {
     pub installed: Option<Arc<Manifest>>,
+    /// A worker may start.
+    pub is_ready: bool,
     pub finished: bool,
+}
+
+#[derive(Clone, Default)]
+struct Mirrored {
+    source: Option<CommitId>,
+    /// The count of commits as of which the earlier checkpoints are here too.
+    population: Option<u64>,
+    /// `.ready` and `.finished` as they were last set for that source.
+    markers: Option<(bool, bool)>,
 }
 
 pub struct Follower {
@@ -42,8 +59,12 @@ pub struct Follower {
     unannounced: Option<Installed>,
     spare: Spare,
     progress: Progress,
-    /// The source that is installed, and the markers as they were last set.
-    mirrored: Option<(Option<CommitId>, bool, bool)>,
+    /// `None` until the prefix has been read once.
+    mirrored: Option<Mirrored>,
+    gate: Option<Gate>,
+    has_ready_marker: bool,
+    /// Why an earlier checkpoint is missing from the population.
+    damage: Option<Error>,
     /// A source that failed its check, which is not tried on every poll.
     damaged: Option<(CommitId, Backoff)>,
     busy: Option<&'static str>,
@@ -62,6 +83,9 @@ impl Follower {
             spare: Spare::Unknown,
             progress: Progress::default(),
             mirrored: None,
+            gate: None,
+            has_ready_marker: false,
+            damage: None,
             damaged: None,
             busy: None,
         }
@@ -70,13 +94,19 @@ impl Follower {
     /// Follows for ever. Only a refusal at the first contact ends it, since that is a mistake in the set-up.
     pub async fn follow(&mut self, mut report: impl FnMut(&Progress)) -> Result<std::convert::Infallible> {
         self.hooks = Hooks::start(&self.repo.settings)?;
-        let mut backoff = Backoff::default();
+        self.start().await?;
+        let (mut backoff, settings) = (Backoff::default(), self.repo.settings.clone());
+        if !settings.has_checkpoints() {
+            self.progress.is_ready = true;
+            report(&self.progress);
+        }
         loop {
-            match self.poll().await {
+            let has_news = settings.has_checkpoints() || settings.exit_on_finished;
+            match if has_news { self.poll().await } else { Ok(()) } {
                 Ok(()) => {
                     backoff.succeed();
                     report(&self.progress);
-                    sleep(self.repo.settings.poll).await;
+                    let _ = timeout(settings.poll, self.gate_news()).await;
                 }
                 Err(error)
                     if self.mirrored.is_none() && matches!(error.kind, Kind::Refused | Kind::Usage) =>
@@ -84,16 +114,42 @@ impl Follower {
                     return Err(error);
                 }
                 Err(error) => {
-                    tracing::error!("the directory is not being updated: {error}");
+                    log_error!(error.kind, "the directory is not being updated: {error}");
                     sleep(backoff.fail()).await;
                 }
             }
         }
     }
 
+    async fn start(&mut self) -> Result<()> {
+        let settings = self.repo.settings.clone();
+        if settings.run_id.is_some() || !settings.handshake.is_empty() {
+            // These may be an earlier run's, and it may be long until we know.
+            install::withdraw_finished(&self.state).await?;
+            install::set_marker(&self.state, keys::READY, false).await?;
+        }
+        let listener = Listener::wait(&self.repo, &self.state).await?;
+        let mut inbox = Inbox::new(&self.repo, &self.state, Manner::Follow);
+        if !settings.has_checkpoints() {
+            side::persist(async || inbox.bring().await).await?;
+        }
+        self.gate = Some(Gate::new(inbox.start(listener)));
+        Ok(())
+    }
+
+    async fn gate_news(&self) {
+        match &self.gate {
+            Some(gate) => gate.news().await,
+            None => std::future::pending().await,
+        }
+    }
+
     /// Brings the directory up to what the prefix holds now, taking nothing for granted.
     pub async fn catch_up(&mut self) -> Result<()> {
         self.finder.forget();
+        self.poll().await?;
+        let Some(gate) = &self.gate else { return Ok(()) };
+        gate.rounds.complete(Some(Duration::ZERO)).await?;
         self.poll().await
     }
 
@@ -105,22 +161,24 @@ impl Follower {
         }
     }
 
-    pub fn has_installed(&self) -> bool {
-        self.progress.installed.is_some()
+    pub fn is_ready(&self) -> bool {
+        self.progress.is_ready
     }
 
     async fn poll(&mut self) -> Result<()> {
         let state = self.state.clone();
         if blocking(move || state.reclaim()).await? {
             tracing::warn!("{:?} was made anew; installing again", self.state.dir);
-            self.mirrored = self.mirrored.as_ref().map(|_| (None, false, false));
+            self.forget_install();
         }
         let mut failed: Option<(CommitId, Error)> = None;
         loop {
             let latest = match self.finder.look().await? {
                 Look::Seen(latest) => latest,
                 Look::Busy(why) => {
-                    if self.busy.replace(why).is_none() && self.progress.installed.is_none() {
+                    if self.busy.replace(why).is_none()
+                        && (self.progress.installed.is_none() || why == OTHER_RUN)
+                    {
                         tracing::info!("waiting for {}: {why}", self.repo.url());
                     }
                     return Ok(());
@@ -158,36 +216,82 @@ impl Follower {
         }
     }
 
+    fn forget_install(&mut self) {
+        self.mirrored = self.mirrored.as_ref().map(|_| Mirrored::default());
+    }
+
     async fn mirror(&mut self, latest: &Latest) -> Result<()> {
-        let wanted =
-            (latest.source.as_ref().map(|source| source.id().clone()), latest.ready, latest.finished);
-        if self.mirrored.as_ref() == Some(&wanted) {
+        self.bring(latest).await?;
+        if self.mirrored.as_ref().is_some_and(|now| now.markers == Some((latest.ready, latest.finished))) {
             return Ok(());
         }
-        let is_new = self.mirrored.as_ref().is_none_or(|mirrored| mirrored.0 != wanted.0);
-        let state = self.state.clone();
-        blocking(move || durable::create_directories(&state.dir).and_then(|()| state.reclaim())).await?;
-        let is_held = self.state.ledger().base() == wanted.0.as_ref();
-        if !latest.finished || is_new && !is_held {
+        let was_ready =
+            latest.source.is_none() || self.progress.is_ready && (self.has_ready_marker || !latest.ready);
+        match self.gate.as_mut().map_or(Passage::Open, |gate| gate.passage(latest, was_ready)) {
+            Passage::Closed => Ok(()),
+            passage => self.mark(latest, passage == Passage::Open).await,
+        }
+    }
+
+    /// Installs what is new, and withdraws a `.finished` that no longer holds.
+    async fn bring(&mut self, latest: &Latest) -> Result<()> {
+        let source = latest.source.as_ref().map(|source| source.id().clone());
+        let is_new = self.mirrored.as_ref().is_none_or(|mirrored| mirrored.source != source);
+        if is_new {
+            let state = self.state.clone();
+            blocking(move || durable::create_directories(&state.dir).and_then(|()| state.reclaim())).await?;
+        }
+        let is_held = self.state.ledger().base() == source.as_ref();
+        if !latest.finished && (is_new || self.progress.finished) || is_new && !is_held {
             self.progress.finished = false;
             install::withdraw_finished(&self.state).await?;
         }
-        if let Some(source) = latest.source.as_ref().filter(|_| is_new) {
-            // From here on the directory may hold either checkpoint, or neither whole.
-            self.mirrored = self.mirrored.as_ref().map(|_| (None, false, false));
-            self.install(source, latest.rewinds).await?;
+        match latest.source.as_ref().filter(|_| is_new) {
+            Some(source) => {
+                // From here on the directory may hold either checkpoint, or neither whole.
+                self.forget_install();
+                self.install(source, latest.rewinds).await?;
+            }
+            None if self.mirrored.is_none() && !latest.finished && self.repo.settings.has_checkpoints() => {
+                tracing::info!("waiting for the first checkpoint at {}", self.repo.url());
+            }
+            None => {}
         }
-        install::set_marker(&self.state, keys::READY, latest.ready && latest.source.is_some()).await?;
-        install::set_marker(&self.state, keys::FINISHED, latest.finished).await?;
+        let mirrored = self.mirrored.get_or_insert_default();
+        if is_new {
+            *mirrored = Mirrored { source, ..Mirrored::default() };
+        }
+        let lacks_earlier = self.repo.settings.all && mirrored.population != Some(latest.sequence);
+        if let Some(newest) = latest.source.as_ref().filter(|_| lacks_earlier) {
+            self.damage =
+                install::bring_population(&self.repo, &self.state, newest, &self.selection, self.spare)
+                    .await?;
+            mirrored.population = Some(latest.sequence);
+        }
+        Ok(())
+    }
+
+    async fn mark(&mut self, latest: &Latest, may_finish: bool) -> Result<()> {
+        // The runs that have only TensorFlow's state file are older than `.ready`, and Coach waits for one.
+        let is_converted = |source: &Source| {
+            self.repo.settings.state_file == Some(StateFormat::Coach)
+                && source.layout() == Layout::Tensorflow.name()
+        };
+        self.has_ready_marker =
+            latest.source.as_ref().is_some_and(|source| latest.ready || is_converted(source));
+        install::set_marker(&self.state, keys::READY, self.has_ready_marker).await?;
+        self.progress.is_ready |= latest.source.is_some();
+        if may_finish {
+            install::set_marker(&self.state, keys::FINISHED, latest.finished).await?;
+            if latest.finished && !self.progress.finished {
+                tracing::info!("the run has finished");
+            }
+            self.progress.finished = latest.finished;
+            self.mirrored.get_or_insert_default().markers = Some((latest.ready, latest.finished));
+        }
         if let Some((hooks, installed)) = self.hooks.as_ref().zip(self.unannounced.take()) {
             hooks.announce(installed);
         }
-        if latest.finished && !self.progress.finished {
-            tracing::info!("the run has finished");
-        } else if latest.source.is_none() && self.mirrored.is_none() {
-            tracing::info!("waiting for the first checkpoint at {}", self.repo.url());
-        }
-        (self.progress.finished, self.mirrored) = (latest.finished, Some(wanted));
         Ok(())
     }
 
@@ -198,7 +302,12 @@ impl Follower {
         verified
             .install(
                 &self.state,
-                Plan { spare: self.spare, link: self.repo.settings.link.clone(), ..Plan::default() },
+                Plan {
+                    spare: self.spare,
+                    keeps_twins: self.repo.settings.all,
+                    link: self.repo.settings.link.clone(),
+                    ..Plan::default()
+                },
             )
             .await?;
         self.state.record(|ledger| ledger.rewinds = rewinds).await?;

@@ -3,26 +3,26 @@
 
 use std::sync::Arc;
 
-use tokio::time::sleep;
-
 use super::Follower;
 use crate::config::SyncSpec;
 use crate::disk::state_dir::StateDir;
-use crate::error::{Error, Kind, Result, Tolerate};
+use crate::error::{Error, Kind, Result};
 use crate::install::{self, Pruner, Spare};
 use crate::model::manifest::Manifest;
-use crate::repo::{Finder, Latest, Look, Repo, Source};
+use crate::repo::{Listing, Repo, Source};
+use crate::side::handshake::Listener;
+use crate::side::{Brought, Inbox, Manner};
 
-/// A pull that finds nothing makes no directory.
-pub async fn pull(repo: &Repo, name: &str, spec: &SyncSpec) -> Result<Arc<Manifest>> {
-    let mut latest = choose(repo, name).await?;
+/// With no name it takes the newest. A pull that finds nothing makes no directory.
+pub async fn pull(repo: &Repo, name: Option<&str>, spec: &SyncSpec) -> Result<Arc<Manifest>> {
+    let mut latest = repo.choose(name).await?;
     let mut follower =
         Follower { spare: Spare::Changed, ..Follower::new(repo, Arc::new(StateDir::open(spec)?)) };
-    while let Err(error) = follower.mirror(&latest).await {
+    while let Err(error) = follower.bring(&latest).await {
         if !matches!(error.kind, Kind::Damaged | Kind::Changed) {
             return Err(error);
         }
-        let failed = std::mem::replace(&mut latest, choose(repo, name).await?);
+        let failed = std::mem::replace(&mut latest, repo.choose(name).await?);
         if error.kind == Kind::Damaged
             && failed.source.as_ref().map(Source::id) == latest.source.as_ref().map(Source::id)
         {
@@ -31,63 +31,43 @@ pub async fn pull(repo: &Repo, name: &str, spec: &SyncSpec) -> Result<Arc<Manife
             );
         }
     }
+    let Brought { damage, .. } = bring_side_files(repo, &follower.state).await?;
+    follower.mark(&latest, true).await?;
     if repo.settings.retention.keep.is_some() {
         Pruner::new(&repo.settings).prune(&follower.state, &latest, None).await?;
     }
     let manifest = follower.progress.installed.ok_or_else(|| repo.no_checkpoint())?;
     let mut companions: Vec<_> = manifest.companions().cloned().collect();
     // Whoever pulls the newest whole may be about to resume from it.
-    if name == "last" && follower.selection.is_whole() {
+    if name.is_none_or(|name| name == "last") && follower.selection.is_whole() {
         if !companions.is_empty() {
             let view = repo.view().await?.unwrap_or_default();
             install::bring_companions(repo, &follower.state, &view, &companions).await?;
-            companions.reverse();
-            companions.push(manifest.name.clone());
+        }
+        let mut held = follower.state.ledger().held.clone();
+        held.sort_by_key(|held| (held.commit == manifest.id, held.step));
+        companions = held.into_iter().filter(|held| held.step.is_some()).map(|held| held.name).collect();
+        if companions.len() > 1 {
             install::order_in_time(&follower.state, companions).await?;
         }
         install::warn_if_moved(&manifest, &follower.state.dir);
     }
-    Ok(manifest)
+    follower.damage.or(damage).map_or(Ok(manifest), |damage| Err(damage.context("the rest is installed")))
 }
 
-pub async fn holds_a_checkpoint(repo: &Repo) -> Result<bool> {
-    Ok(choose(repo, "last").await.tolerate(Kind::NoCheckpoint)?.is_some())
+/// For a prefix with no checkpoints. Returns how many files it has for us.
+pub async fn pull_side_files(repo: &Repo, spec: &SyncSpec) -> Result<usize> {
+    let listing = Listing::take(&repo.transfer).await?;
+    if listing.objects.is_empty() && listing.recorded.is_empty() && repo.settings.handshake.is_empty() {
+        return Err(
+            Error::new(Kind::NoCheckpoint, format!("{} holds no file", repo.url())).remedy("check the URL")
+        );
+    }
+    let Brought { files, damage } = bring_side_files(repo, &Arc::new(StateDir::open(spec)?)).await?;
+    damage.map_or(Ok(files), Err)
 }
 
-async fn choose(repo: &Repo, name: &str) -> Result<Latest> {
-    let (mut finder, mut is_announced) = (Finder::new(repo), false);
-    let latest = loop {
-        match finder.look().await? {
-            Look::Seen(latest) => break latest,
-            Look::Busy(why) if !std::mem::replace(&mut is_announced, true) => {
-                tracing::info!("waiting for {}: {why}", repo.url())
-            }
-            Look::Busy(_) => sleep(repo.settings.poll).await,
-        }
-    };
-    let best = latest.source.as_ref().and_then(Source::best).filter(|_| name == "best").map(String::from);
-    let name = best.as_deref().unwrap_or(name);
-    let is_newest = |source: &Source| ["last", source.name(), source.id().as_str()].contains(&name);
-    if latest.source.as_ref().is_some_and(is_newest) {
-        return Ok(latest);
-    }
-    let view = repo.view().await?.unwrap_or_default();
-    let source = match view.resolve(name) {
-        _ if name == "last" || latest.source.is_none() && view.commits.is_empty() => {
-            return Err(repo.no_checkpoint());
-        }
-        Ok(commit) => commit.into(),
-        Err(_) if name == "best" => {
-            let error = Error::new(
-                Kind::NoCheckpoint,
-                format!("the trainer at {} names no checkpoint as its best", repo.url()),
-            );
-            return Err(error.remedy("have it track a metric, or choose a name from `ckpt-sync ls`"));
-        }
-        Err(absent) => repo.source_named(&view, name).await?.ok_or(absent)?,
-    };
-    if matches!(&source, Source::Commit(commit) if commit.abandoned.is_some()) {
-        tracing::warn!("{name:?} belongs to work that a rollback or a reset has abandoned");
-    }
-    Ok(Latest { source: Some(source), finished: false, ..latest })
+async fn bring_side_files(repo: &Repo, state: &Arc<StateDir>) -> Result<Brought> {
+    Listener::wait(repo, state).await?;
+    Inbox::new(repo, state, Manner::Restore).bring().await
 }

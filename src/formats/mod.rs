@@ -75,7 +75,7 @@ fn format_of(name: &str) -> Option<Format> {
         "h5" | "hdf5" => Format::Hdf5,
         "json" => Format::Json,
         "pt" | "pth" | "ckpt" | "bin" | "tar" | "zip" | "npz" | "keras" => Format::Zip,
-        "pkl" | "pickle" => Format::Pickle,
+        "pkl" | "pickle" | "dill" => Format::Pickle,
         "metadata" if name == ".metadata" => Format::ShardIndex,
         _ => return None,
     })

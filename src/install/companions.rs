@@ -6,13 +6,14 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use super::{Plan, Selection, folder, stage_source};
+use super::{Plan, Selection, Spare, folder, stage_source};
 use crate::disk::blocking;
+use crate::disk::ledger::Held;
 use crate::disk::state_dir::StateDir;
-use crate::error::{IoContext, Kind, Result};
+use crate::error::{Error, IoContext, Kind, Result, log_error};
 use crate::model::manifest::Manifest;
 use crate::model::path::RelPath;
-use crate::repo::{Repo, View};
+use crate::repo::{Repo, Source, View};
 
 /// More than the coarsest file system's clock.
 const BETWEEN_FOLDERS: Duration = Duration::from_secs(2);
@@ -30,7 +31,7 @@ pub async fn bring_companions(
             continue;
         }
         let Some(source) = repo.source_named(view, name).await? else {
-            if view.best() == Some(name) {
+            if view.head.best() == Some(name) {
                 tracing::warn!(
                     "the trainer's best checkpoint, {name:?}, never reached {} or was deleted",
                     repo.url()
@@ -38,17 +39,58 @@ pub async fn bring_companions(
             }
             continue;
         };
-        match stage_source(repo, state, &source, &Selection::companion()).await {
+        match stage_source(repo, state, &source, &Selection::default().for_companion()).await {
             Err(error) if matches!(error.kind, Kind::Damaged | Kind::Usage) => {
-                tracing::error!("going on without {name:?}, which the newest checkpoint refers to: {error}");
+                log_error!(
+                    error.kind,
+                    "going on without {name:?}, which the newest checkpoint refers to: {error}"
+                );
             }
             staged => {
-                staged?.install(state, Plan { is_companion: true, ..Plan::default() }).await?;
+                staged?.install(state, Plan::default()).await?;
                 tracing::info!("also restored {name:?}, which the newest checkpoint refers to");
             }
         }
     }
     Ok(())
+}
+
+/// Installs each earlier checkpoint of the run that the directory has never had, or as many as `keep` allows.
+/// Returns the fault of one that is damaged.
+pub async fn bring_population(
+    repo: &Repo,
+    state: &Arc<StateDir>,
+    newest: &Source,
+    selection: &Selection,
+    spare: Spare,
+) -> Result<Option<Error>> {
+    let (mut damage, keep) = (None, repo.settings.retention.keep.unwrap_or(usize::MAX));
+    for source in repo.population(newest).await?.into_iter().take(keep - 1) {
+        let is_here = |held: &Held| {
+            held.commit == *source.id()
+                && (spare == Spare::Unknown || held.paths.keys().any(|path| path.under(&state.dir).exists()))
+        };
+        if state.ledger().held.iter().any(is_here) {
+            continue;
+        }
+        match stage_source(repo, state, &source, &selection.for_companion()).await {
+            Err(error) if error.kind == Kind::Damaged => {
+                // One that has been pruned meanwhile is no damage.
+                if repo.population(newest).await?.iter().any(|listed| listed.id() == source.id()) {
+                    log_error!(error.kind, "going on without {:?}: {error}", source.name());
+                    damage = Some(error);
+                }
+            }
+            Err(error) if error.kind == Kind::Usage => {
+                tracing::warn!("going on without {:?}: {error}", source.name())
+            }
+            staged => {
+                staged?.install(state, Plan { spare, ..Plan::default() }).await?;
+                tracing::info!(commit = %source.id(), "also installed {:?}", source.name());
+            }
+        }
+    }
+    Ok(damage)
 }
 
 /// Moves back the mtime of each folder that is not older than the next, or lies in the future.

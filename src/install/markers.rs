@@ -9,7 +9,7 @@ use crate::error::{IoContext, Result};
 use crate::model::keys;
 
 pub async fn set_marker(state: &StateDir, marker: &'static str, is_up: bool) -> Result<()> {
-    let (dir, path) = (state.dir.clone(), state.dir.join(marker));
+    let (dir, path) = (state.dir.clone(), state.marker(marker));
     let change = blocking(move || {
         if scan::inspect(&path)?.is_some() == is_up {
             return Ok(None);

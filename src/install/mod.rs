@@ -8,12 +8,13 @@ mod markers;
 mod place;
 mod prune;
 mod selection;
+mod single;
 mod stage;
 
 use std::path::{Path, PathBuf};
 
 use crate::layout::files;
-pub use companions::{bring_companions, order_in_time, warn_if_moved};
+pub use companions::{bring_companions, bring_population, order_in_time, warn_if_moved};
 #[cfg(test)]
 pub use folder::observe_steps;
 pub use folder::{point_at, set_aside};
@@ -21,6 +22,7 @@ pub use markers::{set_marker, withdraw_finished};
 pub use place::{Plan, Spare};
 pub use prune::Pruner;
 pub use selection::Selection;
+pub use single::{Arrival, has_room_for, put_file, remove_file};
 pub use stage::stage_source;
 
 /// The path that a trainer loads a checkpoint by.

@@ -40,8 +40,8 @@ pub enum Spare {
 #[derive(Default)]
 pub struct Plan {
     pub spare: Spare,
-    /// It goes beside the checkpoint that the directory continues from, and replaces nothing.
-    pub is_companion: bool,
+    /// Another checkpoint of the same step is a member of the population, and no earlier attempt.
+    pub keeps_twins: bool,
     /// A symlink to point at it, before anything that the link may have led to is taken away.
     pub link: Option<PathBuf>,
     /// More to move aside, once the state file no longer names it.
@@ -52,7 +52,9 @@ impl Verified {
     pub async fn install(self, state: &Arc<StateDir>, plan: Plan) -> Result<()> {
         let (ledger, layout) = (state.ledger(), Layout::named(&self.manifest.layout));
         // Two checkpoints of one step are two attempts, except where a trainer saves under several names.
-        let has_twins = layout.and_then(Layout::description).is_some_and(|d| !d.latest.is_empty());
+        let is_companion = self.is_companion;
+        let has_twins =
+            plan.keeps_twins || layout.and_then(Layout::description).is_some_and(|d| !d.latest.is_empty());
         let is_later = |held: &Held| {
             let is_beyond = held.step > self.manifest.step || held.step == self.manifest.step && !has_twins;
             // An install that was cut off may have left another version under the marker than the ledger knows.
@@ -70,9 +72,7 @@ impl Verified {
         };
         let (mut later, mut replaced) = (BTreeSet::new(), BTreeSet::new());
         let mut gone = Vec::new();
-        for held in
-            ledger.held.iter().filter(|held| !plan.is_companion && (is_later(held) || is_replaced(held)))
-        {
+        for held in ledger.held.iter().filter(|held| !is_companion && (is_later(held) || is_replaced(held))) {
             let is_abandoned = is_later(held) || held.step.is_some() && self.manifest.step.is_none();
             if is_abandoned { &mut later } else { &mut replaced }.extend(held.paths.keys().cloned());
             gone.push(held.commit.clone());
@@ -93,10 +93,11 @@ impl Verified {
             link: plan.link,
         };
         let held = blocking(move || installer.run(&self, replaced, later)).await?;
+        held.paths.keys().for_each(|path| state.side.forget(path));
         state
             .record(|ledger| {
                 ledger.held.retain(|earlier| !gone.contains(&earlier.commit));
-                if plan.is_companion {
+                if is_companion {
                     ledger.hold_beside(held)
                 } else {
                     ledger.continue_from(held)
@@ -163,9 +164,7 @@ impl Installer {
             .any(Option::is_some);
         let is_same_name =
             self.ledger.held.last().is_none_or(|base| base.name == manifest.name || base.step.is_none());
-        let is_member = |path: &RelPath| {
-            path.as_str().strip_prefix(&manifest.name).is_some_and(|rest| rest.starts_with(['.', '/']))
-        };
+        let is_member = |path: &RelPath| path.belongs_to(&manifest.name) && path.as_str() != manifest.name;
         let own_leftovers: Vec<_> =
             later.extract_if(.., |path| is_member(path) || manifest.step.is_none()).collect();
         let disturbs_named = is_same_name && (!data.is_empty() || !stale.is_empty())
@@ -295,6 +294,7 @@ impl Installer {
 
     fn spares(&self, path: &RelPath, present: &Metadata) -> bool {
         match (self.spare, self.ledger.known(path)) {
+            _ if self.state.side.vouches_for(path, scan::stamp(present)) => false,
             (Spare::All, _) | (_, None) => true,
             (Spare::Unknown, Some(_)) => false,
             (Spare::Changed, Some(known)) => known.stamp != scan::stamp(present),

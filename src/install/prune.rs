@@ -15,7 +15,7 @@ use crate::disk::{blocking, scan};
 use crate::error::Result;
 use crate::model::commit::CommitId;
 use crate::model::retention::Policy;
-use crate::repo::{Latest, Source};
+use crate::repo::Latest;
 
 /// From the design: the checkpoints that a follower keeps when `keep` is not set.
 const DEFAULT_KEEP: usize = 3;
@@ -28,7 +28,8 @@ pub struct Pruner {
 
 impl Pruner {
     pub fn new(settings: &Settings) -> Self {
-        let policy = Policy { keep: settings.retention.keep.or(Some(DEFAULT_KEEP)), ..settings.retention };
+        let usual = if settings.all { usize::MAX } else { DEFAULT_KEEP };
+        let policy = Policy { keep: settings.retention.keep.or(Some(usual)), ..settings.retention };
         Self { policy, grace: settings.grace, unkept_since: BTreeMap::new() }
     }
 
@@ -39,7 +40,7 @@ impl Pruner {
         latest: &Latest,
         in_use: Option<CommitId>,
     ) -> Result<()> {
-        let (ledger, best) = (state.ledger(), latest.source.as_ref().and_then(Source::best));
+        let (ledger, best) = (state.ledger(), latest.best.as_ref());
         let best = ledger.held.iter().filter(|held| best == Some(&held.name)).map(|held| held.commit.clone());
         let pins: Vec<_> = latest.pins.iter().cloned().chain(in_use).chain(best).collect();
         let due = self.due(&ledger, &pins);
@@ -72,7 +73,11 @@ impl Pruner {
     }
 
     fn due(&mut self, ledger: &Ledger, pins: &[CommitId]) -> Vec<CommitId> {
-        let newest_first: Vec<&Held> = ledger.held.iter().rev().collect();
+        let mut newest_first: Vec<&Held> = ledger.held.iter().rev().collect();
+        // Earlier ones that came late are still earlier.
+        if let [_, earlier @ ..] = &mut newest_first[..] {
+            earlier.sort_by_key(|held| std::cmp::Reverse(held.step));
+        }
         let keep = self.policy.keep.unwrap_or(DEFAULT_KEEP);
         let (earlier, mut due) = (std::mem::take(&mut self.unkept_since), Vec::new());
         for (newer, held) in newest_first.iter().enumerate().skip(keep) {

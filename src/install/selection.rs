@@ -4,30 +4,67 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use crate::config::Settings;
 use crate::config::pattern::Patterns;
+use crate::config::{Settings, StateFormat};
 use crate::disk::ledger::Ledger;
 use crate::error::{Error, Kind, Result};
-use crate::model::manifest::{Content, Manifest};
+use crate::layout::Layout;
+use crate::model::manifest::{Content, Manifest, Stored};
 use crate::model::path::RelPath;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Selection {
     include: Patterns,
     exclude: Patterns,
     is_linked: bool,
     /// Leaves out what belongs to the newest checkpoint alone.
-    is_companion: bool,
+    pub(super) is_companion: bool,
+    state_file: Option<Layout>,
 }
 
 impl Selection {
     pub fn of(settings: &Settings) -> Self {
         let (include, exclude) = (settings.include.clone(), settings.exclude.clone());
-        Self { include, exclude, is_linked: settings.link.is_some(), is_companion: false }
+        Self { include, exclude, is_linked: settings.link.is_some(), ..Self::for_trainer(settings) }
     }
 
-    pub fn companion() -> Self {
-        Self { is_companion: true, ..Self::default() }
+    /// Every file, whatever the patterns.
+    pub fn for_trainer(settings: &Settings) -> Self {
+        let state_file = settings.state_file.map(|format| match format {
+            StateFormat::Coach => Layout::Coach,
+            StateFormat::Tensorflow => Layout::Tensorflow,
+        });
+        Self { state_file, ..Self::default() }
+    }
+
+    pub(super) fn for_companion(&self) -> Self {
+        Self { is_companion: true, ..self.clone() }
+    }
+
+    /// Gives the commit the state file of the reader's kind, in place of its own.
+    fn convert(&self, whole: Arc<Manifest>) -> Result<Arc<Manifest>> {
+        let Some(layout) = self.state_file.filter(|layout| layout.name() != whole.layout) else {
+            return Ok(whole);
+        };
+        let mut manifest = Arc::unwrap_or_clone(whole);
+        let refusal = Error::new(
+            Kind::Usage,
+            format!(
+                "a {} state file cannot name {:?}, of the {} layout",
+                layout.name(),
+                manifest.name,
+                manifest.layout
+            ),
+        );
+        let path = layout.state_path().and_then(|path| RelPath::new(path).ok());
+        let state = manifest.entries.iter_mut().find(|entry| entry.state && Layout::is_state(&entry.path));
+        let (Some(state), Some(path), Some(bytes)) = (state, path, layout.state_naming(&manifest.name))
+        else {
+            return Err(refusal.remedy("leave --state-file out"));
+        };
+        (state.path, state.content) = (path, Content::File(Stored::inline(bytes, true)));
+        (manifest.layout, manifest.needs) = (layout.name().into(), Vec::new());
+        Ok(Arc::new(manifest))
     }
 
     pub fn is_whole(&self) -> bool {
@@ -41,6 +78,7 @@ impl Selection {
 
     /// Also returns what it has put before each path.
     pub fn apply(&self, whole: Arc<Manifest>, ledger: &Ledger) -> Result<(Arc<Manifest>, String)> {
+        let whole = self.convert(whole)?;
         if self.is_whole() {
             return Ok((whole, String::new()));
         }
@@ -54,6 +92,8 @@ impl Selection {
             Content::Directory => !has_patterns || folders.contains(&entry.path),
             _ => entry.state || self.wants(&entry.path),
         });
+        let kept: BTreeSet<_> = manifest.files().map(|(entry, _)| entry.path.as_str().to_owned()).collect();
+        manifest.entries.retain(|entry| !entry.alias || kept.contains(&entry.original()));
         if manifest.data_files().next().is_none() {
             return Err(Error::new(
                 Kind::Usage,

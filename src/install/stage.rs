@@ -26,6 +26,8 @@ pub(super) enum Whereabouts {
 pub struct Verified {
     pub manifest: Arc<Manifest>,
     pub(super) files: BTreeMap<RelPath, Whereabouts>,
+    /// It goes beside the checkpoint that the directory continues from, and replaces nothing.
+    pub(super) is_companion: bool,
 }
 
 pub async fn stage_source(
@@ -41,7 +43,8 @@ pub async fn stage_source(
         }
     };
     let (manifest, folder) = selection.apply(manifest, &state.ledger())?;
-    stage(repo, state, manifest, &folder).await
+    let files = stage(repo, state, manifest.clone(), &folder).await?;
+    Ok(Verified { manifest, files, is_companion: selection.is_companion })
 }
 
 /// `folder` is what the manifest's paths start with, and their keys do not.
@@ -50,7 +53,7 @@ async fn stage(
     state: &Arc<StateDir>,
     manifest: Arc<Manifest>,
     folder: &str,
-) -> Result<Verified> {
+) -> Result<BTreeMap<RelPath, Whereabouts>> {
     if let Some(entry) =
         manifest.entries.iter().find(|entry| entry.path.under(&state.dir).starts_with(&state.path))
     {
@@ -97,7 +100,7 @@ async fn stage(
                 .map(move |(path, stored, file)| fetch(shared.clone(), staging.clone(), path, stored, file)),
         )
         .await?;
-    Ok(Verified { manifest, files })
+    Ok(files)
 }
 
 fn find_in_place(state: &StateDir, path: &RelPath, stored: &Stored) -> Result<Option<Stamp>> {

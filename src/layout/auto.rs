@@ -24,10 +24,7 @@ pub async fn choose(scene: Scene<'_>) -> Result<Option<Layout>> {
     let (tree, rules, nodes) = (scene.tree, scene.rules, scene.tree.nodes());
     let has_coach_names = || nodes.iter().any(|node| coach::is_step_name(node.path.as_str()));
     Ok(match (rules.choice, rules.established) {
-        (LayoutChoice::Coach, _) => Some(Layout::Coach),
-        (LayoutChoice::Tensorflow, _) => Some(Layout::Tensorflow),
-        (LayoutChoice::Files, _) => Some(Layout::Files),
-        (LayoutChoice::Described(description), _) => Some(Layout::Described(description)),
+        (choice, _) if choice != LayoutChoice::Auto => Layout::chosen(choice),
         (_, Some(Layout::Described(known))) if !known.is_snapshot() => {
             let successor = BUILT_IN.iter().find(|other| Some(&other.name) == known.yields_to.as_ref());
             let is_here = |other: &&Description| units::find(scene, other).iter().any(|unit| unit.is_signed);

@@ -1,7 +1,8 @@
 //! One checkpoint as a layout found it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::{Layout, Tree, files, units};
@@ -48,6 +49,10 @@ pub struct Checkpoint {
     pub markers: Vec<RelPath>,
     /// The members with a fixed name, which later checkpoints have too.
     pub shared: BTreeSet<RelPath>,
+    /// The members that only have its step in their name, each with its place from the directory.
+    pub attached: BTreeMap<RelPath, PathBuf>,
+    /// A file that the commit before has, and that this one is to have too though the trainer has removed it.
+    pub carries: Option<RelPath>,
     /// A link that is installed with it, in place of a `last.ckpt` or `latest` that is missing or of another step.
     pub stand_in: Option<Node>,
     /// What goes with it when it is moved aside, and never travels.
@@ -80,6 +85,8 @@ impl Checkpoint {
             may_resume: true,
             markers: Vec::new(),
             shared: BTreeSet::new(),
+            attached: BTreeMap::new(),
+            carries: None,
             stand_in: None,
             debris: Vec::new(),
             best: None,
@@ -93,6 +100,19 @@ impl Checkpoint {
         self.members.extend(nodes.into_iter().cloned());
         self.members.sort_by(|a, b| a.path.cmp(&b.path));
         self.members.dedup();
+    }
+
+    pub fn attach(&mut self, node: Node, place: PathBuf) {
+        self.attached.insert(node.path.clone(), place);
+        match self.members.binary_search_by(|member| member.path.cmp(&node.path)) {
+            Ok(index) => self.members[index] = node,
+            Err(index) => self.members.insert(index, node),
+        }
+    }
+
+    /// Where a member is on the disk.
+    pub fn place(&self, node: &Node, root: &Path) -> PathBuf {
+        self.attached.get(&node.path).map_or_else(|| node.path.under(root), |place| root.join(place))
     }
 
     /// `written` is a path as the trainer saw it. The best is the longest tail of it that the tree has, or
@@ -118,7 +138,8 @@ impl Checkpoint {
     /// From the earliest mtime of its files to the latest.
     pub fn written(&self) -> Range<i64> {
         let is_own = |node: &&Node| !self.shared.contains(&node.path) || node.path.as_str() == self.name;
-        let times = || self.files().filter(is_own).map(|node| node.stamp.mtime_ns);
+        let saved = || self.files().filter(|node| !self.attached.contains_key(&node.path));
+        let times = || saved().filter(is_own).map(|node| node.stamp.mtime_ns);
         times().min().unwrap_or(0)..times().max().unwrap_or(0)
     }
 
@@ -139,7 +160,12 @@ impl Checkpoint {
 
     pub fn entry(&self, node: &Node, content: Content) -> Entry {
         let (marker, shared) = (self.markers.contains(&node.path), self.shared.contains(&node.path));
-        Entry { marker, shared, ..Entry::new(node, content) }
+        Entry {
+            marker,
+            shared,
+            attached: self.attached.contains_key(&node.path),
+            ..Entry::new(node, content)
+        }
     }
 
     /// Changes whenever the checkpoint may have.
@@ -195,6 +221,7 @@ impl Checkpoint {
                 && !trails(node)
                 && !self.markers.contains(&node.path)
                 && !self.shared.contains(&node.path)
+                && !self.attached.contains_key(&node.path)
         })
     }
 

@@ -32,6 +32,12 @@ pub fn is_step_name(path: &str) -> bool {
     parse_name(path).is_some_and(|(name, _)| name.contains("_Step-"))
 }
 
+/// DeepRacer's `model_7.pb` goes with checkpoint 7.
+pub fn frozen_graph_number(path: &str) -> Option<u64> {
+    let number = path.strip_prefix("model_")?.strip_suffix(".pb")?;
+    number.parse().ok().filter(|_| number.bytes().all(|byte| byte.is_ascii_digit()))
+}
+
 pub async fn survey(tree: &dyn Tree) -> Result<Survey> {
     let mut groups: BTreeMap<(u64, &str), Vec<Node>> = BTreeMap::new();
     for node in tree.nodes() {
@@ -65,14 +71,24 @@ pub async fn survey(tree: &dyn Tree) -> Result<Survey> {
     };
     let describe = |(key, members): (&(u64, &str), &Vec<Node>)| {
         let bytes = if Some(*key) == named { written } else { key.1 }.as_bytes().to_vec();
-        Checkpoint {
+        let mut checkpoint = Checkpoint {
             state: state.map(|node| StateFile { node: node.clone(), bytes }).into_iter().collect(),
             status: judge(key, members),
             ..Checkpoint::new(Layout::Coach, key.1, Some(key.0), members.clone())
+        };
+        let is_outranked = named.is_some_and(|named| named.0 == key.0 && named != *key);
+        if let Some(graph) = tree.file(&format!("model_{}.pb", key.0)).filter(|_| !is_outranked) {
+            checkpoint.attach(graph.clone(), graph.path.as_str().into());
         }
+        checkpoint
     };
     let trouble = (!written.is_empty() && named.is_none()).then(|| format!("{STATE} names no checkpoint"));
-    Ok(Survey { layout: None, checkpoints: groups.iter().map(describe).collect(), trouble })
+    Ok(Survey {
+        layout: None,
+        checkpoints: groups.iter().map(describe).collect(),
+        trouble,
+        ..Survey::default()
+    })
 }
 
 fn earlier_fault(

@@ -7,7 +7,7 @@ use super::order::{await_latest, lowest_scored, read_steps, tie_parts};
 use super::precedent::{self, Makeup, family};
 use super::signals::{self, Pointer};
 use super::units::{self, Unit};
-use super::{Checkpoint, Layout, Scene, Status, Survey, loose, shards};
+use super::{Checkpoint, Layout, Scene, Status, Survey, pointers, shards};
 use crate::config::description::Description;
 use crate::error::Result;
 use crate::formats::Shape;
@@ -64,7 +64,7 @@ pub async fn survey(scene: Scene<'_>, description: &'static Description) -> Resu
         last.needs.push(before.name.clone());
     }
     tie_parts(&mut checkpoints, description);
-    loose::take_pointers(scene, description, &mut checkpoints).await?;
+    pointers::take_pointers(scene, description, &mut checkpoints).await?;
     let lowest = lowest_scored(&checkpoints, description);
     for checkpoint in &mut checkpoints {
         checkpoint.best = checkpoint.best.take().or(lowest.clone());
@@ -72,7 +72,8 @@ pub async fn survey(scene: Scene<'_>, description: &'static Description) -> Resu
     let twins =
         units::twins(checkpoints.iter().filter(|c| c.is_complete()).map(|c| (c.name.as_str(), c.step)));
     let trouble = twins.or_else(|| judge.pointers.values().find_map(Pointer::trouble));
-    let mut survey = Survey { layout: Some(Layout::Described(description)), checkpoints, trouble };
+    let mut survey =
+        Survey { layout: Some(Layout::Described(description)), checkpoints, trouble, ..Survey::default() };
     survey.elect(scene.rules.since_ns);
     Ok(survey)
 }

@@ -36,6 +36,10 @@ const WEIGHTS: &[&str] = &[
 ];
 const LOGS: &[&str] = &["csv", "err", "jsonl", "log", "out", "wandb"];
 const NOTES: &[&str] = &["cfg", "ini", "json", "md", "pid", "py", "sh", "toml", "txt", "yaml", "yml"];
+const MEDIA: &[&str] =
+    &["avi", "gif", "html", "jpeg", "jpg", "mov", "mp4", "pdf", "png", "svg", "wav", "webm"];
+/// What a program will rename or delete.
+const DRAFTS: &[&str] = &["__lock", "lock", "part", "partial", "swp", "temp", "tmp"];
 /// A file of an unknown kind counts as weights from this size on.
 const WEIGHT_BYTES: u64 = 1024 * 1024;
 
@@ -51,6 +55,27 @@ pub fn is_log(node: &Node) -> bool {
             .any(|word| ["log", "logs", "stdout", "stderr"].contains(&word))
     });
     node.is_file() && (has_extension(node, LOGS) || name.contains(".tfevents.") || is_text_log)
+}
+
+/// Whether any start of it is worth having, so that it may be read while it is written.
+pub fn only_grows(node: &Node) -> bool {
+    is_log(node) || has_extension(node, &["txt", "tsv"])
+}
+
+/// Whether it is a file that is meant to stay, and no part of the protocol.
+pub fn may_travel_alone(node: &Node) -> bool {
+    let is_draft = |name: &str| {
+        name.starts_with(".tmp")
+            || name.starts_with("checkpoint.tmp")
+            || name.contains(".tempstate")
+            || name.contains(".ckpt_temp")
+    };
+    let mut folders = node.path.ancestors();
+    node.is_file()
+        && !keys::is_reserved(&node.path)
+        && !has_extension(node, DRAFTS)
+        && !node.path.as_str().split('/').any(is_draft)
+        && !folders.any(|folder| ["_temp", ".tmp"].iter().any(|end| folder.as_str().ends_with(end)))
 }
 
 fn data<'a>(nodes: impl IntoIterator<Item = &'a Node>) -> impl Iterator<Item = &'a Node> {
@@ -72,6 +97,7 @@ pub fn weights(nodes: &[Node]) -> impl Iterator<Item = &Node> {
 pub fn is_weights(node: &Node) -> bool {
     let is_shard = || shards::parse(node.path.as_str()).is_some();
     holds_more_than_notes([node])
+        && !has_extension(node, MEDIA)
         && (has_extension(node, WEIGHTS) || is_shard() || node.stamp.size >= WEIGHT_BYTES)
 }
 

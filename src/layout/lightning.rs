@@ -168,7 +168,7 @@ pub async fn survey(scene: Scene<'_>, description: &'static Description) -> Resu
     let twins = units::twins(
         whole().filter(|file| file.is_numbered && file.is_own).map(|f| (f.node.path.as_str(), f.step)),
     );
-    Ok(Survey { layout: None, checkpoints, trouble: twins })
+    Ok(Survey { layout: None, checkpoints, trouble: twins, ..Survey::default() })
 }
 
 /// That of the run's highest file, or of a later one that is higher still, such as `final.ckpt`.

@@ -7,9 +7,9 @@ mod coach;
 mod described;
 pub mod files;
 mod lightning;
-mod loose;
 mod memory;
 mod order;
+mod pointers;
 mod precedent;
 mod rhythm;
 mod shards;
@@ -19,6 +19,7 @@ mod snapshot;
 mod structure;
 mod survey;
 mod tensorflow;
+mod territory;
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -33,7 +34,9 @@ use crate::error::Result;
 use crate::model::path::RelPath;
 pub use checkpoint::{Checkpoint, StateFile, Status, rewritten};
 pub use memory::Memory;
+pub use structure::{ESCAPE, shape_of};
 pub use survey::Survey;
+pub use territory::Territory;
 pub use tree::{LocalTree, Tree};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -66,6 +69,26 @@ impl Layout {
         if let Self::Described(description) = self { Some(description) } else { None }
     }
 
+    /// The one that the user has named.
+    pub fn chosen(choice: LayoutChoice) -> Option<Self> {
+        match choice {
+            LayoutChoice::Auto | LayoutChoice::None => None,
+            LayoutChoice::Coach => Some(Self::Coach),
+            LayoutChoice::Tensorflow => Some(Self::Tensorflow),
+            LayoutChoice::Files => Some(Self::Files),
+            LayoutChoice::Described(description) => Some(Self::Described(description)),
+        }
+    }
+
+    /// The state file that makes a reader of this layout load the checkpoint, if it can.
+    pub fn state_naming(self, name: &str) -> Option<Vec<u8>> {
+        match self {
+            Self::Coach => coach::parse_name(name).filter(|(parsed, _)| *parsed == name).map(|_| name.into()),
+            Self::Tensorflow => Some(tensorflow::naming(name).into()),
+            Self::Files | Self::Described(_) => None,
+        }
+    }
+
     /// Whether its one checkpoint is the whole directory.
     pub fn is_snapshot(self) -> bool {
         self == Self::Files || self.description().is_some_and(Description::is_snapshot)
@@ -86,6 +109,11 @@ impl Layout {
     /// Whether the path is the state file of a layout that has it in a fixed place.
     pub fn is_state(path: &RelPath) -> bool {
         Self::CODED.iter().any(|layout| layout.state_path() == Some(path.as_str()))
+    }
+
+    /// Whether it is DeepRacer's `model_7.pb`, which outlasts the checkpoint that it travels with.
+    pub fn is_frozen_graph(self, path: &RelPath) -> bool {
+        self == Self::Coach && coach::frozen_graph_number(path.as_str()).is_some()
     }
 
     pub fn state_path(self) -> Option<&'static str> {
@@ -171,7 +199,7 @@ impl Scene<'_> {
         };
         survey.layout = Some(layout);
         survey.sort();
-        loose::take_exports(self, &mut survey).await?;
+
         if survey.checkpoints.is_empty()
             && survey.trouble.is_none()
             && files::holds_weights(self.tree.nodes())

@@ -9,10 +9,7 @@ use crate::config::description::Description;
 use crate::error::Result;
 use crate::formats;
 use crate::model::node::Node;
-use crate::model::text;
-
-/// The kernel stamps files by a clock that may be two ticks behind.
-const CLOCK_LAG_NS: i64 = 20_000_000;
+use crate::model::{text, time};
 
 pub fn own_fault(unit: &Unit, description: &Description) -> Option<String> {
     if unit.is_temporary {
@@ -40,7 +37,8 @@ pub fn unmarked<'n>(
     let beside: BTreeMap<_, _> =
         markers.iter().map(|node| (units::split(node.path.as_str()).0, *node)).collect();
     let has_true_time = |node: &Node| {
-        let is_seen = node.stamp.ctime_ns >= scene.rules.since_ns.saturating_sub(CLOCK_LAG_NS)
+        let is_seen = node.stamp.ctime_ns
+            >= scene.rules.since_ns.saturating_sub(time::CLOCK_TICKS.as_nanos() as i64)
             || scene.ledger.known(&node.path).is_some();
         scene.tree.is_local() && (scene.rules.was_watched || is_seen)
     };

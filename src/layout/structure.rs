@@ -9,6 +9,8 @@ use futures::{StreamExt, TryStreamExt, stream};
 use super::{Checkpoint, Scene, Tree, lightning, units};
 use crate::config::LayoutChoice;
 use crate::config::description::BUILT_IN;
+use crate::disk::blocking;
+use crate::disk::open_file::OpenFile;
 use crate::error::{Kind, Result};
 use crate::formats::{self, Facts, Shape, Source};
 use crate::model::node::Node;
@@ -85,6 +87,25 @@ impl Scene<'_> {
         let flaws = self.flaws(checkpoint.files().collect()).await?;
         Ok(flaws.into_iter().next().map(|flaw| flaw.reason))
     }
+}
+
+/// For a file that is in no checkpoint.
+pub async fn shape_of(name: &str, file: &Arc<OpenFile>) -> Result<Shape> {
+    struct Open(Arc<OpenFile>);
+
+    #[async_trait]
+    impl Source for Open {
+        fn size(&self) -> u64 {
+            self.0.size()
+        }
+
+        async fn read(&self, range: Range<u64>) -> Result<Vec<u8>> {
+            let file = self.0.clone();
+            blocking(move || file.read(range)).await
+        }
+    }
+
+    Ok(formats::inspect(name, &Open(file.clone()), &[]).await?.shape)
 }
 
 pub(super) struct Flaw<'n> {

@@ -1,6 +1,9 @@
 //! What a layout found in a tree. At most one checkpoint is current.
 
-use super::{Checkpoint, Layout, Status};
+use std::collections::BTreeSet;
+
+use super::{Checkpoint, Layout, Status, Territory, Tree, files};
+use crate::model::node::Node;
 use crate::model::path::RelPath;
 
 #[derive(Clone, Debug, Default)]
@@ -10,6 +13,8 @@ pub struct Survey {
     pub checkpoints: Vec<Checkpoint>,
     /// Why the tree holds something that should be a checkpoint and is none.
     pub trouble: Option<String>,
+    /// What is incomplete is meant to be, until the trainer next exits.
+    pub is_between_saves: bool,
 }
 
 impl Survey {
@@ -32,6 +37,23 @@ impl Survey {
                 _ => None,
             })
         })
+    }
+
+    pub fn members(&self) -> BTreeSet<&RelPath> {
+        self.checkpoints.iter().flat_map(|checkpoint| &checkpoint.members).map(|node| &node.path).collect()
+    }
+
+    /// The files that may travel by themselves. Beside a snapshot those are its logs, and what never rests.
+    pub fn side_files<'a>(&self, tree: &'a dyn Tree) -> Vec<&'a Node> {
+        let debris: BTreeSet<_> = self.checkpoints.iter().flat_map(|checkpoint| &checkpoint.debris).collect();
+        let candidates = tree.nodes().iter().filter(|node| files::may_travel_alone(node));
+        if self.layout.is_some_and(Layout::is_snapshot) {
+            return candidates.filter(|node| files::is_log(node) || debris.contains(&node.path)).collect();
+        }
+        let (mut taken, territory) = (self.members(), Territory::of(self));
+        let stand_ins = self.checkpoints.iter().flat_map(|checkpoint| &checkpoint.stand_in);
+        taken.extend(debris.into_iter().chain(self.pointers()).chain(stand_ins.map(|node| &node.path)));
+        candidates.filter(|node| !taken.contains(&node.path) && !territory.holds(&node.path)).collect()
     }
 
     /// The files outside the checkpoints that name one.

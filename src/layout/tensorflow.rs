@@ -51,8 +51,8 @@ pub async fn survey(tree: &dyn Tree) -> Result<Survey> {
             None if is_current => Status::Current,
             None => Status::Earlier,
         };
-        let own_lines = || [line(CURRENT, name), line(LISTED, name)].concat();
-        let bytes = if is_current { pointer.portable.clone() } else { own_lines() }.into_bytes();
+
+        let bytes = if is_current { pointer.portable.clone() } else { naming(name) }.into_bytes();
         Checkpoint {
             state: state.map(|node| StateFile { node: node.clone(), bytes }).into_iter().collect(),
             status,
@@ -75,7 +75,12 @@ pub async fn survey(tree: &dyn Tree) -> Result<Survey> {
     };
     let is_unreadable = !written.trim().is_empty() && pointer.current.is_none();
     let trouble = is_unreadable.then(|| format!("the file {STATE:?} names no checkpoint"));
-    Ok(Survey { layout: None, checkpoints: groups.iter().map(describe).collect(), trouble })
+    Ok(Survey {
+        layout: None,
+        checkpoints: groups.iter().map(describe).collect(),
+        trouble,
+        ..Survey::default()
+    })
 }
 
 /// Gives each file to the longest name that ends where the file's name has a dot.
@@ -181,6 +186,10 @@ fn unquote(value: &str) -> Option<String> {
         bytes.push(byte);
         rest = tail;
     }
+}
+
+pub fn naming(name: &str) -> String {
+    [line(CURRENT, name), line(LISTED, name)].concat()
 }
 
 fn line(key: &str, name: &str) -> String {

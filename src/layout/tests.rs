@@ -76,7 +76,7 @@ fn coach_names_parse_as_coach_parses_them() {
 
 #[test]
 fn a_coach_checkpoint_is_the_files_with_its_name_and_no_others() {
-    let names = "1_Step-10.ckpt.* 1_Step-10.ckpt.filters.srs 11_Step-10.ckpt.* 1_Step-10.ckpt.index.tempstate5 checkpoint .lock model_1.pb";
+    let names = "1_Step-10.ckpt.* 1_Step-10.ckpt.filters.srs 11_Step-10.ckpt.* 1_Step-10.ckpt.index.tempstate5 checkpoint .lock model_11.pb";
     let expected = [".data-00000-of-00001", ".filters.srs", ".index", ".meta"]
         .map(|suffix| format!("1_Step-10.ckpt{suffix}"));
     assert_eq!(members(&coach(names, "1_Step-10.ckpt")), expected);

@@ -56,7 +56,9 @@ pub struct LocalTree {
 impl LocalTree {
     pub async fn scan(state: &StateDir) -> Result<Self> {
         let (root, private) = (state.dir.clone(), state.path.clone());
-        blocking(move || Ok(Self { nodes: scan::scan(&root, &private)?, root })).await
+        let mut tree = blocking(move || Ok(Self { nodes: scan::scan(&root, &private)?, root })).await?;
+        tree.nodes.retain(|node| state.signals().all(|signal| *signal != node.path));
+        Ok(tree)
     }
 }
 

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::commit::{Commit, CommitId};
 use super::digest::Digest;
 use super::document::Link;
+use super::path::RelPath;
 use super::retention::Policy;
 use super::time::Timestamp;
 
@@ -29,6 +30,17 @@ pub struct Head {
     pub plain_etags: Option<Digest>,
     pub ready: bool,
     pub finished: bool,
+    /// More keys for the same two markers.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ready_name: Option<RelPath>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub finished_name: Option<RelPath>,
+    /// The id of the run that the markers belong to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub run: Option<String>,
+    /// The checkpoint that an evaluator named best when it was last asked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub best: Option<String>,
     /// The commit that the trainer last resumed from.
     pub restored: Option<CommitId>,
     pub pins: Vec<CommitId>,
@@ -50,6 +62,11 @@ impl Head {
         self.newest.as_ref()?.step
     }
 
+    /// An evaluator's word, or else the trainer's at the newest commit.
+    pub fn best(&self) -> Option<&str> {
+        self.best.as_deref().or(self.newest.as_ref()?.best.as_deref())
+    }
+
     pub fn is_newest(&self, id: &CommitId) -> bool {
         self.newest.as_ref().is_some_and(|newest| newest.id == *id)
     }
@@ -64,6 +81,11 @@ impl Holder {
     /// Capped at a day, so that no head can make a contender wait for ever.
     pub fn ttl(&self) -> Duration {
         Duration::from_millis(self.ttl_ms).min(Duration::from_secs(24 * 3600))
+    }
+
+    /// By the wall clock, so only for readers: no takeover goes by it.
+    pub fn is_live(&self) -> bool {
+        self.renewed.age() < self.ttl()
     }
 }
 

@@ -20,6 +20,7 @@ pub const PRIVATE: &str = ".ckpt-sync";
 pub const HEAD: &str = ".ckpt-sync/head";
 pub const OBJECTS: &str = ".ckpt-sync/objects/";
 pub const ATTEMPTS: &str = ".ckpt-sync/attempts/";
+pub const SIDE: &str = ".ckpt-sync/side/";
 pub const PROBES: &str = ".ckpt-sync/probes/";
 pub const PAGES: &str = ".ckpt-sync/manifests/page-";
 
@@ -89,6 +90,11 @@ pub fn attempt(commit: &CommitId) -> String {
 /// Where the bytes that someone else wrote at a plain key go before a plain copy takes that key.
 pub fn rescue(key: &str) -> String {
     format!("{OBJECTS}found-{}", Digest::of(key))
+}
+
+/// The record of the side file at that plain key.
+pub fn side_record(key: &str) -> String {
+    format!("{SIDE}file-{}.json", Digest::of(key))
 }
 
 /// Whether a path belongs to the protocol, and so never travels as data.

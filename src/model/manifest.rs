@@ -54,6 +54,12 @@ pub struct Entry {
     /// A link of ours, in place of a file that the trainer rewrites. Where it may, it gets a copy instead.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub stands_in: bool,
+    /// A link whose plain key gets a copy of the file that it leads to.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub alias: bool,
+    /// It has the checkpoint's step in its name, and is no part of the trainer's save.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub attached: bool,
     #[serde(flatten)]
     pub content: Content,
 }
@@ -138,6 +144,8 @@ impl Entry {
             marker: false,
             shared: false,
             stands_in: false,
+            alias: false,
+            attached: false,
             content,
         }
     }
@@ -154,6 +162,14 @@ impl Entry {
             kind,
             mode: self.mode,
             stamp: Stamp { size, mtime_ns: self.mtime_ns, ..Stamp::default() },
+        }
+    }
+
+    /// The path that a link leads to, or else its own.
+    pub fn original(&self) -> String {
+        match &self.content {
+            Content::Symlink { target } => self.path.resolve(target),
+            _ => self.path.as_str().into(),
         }
     }
 
@@ -211,9 +227,17 @@ impl Manifest {
 
     /// The plain keys of its data, and the keys of its objects.
     pub fn keys(&self) -> impl Iterator<Item = String> + Send {
-        self.data_files().flat_map(|(entry, stored)| {
-            stored.key(&entry.path).into_iter().chain(stored.copied.then(|| entry.path.as_str().into()))
-        })
+        let sources = self.data_files().filter_map(|(entry, stored)| stored.key(&entry.path));
+        sources.chain(self.plain_copies().map(|(entry, _)| entry.path.as_str().into()))
+    }
+
+    /// The plain keys that are written after the commit, each with the bytes that it gets.
+    pub fn plain_copies(&self) -> impl Iterator<Item = (&Entry, &Stored)> + Send {
+        let aliases = self.entries.iter().filter(|entry| entry.alias).filter_map(|alias| {
+            let original = alias.original();
+            Some((alias, self.data_files().find(|(entry, _)| entry.path.as_str() == original)?.1))
+        });
+        self.data_files().filter(|(_, stored)| stored.copied).chain(aliases)
     }
 
     /// The names of the checkpoints that a restore brings with it.

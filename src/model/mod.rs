@@ -11,5 +11,6 @@ pub mod manifest;
 pub mod node;
 pub mod path;
 pub mod retention;
+pub mod side;
 pub mod text;
 pub mod time;

@@ -44,6 +44,11 @@ impl RelPath {
         self.0.split_once('/').map_or(&self.0, |(name, _)| name)
     }
 
+    /// Whether it is the checkpoint of that name, lies in it, or is that name with an extension.
+    pub fn belongs_to(&self, name: &str) -> bool {
+        self.0.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '/']))
+    }
+
     /// The directories that hold this path, outermost first.
     pub fn ancestors(&self) -> impl Iterator<Item = Self> + '_ {
         self.0.match_indices('/').map(|(end, _)| Self(self.0[..end].to_owned()))

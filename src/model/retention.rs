@@ -102,11 +102,9 @@ pub fn apply<'a>(
     let mut commits: Vec<_> = commits.into_iter().filter(|commit| commit.is_kept()).collect();
     commits.sort_by_key(|commit| std::cmp::Reverse(commit.age_order()));
     let halted = is_halted(commits.iter().copied(), head);
-    let best = head.newest.as_ref().and_then(|newest| newest.best.as_ref());
-    let best = commits
-        .iter()
-        .find(|commit| commit.is_resumable() && Some(&commit.name) == best)
-        .map(|c| c.id.clone());
+    let named = |name: &String| commits.iter().find(|commit| commit.is_resumable() && commit.name == *name);
+    let best = head.best.iter().chain(head.newest.iter().flat_map(|newest| &newest.best));
+    let best: Vec<_> = best.filter_map(named).map(|commit| commit.id.clone()).collect();
     let (mut newer, mut versions) = (0, HashMap::<&str, usize>::new());
     let judge = |commit: &'a Commit| {
         let is = |other: &Option<Commit>| other.as_ref().is_some_and(|other| other.id == commit.id);
@@ -114,7 +112,7 @@ pub fn apply<'a>(
             (is(&head.newest), Reason::Newest),
             (is(&head.plain) && !is(&head.newest), Reason::StateFile),
             (head.pins.contains(&commit.id), Reason::Pinned),
-            (best.as_ref() == Some(&commit.id), Reason::Best),
+            (best.contains(&commit.id), Reason::Best),
             (head.restored.as_ref() == Some(&commit.id), Reason::Restored),
             (commit.standing == Standing::Adopted, Reason::Adopted),
             (halted, Reason::Halted),

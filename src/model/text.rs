@@ -1,5 +1,8 @@
 //! Text as people's editors save it, and text on its way to a terminal.
 
+/// Enough names in a message to show the pattern.
+pub const MOST_NAMED: usize = 10;
+
 /// Decodes UTF-8, or UTF-16 with a byte order mark, and drops the mark.
 pub fn decode(bytes: &[u8]) -> Option<String> {
     let utf16 = |units: &[u8], read: fn([u8; 2]) -> u16| {

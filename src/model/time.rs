@@ -8,6 +8,10 @@ use serde::{Deserialize, Serialize};
 /// 9999-12-31T23:59:59Z, the last instant that RFC 3339 can write.
 const LAST_MILLISECOND: u64 = 253_402_300_799_000;
 
+/// Two ticks of the coarsest kernel clock (100 Hz). Files are stamped by a clock that may be this far
+/// behind, and a write within one tick of the last moves no stamp.
+pub const CLOCK_TICKS: Duration = Duration::from_millis(20);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Timestamp(u64);

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use crate::error::{Error, Kind, log_error};
 use crate::repo::Lease;
 
 const REMINDER: Duration = Duration::from_secs(60);
@@ -16,14 +17,16 @@ pub struct Alarm {
 }
 
 impl Alarm {
-    pub fn set(&mut self, cause: Option<String>, lease: &Lease) {
+    pub fn set(&mut self, cause: Option<Error>, lease: &Lease) {
+        let kind = cause.as_ref().map_or(Kind::Other, |error| error.kind);
+        let cause = cause.map(|error| error.to_string());
         lease.note_alarm(cause.as_deref());
         self.raised = match (self.raised.take(), cause) {
             (Some((old, logged)), Some(new)) if old == new && logged.elapsed() < REMINDER => {
                 Some((old, logged))
             }
             (_, Some(cause)) => {
-                tracing::error!(alarm = true, "work is not reaching the bucket: {cause}");
+                log_error!(kind, alarm = true, "work is not reaching the bucket: {cause}");
                 Some((cause, Instant::now()))
             }
             (old, None) => old.inspect(|_| tracing::info!(alarm = false, "the alarm is over")).and(None),

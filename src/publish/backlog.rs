@@ -3,7 +3,9 @@
 
 use std::collections::BTreeSet;
 
+use super::save::namesake;
 use crate::layout::Checkpoint;
+use crate::model::commit::Standing;
 use crate::model::retention;
 use crate::model::time::Timestamp;
 use crate::repo::Writer;
@@ -46,7 +48,7 @@ impl Backlog {
             let was_never_had = *step > view.head.retired_step
                 || !self.maybe_pruned.contains(name)
                 || abandoned.contains(name)
-                || view.best() == Some(name);
+                || view.head.best() == Some(name);
             was_never_had
                 && *step <= view.head.newest_step()
                 && step.is_some()
@@ -72,11 +74,20 @@ impl Backlog {
                 && self.maybe_pruned.contains(&checkpoint.name)
                 && writer.has_found(checkpoint)
         };
+        let has_late_attachment = |checkpoint: &&Checkpoint| {
+            let files = || (checkpoint.files().count() + checkpoint.state.len()) as u64;
+            !checkpoint.attached.is_empty()
+                && !self.tried.contains(&checkpoint.name)
+                && checkpoint.step < view.head.newest_step()
+                && namesake(&view, checkpoint)
+                    .is_some_and(|commit| commit.standing == Standing::Regular && commit.files < files())
+        };
         let lacking =
             || earlier.iter().rev().filter(is_lacking).filter(|checkpoint| !is_imported(checkpoint));
         lacking()
-            .find(|checkpoint| view.best() == Some(&checkpoint.name))
+            .find(|checkpoint| view.head.best() == Some(&checkpoint.name))
             .or_else(|| lacking().find(is_wanted))
+            .or_else(|| earlier.iter().rev().find(has_late_attachment))
             .cloned()
     }
 }

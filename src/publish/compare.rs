@@ -87,8 +87,9 @@ pub async fn compare(
     difference
         .gained
         .extend(pointers.map(|state| state.node.clone()).filter(|node| !entries.contains_key(&node.path)));
-    let is_lacking =
-        |entry: &&Entry| !entry.state && members.binary_search_by(|node| node.path.cmp(&entry.path)).is_err();
+    let is_lacking = |entry: &&Entry| {
+        !entry.state && !entry.alias && members.binary_search_by(|node| node.path.cmp(&entry.path)).is_err()
+    };
     let lacking: Vec<_> = manifest.entries.iter().filter(is_lacking).map(Entry::node).collect();
     (difference.is_partial, difference.lacks_weights) = (!lacking.is_empty(), files::holds_weights(&lacking));
     Ok(difference)

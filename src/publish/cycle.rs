@@ -10,12 +10,13 @@ use tokio::time::{Instant, sleep};
 
 use super::alarm::Alarm;
 use super::backlog::Backlog;
+use super::conclude::Pending;
 use super::detect::Sighting;
-use super::flush::{Flushed, Waiter};
+use super::flush::Waiter;
 use super::pin::{Hold, Pinned};
 use super::save::Outcome;
 use super::{Mode, Publisher};
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, Kind, Result, log_error};
 use crate::layout::Checkpoint;
 use crate::repo::Role;
 use crate::transfer::Backoff;
@@ -27,20 +28,20 @@ const LOST_RACES_FOR_ALARM: u32 = 3;
 /// How often the alarm is looked at while nothing happens.
 const IDLE_PAUSE: Duration = Duration::from_secs(1);
 
-struct Cycle {
+pub(super) struct Cycle {
     sighting: Arc<Sighting>,
-    pending: Option<Arc<Pinned>>,
+    pub pending: Option<Arc<Pinned>>,
     /// The latest sighting of which the current checkpoint has been dealt with.
-    settled: Arc<Sighting>,
+    pub settled: Arc<Sighting>,
     /// A sighting before this ticket showed a checkpoint that was then lost to a rewrite.
-    floor: u64,
-    waiters: VecDeque<Waiter>,
+    pub floor: u64,
+    pub waiters: VecDeque<Waiter>,
     backlog: Backlog,
-    unvouched: Option<String>,
+    pub unvouched: Option<String>,
     incomplete_since: Option<Instant>,
     lost_races: u32,
     failure: Option<(Error, Instant)>,
-    damage: Option<Error>,
+    pub damage: Option<Error>,
     backoff: Backoff,
     chores: Backoff,
     /// When the prefix was last checked, and how long until the next time.
@@ -48,6 +49,10 @@ struct Cycle {
     /// Whether an earlier checkpoint goes before the next new one, so that a flush is not starved.
     owes_backlog: bool,
     alarm: Alarm,
+    /// Why the current checkpoint may not be committed.
+    pub refusal: Option<Error>,
+    pub markers: Pending,
+    has_saved: bool,
 }
 
 impl Cycle {
@@ -92,6 +97,9 @@ impl Publisher {
             checked: (Instant::now(), first_check),
             owes_backlog: false,
             alarm: Alarm::default(),
+            refusal: None,
+            markers: Pending::default(),
+            has_saved: false,
         };
         loop {
             self.gather(&mut cycle);
@@ -103,10 +111,12 @@ impl Publisher {
             let cause = self.alarm_cause(&mut cycle);
             cycle.alarm.set(cause, &self.writer.lease);
             if !pause.is_zero() {
+                let round = self.awaited_round(&cycle);
                 tokio::select! {
                     biased;
                     Some(waiter) = self.waiters.recv() => self.enlist(&mut cycle, waiter),
                     () = self.detector.changed(), if cycle.failure.is_none() => {}
+                    () = self.side.answered(round.unwrap_or_default()), if round.is_some() && cycle.failure.is_none() => {}
                     () = sleep(pause) => {}
                 }
             }
@@ -147,7 +157,7 @@ impl Publisher {
             self.conclude(cycle).await?;
         }
         let is_best =
-            backlog.as_ref().is_some_and(|earlier| self.writer.view().best() == Some(&earlier.name));
+            backlog.as_ref().is_some_and(|earlier| self.writer.view().head.best() == Some(&earlier.name));
         let takes_backlog =
             cycle.pending.is_none() || (cycle.owes_backlog || is_best) && !self.hurry.is_cancelled();
         if let Some(checkpoint) = backlog.filter(|_| takes_backlog) {
@@ -168,8 +178,14 @@ impl Publisher {
             Ok(Outcome::Unvouched(why)) => {
                 cycle.unvouched = Some(format!("{:?} is incomplete: {why}", pinned.checkpoint.name))
             }
+            Ok(Outcome::Refused(error)) => cycle.refusal = Some(error),
             Ok(Outcome::Done) => {
                 cycle.succeed();
+                cycle.refusal = None;
+                // Workers that the first checkpoint wakes may need what the trainer wrote before it.
+                if !std::mem::replace(&mut cycle.has_saved, true) {
+                    self.side.nudge();
+                }
                 cycle.backlog.note_saved(&pinned.checkpoint.name);
                 (cycle.unvouched, cycle.lost_races, cycle.incomplete_since) = (None, 0, None);
                 cycle.damage = cycle.damage.take().filter(|_| self.newest_is_suspect());
@@ -227,61 +243,14 @@ impl Publisher {
             Ok(Outcome::Unvouched(why)) => {
                 tracing::warn!("leaving out the earlier checkpoint {name:?}: {why}")
             }
+            Ok(Outcome::Refused(error)) => {
+                log_error!(error.kind, "leaving out the earlier checkpoint {name:?}: {error}")
+            }
             // Rotation took it, as is its right.
             Err(error) if error.kind == Kind::Changed => {}
             Err(error) => return Err(error),
         }
         cycle.backlog.note_tried(name);
-        Ok(())
-    }
-
-    /// Why the directory's latest work is not the bucket's newest commit, as of a sighting.
-    fn unfinished(&self, cycle: &Cycle, sighting: &Sighting) -> Option<String> {
-        let unvouched = cycle.unvouched.clone();
-        sighting.unfinished.clone().or(unvouched).or(cycle.damage.as_ref().map(Error::to_string))
-    }
-
-    /// With all of `cycle.settled` in the bucket: raises the markers that it calls for, and answers flushes.
-    async fn conclude(&mut self, cycle: &mut Cycle) -> Result<()> {
-        let (settled, settle) = (cycle.settled.clone(), self.writer.repo.settings.settle);
-        if settled.ticket < cycle.floor {
-            return Ok(());
-        }
-        let unfinished = self.unfinished(cycle, &settled);
-        let is_due = |waiter: &mut Waiter| {
-            settled.ticket >= waiter.ticket
-                && (!waiter.flush.finish || cycle.pending.is_none())
-                && waiter.patience(&settled, settle).is_zero()
-        };
-        let due: Vec<bool> = cycle.waiters.iter_mut().map(is_due).collect();
-        let is_written = settled.finished.is_some() && settled.finished != self.state.ledger().finished;
-        let is_told = is_written && cycle.pending.is_none()
-            || cycle.waiters.iter().zip(&due).any(|(waiter, due)| *due && waiter.flush.finish);
-        let view = self.writer.view();
-        let raises_ready = settled.ready && view.head.newest.is_some() && !view.head.ready;
-        let raises_finished =
-            is_told && unfinished.is_none() && self.writer.view().halt().is_none() && !view.head.finished;
-        if raises_ready || raises_finished {
-            self.is_in_doubt = true;
-            self.writer.mark(raises_ready.then_some(true), raises_finished.then_some(true)).await?;
-            self.is_in_doubt = false;
-            if raises_finished {
-                tracing::info!("the run has finished");
-            }
-        }
-        let head = self.writer.view().head.clone();
-        let flushed = Flushed {
-            newest: head.newest,
-            finished: head.finished,
-            unfinished,
-            warning: self.writer.view().halt(),
-        };
-        for (waiter, is_due) in std::mem::take(&mut cycle.waiters).into_iter().zip(due) {
-            match is_due {
-                true => drop(waiter.reply.send(settled.failure.clone().map_or(Ok(flushed.clone()), Err))),
-                false => cycle.waiters.push_back(waiter),
-            }
-        }
         Ok(())
     }
 
@@ -335,9 +304,10 @@ impl Publisher {
         cycle.backoff.fail()
     }
 
-    fn alarm_cause(&self, cycle: &mut Cycle) -> Option<String> {
+    fn alarm_cause(&self, cycle: &mut Cycle) -> Option<Error> {
         let sighting = cycle.sighting.clone();
-        let incomplete = sighting.unfinished.clone().or(cycle.unvouched.clone());
+        let incomplete =
+            sighting.unfinished.clone().filter(|_| !sighting.is_between_saves).or(cycle.unvouched.clone());
         cycle.incomplete_since =
             incomplete.as_ref().map(|_| cycle.incomplete_since.unwrap_or_else(Instant::now));
         let is_overdue = cycle
@@ -352,11 +322,14 @@ impl Publisher {
             .as_ref()
             .map(|(error, _)| error)
             .or(sighting.failure.as_ref())
-            .or(cycle.damage.as_ref());
-        let cause = failure.map(Error::to_string).or_else(|| self.writer.view().halt());
+            .or(cycle.damage.as_ref())
+            .or(cycle.refusal.as_ref());
+        let trainers =
+            self.writer.view().halt().or_else(|| (cycle.lost_races >= LOST_RACES_FOR_ALARM).then(outrun));
+        let cause = failure.cloned().or(trainers.map(|why| Error::new(Kind::Usage, why)));
         let cause = cause
-            .or_else(|| (cycle.lost_races >= LOST_RACES_FOR_ALARM).then(outrun))
-            .or(incomplete.filter(|_| is_overdue));
+            .or(incomplete.filter(|_| is_overdue).map(|why| Error::new(Kind::TimedOut, why)))
+            .or_else(|| self.side.failure());
         // A one-shot command reports the same as its error.
         cause.filter(|_| self.mode != Mode::Once)
     }

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
+use super::explain::side_files;
 use super::fruitless::Fruitless;
 use super::pin::{Hold, Pinned};
 use super::remarks::Remarks;
@@ -20,11 +21,12 @@ use crate::disk::state_dir::StateDir;
 use crate::disk::watch::Hints;
 use crate::disk::{blocking, scan};
 use crate::error::{Error, Kind, Result};
-use crate::layout::{Checkpoint, Layout, Status, Tree};
+use crate::layout::{Checkpoint, Layout, Status};
 use crate::model::digest::Digest;
 use crate::model::keys;
 use crate::model::node::Stamp;
 use crate::model::time;
+use crate::side::Offer;
 
 /// Gathers the events of one save into one scan, and bounds the scans in a storm of them.
 const LEAST_PAUSE: Duration = Duration::from_millis(5);
@@ -35,7 +37,7 @@ const UNSTEADY_PAUSE: Duration = Duration::from_millis(50);
 pub struct Sighting {
     pub ticket: u64,
     pub ready: bool,
-    /// The local `.finished`, if it was there before the scan began.
+    /// The local `.finished`, if it was there before the scan began and is the trainer's last word.
     pub finished: Option<Stamp>,
     /// Complete checkpoints before the current one, oldest first.
     pub earlier: Vec<Checkpoint>,
@@ -43,6 +45,8 @@ pub struct Sighting {
     pub unfinished: Option<String>,
     /// Whether it will be one if it is only left alone.
     pub is_settling: bool,
+    /// Whether it is meant to be so for hours.
+    pub is_between_saves: bool,
     /// Changes whenever an unfinished checkpoint does.
     pub activity: Option<Digest>,
     pub failure: Option<Error>,
@@ -60,9 +64,10 @@ struct Board {
     insists: bool,
     /// How many flushes are under way that say that the trainer has ended well.
     finishers: usize,
-    /// The trainer was killed, so quiet no longer means that a save has ended.
-    distrusts_quiet: bool,
+
     established: Option<Layout>,
+    command_runs: bool,
+    save_asked_ns: Option<i64>,
 }
 
 #[derive(Default)]
@@ -70,6 +75,9 @@ struct Shared {
     board: Mutex<Board>,
     asked: Notify,
     answered: Notify,
+    /// When the latest checkpoint that was pinned was saved.
+    saved_ns: watch::Sender<i64>,
+    offer: Arc<Mutex<Offer>>,
 }
 
 #[derive(Clone)]
@@ -84,10 +92,15 @@ impl Detector {
         events: bool,
     ) -> (Self, AbortOnDropHandle<()>) {
         let shared = Arc::new(Shared::default());
-        *shared.board.lock() =
-            Board { established: lens.rules.established, insists: lens.rules.insist, ..Board::default() };
+        *shared.board.lock() = Board {
+            established: lens.rules.established,
+            insists: lens.rules.insist,
+            command_runs: lens.command_runs,
+            ..Board::default()
+        };
         let hints = events.then(|| Hints::new(&state.dir, &state.path));
         let scanner = Scanner {
+            layout: lens.rules.established,
             shared: shared.clone(),
             state,
             settings,
@@ -146,7 +159,24 @@ impl Detector {
     }
 
     pub fn distrust_quiet(&self, distrusts: bool) {
-        self.0.board.lock().distrusts_quiet = distrusts;
+        self.0.offer.lock().distrusts_quiet = distrusts;
+    }
+
+    pub fn note_exit(&self) {
+        self.0.board.lock().command_runs = false;
+    }
+
+    /// Resolves once a checkpoint that was saved after that time is complete and pinned.
+    pub async fn await_save(&self, asked_ns: i64) {
+        self.0.board.lock().save_asked_ns = Some(asked_ns);
+        self.0.asked.notify_one();
+        // The sender is ours, so the channel cannot close.
+        let _ = self.0.saved_ns.subscribe().wait_for(|saved| *saved >= asked_ns).await;
+    }
+
+    /// The side files, as of the latest scan that succeeded.
+    pub fn offer(&self) -> Arc<Mutex<Offer>> {
+        self.0.offer.clone()
     }
 
     pub fn establish(&self, layout: Layout) {
@@ -160,6 +190,8 @@ struct Scanner {
     settings: Arc<Settings>,
     lens: Lens,
     hints: Option<Hints>,
+    /// As of the last scan.
+    layout: Option<Layout>,
     /// Since when the current checkpoint has had this fingerprint.
     quiet: Option<(Digest, Instant)>,
     /// Whether a writer has been seen since the last pin. A file's age then says nothing of when it was closed.
@@ -182,6 +214,7 @@ impl Scanner {
                 sighting.ticket = board.tickets;
                 (self.lens.rules.established, self.lens.rules.insist) = (board.established, board.insists);
                 self.lens.rules.is_final = board.finishers > 0;
+                (self.lens.command_runs, self.lens.save_asked_ns) = (board.command_runs, board.save_asked_ns);
             }
             let mut pause = self.settings.scan;
             let pinned = match self.scan(&mut sighting, &mut pause).await {
@@ -221,6 +254,7 @@ impl Scanner {
         board.sighting = Arc::new(sighting);
         if let Some(pinned) = pinned {
             board.offered = Some(pinned.fingerprint);
+            self.shared.saved_ns.send_replace(vet::saved_ns(&pinned.checkpoint));
             board.slot = Some(pinned);
         }
         self.shared.answered.notify_one();
@@ -228,32 +262,50 @@ impl Scanner {
 
     async fn scan(&mut self, sighting: &mut Sighting, pause: &mut Duration) -> Result<Option<Pinned>> {
         let state = self.state.clone();
-        let (was_replaced, finished) =
-            blocking(move || Ok((state.reclaim()?, scan::inspect(&state.dir.join(keys::FINISHED))?))).await?;
+        let (was_replaced, finished, is_ready) = blocking(move || {
+            let marker = |usual| scan::inspect(&state.marker(usual));
+            Ok((
+                state.reclaim()?,
+                marker(keys::FINISHED)?,
+                marker(keys::READY)?.is_some_and(|ready| ready.is_file()),
+            ))
+        })
+        .await?;
         if let Some(hints) = &mut self.hints {
             hints.follow_directory(was_replaced);
         }
-        sighting.finished = finished.as_ref().map(scan::stamp);
-        self.lens.rules.is_final |=
-            sighting.finished.is_some() && sighting.finished != self.state.ledger().finished;
+        // A trainer may write on after its marker, and in a snapshot only its exit shows that it has not.
+        let may_write_on = self.lens.command_runs && self.layout.is_none_or(Layout::is_snapshot);
+        let is_last_word = |marker: &Stamp| !may_write_on && Some(*marker) != self.state.ledger().finished;
+        sighting.finished = finished.as_ref().map(scan::stamp).filter(is_last_word);
+        self.lens.rules.is_final |= sighting.finished.is_some();
         let (tree, mut survey) = vet::look(&self.state, &self.lens).await?;
-        self.remarks.make(&tree, &survey, &self.lens, &self.state);
+        if std::mem::replace(&mut self.layout, survey.layout) != survey.layout
+            && may_write_on
+            && finished.is_some()
+        {
+            *pause = Duration::ZERO;
+        }
+        let side_files = side_files(&tree, &survey, &self.settings, &self.state.dir);
+        self.remarks.make(&tree, &survey, &side_files, &self.lens, &self.state);
         self.fruitless.watch(&tree, &survey, self.settings.alarm_after);
+        self.shared.offer.lock().files = side_files.into_iter().cloned().collect();
         let ledger = self.state.ledger();
         // What has been published and is no longer named, or is being rotated out, is no save under way.
         survey
             .checkpoints
             .retain(|c| c.is_complete() || c.files().next().is_none() || !ledger.vouches_for(&c.members));
-        sighting.ready = tree.file(keys::READY).is_some();
+        (sighting.ready, sighting.is_between_saves) = (is_ready, survey.is_between_saves);
         sighting.unfinished = survey.unfinished();
         sighting.activity = survey.checkpoints.last().map(Checkpoint::fingerprint);
         sighting.earlier =
             survey.checkpoints.iter().filter(|c| c.status == Status::Earlier).cloned().collect();
         let Some(current) = survey.current() else { return Ok(None) };
         let fingerprint = current.fingerprint();
-        let (offered, spools, distrusts_quiet) = {
+        let distrusts_quiet = self.shared.offer.lock().distrusts_quiet;
+        let (offered, spools) = {
             let board = self.shared.board.lock();
-            (board.offered, board.spools, board.distrusts_quiet)
+            (board.offered, board.spools)
         };
         if offered == Some(fingerprint) {
             return Ok(None);
@@ -277,6 +329,8 @@ impl Scanner {
                     return Ok(None);
                 }
                 hold_back(current.unsettled(self.settings.settle));
+                // No file event comes from a folder outside.
+                let left = if self.settings.attach.is_empty() { left } else { left.min(UNSTEADY_PAUSE) };
                 (sighting.is_settling, *pause) = (true, left.min(*pause));
                 return Ok(None);
             }

@@ -12,6 +12,7 @@ use super::detect::{Detector, Sighting};
 use crate::error::{Error, Kind, Result};
 use crate::model::commit::Commit;
 use crate::model::digest::Digest;
+use crate::side::Ticket;
 
 /// How long an incomplete checkpoint may stand still, beyond `settle`, before a flush gives up on it.
 const STILL_PATIENCE: Duration = Duration::from_secs(2);
@@ -22,6 +23,8 @@ const BUSY_PATIENCE: Duration = Duration::from_secs(60);
 pub struct Flush {
     /// Puts `.finished` up afterwards, if nothing is left incomplete.
     pub finish: bool,
+    /// Puts it up after the last complete checkpoint, whatever is left.
+    pub finish_anyway: bool,
     /// Waits only for files to settle, not for a save to end: the trainer is gone, or about to be.
     pub is_last: bool,
     /// How long an unreachable store may fail it. `None` waits for ever.
@@ -36,6 +39,9 @@ pub struct Flushed {
     pub unfinished: Option<String>,
     /// Why what is in the bucket is not what followers and restores will get.
     pub warning: Option<String>,
+    /// Why each side file that did not go up did not.
+    #[serde(default)]
+    pub left_out: Vec<String>,
 }
 
 impl Flushed {
@@ -53,6 +59,8 @@ pub(super) struct Waiter {
     pub ticket: u64,
     pub reply: oneshot::Sender<Result<Flushed>>,
     pub asked: Instant,
+    /// Its round of side files, once its checkpoint has been dealt with.
+    pub side: Option<Ticket>,
     /// The incomplete checkpoint that it waits for, and since when that has stood still.
     still: Option<(Option<Digest>, Instant)>,
 }
@@ -62,6 +70,7 @@ impl Waiter {
     pub fn patience(&mut self, sighting: &Sighting, settle: Duration) -> Duration {
         if sighting.unfinished.is_none()
             || sighting.failure.is_some()
+            || sighting.is_between_saves
             || self.flush.is_last && !sighting.is_settling
         {
             return Duration::ZERO;
@@ -93,11 +102,19 @@ impl Handle {
         if !flush.is_last || flush.finish {
             self.detector.insist();
         }
+        if flush.is_last {
+            self.detector.note_exit();
+        }
         let _finisher = flush.finish.then(|| self.detector.finish());
         let (reply, answer) = oneshot::channel();
-        let waiter = Waiter { flush, ticket: 0, reply, asked: Instant::now(), still: None };
+        let waiter = Waiter { flush, ticket: 0, reply, asked: Instant::now(), side: None, still: None };
         self.waiters.send(waiter).map_err(|_| stopped())?;
         answer.await.map_err(|_| stopped())?
+    }
+
+    /// Resolves once a checkpoint that was saved after that time is complete, and safe from the trainer's exit.
+    pub async fn await_save(&self, asked_ns: i64) {
+        self.detector.await_save(asked_ns).await;
     }
 
     /// Time is short: from now on a newer checkpoint ends the upload of an older one.

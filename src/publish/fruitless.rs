@@ -1,6 +1,5 @@
 //! Warns when files keep changing and no checkpoint comes of it, as when the layout is not the trainer's.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -31,8 +30,10 @@ impl Fruitless {
         if current.is_some() && current != self.current {
             *self = Self { current, ..Self::default() };
         }
-        let members: BTreeSet<_> =
-            survey.checkpoints.iter().flat_map(|c| &c.members).map(|node| &node.path).collect();
+        if survey.is_between_saves {
+            return;
+        }
+        let members = survey.members();
         // Between two checkpoints a trainer writes much that needs none.
         let counts = |node: &&Node| {
             node.is_file()

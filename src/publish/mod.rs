@@ -3,19 +3,25 @@
 
 mod alarm;
 mod assess;
+mod attach;
 mod backlog;
 mod compare;
+mod conclude;
 mod cycle;
 mod decide;
 mod detect;
 mod explain;
+mod extras;
 mod flush;
 mod fruitless;
+mod leaseless;
 mod leftovers;
 mod pin;
 mod remarks;
 mod restore;
 mod save;
+mod seed;
+mod surroundings;
 mod upload;
 mod vet;
 
@@ -37,10 +43,13 @@ use crate::install;
 use crate::layout::{Layout, LocalTree, Memory, Rules, Scene};
 use crate::model::time;
 use crate::repo::{Attempt, Claim, Repo, Source, Writer};
+use crate::side::handshake::{self, Neighbour};
+use crate::side::{Outbox, Rounds};
 use crate::transfer::Backoff;
 use detect::Detector;
-pub use explain::explain;
+pub use explain::{explain, side_files};
 pub use flush::{Flush, Flushed, Handle};
+pub use leaseless::Leaseless;
 use vet::Lens;
 
 /// How long a clean exit spends on a last check, and again on giving up the lease.
@@ -73,6 +82,7 @@ pub struct Publisher {
     mode: Mode,
     detector: Detector,
     _scanner: AbortOnDropHandle<()>,
+    side: Rounds,
     waiters: mpsc::UnboundedReceiver<flush::Waiter>,
     hurry: CancellationToken,
     /// The upload that has been announced and not committed.
@@ -117,16 +127,20 @@ impl Setup {
         let is_retry = held.is_some();
         let writer = match held.take() {
             Some(writer) => held.insert(writer),
-            None => held.insert(self.acquire().await?),
+            None => {
+                seed::refuse_used_prefix(self).await?;
+                held.insert(self.acquire().await?)
+            }
         };
         let (lease, before) = (writer.lease.clone(), self.state.ledger());
         let prepared = async {
             if is_retry {
                 writer.lease.renew().await?;
             }
+            handshake::withdraw(&self.repo, &self.state, self.neighbour()).await?;
             writer.survey((self.mode != Mode::Once).then(|| Staging::of(&self.state)).as_ref()).await?;
             match writer.recover().await {
-                Err(error) if error.kind == Kind::Damaged => tracing::error!("{error}"),
+                Err(error) if error.kind == Kind::Damaged => error.log(),
                 recovered => recovered?,
             }
             writer.abort_unfinished_uploads().await?;
@@ -142,11 +156,12 @@ impl Setup {
         let (detector, _scanner) = Detector::spawn(
             self.state.clone(),
             self.repo.settings.clone(),
-            self.lens(&writer, &before),
+            Lens { command_runs: self.mode == Mode::Supervisor, ..self.lens(&writer, &before) },
             events,
         );
         let (hurry, (requests, waiters)) = (CancellationToken::new(), mpsc::unbounded_channel());
         let handle = Handle { waiters: requests, detector: detector.clone(), hurry: hurry.clone() };
+        let side = Outbox::start(&self.repo, &self.state, Some(lease), detector.offer());
         let (state, mode) = (self.state.clone(), self.mode);
         Ok((
             Publisher {
@@ -155,6 +170,7 @@ impl Setup {
                 mode,
                 detector,
                 _scanner,
+                side,
                 waiters,
                 hurry,
                 attempt: None,
@@ -165,6 +181,14 @@ impl Setup {
             },
             handle,
         ))
+    }
+
+    fn neighbour(&self) -> Neighbour {
+        match self.mode {
+            Mode::Supervisor => Neighbour::NotStarted,
+            Mode::Sidecar if self.state.ledger().boot.as_ref() != Some(&self.boot) => Neighbour::New,
+            Mode::Sidecar | Mode::Once => Neighbour::Same,
+        }
     }
 
     async fn acquire(&self) -> Result<Writer> {
@@ -215,7 +239,11 @@ impl Setup {
         };
         let memory = Arc::new(Memory::expecting(newest));
         let restarts_alone = self.mode == Mode::Sidecar && before.boot.as_ref() == Some(&self.boot);
-        Lens { rules, was_interrupted: before.interrupted && !restarts_alone, memory }
+        Lens {
+            was_interrupted: before.interrupted && !restarts_alone,
+            memory,
+            ..Lens::new(rules, settings.clone())
+        }
     }
 }
 
@@ -223,7 +251,7 @@ impl Publisher {
     /// Leaves the prefix in order and gives up the lease, as far as a few seconds allow. `is_at_rest`
     /// says that no save can have been cut short.
     pub async fn close(mut self, is_at_rest: bool) {
-        drop(self._scanner);
+        drop((self._scanner, self.side));
         if is_at_rest && self.mode != Mode::Once {
             let _ = self.state.record(|ledger| ledger.interrupted = false).await;
         }

@@ -4,7 +4,6 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytesize::ByteSize;
 use nix::sys::resource::{Resource, getrlimit};
@@ -19,9 +18,6 @@ use crate::model::limits;
 use crate::model::node::Node;
 use crate::model::path::RelPath;
 use crate::model::time;
-
-/// Two ticks of the coarsest kernel clock (100 Hz). A write within one tick of the last moves no stamp.
-const CLOCK_TICKS: Duration = Duration::from_millis(20);
 
 pub struct Pinned {
     pub checkpoint: Checkpoint,
@@ -56,7 +52,7 @@ impl Pinned {
             largest_first.sort_by_key(|node| std::cmp::Reverse(node.stamp.size));
             let (mut files, budget) = (BTreeMap::new(), descriptor_budget());
             for node in largest_first {
-                let file = OpenFile::open(&node.path.under(&root), node.stamp)?;
+                let file = OpenFile::open(&checkpoint.place(node, &root), node.stamp)?;
                 if file.has_writer() {
                     return Ok(Hold::Busy(format!("{:?} is open for writing", node.path)));
                 }
@@ -82,14 +78,14 @@ impl Pinned {
     /// Returns once any further write is sure to move a stamp. No byte may be read before.
     pub async fn outwait_clock(&self) {
         let latest = self.checkpoint.members.iter().map(|node| node.stamp.ctime_ns).max().unwrap_or(0);
-        tokio::time::sleep(CLOCK_TICKS.saturating_sub(time::known_age(latest))).await;
+        tokio::time::sleep(time::CLOCK_TICKS.saturating_sub(time::known_age(latest))).await;
     }
 
     /// Blocks, for a file beyond the descriptor budget.
     pub fn open(&self, node: &Node) -> Result<Arc<OpenFile>> {
         match self.files.get(&node.path) {
             Some(file) => Ok(file.clone()),
-            None => OpenFile::open(&node.path.under(&self.root), node.stamp).map(Arc::new),
+            None => OpenFile::open(&self.checkpoint.place(node, &self.root), node.stamp).map(Arc::new),
         }
     }
 

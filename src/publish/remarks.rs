@@ -2,16 +2,16 @@
 
 use std::collections::BTreeSet;
 
+use super::attach::is_attachment;
 use super::vet::Lens;
-use crate::config::LayoutChoice;
+use crate::config::{LayoutChoice, SideFiles};
 use crate::disk::state_dir::StateDir;
+use crate::install::Selection;
 use crate::layout::{Layout, Survey, Tree, files};
-use crate::model::node::NodeKind;
+use crate::model::node::{Node, NodeKind};
 use crate::model::path::RelPath;
+use crate::model::text::MOST_NAMED;
 use crate::model::time::spoken;
-
-/// Enough names to show the pattern.
-const MOST_NAMED: usize = 10;
 
 #[derive(Default)]
 pub struct Remarks {
@@ -21,7 +21,14 @@ pub struct Remarks {
 }
 
 impl Remarks {
-    pub fn make(&mut self, tree: &dyn Tree, survey: &Survey, lens: &Lens, state: &StateDir) {
+    pub fn make(
+        &mut self,
+        tree: &dyn Tree,
+        survey: &Survey,
+        side_files: &[&Node],
+        lens: &Lens,
+        state: &StateDir,
+    ) {
         let Some(layout) = survey.layout else { return };
         let is_guess = layout == Layout::Files
             && lens.rules.choice == LayoutChoice::Auto
@@ -51,7 +58,10 @@ impl Remarks {
         }
         if layout.is_snapshot() {
             for path in survey.checkpoints.iter().flat_map(|snapshot| &snapshot.debris) {
-                self.leave_out(path, "keeps changing between saves, until it comes to rest");
+                self.leave_out(
+                    path,
+                    "keeps changing between saves; until it comes to rest, it is at most a side file",
+                );
             }
             for node in tree.nodes() {
                 if let NodeKind::Alien(what) = node.kind {
@@ -60,22 +70,28 @@ impl Remarks {
             }
             return;
         }
-        let members: BTreeSet<_> =
-            survey.checkpoints.iter().flat_map(|c| &c.members).map(|node| &node.path).collect();
-        let is_stray = |path: &RelPath| {
-            !members.contains(path)
-                && !layout.description().is_some_and(|description| {
-                    description.checkpoint.matches(path.file_name()) && description.has_single_files()
-                })
-                && !["_temp", ".temp", ".tmp"].iter().any(|mark| path.as_str().contains(mark))
+        let mut travelling = survey.members();
+        travelling.extend(side_files.iter().map(|node| &node.path));
+        let selection = Selection::of(&lens.settings);
+        let is_stray = |node: &&Node| {
+            let name = node.path.file_name();
+            !travelling.contains(&node.path)
+                && !layout.description().is_some_and(|d| d.checkpoint.matches(name) && d.has_single_files())
+                && files::may_travel_alone(node)
+                && selection.wants(&node.path)
+                && !layout.is_frozen_graph(&node.path)
+                && !is_attachment(&node.path, &lens.settings.attach, &state.dir)
         };
-        let exports = layout.description().map_or("", |_| ", unless it is written after the run's last one");
-        for node in files::weights(tree.nodes()).filter(|node| is_stray(&node.path)) {
+        let why = match lens.settings.side_files {
+            SideFiles::Off => "side files are off",
+            _ => "is named too much like one to be a side file",
+        };
+        for node in files::weights(tree.nodes()).filter(is_stray) {
+            let layout = layout.name();
             self.leave_out(
                 &node.path,
                 &format!(
-                    "is in no checkpoint of the `{}` layout{exports}; --layout files takes every file",
-                    layout.name()
+                    "is in no checkpoint of the `{layout}` layout, and {why}; --layout files takes every file"
                 ),
             );
         }

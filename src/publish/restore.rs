@@ -10,12 +10,12 @@ use tokio::time::{Instant, sleep};
 use super::assess::{assess, is_being_written};
 use super::decide::{Action, Local, Situation, decide};
 use super::leftovers::{is_at_rest, leftovers, state_files};
-use super::vet;
-use super::{Mode, Setup};
+use super::surroundings::{forget_last_run, surround};
+use super::{Mode, Setup, seed, vet};
 use crate::config::LayoutChoice;
 use crate::disk::ledger::Ledger;
 use crate::disk::staging::Staging;
-use crate::error::{Error, Kind, Result, Tolerate};
+use crate::error::{Error, Kind, Result, Tolerate, log_error};
 use crate::install::{self, Plan, Selection, Spare};
 use crate::layout::{Checkpoint, Layout, LocalTree, Survey, Tree};
 use crate::model::commit::Commit;
@@ -32,11 +32,19 @@ pub struct Restored {
 pub async fn restore(setup: &Setup, writer: &mut Writer) -> Result<Restored> {
     check_layout(setup, writer)?;
     let (state, mut is_announced) = (&setup.state, false);
+    let settings = &setup.repo.settings;
+    let seed = |situation: &Situation, survey: &Survey| {
+        let is_blank = situation.local == Local::Nothing
+            && survey.newest_complete().is_none_or(|c| c.layout.is_snapshot());
+        let starts_over = is_blank || situation.is_mixture || decide(situation) == Action::Abandon;
+        settings.init_from.as_ref().filter(|_| situation.may_change && !situation.has_newest && starts_over)
+    };
     let (action, situation, tree, survey, mut untidy) = loop {
         let (tree, survey) = vet::look(state, &setup.lens(writer, &state.ledger())).await?;
         let situation = assess(setup, writer, &tree, &survey).await?;
         let action = decide(&situation);
-        let wants_change = matches!(action, Action::Install { .. } | Action::Abandon);
+        let wants_change =
+            matches!(action, Action::Install { .. } | Action::Abandon) || seed(&situation, &survey).is_some();
         let untidy = leftovers(&tree, &survey, &state.ledger(), is_at_rest(&survey));
         let has_leftovers = situation.tidies() && !untidy.is_empty();
         let is_busy = situation.may_change
@@ -93,9 +101,8 @@ pub async fn restore(setup: &Setup, writer: &mut Writer) -> Result<Restored> {
         Action::Continue => {}
         Action::Abandon => {
             let mut aside = leftovers(&tree, &survey, &Ledger::default(), |_| false);
-            aside.extend(
-                state_files(&tree, &survey).chain(tree.file(keys::READY).map(|node| node.path.clone())),
-            );
+            aside.extend(state_files(&tree, &survey));
+            install::set_marker(state, keys::READY, false).await?;
             install::set_aside(state, aside).await?;
             state.record(|ledger| ledger.held.clear()).await?;
             (resumed, companions) = (None, Vec::new());
@@ -107,10 +114,19 @@ pub async fn restore(setup: &Setup, writer: &mut Writer) -> Result<Restored> {
             restored = Some(commit);
         }
     }
-    if situation.may_change && resumed.is_some() {
-        install::bring_companions(&setup.repo, state, &writer.view(), &companions).await?;
-        order_folders(setup, writer).await?;
+    if let Some(url) = seed(&situation, &survey) {
+        let is_numbered = |checkpoint: &Checkpoint| checkpoint.step.is_some();
+        let aside = leftovers(&tree, &survey, &state.ledger(), |checkpoint| !is_numbered(checkpoint));
+        state.record(|ledger| ledger.rewinds = view.head.rewinds).await?;
+        (resumed, companions) = (Some(seed::fill(setup, url, aside).await?), Vec::new());
     }
+    if situation.may_change {
+        surround(setup, writer, resumed.is_some().then_some(companions)).await?;
+    }
+    if writer.is_new_run() {
+        forget_last_run(setup, &view.head, situation.may_change).await?;
+    }
+    writer.claim_markers().await?;
     let starts_anew = setup.mode == Mode::Supervisor
         || matches!(action, Action::Install { .. } | Action::Abandon)
         || situation.may_change && view.head.finished;
@@ -170,17 +186,6 @@ fn check_layout(setup: &Setup, writer: &Writer) -> Result<()> {
     }
 }
 
-/// Hugging Face's Trainer rotates by the folders' mtimes, which a copy or another node's clock may have upset.
-async fn order_folders(setup: &Setup, writer: &Writer) -> Result<()> {
-    let lens = setup.lens(writer, &Ledger::default());
-    if lens.rules.established.is_some_and(|layout| layout.description().is_none()) {
-        return Ok(());
-    }
-    let (_, survey) = vet::look(&setup.state, &lens).await?;
-    let named = survey.checkpoints.iter().filter(|c| c.step.is_some() && c.is_complete());
-    install::order_in_time(&setup.state, named.map(|checkpoint| checkpoint.name.clone()).collect()).await
-}
-
 pub fn wrong_layout(writer: &Writer) -> Error {
     Error::new(
         Kind::Usage,
@@ -225,7 +230,7 @@ async fn install_newest(
                 .await
             {
                 Err(error) if error.kind == Kind::Damaged => {
-                    tracing::error!(commit = %commit.id, "cannot restore {:?}: {error}", commit.name);
+                    log_error!(error.kind, commit = %commit.id, "cannot restore {:?}: {error}", commit.name);
                     damaged.push(commit.id.clone());
                     first_fault.get_or_insert(error);
                     continue;
@@ -233,7 +238,7 @@ async fn install_newest(
                 staged => staged?,
             };
         if !damaged.is_empty() {
-            tracing::error!(commit = %commit.id, "falling back to {:?}; the training since then is lost", commit.name);
+            log_error!(Kind::Damaged, commit = %commit.id, "falling back to {:?}; the training since then is lost", commit.name);
             writer.fall_back(commit, &damaged).await.tolerate(Kind::Damaged)?;
         }
         let ledger = state.ledger();
@@ -273,6 +278,7 @@ async fn install_newest(
                 Plan {
                     spare: if base_is_safe { Spare::Changed } else { Spare::All },
                     aside,
+                    keeps_twins: setup.repo.settings.all,
                     ..Plan::default()
                 },
             )

@@ -30,6 +30,8 @@ const HELD: usize = 16;
 pub enum Outcome {
     Done,
     Unvouched(String),
+    /// It would put other bytes under a write-once key.
+    Refused(Error),
     /// A newer checkpoint took its place when time was short.
     Overtaken,
 }
@@ -120,9 +122,13 @@ impl Publisher {
         if !is_resave {
             difference.unchanged = self.unchanged_shared_files(pinned).await?;
         }
+        if let Some(refusal) = self.breaks_write_once(pinned, &difference.unchanged).await? {
+            return Ok(Outcome::Refused(refusal));
+        }
         let started = Instant::now();
         // A log or a result that is written after the end does not open the run again.
-        let is_progress = !is_resave || files::holds_more_than_notes(difference.news());
+        let is_saved = |node: &&Node| !checkpoint.attached.contains_key(&node.path);
+        let is_progress = !is_resave || files::holds_more_than_notes(difference.news().filter(is_saved));
         let may_go_plain = self.writer.may_go_plain(&checkpoint.name, checkpoint.step, role);
         let upload = Upload::plan(&transfer, pinned.clone(), difference.unchanged, may_go_plain);
         let scope = format!(
@@ -140,11 +146,11 @@ impl Publisher {
         };
         let manifest = tokio::select! {
             biased;
-            sent = upload.send(&transfer, journal.clone()) => Arc::new(sent?),
+            sent = upload.send(&transfer, journal.clone()) => sent?,
             () = overtaken => return Ok(Outcome::Overtaken),
         };
         let uploaded = Uploaded {
-            manifest,
+            manifest: Arc::new(self.add_extras(manifest, pinned).await?),
             role,
             is_progress,
             ready: self.writer.repo.settings.ready_when == ReadyWhen::FirstCommit,
@@ -189,7 +195,7 @@ impl Publisher {
 
     /// The trainer has gone on after its `.finished`, which counts again only once it is written anew.
     async fn outdate_finished(&self, checkpoint: &Checkpoint) -> Result<()> {
-        let path = self.state.dir.join(keys::FINISHED);
+        let path = self.state.marker(keys::FINISHED);
         let marker = blocking(move || scan::inspect(&path)).await?.map(|marker| scan::stamp(&marker));
         let saved = checkpoint.nodes().map(|node| node.stamp.mtime_ns).max();
         let Some(marker) = marker.filter(|marker| Some(marker.mtime_ns) < saved) else { return Ok(()) };

@@ -4,6 +4,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::attach;
+use crate::config::Settings;
 use crate::disk::ledger::{Ledger, SeenComplete};
 use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, writers};
@@ -21,6 +23,24 @@ pub struct Lens {
     /// A trainer may have died in a save before we began to watch.
     pub was_interrupted: bool,
     pub memory: Arc<Memory>,
+    pub settings: Arc<Settings>,
+    /// The trainer is our command, and has not exited.
+    pub command_runs: bool,
+    /// When we told it to save.
+    pub save_asked_ns: Option<i64>,
+}
+
+impl Lens {
+    pub fn new(rules: Rules, settings: Arc<Settings>) -> Self {
+        Self {
+            rules,
+            was_interrupted: false,
+            memory: Arc::default(),
+            settings,
+            command_runs: false,
+            save_asked_ns: None,
+        }
+    }
 }
 
 pub async fn look(state: &StateDir, lens: &Lens) -> Result<(LocalTree, Survey)> {
@@ -28,6 +48,7 @@ pub async fn look(state: &StateDir, lens: &Lens) -> Result<(LocalTree, Survey)> 
     let mut survey =
         Scene { tree: &tree, rules: lens.rules, ledger: &ledger, memory: &lens.memory }.survey().await?;
     let (root, lock) = (state.dir.clone(), tree.file(keys::LOCK).cloned());
+    let finished = state.marker(keys::FINISHED);
     blocking(move || {
         for checkpoint in survey.checkpoints.iter_mut().filter(|checkpoint| checkpoint.is_complete()) {
             if checkpoint.layout.is_snapshot() && files::holds_weights(&checkpoint.members) {
@@ -45,15 +66,47 @@ pub async fn look(state: &StateDir, lens: &Lens) -> Result<(LocalTree, Survey)> 
                 };
                 checkpoint.members.retain(|node| !files::is_log(node) || !is_busy(node));
             }
+            if let Some(fault) = await_resume_marker(checkpoint, &ledger, &lens, finished.exists()) {
+                checkpoint.mark_incomplete(fault);
+                survey.is_between_saves = true;
+            }
             vet(checkpoint, &ledger, lock.as_ref(), &lens);
             if checkpoint.layout.description().is_some_and(|description| description.absolute_paths) {
                 checkpoint.origin = root.to_str().map(String::from);
             }
         }
         survey.elect(lens.rules.since_ns);
+        attach::attach(&mut survey, &lens.settings.attach, &tree, &root)?;
         Ok((tree, survey))
     })
     .await
+}
+
+/// When the trainer last wrote more than notes and logs into it.
+pub fn saved_ns(checkpoint: &Checkpoint) -> i64 {
+    let data = checkpoint.files().filter(|node| files::holds_more_than_notes([*node]) && node.stamp.size > 0);
+    data.map(|node| node.stamp.ctime_ns).max().unwrap_or(0)
+}
+
+/// A trainer with a resume marker saves as it exits, and may write on after the marker. Only a save that we
+/// asked for counts without one, and it inherits the marker of the commit before.
+fn await_resume_marker(
+    checkpoint: &mut Checkpoint,
+    ledger: &Ledger,
+    lens: &Lens,
+    has_finished: bool,
+) -> Option<String> {
+    let marker = lens.settings.resume_marker.as_ref().filter(|_| checkpoint.layout.is_snapshot())?;
+    let has_ended =
+        has_finished || lens.rules.is_final || checkpoint.files().any(|node| node.path == *marker);
+    if was_seen(checkpoint, ledger) || lens.save_asked_ns.is_some_and(|asked| saved_ns(checkpoint) >= asked) {
+        checkpoint.carries = (!has_ended).then(|| marker.clone());
+        return None;
+    }
+    match has_ended {
+        false => Some(format!("the trainer has not written {marker:?}")),
+        true => lens.command_runs.then(|| "it is taken once the command has exited".into()),
+    }
 }
 
 pub fn seen_complete(checkpoint: &Checkpoint) -> SeenComplete {
@@ -91,7 +144,11 @@ fn vet(checkpoint: &mut Checkpoint, ledger: &Ledger, lock: Option<&Node>, lens: 
         Some(fault) => checkpoint.mark_incomplete(fault),
         // A description says itself which files may come late.
         None if checkpoint.layout.description().is_some() => {}
-        None => checkpoint.needs_quiet |= outlives_state(checkpoint, checkpoint.members.iter()).is_some(),
+        None => {
+            let saved =
+                checkpoint.members.iter().filter(|node| !checkpoint.attached.contains_key(&node.path));
+            checkpoint.needs_quiet |= outlives_state(checkpoint, saved).is_some();
+        }
     }
 }
 

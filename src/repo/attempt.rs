@@ -58,6 +58,14 @@ impl Writer {
             .map(drop)
     }
 
+    /// Whether an upload of ours that never became a commit may have written the key.
+    pub fn is_leftover(&self, path: &RelPath) -> bool {
+        let view = self.view();
+        let is_void = |attempt: &&Attempt| view.commits.iter().all(|commit| commit.name != attempt.name);
+        self.attempts.iter().filter(is_void).any(|attempt| attempt.plain.contains(path))
+            && !self.found.contains(path.as_str())
+    }
+
     /// Frees the space of the multipart uploads that `recover` found unfinished. Finished files stay, for a
     /// new attempt to use.
     pub async fn abort_unfinished_uploads(&self) -> Result<()> {

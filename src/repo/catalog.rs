@@ -46,11 +46,6 @@ impl View {
         commits
     }
 
-    /// The name of the checkpoint that the trainer held best at the newest commit.
-    pub fn best(&self) -> Option<&str> {
-        self.head.newest.as_ref()?.best.as_deref()
-    }
-
     /// By the start of a commit's id, or else by a checkpoint's name, of which the run's latest version wins.
     pub fn resolve(&self, name: &str) -> Result<&Commit> {
         let name = name.trim_end_matches('/');
@@ -60,7 +55,7 @@ impl View {
         let named = self.kept().filter(|commit| commit.name == name);
         let found = match (by_id, name) {
             (None, "last") => self.head.newest.as_ref(),
-            (None, "best") if let Some(best) = self.best().filter(|best| *best != "best") => {
+            (None, "best") if let Some(best) = self.head.best().filter(|best| *best != "best") => {
                 return self.resolve(best);
             }
             _ => by_id.or(named.max_by_key(|c| (self.head.is_newest(&c.id), c.is_resumable(), c.sequence))),

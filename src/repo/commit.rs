@@ -163,19 +163,4 @@ impl Writer {
             }
         }
     }
-
-    /// Raises or withdraws the markers, in head and then as keys. `None` leaves one as it is.
-    pub async fn mark(&mut self, ready: Option<bool>, finished: Option<bool>) -> Result<()> {
-        let head = self.view().head.clone();
-        let wanted = (ready.unwrap_or(head.ready), finished.unwrap_or(head.finished));
-        if wanted == (head.ready, head.finished) {
-            return Ok(());
-        }
-        let marked = self.lease.update(|head, _| {
-            (head.ready, head.finished) = wanted;
-            Ok(())
-        });
-        marked.await?;
-        self.mirror().await
-    }
 }

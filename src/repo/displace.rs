@@ -56,9 +56,9 @@ impl Writer {
         let is_near = |commit: &&Commit| {
             commit.id != incoming.id
                 && commit.step.is_some()
-                && may_share_keys(commit, &incoming.name, incoming.step)
+                && (may_share_keys(commit, &incoming.name, incoming.step) || commit.step == incoming.step)
         };
-        let copies = incoming.data_files().filter(|(_, stored)| stored.copied);
+        let copies = incoming.plain_copies();
         let overwritten: BTreeSet<_> =
             copies.map(|(entry, _)| Footprint::hash(entry.path.as_str())).collect();
         let (own, mut displaced) = (Footprint::of(incoming), Vec::new());

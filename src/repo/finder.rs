@@ -13,7 +13,7 @@ use crate::config::Settings;
 use crate::error::{Kind, Result, Tolerate};
 use crate::layout::{Checkpoint, Layout};
 use crate::model::commit::{Commit, CommitId};
-use crate::model::head::Head;
+use crate::model::head::{Head, Holder};
 use crate::model::{keys, limits};
 use crate::store::Etag;
 use crate::transfer::Fetched;
@@ -21,6 +21,8 @@ use crate::transfer::Fetched;
 /// Every so many looks go to what the usual request cannot show: another program's state file where
 /// no publisher is alive, and the markers where there is no head.
 const WIDE_LOOK_EVERY: u64 = 10;
+
+pub const OTHER_RUN: &str = "no publisher with our run id has started there";
 
 #[derive(Clone)]
 pub enum Source {
@@ -49,10 +51,10 @@ impl Source {
         }
     }
 
-    pub fn best(&self) -> Option<&str> {
+    pub fn layout(&self) -> &str {
         match self {
-            Self::Commit(commit) => commit.best.as_deref(),
-            Self::Foreign(foreign) => foreign.checkpoint.best.as_deref(),
+            Self::Commit(commit) => &commit.layout,
+            Self::Foreign(foreign) => foreign.checkpoint.layout.name(),
         }
     }
 
@@ -71,11 +73,14 @@ pub struct Latest {
     pub finished: bool,
     pub rewinds: u64,
     pub pins: Vec<CommitId>,
+    pub best: Option<String>,
+    /// Rises with each commit, also of an earlier checkpoint.
+    pub sequence: u64,
 }
 
 #[derive(Clone)]
 pub enum Look {
-    /// Another program is writing; the text says how we know.
+    /// Another program is writing, or the markers are another run's; the text says which.
     Busy(&'static str),
     Seen(Latest),
 }
@@ -114,12 +119,32 @@ impl Finder {
     }
 
     pub async fn look(&mut self) -> Result<Look> {
-        let look = self.look_cheaply().await;
+        let look = self.look_for_run().await;
         match look {
             Ok(_) => self.looks += 1,
             Err(_) => self.forget(),
         }
         look
+    }
+
+    async fn look_for_run(&mut self) -> Result<Look> {
+        let settings = self.repo.settings.clone();
+        if settings.run_id.is_none() && settings.has_checkpoints() {
+            return self.look_cheaply().await;
+        }
+        self.read_head().await?;
+        let head = self.head.as_ref().map(|version| &version.head);
+        Ok(match head.filter(|head| settings.run_id.is_none() || head.run == settings.run_id) {
+            Some(head) if settings.has_checkpoints() => from_head(head),
+            Some(head) => {
+                Look::Seen(Latest { ready: head.ready, finished: head.finished, ..Latest::default() })
+            }
+            None if settings.run_id.is_some() => Look::Busy(OTHER_RUN),
+            None => {
+                let finished = self.repo.transfer.stat(keys::FINISHED).await?.is_some();
+                Look::Seen(Latest { finished, ..Latest::default() })
+            }
+        })
     }
 
     async fn look_cheaply(&mut self) -> Result<Look> {
@@ -140,8 +165,7 @@ impl Finder {
         {
             self.read_head().await?;
         }
-        let is_alive =
-            |head: &Head| head.lease.as_ref().is_some_and(|holder| holder.renewed.age() < holder.ttl());
+        let is_alive = |head: &Head| head.lease.as_ref().is_some_and(Holder::is_live);
         match self.head.as_ref().map(|version| &version.head).filter(|head| head.surveyed) {
             Some(head) if self.looks == 0 && has_no_state_file(head) && !is_alive(head) => {
                 self.look_closely().await
@@ -202,8 +226,17 @@ impl Finder {
                 Sight::Found(foreign) => {
                     let (ready, finished) =
                         (foreign.listing.has(keys::READY), foreign.listing.has(keys::FINISHED));
+                    let (best, sequence) = (foreign.checkpoint.best.clone(), foreign.all.len() as u64);
                     let source = Some(Source::Foreign(foreign));
-                    Some(Look::Seen(Latest { source, ready, finished, rewinds, pins: Vec::new() }))
+                    Some(Look::Seen(Latest {
+                        source,
+                        ready,
+                        finished,
+                        rewinds,
+                        pins: Vec::new(),
+                        best,
+                        sequence,
+                    }))
                 }
             };
             return Ok(self.foreign.clone().or(head.map(from_head)).unwrap_or(Look::Seen(Latest::default())));
@@ -219,6 +252,8 @@ fn from_head(head: &Head) -> Look {
         finished: head.finished,
         rewinds: head.rewinds,
         pins: head.pins.clone(),
+        best: head.best().map(String::from),
+        sequence: head.sequence,
     })
 }
 
@@ -239,15 +274,26 @@ impl Repo {
         if let Some(commit) = view.resumable().into_iter().find(|commit| commit.name == name) {
             return Ok(Some(commit.into()));
         }
-        if view.head.surveyed && view.head.found.is_none()
-            || view.commits.iter().any(|commit| commit.name == name)
-        {
+        if view.commits.iter().any(|commit| commit.name == name) {
             return Ok(None);
         }
-        Ok(match Prospector::default().look(&self.heedless(), None).await? {
-            Sight::Found(newest) => newest.earlier(name).map(|foreign| Source::Foreign(Arc::new(foreign))),
-            _ => None,
-        })
+        Ok(self.found_sources(view).await?.into_iter().find(|source| source.name() == name))
+    }
+
+    /// The whole checkpoints that another program left here, and that no commit has the name of.
+    pub(super) async fn found_sources(&self, view: &View) -> Result<Vec<Source>> {
+        if view.head.surveyed && view.head.found.is_none() {
+            return Ok(Vec::new());
+        }
+        let Sight::Found(newest) = Prospector::default().look(&self.heedless(), None).await? else {
+            return Ok(Vec::new());
+        };
+        let found = self.found(&view.head).await?;
+        let is_found = |checkpoint: &&Checkpoint| {
+            view.commits.iter().all(|commit| commit.name != checkpoint.name)
+                && (!view.head.surveyed || checkpoint.files().any(|node| found.contains(node.path.as_str())))
+        };
+        Ok(newest.all.iter().rev().filter(is_found).map(|checkpoint| newest.sibling(checkpoint)).collect())
     }
 
     /// The whole checkpoints that another program has written beyond head, newest first, whatever its `.lock`.
@@ -268,13 +314,14 @@ impl Repo {
     }
 
     /// The same prefix, read without waiting for another program's `.lock` or for quiet.
-    pub(super) fn heedless(&self) -> Self {
+    pub fn heedless(&self) -> Self {
         let settings = Settings {
             stale_lock: Duration::ZERO,
             settle: Duration::ZERO,
+            run_id: None,
             ..Settings::clone(&self.settings)
         };
-        Self { transfer: self.transfer.clone(), settings: Arc::new(settings) }
+        Self::through(self.transfer.clone(), settings)
     }
 
     /// True if each state file is absent, is the newest commit's, or is as it was when last judged.

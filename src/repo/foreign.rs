@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::finder::has_no_state_file;
 use super::listing::{Listing, changed};
-use super::{Repo, View};
+use super::{Repo, Source, View};
 use crate::disk::ledger::Ledger;
 use crate::disk::staging::Staging;
 use crate::error::{Error, IoContext, Kind, Result, Tolerate};
@@ -78,6 +78,17 @@ impl Prospector {
             return Ok(Sight::Nothing(listing));
         }
         let is_first_warning = !self.has_warned;
+        for shared in repo.latches.iter().skip(1) {
+            let age = shared
+                .transfer
+                .stat(keys::LOCK)
+                .await?
+                .map(|lock| Timestamp::from_nanos(lock.modified_ns).age());
+            // With nothing here yet there is nothing to tear.
+            if newest.is_some() && age.is_some_and(|age| age.min(still_for) < repo.settings.stale_lock) {
+                return Ok(Sight::Busy("another program holds the .lock at --lock-url"));
+            }
+        }
         if listing.has(keys::LOCK) {
             if still_for < repo.settings.stale_lock {
                 return Ok(Sight::Busy("another program holds its .lock"));
@@ -174,10 +185,14 @@ fn identify(listing: &Listing, checkpoint: &Checkpoint) -> CommitId {
 }
 
 impl Foreign {
-    pub fn earlier(&self, name: &str) -> Option<Self> {
-        let checkpoint = self.all.iter().find(|checkpoint| checkpoint.name == name)?.clone();
-        let (id, listing) = (identify(&self.listing, &checkpoint), self.listing.clone());
-        Some(Self { id, checkpoint, listing, all: Vec::new(), rules: self.rules, was_read: false })
+    pub(super) fn sibling(&self, checkpoint: &Checkpoint) -> Source {
+        let (id, listing) = (identify(&self.listing, checkpoint), self.listing.clone());
+        let (checkpoint, rules) = (checkpoint.clone(), self.rules);
+        Source::Foreign(Arc::new(Self { id, checkpoint, listing, all: Vec::new(), rules, was_read: false }))
+    }
+
+    pub(super) fn others(&self) -> impl Iterator<Item = Source> {
+        self.all.iter().rev().map(|checkpoint| self.sibling(checkpoint))
     }
 
     /// Reads and hashes the wanted files, into staging if there is one. Fails as `Changed` if a writer
@@ -210,8 +225,7 @@ impl Foreign {
         let after = Listing::take(transfer).await?;
         let paths = || members.iter().map(|node| node.path.as_str());
         let is_new_member = |node: &Node| {
-            let rest = node.path.as_str().strip_prefix(&self.checkpoint.name);
-            (self.checkpoint.layout.is_snapshot() || rest.is_some_and(|rest| rest.starts_with(['.', '/'])))
+            (self.checkpoint.layout.is_snapshot() || node.path.belongs_to(&self.checkpoint.name))
                 && !keys::is_reserved(&node.path)
                 && !self.listing.has(node.path.as_str())
         };

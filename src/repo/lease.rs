@@ -130,7 +130,7 @@ impl Lease {
     }
 
     /// To be called before a write that no condition can fence.
-    pub(super) async fn confirm(&self) -> Result<()> {
+    pub async fn confirm(&self) -> Result<()> {
         let is_fresh = self.confirmed.lock().elapsed() < self.holder.ttl() / 2;
         if is_fresh && !self.lost.is_cancelled() { Ok(()) } else { self.renew().await }
     }

@@ -1,6 +1,7 @@
-//! The plain keys of a prefix, as a tree for a layout to judge.
+//! The plain keys of a prefix, as a tree for a layout to judge. Side files of ours are set apart, so that
+//! none passes for a checkpoint, or for progress behind a `.lock`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use async_trait::async_trait;
@@ -21,6 +22,8 @@ const FILE_MODE: u32 = 0o644;
 pub struct Listing {
     pub transfer: Transfer,
     pub objects: BTreeMap<String, Listed>,
+    /// The keys that have a side file's record.
+    pub recorded: Vec<Listed>,
     nodes: Vec<Node>,
 }
 
@@ -36,28 +39,37 @@ impl Listing {
             !listed.key.split('/').any(|name| name == keys::PRIVATE)
                 && !other_runs.iter().any(|run| listed.key.starts_with(run))
         };
-        let objects: BTreeMap<_, _> =
-            all.into_iter().filter(belongs).map(|listed| (listed.key.clone(), listed)).collect();
-        let describe = |listed: &Listed| {
-            let stamp = Stamp {
-                // Tells two versions apart that have the same size and second.
-                inode: Footprint::hash(&listed.etag),
-                size: listed.size,
-                mtime_ns: listed.modified_ns,
-                ctime_ns: listed.modified_ns,
-            };
-            Some(Node {
-                path: RelPath::new(listed.key.as_str()).ok()?,
-                kind: NodeKind::File,
-                mode: FILE_MODE,
-                stamp,
-            })
-        };
-        // A key that is no plain path, such as a console's "folder/", is never downloaded.
+        let records: BTreeSet<_> = all
+            .iter()
+            .filter(|listed| listed.key.starts_with(keys::SIDE))
+            .map(|listed| listed.key.clone())
+            .collect();
+        let is_recorded =
+            |listed: &Listed| !records.is_empty() && records.contains(&keys::side_record(&listed.key));
+        let (recorded, others): (_, Vec<_>) = all.into_iter().filter(belongs).partition(is_recorded);
+        let objects: BTreeMap<_, _> = others.into_iter().map(|listed| (listed.key.clone(), listed)).collect();
         Ok(Self {
             transfer: transfer.clone(),
-            nodes: objects.values().filter_map(describe).collect(),
+            nodes: objects.values().filter_map(Self::node_of).collect(),
             objects,
+            recorded,
+        })
+    }
+
+    /// `None` for a key that is no plain path, such as a console's "folder/", which is never downloaded.
+    pub fn node_of(listed: &Listed) -> Option<Node> {
+        let stamp = Stamp {
+            // Tells two versions apart that have the same size and second.
+            inode: Footprint::hash(&listed.etag),
+            size: listed.size,
+            mtime_ns: listed.modified_ns,
+            ctime_ns: listed.modified_ns,
+        };
+        Some(Node {
+            path: RelPath::new(listed.key.as_str()).ok()?,
+            kind: NodeKind::File,
+            mode: FILE_MODE,
+            stamp,
         })
     }
 
@@ -65,7 +77,7 @@ impl Listing {
         let nodes: Vec<_> = self.nodes.iter().filter(|node| !is_left_out(&node.path)).cloned().collect();
         let listed = nodes.iter().filter_map(|node| self.objects.get_key_value(node.path.as_str()));
         let objects = listed.map(|(key, listed)| (key.clone(), listed.clone())).collect();
-        Self { transfer: self.transfer.clone(), objects, nodes }
+        Self { transfer: self.transfer.clone(), objects, recorded: Vec::new(), nodes }
     }
 
     pub fn has(&self, key: &str) -> bool {

@@ -28,10 +28,6 @@ pub struct Mirrored {
 
 type PlainCopy<'a> = (&'a Entry, &'a Stored);
 
-fn copied(manifest: &Manifest) -> impl Iterator<Item = PlainCopy<'_>> + Send {
-    manifest.data_files().filter(|(_, stored)| stored.copied)
-}
-
 fn seal(copies: &BTreeMap<RelPath, Etag>) -> Option<Digest> {
     let mut hasher = Hasher::default();
     copies.values().for_each(|etag| hasher.field(etag));
@@ -85,11 +81,16 @@ impl Writer {
             self.remove_state(path.as_str()).await?;
             now.state.remove(&path);
         }
+        let aliases: Vec<_> =
+            copies.iter().filter(|(entry, _)| entry.alias).map(|(entry, _)| &entry.path).collect();
         now.copies.extend(self.replace_plain_keys(wanted, copies, stale).await?);
         for (path, bytes) in state.iter().filter(|(path, bytes)| now.state.get(*path) != Some(bytes)) {
             self.rescue(path.as_str()).await?;
             self.lease.confirm().await?;
             self.repo.transfer.write(path.as_str(), bytes.clone(), Condition::Always).await?;
+        }
+        for alias in aliases {
+            self.post_bulletin(alias).await?;
         }
         self.lease.note_plain(newest.cloned(), seal(&now.copies));
         if now.ready != view.head.ready {
@@ -114,9 +115,9 @@ impl Writer {
             (None, _) => None,
         };
         self.sense_lock().await?;
-        let transfer = &self.repo.transfer;
-        let (ready, finished) =
-            (transfer.stat(keys::READY).await?.is_some(), transfer.stat(keys::FINISHED).await?.is_some());
+        let (transfer, head) = (&self.repo.transfer, &self.view().head);
+        let ready = self.sense_marker(keys::READY, head.ready).await?;
+        let finished = self.sense_marker(keys::FINISHED, head.finished).await?;
         let mut now = Mirrored { manifest, ready, finished, ..Mirrored::default() };
         let mut paths: Vec<_> = target
             .into_iter()
@@ -134,7 +135,7 @@ impl Writer {
         let Some(target) = target else { return Ok(now) };
         let present = self.repo.check_presence(target).await?;
         if now.manifest.as_ref().is_some_and(|previous| previous.id == target.id) {
-            let etags = copied(target).filter_map(|(Entry { path, .. }, _)| {
+            let etags = target.plain_copies().filter_map(|(Entry { path, .. }, _)| {
                 Some((path.clone(), present.get(path.as_str())?.etag.clone()))
             });
             now.copies = Some(etags.collect()).filter(|etags| seal(etags) == sealed).unwrap_or_default();
@@ -156,7 +157,7 @@ impl Writer {
             plain.map(|(entry, _)| entry.path.as_str().to_owned()).collect::<BTreeSet<_>>()
         };
         let mut stale = old.filter(|old| old.step.is_none()).map(plain_keys).unwrap_or_default();
-        let shared = old.into_iter().flat_map(copied).filter(|(entry, _)| entry.shared);
+        let shared = old.into_iter().flat_map(Manifest::plain_copies).filter(|(entry, _)| entry.shared);
         stale.extend(shared.map(|(entry, _)| entry.path.as_str().to_owned()));
         // Between checks, the versions of a fixed name before the last have been dealt with.
         if let Some(new) = new.filter(|new| new.step.is_some() || is_check) {
@@ -196,12 +197,14 @@ impl Writer {
             !wanted.contains(key)
                 && (!self.found.contains(key) || self.found.is_adopted(key) && is_taken_for_part(key))
         });
-        Ok(self.repo.transfer.find(stale).await?.into_keys().collect())
+        let mut stale = self.repo.transfer.find(stale).await?;
+        self.repo.spare_side_files(&mut stale).await?;
+        Ok(stale.into_keys().collect())
     }
 
     /// For a commit that the state file does not name, and that shares no key with the one it does.
     pub(super) async fn copy_quietly(&mut self, manifest: &Manifest) -> Result<()> {
-        let copies = copied(manifest).filter(|(entry, _)| !entry.shared).collect();
+        let copies = manifest.plain_copies().filter(|(entry, _)| !entry.shared).collect();
         let stale = self.stale_keys(None, Some(manifest), false).await?;
         self.replace_plain_keys(Some(manifest), copies, stale).await.map(drop)
     }
@@ -217,8 +220,11 @@ impl Writer {
             copies.into_iter().partition(|(entry, _)| entry.marker || entry.shared);
         if !data.is_empty() || !stale.is_empty() {
             last.retain(|(entry, _)| !entry.marker);
-            for marker in
-                target.into_iter().flat_map(copied).filter(|(entry, _)| entry.marker).collect::<Vec<_>>()
+            for marker in target
+                .into_iter()
+                .flat_map(Manifest::plain_copies)
+                .filter(|(entry, _)| entry.marker)
+                .collect::<Vec<_>>()
             {
                 self.remove_state(marker.0.path.as_str()).await?;
                 last.push(marker);
@@ -237,8 +243,9 @@ impl Writer {
         }
         let copy = |index: usize| {
             let (transfer, lease) = (self.repo.transfer.clone(), self.lease.clone());
-            let (path, at, size) =
-                (files[index].0.path.clone(), files[index].1.at.clone(), files[index].1.sums.size);
+            let (entry, stored) = files[index];
+            let (path, original, at, size) =
+                (entry.path.clone(), entry.original(), stored.at.clone(), stored.sums.size);
             async move {
                 lease.confirm().await?;
                 let etag = match at {
@@ -246,6 +253,9 @@ impl Writer {
                         transfer.write(path.as_str(), bytes, Condition::Always).await?
                     }
                     Location::Object(name) => transfer.copy(&name.object_key(), path.as_str(), size).await?,
+                    Location::Plain if original != path.as_str() => {
+                        transfer.copy(&original, path.as_str(), size).await?
+                    }
                     Location::Plain => Etag::new(),
                 };
                 Ok((path, etag))
@@ -259,28 +269,16 @@ impl Writer {
         self.lease.confirm().await?;
         self.repo.transfer.delete(key).await
     }
-
-    async fn set_marker(&self, key: &str, is_up: bool) -> Result<bool> {
-        self.lease.confirm().await?;
-        if is_up {
-            self.repo.transfer.write(key, "", Condition::Always).await?;
-        } else {
-            self.repo.transfer.delete(key).await?;
-        }
-        Ok(is_up)
-    }
 }
 
 impl Mirrored {
     /// Forgets the copies that `target` does not share, and lists those that it needs made.
     fn outdated_copies<'a>(&mut self, target: Option<&'a Manifest>) -> Vec<PlainCopy<'a>> {
-        let old = self.manifest.as_deref().map(Manifest::by_path).unwrap_or_default();
+        let old = self.manifest.iter().flat_map(|manifest| manifest.plain_copies());
+        let old: BTreeMap<_, _> = old.map(|(entry, stored)| (&entry.path, stored)).collect();
         let (mut known, mut outdated) = (std::mem::take(&mut self.copies), Vec::new());
-        for (entry @ Entry { path, .. }, stored) in target.into_iter().flat_map(copied) {
-            let is_same = old
-                .get(path)
-                .and_then(|entry| entry.file())
-                .is_some_and(|old| old.sums.sha256 == stored.sums.sha256);
+        for (entry @ Entry { path, .. }, stored) in target.into_iter().flat_map(Manifest::plain_copies) {
+            let is_same = old.get(path).is_some_and(|old| old.sums.sha256 == stored.sums.sha256);
             match known.remove_entry(path).filter(|_| is_same) {
                 Some((path, etag)) => drop(self.copies.insert(path, etag)),
                 None => outdated.push((entry, stored)),

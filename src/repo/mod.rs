@@ -4,6 +4,7 @@
 mod adopt;
 mod attempt;
 mod catalog;
+mod choose;
 mod commit;
 mod displace;
 mod finder;
@@ -11,11 +12,13 @@ mod foreign;
 mod lease;
 mod listing;
 mod lock;
+mod markers;
 mod mirror;
 mod pins;
 mod probe;
 mod prune;
 mod rewind;
+mod side_records;
 mod verify;
 mod writer;
 
@@ -34,19 +37,25 @@ use crate::model::head::Head;
 use crate::model::keys::{self, Name};
 use crate::model::limits;
 use crate::model::manifest::Manifest;
+use crate::model::path::RelPath;
 use crate::store::{self, Condition, Etag, Store};
 use crate::transfer::{Budget, Fetched, READS, Transfer};
 pub use attempt::Attempt;
 pub use catalog::View;
 pub use commit::{Role, Uploaded};
-pub use finder::{Finder, Latest, Look, Source};
+pub use finder::{Finder, Latest, Look, OTHER_RUN, Source};
 pub use lease::{Claim, Lease};
+pub use listing::Listing;
+use lock::Latch;
 pub use writer::Writer;
 
 #[derive(Clone)]
 pub struct Repo {
     pub transfer: Transfer,
     pub settings: Arc<Settings>,
+    /// The prefix's own `.lock`, and then the one at `lock_url`.
+    latches: Vec<Arc<Latch>>,
+    bulletins: Option<Transfer>,
 }
 
 #[derive(Clone)]
@@ -57,11 +66,44 @@ pub struct Version {
 
 impl Repo {
     pub async fn open(url: &StoreUrl, settings: &Settings, budget: Arc<Budget>) -> Result<Self> {
-        Ok(Self::on(store::open(url, settings).await?, url, settings, budget))
+        let mut repo = Self::on(store::open(url, settings).await?, url, settings, budget);
+        if let Some(shared) = settings.lock_url.as_ref().filter(|shared| *shared != url) {
+            repo.latches.push(Latch::new(repo.transfer.to(shared, settings).await?));
+        }
+        if let Some(board) = &settings.bulletin {
+            repo.bulletins = Some(repo.transfer.to(board, settings).await?);
+        }
+        Ok(repo)
+    }
+
+    /// Makes this prefix take turns with `others` at any `.lock` that they have in common.
+    pub fn share_locks_with(&mut self, others: &[Self]) {
+        for latch in &mut self.latches {
+            let mut theirs = others.iter().flat_map(|other| &other.latches);
+            if let Some(same) = theirs.find(|other| other.url() == latch.url()) {
+                *latch = same.clone();
+            }
+        }
+    }
+
+    /// Another run's prefix, read with our settings but for those that name this one.
+    pub async fn other_run(&self, url: &StoreUrl) -> Result<Self> {
+        let settings =
+            Settings { run_id: None, lock_url: None, bulletin: None, ..Settings::clone(&self.settings) };
+        Ok(Self::through(self.transfer.to(url, &settings).await?, settings))
+    }
+
+    pub fn through(transfer: Transfer, settings: Settings) -> Self {
+        Self {
+            latches: vec![Latch::new(transfer.clone())],
+            transfer,
+            settings: Arc::new(settings),
+            bulletins: None,
+        }
     }
 
     pub fn on(store: Arc<dyn Store>, url: &StoreUrl, settings: &Settings, budget: Arc<Budget>) -> Self {
-        Self { transfer: Transfer::new(store, url, settings, budget), settings: Arc::new(settings.clone()) }
+        Self::through(Transfer::new(store, url, settings, budget), settings.clone())
     }
 
     pub fn url(&self) -> &StoreUrl {
@@ -155,9 +197,17 @@ impl Repo {
         }
     }
 
+    pub fn written_once(&self, path: &RelPath) -> Error {
+        Error::new(
+            Kind::Usage,
+            format!("{} is write-once, and already holds other bytes", self.url().place(path.as_str())),
+        )
+        .remedy("save under a new name, or delete the key if it is the wrong one")
+    }
+
     pub fn no_checkpoint(&self) -> Error {
         Error::new(Kind::NoCheckpoint, format!("{} holds no checkpoint", self.url()))
-            .remedy("check the URL; for plain files of no known layout, add --layout files")
+            .remedy("check the URL; for plain files of no known layout, add --layout files, and for side files alone --layout none")
     }
 }
 

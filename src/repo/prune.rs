@@ -33,7 +33,9 @@ impl Writer {
         if self.mirrored.is_none() || unkept(&policy, &view.commits, &head).is_empty() {
             return Ok(());
         }
+        let best = self.repo.evaluators_best(&self.view().head).await?;
         let dropped = self.lease.update(|head, commits| {
+            head.best.clone_from(&best);
             let unkept = unkept(&policy, commits, head);
             for commit in commits.iter_mut().filter(|commit| unkept.contains(&commit.id)) {
                 commit.dropped = Some(Timestamp::now());
@@ -42,7 +44,39 @@ impl Writer {
             }
             Ok(())
         });
-        dropped.await
+        dropped.await?;
+        let now = self.view();
+        let is_dropped = |commit: &&Commit| now.commit(&commit.id).is_some_and(|commit| !commit.is_kept());
+        self.untouched.extend(view.kept().filter(is_dropped).map(|commit| commit.id.clone()));
+        Ok(())
+    }
+
+    /// Notes the evaluator's best in head. One that it has named only during its grace period is kept after all.
+    pub async fn heed_evaluator(&mut self) -> Result<()> {
+        let (best, view) = (self.repo.evaluators_best(&self.view().head).await?, self.view());
+        let is_alone = |commit: &Commit| {
+            view.commits
+                .iter()
+                .all(|other| other.id == commit.id || other.step.is_some() && other.step != commit.step)
+        };
+        let spared = view.commits.iter().find(|commit| {
+            best.as_ref() == Some(&commit.name) && self.untouched.contains(&commit.id) && is_alone(commit)
+        });
+        if spared.is_none() && best == view.head.best {
+            return Ok(());
+        }
+        let noted = self.lease.update(|head, commits| {
+            head.best.clone_from(&best);
+            for commit in
+                commits.iter_mut().filter(|commit| spared.is_some_and(|spared| spared.id == commit.id))
+            {
+                commit.dropped = None;
+            }
+            Ok(())
+        });
+        noted.await?;
+        spared.iter().for_each(|commit| self.forget(&commit.id));
+        Ok(())
     }
 
     /// How long until `purge` has something to delete.
@@ -83,11 +117,15 @@ impl Writer {
 
     /// Deletes some of the dropped commits whose grace period is over, and returns them.
     pub async fn purge(&mut self) -> Result<Vec<Commit>> {
+        if self.next_purge() == Some(Duration::ZERO) {
+            self.heed_evaluator().await?;
+        }
         let due = self.graces().into_iter().filter(|(_, left)| left.is_zero());
         let due: Vec<_> = due.map(|(commit, _)| commit).take(PURGE_BATCH).collect();
         if due.is_empty() {
             return Ok(due);
         }
+        self.untouched.retain(|id| due.iter().all(|commit| commit.id != *id));
         let (view, due_ids) = (self.view(), due.iter().map(|commit| &commit.id).collect::<BTreeSet<_>>());
         let staying: Vec<_> = view.commits.iter().filter(|commit| !due_ids.contains(&commit.id)).collect();
         for commit in &due {

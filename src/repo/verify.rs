@@ -54,9 +54,12 @@ impl Repo {
             manifest => manifest?,
         };
         let mut reads = Vec::new();
-        for (entry, stored) in manifest.files() {
-            let copy = (with_plain_copies && stored.copied).then(|| entry.path.as_str().to_owned());
-            for key in stored.key(&entry.path).into_iter().chain(copy) {
+        for (entry, stored) in
+            manifest.files().chain(manifest.plain_copies().filter(|(entry, _)| entry.alias))
+        {
+            let copy =
+                (with_plain_copies && (stored.copied || entry.alias)).then(|| entry.path.as_str().to_owned());
+            for key in stored.key(&entry.path).filter(|_| !entry.alias).into_iter().chain(copy) {
                 let (transfer, sums) = (self.transfer.clone(), stored.sums.clone());
                 reads.push(async move {
                     // An empty file has no block whose read would miss it.

@@ -11,7 +11,7 @@ use super::adopt::Found;
 use super::lock::Lock;
 use super::mirror::Mirrored;
 use super::{Attempt, Claim, Lease, Repo, View};
-use crate::error::{Kind, Result, Tolerate};
+use crate::error::{Kind, Result, Tolerate, log_error};
 use crate::model::commit::{Commit, CommitId};
 use crate::model::digest::Digest;
 use crate::model::manifest::{Location, Manifest};
@@ -27,6 +27,8 @@ pub struct Writer {
     /// The attempts that had not ended well at the last recovery.
     pub(super) attempts: Vec<Attempt>,
     pub(super) dropped_at: BTreeMap<CommitId, Instant>,
+    /// Those that we dropped for their age, and of which no key has been deleted yet.
+    pub(super) untouched: BTreeSet<CommitId>,
     /// Commits that lack an object. Their files are uploaded again if they are still on disk.
     pub(super) suspects: BTreeSet<CommitId>,
     footprints: BTreeMap<CommitId, Arc<Footprint>>,
@@ -74,7 +76,7 @@ impl Writer {
         repo.probe().await?;
         let (lease, _renewer) = Lease::acquire(repo, claim).await?;
         if let Some(gap) = &lease.view().gap {
-            tracing::error!("older commits cannot be listed, and stay as they are: {gap}");
+            log_error!(gap.kind, "older commits cannot be listed, and stay as they are: {gap}");
         }
         Ok(Self {
             repo: repo.clone(),
@@ -85,6 +87,7 @@ impl Writer {
             found: Found::default(),
             attempts: Vec::new(),
             dropped_at: BTreeMap::new(),
+            untouched: BTreeSet::new(),
             suspects: BTreeSet::new(),
             footprints: BTreeMap::new(),
         })
@@ -163,6 +166,7 @@ impl Writer {
     pub(super) fn forget(&mut self, id: &CommitId) {
         self.footprints.remove(id);
         self.dropped_at.remove(id);
+        self.untouched.remove(id);
         self.suspects.remove(id);
     }
 }

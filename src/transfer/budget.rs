@@ -13,8 +13,12 @@ const STREAM_BYTES: u64 = 4 * CHUNK_BYTES;
 /// The semaphore counts in KiB, so that any budget fits its 32 bits.
 const UNIT: u64 = 1024;
 
+/// How many of the queue's places all that must not delay a checkpoint may hold or wait for.
+const MODEST_PLACES: usize = 2;
+
 pub struct Budget {
     units: Semaphore,
+    modest: Semaphore,
     /// What even an empty request takes, which makes the one semaphore limit their number too.
     least: u64,
     pub(super) concurrency: usize,
@@ -24,11 +28,13 @@ impl Budget {
     pub fn new(settings: &Settings) -> Arc<Self> {
         let units = settings.memory / UNIT;
         let least = (units / settings.concurrency as u64).max(1);
-        Arc::new(Self { units: Semaphore::new(units as usize), least, concurrency: settings.concurrency })
+        let (units, modest) = (Semaphore::new(units as usize), Semaphore::new(MODEST_PLACES));
+        Arc::new(Self { units, modest, least, concurrency: settings.concurrency })
     }
 
-    pub(super) async fn take(&self, bytes: u64) -> Option<SemaphorePermit<'_>> {
+    pub(super) async fn take(&self, bytes: u64, is_modest: bool) -> [Option<SemaphorePermit<'_>>; 2] {
+        let place = if is_modest { self.modest.acquire().await.ok() } else { None };
         let units = (bytes.saturating_mul(2).min(STREAM_BYTES) / UNIT).max(self.least);
-        self.units.acquire_many(units as u32).await.ok()
+        [place, self.units.acquire_many(units as u32).await.ok()]
     }
 }

@@ -72,7 +72,7 @@ impl Transfer {
 
     async fn receive(self, block: Block) -> Result<Digest> {
         let bytes = block.range.end - block.range.start;
-        let _share = self.budget.take(bytes).await;
+        let _share = self.budget.take(bytes, self.is_modest).await;
         let mut digest = None;
         if let Some(sink) =
             block.sink.clone().filter(|sink| block.expected.is_some() && sink.may_hold(&block.range))

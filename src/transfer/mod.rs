@@ -34,6 +34,7 @@ pub struct Transfer {
     stall: Duration,
     /// False where the user vouches for a single writer: conditions are then checked, not sent.
     sends_conditions: bool,
+    is_modest: bool,
 }
 
 impl Transfer {
@@ -46,12 +47,27 @@ impl Transfer {
             budget,
             stall: settings.stall_timeout,
             sends_conditions: !settings.single_writer,
+            is_modest: false,
         }
     }
 
     /// The same, with less patience for a silent request.
     pub fn hurried(&self, stall: Duration) -> Self {
         Self { stall: self.stall.min(stall), ..self.clone() }
+    }
+
+    /// The same, for work beside the checkpoints: it takes few places in the queue, and has a meter of its own.
+    pub fn modest(&self) -> Self {
+        Self { is_modest: true, meter: Arc::default(), ..self.clone() }
+    }
+
+    /// For another prefix, with the same budget, meter and patience.
+    pub async fn to(&self, url: &StoreUrl, settings: &Settings) -> Result<Self> {
+        Ok(Self {
+            url: Arc::new(url.clone()),
+            store: crate::store::open(url, settings).await?,
+            ..self.clone()
+        })
     }
 
     /// Runs jobs in parallel and gives their results in order. The first error cancels the rest.

@@ -1,4 +1,4 @@
-//! Uploads a pinned file to a key that must be free. The file is checked after each block is
+//! Uploads a pinned file to a key that must be free, or hold a known version. The file is checked after each block is
 //! hashed, and the store checks that hash, so an object is always one version of its file.
 
 use std::ops::Range;
@@ -8,10 +8,10 @@ use super::Transfer;
 use super::retry::PART_PATIENCE;
 use crate::disk::blocking;
 use crate::disk::open_file::OpenFile;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Kind, Result};
 use crate::model::digest::{self, Digest};
 use crate::model::manifest::Checksums;
-use crate::store::{Condition, Etag, Part, Payload, Upload};
+use crate::store::{Condition, Etag, Listed, Part, Payload, Upload};
 
 enum Destination {
     Whole(String, Condition),
@@ -22,11 +22,22 @@ impl Transfer {
     /// Fails as `Conflict` if the key holds other bytes. One that holds these already is a success,
     /// which covers a retry that lost to itself.
     pub async fn upload(&self, file: &Arc<OpenFile>, key: &str) -> Result<(Checksums, Etag)> {
+        self.upload_over(file, key, None).await
+    }
+
+    /// The same, but it replaces the version with this ETag.
+    pub async fn upload_over(
+        &self,
+        file: &Arc<OpenFile>,
+        key: &str,
+        old: Option<&Etag>,
+    ) -> Result<(Checksums, Etag)> {
+        let condition = old.cloned().map_or(Condition::Absent, Condition::Matches);
         let (size, block_size) = (file.size(), digest::block_size_for(file.size(), self.part_size));
         let sent = if size <= block_size {
-            self.upload_whole(file, key).await
+            self.upload_whole(file, key, condition).await
         } else {
-            self.upload_parts(file, key, block_size).await
+            self.upload_parts(file, key, block_size, condition).await
         };
         let error = match sent {
             Ok((sha256, etag)) => return Ok((Checksums { size, block_size, sha256 }, etag)),
@@ -37,20 +48,32 @@ impl Transfer {
         let present = match (self.stat(key).await, error.kind) {
             (Ok(Some(present)), _) => present,
             (_, Kind::Refused) => return Err(error),
+            (Ok(None), Kind::Conflict) if old.is_some() => return Err(error),
             (absent, _) => return absent.and(Err(error.with_kind(Kind::Unreachable))),
         };
-        if present.size == size {
-            let file = file.clone();
-            let sums = blocking(move || file.checksums(block_size)).await?;
-            if self.holds(key, &sums).await? {
-                return Ok((sums, present.etag));
-            }
+        if let Some(sums) = self.equals(file, &present).await? {
+            return Ok((sums, present.etag));
         }
         Err(if error.kind == Kind::Refused { error } else { error.with_kind(Kind::Conflict) })
     }
 
-    async fn upload_whole(&self, file: &Arc<OpenFile>, key: &str) -> Result<(Vec<Digest>, Etag)> {
-        let destination = Destination::Whole(key.into(), self.sendable(key, Condition::Absent).await?);
+    /// The file's checksums, if the object has the same bytes.
+    pub async fn equals(&self, file: &Arc<OpenFile>, object: &Listed) -> Result<Option<Checksums>> {
+        if object.size != file.size() {
+            return Ok(None);
+        }
+        let (file, block_size) = (file.clone(), digest::block_size_for(file.size(), self.part_size));
+        let sums = blocking(move || file.checksums(block_size)).await?;
+        Ok(self.holds(&object.key, &sums).await?.then_some(sums))
+    }
+
+    async fn upload_whole(
+        &self,
+        file: &Arc<OpenFile>,
+        key: &str,
+        condition: Condition,
+    ) -> Result<(Vec<Digest>, Etag)> {
+        let destination = Destination::Whole(key.into(), self.sendable(key, condition).await?);
         let (sha256, etag) = self.clone().send(file.clone(), 0..file.size(), destination).await?;
         Ok(((file.size() > 0).then_some(sha256).into_iter().collect(), etag))
     }
@@ -60,11 +83,10 @@ impl Transfer {
         file: &Arc<OpenFile>,
         key: &str,
         block_size: u64,
+        condition: Condition,
     ) -> Result<(Vec<Digest>, Etag)> {
         // The condition is judged only at the end, when all the bytes have been sent.
-        if self.stat(key).await?.is_some() {
-            return Err(Error::new(Kind::Conflict, format!("{} already exists", self.url.place(key))));
-        }
+        condition.check(self.stat(key).await?.map(|listed| listed.etag).as_ref(), &self.url.place(key))?;
         let upload = Arc::new(self.retry(key, || self.store.start_upload(key)).await?);
         let parts = digest::blocks(file.size(), block_size).zip(1..).map(|(range, number)| {
             self.clone().send(
@@ -75,7 +97,7 @@ impl Transfer {
         });
         let outcome = async {
             let (sha256, etags): (Vec<_>, Vec<_>) = self.each(parts).await?.into_iter().unzip();
-            let condition = self.sendable(key, Condition::Absent).await?;
+            let condition = self.sendable(key, condition).await?;
             Ok((
                 sha256,
                 self.retry(key, || self.store.finish_upload(&upload, &etags, condition.clone())).await?,
@@ -89,7 +111,7 @@ impl Transfer {
     }
 
     async fn send(self, file: Arc<OpenFile>, range: Range<u64>, to: Destination) -> Result<(Digest, Etag)> {
-        let _share = self.budget.take(range.end - range.start).await;
+        let _share = self.budget.take(range.end - range.start, self.is_modest).await;
         let payload = Payload::from_file(file.clone(), range).await?;
         let (key, patience) = match &to {
             Destination::Whole(key, _) => (key, std::time::Duration::ZERO),

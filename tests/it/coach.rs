@@ -8,7 +8,7 @@ fn bucket_root() -> Site {
     Site::minio().under("")
 }
 
-fn coach(site: &Site, dir: &str, action: &str) {
+pub fn coach(site: &Site, dir: &str, action: &str) {
     std::fs::create_dir_all(site.dir(dir).0).unwrap();
     let mut command = site.program("python");
     command.envs([("ACCESS_KEY_ID", ACCESS_KEY), ("SECRET_ACCESS_KEY", SECRET_KEY)]);

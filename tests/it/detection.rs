@@ -96,7 +96,7 @@ fn auto_waits_for_weights_warns_that_it_guesses_and_moves_to_a_known_layout() {
     assert!(!site.has(".ready"));
     trainer.write("init.pt", "weights");
     publisher.await_log("committed \"snapshot\"").said("guessing `files`");
-    assert_eq!(site.pulled().names(), ["config.json", "init.pt"]);
+    assert_eq!(site.pulled().names(), ["config.json", "init.pt", "train.log"]);
     trainer.save(1);
     publisher.await_log(&format!("committed \"{}\"", name(1)));
     assert_eq!(site.pulled().current(), Some((1, "first".into())));
@@ -184,7 +184,7 @@ fn another_layouts_checkpoint_is_committed_and_stray_weights_are_named() {
     other.write_files("ckpt-100", "first", 10);
     other.write("checkpoint", "model_checkpoint_path: \"ckpt-100\"\n");
     other.write("final_model.h5", "weights");
-    site.run("push other URL").said("leaving out \"final_model.h5\"");
+    site.run("push other URL --side-files off").said("leaving out \"final_model.h5\"");
     assert_eq!((site.steps(), site.has(STATE), site.has("checkpoint")), (vec![100, 9], false, true));
     site.fails("pull URL worker --checkpoint ckpt-10 --if-exists", 10).said("did you mean \"ckpt-100\"");
 }
@@ -200,5 +200,8 @@ fn deleted_weights_and_a_changed_log_or_note_are_no_snapshot() {
         trainer.write(written, "text");
         site.run("push trainer URL").said("a deletion alone makes no commit");
     }
-    assert_eq!(site.pulled().names(), ["a.pt", "b.pt"]);
+    assert_eq!(
+        (site.pulled().names(), site.listed("id").len()),
+        (["a.pt", "b.pt", "train.log"].map(String::from).into(), 1)
+    );
 }

@@ -17,7 +17,8 @@ fn a_deepracer_prefix_is_pulled_and_resumed_and_nothing_found_is_lost(site: Site
     side_files.iter().for_each(|key| site.put(key, "theirs"));
     assert_eq!(site.steps(), [2, 1]);
     let pulled = site.pulled();
-    assert_eq!((pulled.current(), pulled.names().len()), (Some((2, "foreign".into())), 4));
+    assert_eq!((pulled.current(), pulled.names().len()), (Some((2, "foreign".into())), 7));
+    assert!(side_files[..3].iter().all(|key| pulled.text(key) == "theirs"));
     site.run(&format!("pull URL older --checkpoint {}", name(1)));
     assert_eq!(site.dir("older").current(), Some((1, "foreign".into())));
     assert!(site.keys(".ckpt-sync").is_empty());

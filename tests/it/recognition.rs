@@ -48,7 +48,7 @@ fn variations_of_known_trainers_are_complete() {
 }
 
 #[test]
-fn what_is_exported_after_the_last_checkpoint_goes_with_it() {
+fn what_is_exported_after_the_last_checkpoint_travels_too() {
     let site = Site::directory();
     save(&site.dir("made"), 2, None);
     let script = "cp -r made/checkpoint-2 trainer; touch trainer/*/trainer_state.json; $BINARY flush trainer; \

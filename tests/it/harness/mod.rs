@@ -45,6 +45,16 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     }
 }
 
+/// Each of `expected` is among `events`, and first comes after the one before it first came.
+#[track_caller]
+pub fn assert_order(events: &[String], expected: &[&str]) {
+    let places: Vec<_> = expected.iter().map(|event| events.iter().position(|seen| seen == event)).collect();
+    assert!(
+        places.iter().all(Option::is_some) && places.is_sorted(),
+        "{expected:?} at {places:?} of {events:#?}"
+    );
+}
+
 pub struct Site {
     pub url: String,
     /// What the URL's keys start with in the bucket.
@@ -178,20 +188,51 @@ impl Site {
 
     pub fn get(&self, key: &str) -> Option<Vec<u8>> {
         let Some((server, _)) = &self.s3 else { return self.dir("store").read(key) };
-        server.runtime.block_on(async {
-            match server
-                .client()
-                .get_object()
-                .bucket(server.bucket)
-                .key(format!("{}{key}", self.prefix))
-                .send()
-                .await
-            {
-                Ok(reply) => Some(reply.body.collect().await.unwrap().to_vec()),
-                Err(error) if error.as_service_error().is_some_and(|error| error.is_no_such_key()) => None,
-                Err(error) => panic!("{error:?}"),
-            }
-        })
+        let request = server.client().get_object().bucket(server.bucket).key(format!("{}{key}", self.prefix));
+        let mut read = None;
+        // s3s-fs copies in place, and breaks off a read that meets a copy.
+        eventually(&format!("{key} can be read"), || {
+            read = server.runtime.block_on(async {
+                match request.clone().send().await {
+                    Ok(reply) => reply.body.collect().await.ok().map(|body| Some(body.to_vec())),
+                    Err(error) if error.as_service_error().is_some_and(|error| error.is_no_such_key()) => {
+                        Some(None)
+                    }
+                    Err(error) if error.as_service_error().is_none() => None,
+                    Err(error) => panic!("{error:?}"),
+                }
+            });
+            read.is_some()
+        });
+        read.flatten()
+    }
+
+    pub fn text(&self, key: &str) -> String {
+        String::from_utf8(self.get(key).unwrap_or_default()).unwrap()
+    }
+
+    #[track_caller]
+    pub fn await_text(&self, key: &str, text: &str) {
+        eventually(&format!("{key} holds {text:?}"), || self.get(key).as_deref() == Some(text.as_bytes()));
+    }
+
+    /// The keys that are not ours.
+    pub fn plain_keys(&self) -> Vec<String> {
+        self.keys("").into_iter().filter(|key| !key.contains(".ckpt-sync/")).collect()
+    }
+
+    /// The writes to those keys since the last call, each as `PUT key` or `DELETE key`.
+    pub fn plain_writes(&self) -> Vec<String> {
+        let writes = self
+            .proxy()
+            .take()
+            .into_iter()
+            .filter(|seen| seen.is_write() && !seen.key.contains(".ckpt-sync/"));
+        writes
+            .map(|seen| {
+                format!("{} {}", seen.method, seen.key.strip_prefix(&self.prefix).unwrap_or(&seen.key))
+            })
+            .collect()
     }
 
     pub fn has(&self, key: &str) -> bool {

@@ -102,6 +102,13 @@ impl Dir {
         self.version(number).unwrap();
     }
 
+    #[track_caller]
+    pub fn await_text(&self, path: &str, text: &str) {
+        super::eventually(&format!("{path} holds {text:?}"), || {
+            self.read(path).as_deref() == Some(text.as_bytes())
+        });
+    }
+
     /// The names of the files that were moved aside.
     pub fn aside(&self) -> Vec<String> {
         let files = walkdir::WalkDir::new(self.path(".ckpt-sync/aside"))

@@ -1,12 +1,11 @@
-//! Files beside the checkpoints that a restore must not lose: a pointer that the user's own code keeps, and
-//! weights that are exported at the end. Neither decides whether a checkpoint is complete.
+//! A pointer that the user's own code keeps beside the checkpoints. It travels, and never decides whether
+//! one is complete.
 
 use std::collections::BTreeSet;
 
-use super::{Checkpoint, Scene, StateFile, Status, Survey, files, units};
+use super::{Checkpoint, Scene, StateFile, units};
 use crate::config::description::Description;
 use crate::error::Result;
-use crate::model::keys;
 use crate::model::limits::PATH_BYTES;
 use crate::model::node::{Node, NodeKind};
 use crate::model::text;
@@ -54,44 +53,6 @@ pub async fn take_pointers(
                 _ => checkpoint.stand_in = Some(Node { kind: NodeKind::Symlink(own), ..node.clone() }),
             }
         }
-    }
-    Ok(())
-}
-
-/// Once no more is to come, what was written after the last checkpoint goes with it, if there are weights among that.
-pub async fn take_exports(scene: Scene<'_>, survey: &mut Survey) -> Result<()> {
-    let Some(current) = survey.current().filter(|c| c.layout.description().is_some() && c.step.is_some())
-    else {
-        return Ok(());
-    };
-    if !scene.rules.is_final && !scene.rules.is_once {
-        return Ok(());
-    }
-    let claimed = |c: &'_ Checkpoint| {
-        c.members.iter().map(|node| node.path.clone()).chain(c.debris.clone()).collect::<Vec<_>>()
-    };
-    let taken: BTreeSet<_> =
-        survey.checkpoints.iter().flat_map(claimed).chain(survey.pointers().cloned()).collect();
-    let saved = current.written().end;
-    let is_later = |node: &&Node| {
-        node.is_file()
-            && node.stamp.mtime_ns >= saved
-            && !files::is_log(node)
-            && !taken.contains(&node.path)
-            && !keys::is_reserved(&node.path)
-    };
-    let mut later: Vec<_> = scene.tree.nodes().iter().filter(is_later).collect();
-    let torn: BTreeSet<_> =
-        scene.flaws(later.clone()).await?.into_iter().map(|flaw| &flaw.node.path).collect();
-    later.retain(|node| !torn.contains(&node.path));
-    let folders: BTreeSet<_> = later
-        .iter()
-        .filter(|node| files::is_weights(node))
-        .map(|node| units::split(node.path.as_str()).0)
-        .collect();
-    later.retain(|node| folders.contains(units::split(node.path.as_str()).0));
-    if let Some(current) = survey.checkpoints.iter_mut().find(|c| c.status == Status::Current) {
-        current.share(later);
     }
     Ok(())
 }

@@ -1,0 +1,160 @@
+//! Decides when and how the syncs end. The command starts only when every sync is ready and the inputs are
+//! in, and a stop that the command can save for is put off until that save is complete.
+
+use std::ffi::OsString;
+use std::sync::Arc;
+
+use nix::sys::signal::Signal;
+use tokio::time::{Instant, sleep_until};
+
+use super::child::Child;
+use super::lifecycle::{self, Ending, Lifecycle};
+use super::signals::{self, Signals, exit_code_for};
+use crate::disk::state_dir::StateDir;
+use crate::error::{Error, Kind};
+use crate::model::time::{self, spoken};
+use crate::repo::Repo;
+use crate::side::inputs::Inputs;
+
+pub struct Supervisor<'a> {
+    pub life: &'a Lifecycle,
+    pub signals: &'a mut Signals,
+    pub repos: &'a [Repo],
+    pub states: &'a [Arc<StateDir>],
+    pub inputs: &'a Inputs,
+    pub command: &'a [OsString],
+}
+
+impl Supervisor<'_> {
+    /// Returns the command's exit code, unless we stopped it.
+    pub async fn run(mut self) -> Option<u8> {
+        let (code, ending) = match self.await_ready().await {
+            Ok(()) if self.command.is_empty() => (None, self.idle().await),
+            Ok(()) => self.run_command().await,
+            Err(signal) => (signal.filter(|_| !self.command.is_empty()).map(exit_code_for), Ending::Stopped),
+        };
+        let life = self.life;
+        let asks_again = code.is_some_and(|code| life.settings.rerun_on.contains(&code));
+        life.end(ending, asks_again && !life.terminated.is_cancelled());
+        loop {
+            tokio::select! {
+                () = life.all_left() => return code,
+                signal = self.signals.next_stop() => life.terminate(signal),
+            }
+        }
+    }
+
+    /// Fails with the signal that ended the wait, if one did.
+    async fn await_ready(&mut self) -> Result<(), Option<Signal>> {
+        let life = self.life;
+        // A trainer writes some of a worker's inputs, so they are fetched last; a publisher's can be missed early.
+        let prepared = async {
+            if life.has_only_publishers() {
+                self.inputs
+                    .check()
+                    .await
+                    .or_else(|error| if error.kind == Kind::Usage { Err(error) } else { Ok(()) })?;
+            }
+            life.let_syncs_start();
+            life.syncs_ready().await;
+            self.inputs.fetch(self.states).await
+        };
+        tokio::select! {
+            biased;
+            () = life.failed() => Err(None),
+            prepared = prepared => prepared.map(|()| {
+                life.report_inputs();
+                tracing::info!("ready");
+            }).map_err(|error| {
+                life.fail(error);
+                None
+            }),
+            signal = self.signals.next_stop() => {
+                life.terminate(signal);
+                Err(Some(signal))
+            }
+            waited = lifecycle::expiry(life.settings.timeout) => {
+                let late = Error::new(Kind::TimedOut, format!("not ready after {}", spoken(waited))).remedy("see above for what it waited for, or raise --timeout");
+                life.fail(self.repos.iter().find_map(|repo| repo.transfer.meter.blame()).or(self.inputs.blame()).unwrap_or(late));
+                Err(None)
+            }
+        }
+    }
+
+    async fn idle(&mut self) -> Ending {
+        tokio::select! {
+            () = self.life.failed() => {}
+            () = self.life.all_finished() => {}
+            signal = self.signals.next_stop() => self.life.terminate(signal),
+        }
+        Ending::Stopped
+    }
+
+    async fn run_command(&mut self) -> (Option<u8>, Ending) {
+        let (life, settings) = (self.life, &self.life.settings);
+        let mut child = match Child::spawn(self.command, life.resume_from().as_deref(), settings) {
+            Ok(child) => child,
+            Err(error) => {
+                life.fail(error);
+                return (None, Ending::Stopped);
+            }
+        };
+        // Schedulers announce a preemption with other signals than SIGTERM too.
+        let (mut was_signalled, mut saving_until) = (false, None);
+        loop {
+            let saved = async {
+                tokio::select! {
+                    () = life.all_saved() => tracing::info!("the command has saved; stopping it"),
+                    () = sleep_until(saving_until.unwrap_or_else(Instant::now)) => tracing::warn!(
+                        "no save came within {}; stopping the command. To fix: raise --save-timeout, and the grace period",
+                        spoken(settings.save_timeout)
+                    ),
+                }
+            };
+            tokio::select! {
+                biased;
+                signal = self.signals.next() => {
+                    was_signalled |= signal != Signal::SIGWINCH;
+                    match settings.save_signal.filter(|_| signal == Signal::SIGTERM) {
+                        // A scheduler that repeats itself must not cut the save short.
+                        Some(_) if saving_until.is_some() => {}
+                        Some(save) if !life.terminated.is_cancelled() => {
+                            tracing::info!("sending {save}, and waiting for the command to save");
+                            life.ask_for_save(time::now_nanos() - time::CLOCK_TICKS.as_nanos() as i64);
+                            saving_until = Some(Instant::now() + settings.save_timeout);
+                            child.signal(save);
+                        }
+                        _ => {
+                            if signals::is_stop(signal) {
+                                life.stopping.cancel();
+                            }
+                            child.forward(signal);
+                        }
+                    }
+                    if signals::is_stop(signal) {
+                        life.terminated.cancel();
+                    }
+                }
+                exit = child.wait() => {
+                    let ending = match exit {
+                        _ if exit.was_killed => Ending::Killed,
+                        _ if exit.code == 0 && !was_signalled => Ending::Succeeded,
+                        _ => Ending::Exited,
+                    };
+                    tracing::info!("the command exited with code {}", exit.code);
+                    return (Some(exit.code), ending);
+                }
+                () = life.failed() => {
+                    tracing::warn!("stopping the command, since its checkpoints can no longer be published");
+                    child.stop().await;
+                    return (None, Ending::Killed);
+                }
+                () = saved, if saving_until.is_some() => {
+                    saving_until = None;
+                    life.stopping.cancel();
+                    child.signal(Signal::SIGTERM);
+                }
+            }
+        }
+    }
+}

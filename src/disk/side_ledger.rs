@@ -1,0 +1,86 @@
+//! The side files that are known to be the same here and in the bucket. It is a file of its own, so that
+//! no commit waits for it. Losing it costs a comparison of each file, never an upload of the same bytes.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::{blocking, durable};
+use crate::model::document;
+use crate::model::node::Stamp;
+use crate::model::path::RelPath;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Mirrored {
+    pub stamp: Stamp,
+    /// Of the object that has the same bytes. An input has none.
+    pub etag: Option<String>,
+    /// Whether that object has a record, and so is not another program's.
+    pub is_recorded: bool,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Contents {
+    url: String,
+    files: BTreeMap<RelPath, Mirrored>,
+    #[serde(skip)]
+    is_dirty: bool,
+}
+
+pub struct SideLedger {
+    contents: Arc<Mutex<Contents>>,
+    /// Absent where we may only read. Locked while it is being written.
+    file: Option<Arc<Mutex<PathBuf>>>,
+}
+
+impl SideLedger {
+    pub(super) fn load(state_dir: &Path, url: &str, is_writable: bool) -> Self {
+        let path = state_dir.join("side.json");
+        let stored = std::fs::read(&path).ok().and_then(|bytes| document::decode(&bytes, "side.json").ok());
+        let stored = stored.filter(|stored: &Contents| stored.url == url);
+        let contents = stored.unwrap_or_else(|| Contents { url: url.into(), ..Contents::default() });
+        Self { contents: Arc::new(contents.into()), file: is_writable.then(|| Arc::new(path.into())) }
+    }
+
+    pub fn get(&self, path: &RelPath) -> Option<Mirrored> {
+        self.contents.lock().files.get(path).cloned()
+    }
+
+    pub fn paths(&self) -> Vec<RelPath> {
+        self.contents.lock().files.keys().cloned().collect()
+    }
+
+    /// Whether the file has not been written since we uploaded or installed it.
+    pub fn vouches_for(&self, path: &RelPath, stamp: Stamp) -> bool {
+        self.contents.lock().files.get(path).is_some_and(|known| known.stamp.is_same_write(stamp))
+    }
+
+    pub fn note(&self, path: &RelPath, mirrored: Mirrored) {
+        let mut contents = self.contents.lock();
+        contents.files.insert(path.clone(), mirrored);
+        contents.is_dirty = true;
+    }
+
+    pub fn forget(&self, path: &RelPath) {
+        let mut contents = self.contents.lock();
+        contents.is_dirty |= contents.files.remove(path).is_some();
+    }
+
+    pub async fn save(&self) {
+        let Some(file) = self.file.clone().filter(|_| self.contents.lock().is_dirty) else { return };
+        let contents = self.contents.clone();
+        let saved = blocking(move || {
+            let path = file.lock();
+            let bytes = {
+                let mut contents = contents.lock();
+                contents.is_dirty = false;
+                document::encode(&*contents)?
+            };
+            durable::replace(&path, &bytes)
+        });
+        saved.await.unwrap_or_else(|error| tracing::warn!("{error}"));
+    }
+}

@@ -1,0 +1,63 @@
+//! One file that belongs to no commit. It appears by one rename, and never through a link.
+
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use super::folder::{self, Folder};
+use crate::disk::state_dir::StateDir;
+use crate::disk::{blocking, durable, scan};
+use crate::error::{Error, IoContext, Kind, Result};
+use crate::model::manifest::PERMISSION_BITS;
+use crate::model::node::Stamp;
+use crate::model::path::RelPath;
+
+/// A file that is downloaded and not yet in place.
+pub struct Arrival {
+    pub draft: PathBuf,
+    pub mode: u32,
+    pub mtime_ns: i64,
+}
+
+impl Arrival {
+    /// Gives the draft its mode, and its mtime unless that lies in the future.
+    pub fn prepare(&self) -> Result<Stamp> {
+        let mtime = (UNIX_EPOCH + Duration::from_nanos(self.mtime_ns.max(0) as u64)).min(SystemTime::now());
+        let prepared = File::open(&self.draft).and_then(|file| {
+            file.set_modified(mtime)?;
+            file.set_permissions(Permissions::from_mode(self.mode & PERMISSION_BITS))?;
+            file.metadata()
+        });
+        prepared.at("set the mode and time of", &self.draft).map(|metadata| scan::stamp(&metadata))
+    }
+}
+
+/// Whether the path is free or a file, and all that leads to it is free or a real directory.
+pub fn has_room_for(root: &Path, path: &RelPath) -> Result<bool> {
+    for ancestor in path.ancestors() {
+        if folder::inspect(root, &ancestor)?.is_some_and(|present| !present.is_dir()) {
+            return Ok(false);
+        }
+    }
+    Ok(folder::inspect(root, path)?.is_none_or(|present| present.is_file()))
+}
+
+/// `spares` moves a file that is in the way aside.
+pub fn put_file(state: &StateDir, draft: &Path, path: &RelPath, spares: bool) -> Result<()> {
+    let (mut folder, full) = (Folder::of(state), path.under(&state.dir));
+    if !has_room_for(&state.dir, path)? {
+        return Err(Error::new(Kind::Usage, format!("a folder, a link or a file is in the way of {full:?}"))
+            .remedy("move it away"));
+    }
+    durable::create_directories(full.parent().unwrap_or(&state.dir))?;
+    if spares && fs::exists(&full).at("inspect", &full)? {
+        folder.link_aside(path)?;
+    }
+    folder.put(draft, path).and_then(|()| folder.sync())
+}
+
+pub async fn remove_file(state: &StateDir, path: &RelPath) -> Result<()> {
+    let (mut folder, path) = (Folder::of(state), path.clone());
+    blocking(move || folder.remove(&path).and_then(|()| folder.sync())).await
+}

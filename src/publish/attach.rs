@@ -1,0 +1,98 @@
+//! Files that carry a checkpoint's step in their name, in the directory or outside it. They never make a
+//! checkpoint complete; one that lacks its own waits for quiet, and is committed again when that comes.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use crate::config::places::Attachment;
+use crate::disk::{durable, scan};
+use crate::error::{IoContext, Result};
+use crate::layout::{LocalTree, Survey, Tree};
+use crate::model::keys;
+use crate::model::manifest::PERMISSION_BITS;
+use crate::model::node::{Node, NodeKind};
+use crate::model::path::RelPath;
+
+/// The start of its files' paths in a commit, and its folder if that lies outside `root`.
+fn locate(attachment: &Attachment, root: &Path) -> (String, Option<PathBuf>) {
+    let folder = root.join(&attachment.folder).components().collect::<PathBuf>();
+    match folder.strip_prefix(root).ok().and_then(Path::to_str) {
+        Some("") => (String::new(), None),
+        Some(inside) if RelPath::new(inside).is_ok() => (format!("{inside}/"), None),
+        _ => (String::new(), Some(folder)),
+    }
+}
+
+/// Each file with its step and its place. A restore leaves a copy of an outside one in the directory, and
+/// that counts until the trainer writes its own anew.
+fn find(attachment: &Attachment, tree: &LocalTree, root: &Path) -> Result<Vec<(u64, Node, PathBuf)>> {
+    let (start, outside) = locate(attachment, root);
+    let step = |path: &RelPath| attachment.name.number("step", path.as_str().strip_prefix(&start)?);
+    let inside = tree.nodes().iter().filter(|node| node.is_file() && step(&node.path).is_some());
+    let mut found: BTreeMap<_, _> =
+        inside.map(|node| (node.path.clone(), (node.clone(), node.path.as_str().into()))).collect();
+    let listed = outside.map_or(Ok(None), |folder| fs::read_dir(&folder).if_present("list", &folder))?;
+    for entry in listed.into_iter().flatten().flatten() {
+        let path = entry.file_name().to_str().and_then(|name| RelPath::new(name).ok());
+        let Some(path) = path.filter(|path| step(path).is_some() && !keys::is_reserved(path)) else {
+            continue;
+        };
+        let Some(metadata) = scan::inspect(&entry.path())?.filter(fs::Metadata::is_file) else { continue };
+        let node = Node {
+            path,
+            kind: NodeKind::File,
+            mode: metadata.mode() & PERMISSION_BITS,
+            stamp: scan::stamp(&metadata),
+        };
+        if found.get(&node.path).is_none_or(|(copy, _)| copy.stamp.ctime_ns < node.stamp.mtime_ns) {
+            found.insert(node.path.clone(), (node, entry.path()));
+        }
+    }
+    Ok(found.into_values().filter_map(|(node, place)| Some((step(&node.path)?, node, place))).collect())
+}
+
+pub fn attach(survey: &mut Survey, attachments: &[Attachment], tree: &LocalTree, root: &Path) -> Result<()> {
+    for attachment in attachments {
+        let found = find(attachment, tree, root)?;
+        for checkpoint in survey.checkpoints.iter_mut().filter(|checkpoint| checkpoint.is_complete()) {
+            let Some(step) = checkpoint.step else { continue };
+            let mut own = found.iter().filter(|(number, ..)| *number == step).peekable();
+            checkpoint.needs_quiet |= own.peek().is_none();
+            own.for_each(|(_, node, place)| checkpoint.attach(node.clone(), place.clone()));
+        }
+    }
+    Ok(())
+}
+
+pub fn is_attachment(path: &RelPath, attachments: &[Attachment], root: &Path) -> bool {
+    attachments.iter().any(|attachment| {
+        path.as_str()
+            .strip_prefix(&locate(attachment, root).0)
+            .is_some_and(|name| attachment.name.matches(name))
+    })
+}
+
+/// Copies what a restore has put in the directory to the outside folders that lack it.
+pub fn copy_out(attachments: &[Attachment], tree: &LocalTree, root: &Path) -> Result<()> {
+    for attachment in attachments {
+        let (_, Some(folder)) = locate(attachment, root) else { continue };
+        for node in
+            tree.nodes().iter().filter(|node| node.is_file() && attachment.name.matches(node.path.as_str()))
+        {
+            let (from, to) = (node.path.under(root), node.path.under(&folder));
+            if scan::inspect(&to)?.is_some() {
+                continue;
+            }
+            durable::create_directories(&folder)?;
+            let draft = folder.join(format!("{}.tmp", keys::PRIVATE));
+            let copied = fs::copy(&from, &draft).and_then(|_| {
+                let copy = fs::File::open(&draft)?;
+                copy.set_modified(fs::metadata(&from)?.modified()?).and_then(|()| copy.sync_all())
+            });
+            copied.and_then(|()| fs::rename(&draft, &to)).at("write", &to)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,44 @@
+//! A sync of side files alone. It takes no lease and writes no marker, so any number may share a prefix,
+//! also with the publisher of its checkpoints.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::{Flush, Flushed, Mode, Setup};
+use crate::error::Result;
+use crate::model::keys;
+use crate::side::handshake::{self, Neighbour};
+use crate::side::{Inbox, Manner, Offer, Outbox, Rounds};
+
+#[derive(Clone)]
+pub struct Leaseless {
+    rounds: Rounds,
+    offer: Arc<Mutex<Offer>>,
+}
+
+impl Leaseless {
+    pub async fn start(setup: &Setup) -> Result<Self> {
+        let Setup { repo, state, .. } = setup;
+        // A wrong bucket or wrong credentials show now, and not at the first upload.
+        repo.transfer.list(keys::HEAD).await?;
+        handshake::withdraw(repo, state, setup.neighbour()).await?;
+        if setup.neighbour() != Neighbour::Same {
+            Inbox::new(repo, state, Manner::Restore).bring().await?;
+        }
+        if setup.mode != Mode::Once {
+            state.record(|ledger| ledger.boot = Some(setup.boot.clone())).await?;
+        }
+        let offer = Arc::<Mutex<Offer>>::default();
+        Ok(Self { rounds: Outbox::start(repo, state, None, offer.clone()), offer })
+    }
+
+    pub fn distrust_quiet(&self, distrusts: bool) {
+        self.offer.lock().distrusts_quiet = distrusts;
+    }
+
+    pub async fn flush(&self, flush: Flush) -> Result<Flushed> {
+        let left_out = self.rounds.complete(flush.outage_patience).await?;
+        Ok(Flushed { newest: None, finished: false, unfinished: None, warning: None, left_out })
+    }
+}

@@ -1,0 +1,250 @@
+//! Installs the side files that have changed in the bucket. Of keys that we did not write it takes only notes
+//! and logs, and never a part of a checkpoint. A file that is in the way is moved aside, not lost.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use super::claims::Claims;
+use super::handshake::Listener;
+use super::receive::Version;
+use super::rounds::{Chore, Outcome, Rounds};
+use crate::config::SideFiles;
+use crate::disk::state_dir::StateDir;
+use crate::disk::{blocking, scan, writers};
+use crate::error::{Error, Kind, Result, Tolerate, log_error};
+use crate::install::{self, Selection};
+use crate::layout::{Layout, Territory, Tree, files};
+use crate::model::keys;
+use crate::model::node::Node;
+use crate::model::path::RelPath;
+use crate::model::side::Record;
+use crate::repo::{Listing, Repo};
+use crate::store::Listed;
+
+/// An object that is replaced under each of this many downloads is left to the next round.
+const TRIES: usize = 3;
+
+/// What becomes of a local file that differs from the bucket's, and that we did not leave so.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Manner {
+    /// The later of the two stays, since this directory's may be work.
+    Restore,
+    /// The bucket's stays.
+    Follow,
+}
+
+#[derive(Default)]
+pub struct Brought {
+    /// How many side files the bucket has for us, fetched now or before.
+    pub files: usize,
+    pub damage: Option<Error>,
+}
+
+pub struct Inbox {
+    repo: Repo,
+    state: Arc<StateDir>,
+    manner: Manner,
+    claims: Claims,
+    /// After the first round, a file that a worker has deleted comes again only once it has changed.
+    is_first: bool,
+}
+
+/// Tells the weights that a run exported before it was rolled back.
+#[derive(Clone, Copy, Default)]
+struct Rewound {
+    rewinds: u64,
+    saved_ns: i64,
+}
+
+impl Rewound {
+    fn has_abandoned(self, record: &Record) -> bool {
+        record.rewinds < self.rewinds && record.mtime_ns > self.saved_ns
+    }
+}
+
+impl Inbox {
+    pub fn new(repo: &Repo, state: &Arc<StateDir>, manner: Manner) -> Self {
+        Self { repo: repo.clone(), state: state.clone(), manner, claims: Claims::default(), is_first: true }
+    }
+
+    /// For a follower, with the listener that has seen its handshake.
+    pub fn start(self, listener: Option<Listener>) -> Rounds {
+        let settings = self.repo.settings.clone();
+        let mut chores = Vec::<(Box<dyn Chore>, _)>::new();
+        chores.extend(listener.map(|listener| (Box::new(listener) as _, settings.poll)));
+        if settings.side_files == SideFiles::Mirror {
+            chores.push((Box::new(self), settings.side_interval));
+        }
+        Rounds::spawn(chores)
+    }
+
+    pub async fn bring(&mut self) -> Result<Brought> {
+        self.bring_through(self.repo.clone()).await
+    }
+
+    async fn bring_through(&mut self, repo: Repo) -> Result<Brought> {
+        if repo.settings.side_files != SideFiles::Mirror {
+            return Ok(Brought::default());
+        }
+        let (wanted, rewound) = self.wanted(&Listing::take(&repo.transfer).await?).await?;
+        let mut brought = Brought { files: wanted.len(), damage: None };
+        let fetcher = Fetcher {
+            repo,
+            state: self.state.clone(),
+            manner: self.manner,
+            is_first: self.is_first,
+            rewound,
+        };
+        let fetches = wanted.into_iter().map(|(node, listed)| {
+            let fetched = fetcher.clone().fetch(node, listed);
+            async { Ok(fetched.await) }
+        });
+        let outcomes = fetcher.repo.transfer.each(fetches).await?;
+        self.state.side.save().await;
+        let mut installed = 0;
+        for outcome in outcomes {
+            match outcome {
+                Err(error) if error.kind == Kind::Damaged => {
+                    log_error!(error.kind, "going on without a side file: {error}");
+                    brought.damage = Some(error);
+                }
+                outcome => installed += usize::from(outcome?),
+            }
+        }
+        if std::mem::take(&mut self.is_first) && installed > 0 {
+            tracing::info!("fetched {installed} side file{}", if installed == 1 { "" } else { "s" });
+        }
+        Ok(brought)
+    }
+
+    async fn wanted(&mut self, listing: &Listing) -> Result<(Vec<(Node, Listed)>, Rewound)> {
+        let (settings, state, ledger) = (self.repo.settings.clone(), self.state.clone(), self.state.ledger());
+        let (selection, has_checkpoints) = (Selection::of(&settings), settings.has_checkpoints());
+        let mut territory = Territory::default();
+        territory.add_ledger(&ledger);
+        let layouts = ledger.held.last().and_then(|held| Layout::named(&held.layout)).into_iter();
+        let territory = layouts.chain(Layout::chosen(settings.layout)).fold(territory, Territory::with);
+        let is_ours = |path: &RelPath| {
+            let full = path.under(&state.dir);
+            full.starts_with(&state.path)
+                || state.signals().any(|signal| signal == path)
+                || settings.link.as_ref().is_some_and(|link| full.starts_with(state.dir.join(link)))
+        };
+        let beside_weights: BTreeSet<_> =
+            files::weights(listing.nodes()).flat_map(|node| node.path.ancestors()).collect();
+        let may_be_foreign = |node: &Node| {
+            let is_in_checkpoint =
+                node.path.ancestors().last().is_some_and(|folder| beside_weights.contains(&folder));
+            !has_checkpoints
+                || ledger.held.last().is_some_and(|held| held.step.is_some())
+                    && !files::holds_more_than_notes([node])
+                    && !is_in_checkpoint
+        };
+        let recorded = listing.recorded.iter().map(|listed| (listed, true));
+        let mut wanted = Vec::new();
+        for (listed, is_recorded) in recorded.chain(listing.objects.values().map(|listed| (listed, false))) {
+            let is_wanted = |node: &Node| {
+                files::may_travel_alone(node)
+                    && keys::can_be_plain(&node.path, 0)
+                    && (is_recorded || may_be_foreign(node))
+                    && selection.wants(&node.path)
+                    && !is_ours(&node.path)
+                    && !territory.holds(&node.path)
+            };
+            wanted.extend(Listing::node_of(listed).filter(is_wanted).map(|node| (node, listed.clone())));
+        }
+        if wanted.is_empty() {
+            return Ok((wanted, Rewound::default()));
+        }
+        let view = self.repo.view().await?.unwrap_or_default();
+        // With no checkpoint beside them, weights or a numbered folder would be taken for one.
+        let is_bare = has_checkpoints && view.head.newest.is_none();
+        let suspected = if is_bare && ledger.held.is_empty() {
+            Territory::of_any_trainer()
+        } else {
+            Territory::default()
+        };
+        let territory = self.claims.add_to(suspected, &self.repo, &view).await?;
+        wanted.retain(|(node, _)| !(territory.holds(&node.path) || is_bare && files::is_weights(node)));
+        let times = self.claims.newest.iter().flat_map(|newest| &newest.entries).map(|entry| entry.mtime_ns);
+        Ok((wanted, Rewound { rewinds: view.head.rewinds, saved_ns: times.max().unwrap_or(0) }))
+    }
+}
+
+#[async_trait]
+impl Chore for Inbox {
+    fn purpose(&self) -> &'static str {
+        "fetch side files"
+    }
+
+    async fn run(&mut self, is_awaited: bool) -> Outcome {
+        let mut repo = self.repo.clone();
+        if !is_awaited {
+            repo.transfer = repo.transfer.modest();
+        }
+        self.bring_through(repo).await.map(|_| Vec::new())
+    }
+}
+
+#[derive(Clone)]
+struct Fetcher {
+    repo: Repo,
+    state: Arc<StateDir>,
+    manner: Manner,
+    is_first: bool,
+    rewound: Rewound,
+}
+
+impl Fetcher {
+    /// Says whether it installed the file.
+    async fn fetch(self, node: Node, listed: Listed) -> Result<bool> {
+        if !listed.etag.is_empty() && self.is_current(&node.path, &listed) {
+            return Ok(false);
+        }
+        for _ in 0..TRIES {
+            if let Some(is_installed) = self.try_to_fetch(&node).await.tolerate(Kind::Changed)? {
+                return Ok(is_installed);
+            }
+        }
+        tracing::warn!("going on without {:?}, which keeps changing in the bucket", node.path);
+        Ok(false)
+    }
+
+    fn is_current(&self, path: &RelPath, listed: &Listed) -> bool {
+        self.state.side.get(path).is_some_and(|known| known.etag.as_ref() == Some(&listed.etag))
+            && (!self.is_first || path.under(&self.state.dir).exists())
+    }
+
+    async fn try_to_fetch(&self, node: &Node) -> Result<bool> {
+        let (path, state) = (&node.path, &self.state);
+        let Some(version) = Version::at(&self.repo, path.as_str()).await? else { return Ok(false) };
+        let is_abandoned = version.record.as_ref().is_some_and(|record| self.rewound.has_abandoned(record));
+        if self.is_current(path, &version.listed) || is_abandoned && files::is_weights(node) {
+            return Ok(false);
+        }
+        let (owner, place) = (state.clone(), path.clone());
+        let (is_blocked, present) = blocking(move || {
+            let is_blocked = !install::has_room_for(&owner.dir, &place)?;
+            let is_open = !is_blocked && writers::is_open_for_writing(&place.under(&owner.dir));
+            Ok((is_blocked || is_open, scan::inspect(&place.under(&owner.dir))?.as_ref().map(scan::stamp)))
+        })
+        .await?;
+        let is_ours = present.is_none_or(|stamp| {
+            state.side.vouches_for(path, stamp)
+                || state.ledger().content(path, stamp).is_some()
+                || self.manner == Manner::Follow && state.side.get(path).is_some()
+        });
+        let is_later = present.is_some_and(|stamp| stamp.mtime_ns >= version.mtime_ns());
+        let is_input = state.side.get(path).is_some_and(|known| known.etag.is_none()) && present.is_some();
+        if is_blocked || is_input || !is_ours && is_later && self.manner == Manner::Restore {
+            tracing::debug!("keeping this directory's own {path:?}");
+            return Ok(false);
+        }
+        let scratch = state.scratch()?;
+        let draft = scratch.0.join("file");
+        let sums = version.download(&self.repo.transfer, &draft).await?;
+        version.install(state, path, draft, sums, !is_ours).await.map(|()| true)
+    }
+}

@@ -1,0 +1,104 @@
+//! Downloads one object that no commit describes. It is one version of that object, by its ETag before and
+//! after, and has matched its SHA-256 if a record speaks for it.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::disk::blocking;
+use crate::disk::open_file::OpenFile;
+use crate::disk::side_ledger::Mirrored;
+use crate::disk::sink::Sink;
+use crate::disk::state_dir::StateDir;
+use crate::error::{Error, IoContext, Kind, Result};
+use crate::install::{self, Arrival};
+use crate::model::manifest::Checksums;
+use crate::model::path::RelPath;
+use crate::model::side::Record;
+use crate::repo::Repo;
+use crate::store::Listed;
+use crate::transfer::{Expected, Transfer};
+
+/// An object has no mode, so it gets that of a new file.
+const FILE_MODE: u32 = 0o644;
+
+/// One version of an object.
+pub struct Version {
+    pub listed: Listed,
+    pub record: Option<Record>,
+    pub is_recorded: bool,
+}
+
+impl Version {
+    pub fn unrecorded(listed: Listed) -> Self {
+        Self { listed, record: None, is_recorded: false }
+    }
+
+    /// `None` if the key is absent.
+    pub async fn at(repo: &Repo, key: &str) -> Result<Option<Self>> {
+        let Some(listed) = repo.transfer.stat(key).await? else { return Ok(None) };
+        let record = repo.side_record(key).await?;
+        let is_recorded = record.is_some();
+        let record = record.filter(|record| record.speaks_for(&listed.etag, listed.size));
+        Ok(Some(Self { listed, record, is_recorded }))
+    }
+
+    pub fn mtime_ns(&self) -> i64 {
+        self.record.as_ref().map_or(self.listed.modified_ns, |record| record.mtime_ns)
+    }
+
+    /// Fails as `Changed` unless it is still the key's version.
+    pub async fn confirm(&self, transfer: &Transfer) -> Result<()> {
+        match transfer.stat(&self.listed.key).await? {
+            Some(now) if now.etag == self.listed.etag => Ok(()),
+            _ => Err(Error::new(
+                Kind::Changed,
+                format!("{} changed while it was being read", transfer.url.place(&self.listed.key)),
+            )),
+        }
+    }
+
+    /// Writes it to the new file `draft`, durably.
+    pub async fn download(&self, transfer: &Transfer, draft: &Path) -> Result<Checksums> {
+        let (path, size) = (draft.to_owned(), self.listed.size);
+        let sink = blocking(move || Sink::open(&path, size)).await?.map(Arc::new);
+        let sink = sink.ok_or_else(|| Error::new(Kind::Other, format!("{draft:?} is in use")))?;
+        let expected =
+            self.record.as_ref().map_or(Expected::Size(size), |record| Expected::Checksums(&record.sums));
+        let sums = match transfer.download(&self.listed.key, expected, Some(sink.clone())).await {
+            Err(error) if error.kind != Kind::Damaged => return Err(error),
+            outcome => self.confirm(transfer).await.and(outcome)?,
+        };
+        blocking(move || sink.file.sync_all().at("write", &sink.path)).await.map(|()| sums)
+    }
+
+    pub fn arrival(&self, draft: PathBuf) -> Arrival {
+        let mode = self.record.as_ref().map_or(FILE_MODE, |record| record.mode);
+        Arrival { draft, mode, mtime_ns: self.mtime_ns() }
+    }
+
+    /// Renames the draft in. `spares` moves a file that is in the way aside, unless it has the same bytes.
+    pub async fn install(
+        &self,
+        state: &Arc<StateDir>,
+        path: &RelPath,
+        draft: PathBuf,
+        sums: Checksums,
+        spares: bool,
+    ) -> Result<()> {
+        let (owner, place, arrival) = (state.clone(), path.clone(), self.arrival(draft));
+        let (etag, is_recorded) = (Some(self.listed.etag.clone()), self.is_recorded);
+        blocking(move || {
+            let spares = spares && same_file(&place.under(&owner.dir), &sums).is_none();
+            let stamp = arrival.prepare()?;
+            install::put_file(&owner, &arrival.draft, &place, spares)?;
+            owner.side.note(&place, Mirrored { stamp, etag, is_recorded });
+            Ok(())
+        })
+        .await
+    }
+}
+
+/// The file, if it has these bytes.
+pub fn same_file(path: &Path, sums: &Checksums) -> Option<OpenFile> {
+    OpenFile::open_any(path).ok().filter(|file| file.matches(sums).unwrap_or(false))
+}

@@ -1,0 +1,146 @@
+//! Runs chores beside the checkpoints, each at its interval and whenever someone asks. An answer comes only
+//! from a round that began after the question, and a round that failed is repeated until one succeeds.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout};
+use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
+
+use crate::error::{Error, Kind, Result, log_error};
+use crate::transfer::Backoff;
+
+/// How often a failure that goes on is logged again.
+const REMINDER: Duration = Duration::from_secs(60);
+
+/// How long `.ready` or a handshake waits for the side files that came before it.
+pub const MARKER_PATIENCE: Duration = Duration::from_secs(10);
+
+/// Why each file that a round left out was left out.
+pub type Outcome = Result<Vec<String>>;
+
+#[async_trait]
+pub trait Chore: Send + 'static {
+    /// Completes "cannot …".
+    fn purpose(&self) -> &'static str;
+
+    /// `is_awaited` says that someone waits for it, so it need not be modest.
+    async fn run(&mut self, is_awaited: bool) -> Outcome;
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Ticket(u64);
+
+#[derive(Clone, Copy, Default)]
+struct Asked {
+    latest: Ticket,
+    awaited: Ticket,
+}
+
+/// The chores run for as long as a clone of this lives.
+#[derive(Clone)]
+pub struct Rounds {
+    asked: watch::Sender<Asked>,
+    /// For each chore, the last ticket that it has seen and how that round ended.
+    answers: watch::Sender<Vec<(Ticket, Outcome)>>,
+    _tasks: Arc<Vec<AbortOnDropHandle<()>>>,
+}
+
+impl Rounds {
+    pub(super) fn spawn(chores: Vec<(Box<dyn Chore>, Duration)>) -> Self {
+        let asked = watch::Sender::new(Asked::default());
+        let answers = watch::Sender::new(vec![(Ticket::default(), Ok(Vec::new())); chores.len()]);
+        let tasks = chores.into_iter().enumerate().map(|(index, (chore, interval))| {
+            let answers = answers.clone();
+            let answer = move |ticket, outcome| answers.send_modify(|all| all[index] = (ticket, outcome));
+            AbortOnDropHandle::new(tokio::spawn(
+                repeat(chore, interval, asked.subscribe(), answer).in_current_span(),
+            ))
+        });
+        Self { _tasks: Arc::new(tasks.collect()), asked, answers }
+    }
+
+    /// Has the next round come now.
+    pub fn nudge(&self) {
+        self.asked.send_modify(|asked| asked.latest.0 += 1);
+    }
+
+    pub fn ask(&self) -> Ticket {
+        let mut ticket = Ticket::default();
+        self.asked.send_modify(|asked| {
+            asked.latest.0 += 1;
+            (asked.awaited, ticket) = (asked.latest, asked.latest);
+        });
+        ticket
+    }
+
+    /// `None` until each chore has had a round since the ticket.
+    pub fn outcome(&self, ticket: Ticket) -> Option<Outcome> {
+        let answers = self.answers.borrow();
+        let outcomes = answers.iter().map(|(_, outcome)| outcome.clone());
+        answers
+            .iter()
+            .all(|(seen, _)| *seen >= ticket)
+            .then(|| outcomes.collect::<Result<Vec<_>>>().map(|all| all.concat()))
+    }
+
+    pub fn failure(&self) -> Option<Error> {
+        self.outcome(Ticket::default())?.err()
+    }
+
+    /// Resolves once the ticket has an outcome.
+    pub async fn answered(&self, ticket: Ticket) {
+        // The sender is ours, so the channel cannot close.
+        let _ = self.answers.subscribe().wait_for(|all| all.iter().all(|(seen, _)| *seen >= ticket)).await;
+    }
+
+    /// One round from now. It sits out an unreachable store for as long as `patience`, or for ever.
+    pub async fn complete(&self, patience: Option<Duration>) -> Outcome {
+        let (mut answers, ticket, asked) = (self.answers.subscribe(), self.ask(), Instant::now());
+        loop {
+            match self.outcome(ticket) {
+                Some(Err(error))
+                    if error.kind == Kind::Unreachable && patience.is_none_or(|p| asked.elapsed() < p) => {}
+                Some(outcome) => return outcome,
+                None => {}
+            }
+            let _ = answers.changed().await;
+        }
+    }
+}
+
+async fn repeat(
+    mut chore: Box<dyn Chore>,
+    interval: Duration,
+    mut asked: watch::Receiver<Asked>,
+    answer: impl Fn(Ticket, Outcome),
+) {
+    let (mut satisfied, mut pause, mut backoff) = (Ticket::default(), interval, Backoff::default());
+    let mut logged: Option<Instant> = None;
+    loop {
+        let _ = timeout(pause, asked.changed()).await;
+        let Asked { latest, awaited } = *asked.borrow_and_update();
+        let outcome = chore.run(awaited > satisfied).await;
+        match &outcome {
+            Ok(_) => {
+                backoff.succeed();
+                (satisfied, pause, logged) = (latest, interval, None);
+            }
+            Err(error) => {
+                pause = if error.kind == Kind::Unreachable {
+                    backoff.fail()
+                } else {
+                    backoff.fail().max(interval)
+                };
+                if error.kind != Kind::LeaseHeld && logged.is_none_or(|at| at.elapsed() >= REMINDER) {
+                    log_error!(error.kind, "cannot {}: {error}", chore.purpose());
+                    logged = Some(Instant::now());
+                }
+            }
+        }
+        answer(latest, outcome);
+    }
+}

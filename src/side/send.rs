@@ -1,0 +1,150 @@
+//! Puts one side file at its plain key. Every write is conditional on the version that was last seen there,
+//! and bytes that this directory never had are saved before they are replaced.
+
+use std::sync::Arc;
+
+use super::capture::{Capture, Caution, capture};
+use super::claims::Claims;
+use crate::disk::open_file::OpenFile;
+use crate::disk::side_ledger::Mirrored;
+use crate::disk::state_dir::StateDir;
+use crate::error::{Kind, Result, Tolerate};
+use crate::layout::Territory;
+use crate::model::keys;
+use crate::model::manifest::Checksums;
+use crate::model::node::{Node, Stamp};
+use crate::model::path::RelPath;
+use crate::model::side::Record;
+use crate::repo::{Lease, Repo};
+use crate::store::{Etag, Listed};
+
+/// A file that changes under each of this many tries is left to the next round.
+const TRIES: usize = 3;
+
+#[derive(Clone)]
+pub struct Sender {
+    pub repo: Repo,
+    pub state: Arc<StateDir>,
+    pub lease: Option<Arc<Lease>>,
+    pub caution: Caution,
+    pub rewinds: u64,
+}
+
+impl Sender {
+    /// Returns why the file was left out, if it was.
+    pub async fn send(self, node: Node) -> Result<Option<String>> {
+        for _ in 0..TRIES {
+            match self.try_to_send(&node).await {
+                Err(error) if matches!(error.kind, Kind::Changed | Kind::Conflict) => {}
+                outcome => return outcome.map(|why| why.map(|why| format!("{:?} {why}", node.path))),
+            }
+        }
+        Ok(node.path.under(&self.state.dir).exists().then(|| format!("{:?} keeps changing", node.path)))
+    }
+
+    async fn try_to_send(&self, node: &Node) -> Result<Option<String>> {
+        let (path, transfer) = (&node.path, &self.repo.transfer);
+        if !keys::can_be_plain(path, transfer.url.prefix_bytes()) {
+            return Ok(Some("has a name that cannot be a key; rename it".into()));
+        }
+        let (file, stamp) = match capture(&self.state, node, self.caution).await? {
+            Capture::Taken(file, stamp) => (file, stamp),
+            Capture::Unripe(why) => return Ok(Some(why)),
+        };
+        let known = self.state.side.get(path);
+        let is_replaceable = |known: &&Mirrored| known.is_recorded && !self.is_write_once(path);
+        if let Some(ours) = known.as_ref().filter(is_replaceable).and_then(|known| known.etag.as_ref())
+            && let Some(sent) = self.upload(&file, path, Some(ours)).await.tolerate(Kind::Conflict)?
+        {
+            return self.record(node, stamp, sent).await.map(|()| None);
+        }
+        let present = transfer.stat(path.as_str()).await?;
+        if let Some(present) = &present {
+            let is_recorded = transfer.stat(&keys::side_record(path.as_str())).await?.is_some();
+            let is_claimed = self.is_claimed(path, is_recorded).await?;
+            match transfer.equals(&file, present).await? {
+                Some(_) if is_claimed => {
+                    self.state
+                        .side
+                        .note(path, Mirrored { stamp, etag: Some(present.etag.clone()), is_recorded: false });
+                    return Ok(None);
+                }
+                Some(sums) => {
+                    return self.record(node, stamp, (sums, present.etag.clone())).await.map(|()| None);
+                }
+                None if is_claimed => {
+                    return Ok(Some("has the key of a checkpoint's file; rename it".into()));
+                }
+                None if self.is_write_once(path) => return Err(self.repo.written_once(path)),
+                None if self.repo.settings.handshake.contains(path) || is_recorded && known.is_some() => {}
+                None => self.shelter(present).await?,
+            }
+        }
+        let sent = self.upload(&file, path, present.as_ref().map(|present| &present.etag)).await?;
+        self.record(node, stamp, sent).await.map(|()| None)
+    }
+
+    fn is_write_once(&self, path: &RelPath) -> bool {
+        self.repo.settings.write_once.matches_within(path.as_str())
+    }
+
+    /// By head as it is now, and by any run that lies below this prefix.
+    async fn is_claimed(&self, path: &RelPath, is_recorded: bool) -> Result<bool> {
+        for folder in path.ancestors().filter(|_| !is_recorded) {
+            if self.repo.transfer.stat(&format!("{}/{}", folder.as_str(), keys::HEAD)).await?.is_some() {
+                return Ok(true);
+            }
+        }
+        let (view, suspected) = match &self.lease {
+            Some(lease) => (lease.view(), Territory::default()),
+            None if is_recorded => (self.repo.view().await?.unwrap_or_default().into(), Territory::default()),
+            None => (self.repo.view().await?.unwrap_or_default().into(), Territory::of_any_trainer()),
+        };
+        Ok(Claims::default().add_to(suspected, &self.repo, &view).await?.holds(path))
+    }
+
+    async fn shelter(&self, present: &Listed) -> Result<()> {
+        let (transfer, shelter) =
+            (&self.repo.transfer, keys::rescue(&format!("{}\n{}", present.key, present.etag)));
+        match transfer.preserve(&present.key, &shelter, present.size).await {
+            Err(error) if error.kind == Kind::Damaged => return Err(error.with_kind(Kind::Changed)),
+            preserved => preserved?,
+        }
+        let (place, shelter) = (transfer.url.place(&present.key), transfer.url.place(&shelter));
+        tracing::warn!("replacing {place}, which came from elsewhere; its bytes are now at {shelter}");
+        Ok(())
+    }
+
+    async fn upload(
+        &self,
+        file: &Arc<OpenFile>,
+        path: &RelPath,
+        old: Option<&Etag>,
+    ) -> Result<(Checksums, Etag)> {
+        if let Some(lease) = &self.lease {
+            lease.confirm().await?;
+        }
+        self.repo.transfer.upload_over(file, path.as_str(), old).await
+    }
+
+    async fn record(&self, node: &Node, stamp: Stamp, (sums, etag): (Checksums, Etag)) -> Result<()> {
+        let (path, run) = (node.path.clone(), self.repo.settings.run_id.clone());
+        let record = Record {
+            path,
+            etag,
+            sums,
+            mode: node.mode,
+            mtime_ns: stamp.mtime_ns,
+            rewinds: self.rewinds,
+            run,
+        };
+        // Until the record is written, the key must not pass for another program's.
+        let unfinished =
+            Mirrored { stamp: Stamp::default(), etag: Some(record.etag.clone()), is_recorded: true };
+        self.state.side.note(&node.path, unfinished.clone());
+        self.repo.write_side_record(&record).await?;
+        self.state.side.note(&node.path, Mirrored { stamp, ..unfinished });
+        tracing::debug!("uploaded {:?}", node.path);
+        Ok(())
+    }
+}
