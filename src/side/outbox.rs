@@ -19,8 +19,8 @@ use crate::disk::{blocking, scan};
 use crate::error::Result;
 use crate::install::Selection;
 use crate::layout::{LocalTree, Territory, Tree, files};
-use crate::model::keys;
 use crate::model::node::Node;
+use crate::model::{keys, time};
 use crate::repo::{Lease, Repo};
 
 /// A look at the handshake's marker costs no request, so it can come sooner than `--poll`.
@@ -29,7 +29,7 @@ const HANDSHAKE_LOOK: Duration = Duration::from_millis(50);
 /// What whoever watches the directory knows of it.
 #[derive(Default)]
 pub struct Offer {
-    /// The files that are in no checkpoint. Without a lease, the directory is scanned instead.
+    /// The files that are in no checkpoint, sorted by path. Without a lease, the directory is scanned instead.
     pub files: Vec<Node>,
     /// The trainer has been or may be killed.
     pub distrusts_quiet: bool,
@@ -97,6 +97,15 @@ impl Outbox {
         .await
     }
 
+    /// A note may be the first file of the first save, and then stops being offered once the weights follow.
+    async fn outwait_first_save(&self, changed: &mut Vec<Node>) {
+        let notes = changed.iter().filter(|node| !files::is_log(node));
+        let Some(youngest) = notes.map(|node| time::known_age(node.stamp.ctime_ns)).min() else { return };
+        tokio::time::sleep(self.sender.repo.settings.settle.saturating_sub(youngest)).await;
+        let offer = self.offer.lock();
+        changed.retain(|node| offer.files.binary_search_by(|offered| offered.path.cmp(&node.path)).is_ok());
+    }
+
     /// A file that a checkpoint has taken in since is no side file any more.
     async fn give_up(&self, territory: &Territory) -> Result<()> {
         let Sender { repo, state, .. } = &self.sender;
@@ -152,6 +161,9 @@ impl Outbox {
             self.give_up(&territory).await?;
             // Until a commit has shown the layout, weights may be a checkpoint that it does not know.
             changed.retain(|node| view.head.newest.is_some() || !files::is_weights(node));
+            if view.head.newest.is_none() && !is_awaited {
+                self.outwait_first_save(&mut changed).await;
+            }
         } else {
             let claimed = changed.iter().filter(|node| territory.holds(&node.path));
             left_out.extend(

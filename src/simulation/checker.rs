@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use super::link::Health;
-use super::trainer::{BEST, Files, MARKER, Style, read_files};
+use super::trainer::{BEST, EXPORT, Files, LOG, MARKER, Style, export, read_files};
 use super::world::{Facts, World};
 use crate::error::{Error, Kind};
 use crate::model::commit::{Commit, CommitId};
@@ -62,8 +62,15 @@ pub fn load(facts: &Facts, style: Style, mut files: Files) -> Verdict<Option<usi
         Some(Some(state)) => format!("{}.", style.named(state)),
         None => String::new(),
     };
-    files.retain(|path, _| path.starts_with(&name) && !path.starts_with('.') && path != STRANGER);
-    if name.is_empty() && files.is_empty() { Ok(None) } else { identify(facts, &files).map(Some) }
+    files.retain(|path, _| {
+        path.starts_with(&name) && !path.starts_with('.') && ![STRANGER, LOG].contains(&path.as_str())
+    });
+    // Notes alone are no checkpoint, and may be the user's or side files.
+    if name.is_empty() && files.keys().all(|path| path.ends_with(".json")) {
+        Ok(None)
+    } else {
+        identify(facts, &files).map(Some)
+    }
 }
 
 fn number_of(path: &str) -> Option<(u64, String)> {
@@ -90,6 +97,13 @@ fn check_markers(facts: &Facts, style: Style, files: &Files) -> Verdict {
         identify(facts, &files_of(files, &name))
             .map(drop)
             .map_err(|fault| format!("{name} has its marker and {fault}"))
+    })
+}
+
+fn check_export(facts: &Facts, style: Style, files: &Files, place: &str) -> Verdict {
+    let is_due = files.contains_key(keys::FINISHED) && style != Style::Snapshot;
+    ensure(!is_due || files.get(EXPORT) == facts.last.map(export).as_ref(), || {
+        format!("{place} has .finished before the export")
     })
 }
 
@@ -177,7 +191,7 @@ fn check_commits(world: &World, facts: &mut Facts) -> Verdict {
                 };
                 files.insert(entry.path.as_str().into(), bytes);
             }
-            files.remove(BEST);
+            files.retain(|path, _| ![BEST, LOG].contains(&path.as_str()));
             let version =
                 identify(facts, &files).map_err(|fault| format!("the commit {} {fault}", commit.id))?;
             facts.memo.known.insert(commit.id.clone(), (version, homes));
@@ -205,6 +219,7 @@ pub fn check_plain(world: &World, facts: &Facts) -> Verdict {
     if is_locked && world.style == Style::Snapshot {
         return Ok(());
     }
+    check_export(facts, world.style, &files, "the bucket")?;
     if !facts.is_disturbed {
         check_markers(facts, world.style, &files)?;
     }
@@ -257,6 +272,7 @@ pub fn after_disk_step(world: &World, dir: &Path) -> crate::error::Result<()> {
 pub fn check_worker(world: &World, facts: &Facts) -> Verdict<Option<usize>> {
     let files = read_files(&world.worker());
     let is_finished = files.contains_key(keys::FINISHED);
+    check_export(facts, world.style, &files, "the worker")?;
     check_markers(facts, world.style, &files).map_err(|fault| format!("on the worker {fault}"))?;
     let version =
         load(facts, world.style, files).map_err(|fault| format!("what the worker would load {fault}"))?;
@@ -269,11 +285,7 @@ pub fn check_worker(world: &World, facts: &Facts) -> Verdict<Option<usize>> {
 /// When a trainer is about to start: it resumes from a whole save, and from none older than the newest commit.
 pub fn check_resume(world: &World, dir: &Path) -> Verdict<Option<usize>> {
     let facts = world.facts.lock();
-    let mut files = read_files(dir);
-    // Notes alone are no checkpoint, and may be the user's.
-    if files.keys().all(|path| path.ends_with(".json")) {
-        files.clear();
-    }
+    let files = read_files(dir);
     let folders = std::fs::read_dir(dir).into_iter().flatten().flatten();
     let highest = folders.filter_map(|folder| number_of(folder.file_name().to_str()?)).max();
     ensure(world.style != Style::Folder || highest == named_by_markers(&files).pop_last(), || {

@@ -56,6 +56,7 @@ fn create(root: &std::path::Path, reorders: bool) -> World {
         poll: SECOND,
         stall_timeout: 3 * SECOND,
         part_size: 400,
+        side_interval: 3 * SECOND,
         ..Settings::standard(&[])
     };
     (settings.scan, settings.settle, settings.grace) =

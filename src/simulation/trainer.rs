@@ -33,6 +33,14 @@ pub enum Style {
 
 pub const MARKER: &str = "trainer_state.json";
 pub const BEST: &str = "best.ckpt";
+/// Side files: a log that gets a line before each save, and what a trainer of named checkpoints writes last.
+pub const LOG: &str = "train.log";
+pub const EXPORT: &str = "final.onnx";
+
+/// It is the size of several parts.
+pub fn export(version: usize) -> Vec<u8> {
+    format!("{version:04}e").repeat(130).into()
+}
 
 #[derive(Clone, Debug)]
 pub struct Save {
@@ -139,6 +147,8 @@ impl Trainer {
             let is_last = self.world.facts.lock().wants_finish;
             let saves_again = one_in(4) && self.world.style != Style::Single;
             let number = self.previous.as_ref().map_or(1, |save| save.number + u64::from(!saves_again));
+            let log = fs::read(self.dir.join(LOG)).unwrap_or_default();
+            self.write(LOG, &[log, format!("saving {number}\n").into()].concat()).await;
             let (save, version) = self.save(number).await;
             on_disk.retain(|earlier| earlier.name != save.name);
             on_disk.push(save);
@@ -155,6 +165,13 @@ impl Trainer {
                 self.write(BEST, &weights::torch_with(0, &[("padding", &"x".repeat(700))], 2)).await;
             }
             if is_last {
+                if self.world.style != Style::Snapshot {
+                    // Before the first commit, `auto` would take newer weights for a reason to make a snapshot.
+                    while self.world.facts.lock().memo.head.plain.is_none() {
+                        sleep(Duration::from_secs(1)).await;
+                    }
+                    self.write(EXPORT, &export(version)).await;
+                }
                 self.world.facts.lock().last = Some(version);
                 return self.write(keys::FINISHED, b"").await;
             }
