@@ -233,7 +233,7 @@ pub const SETTINGS: &[Setting] = settings! {
         |s, text| s.rerun_on = exit_codes(text)?;
     Command "save_signal" <SIGNAL>, "On SIGTERM, first send CMD this signal and wait for the save that it causes",
         |s, text| s.save_signal = Some(signal(text)?);
-    Command "save_timeout" <TIME> = "1m", "How long to wait for that save before CMD gets SIGTERM",
+    Command "save_timeout" <TIME> = "20s", "How long to wait for that save before CMD gets SIGTERM",
         |s, text| s.save_timeout = duration(text, MILLISECOND)?;
     Command "finish_on_any_exit" = "false", "Put .finished up however CMD ends, unless we were told to stop",
         |s, text| s.finish_on_any_exit = switch(text)?;

@@ -47,12 +47,13 @@ pub fn run_under_init() -> Result<u8> {
     keeper::keep_as_init(again)
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Tether {
     parent: u32,
     is_keeper: bool,
     descriptors: Option<u64>,
     save_timeout: Duration,
+    rerun_on: Vec<u8>,
     pub log_format: LogFormat,
 }
 
@@ -70,12 +71,12 @@ impl Tether {
     }
 
     /// Returns the keeper's exit code; or, if the command cannot start, a shell's exit code for that.
-    pub fn follow(self, command: &[OsString]) -> Result<u8, (u8, Error)> {
+    pub fn follow(&self, command: &[OsString]) -> Result<u8, (u8, Error)> {
         let parent = Pid::from_raw(self.parent as i32);
         if self.is_keeper {
-            let next = Self { is_keeper: false, ..self }.run_with(command);
+            let next = Self { is_keeper: false, ..self.clone() }.run_with(command);
             return next
-                .and_then(|next| keeper::keep_command(next, parent, self.save_timeout))
+                .and_then(|next| keeper::keep_command(next, parent, self.save_timeout, &self.rerun_on))
                 .map_err(|error| (1, error));
         }
         // With the keeper gone, nobody would be left to insist on a SIGTERM.
@@ -114,6 +115,7 @@ impl Child {
             is_keeper: true,
             descriptors: INHERITED_DESCRIPTOR_LIMIT.get().copied(),
             save_timeout: settings.save_timeout,
+            rerun_on: settings.rerun_on.clone(),
             log_format: settings.log_format,
         };
         let mut keeper = tokio::process::Command::from(tether.run_with(command)?);

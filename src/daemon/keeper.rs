@@ -27,6 +27,7 @@ struct Keeper {
     child: Pid,
     signals: SignalFd,
     code: Option<u8>,
+    died_of_signal: bool,
 }
 
 fn failed(cause: impl std::fmt::Display) -> Error {
@@ -39,7 +40,12 @@ impl Keeper {
         let set: SigSet = SIGNALS.into_iter().chain([Signal::SIGCHLD, END_ALL]).collect();
         set.thread_block().map_err(failed)?;
         let signals = SignalFd::with_flags(&set, SfdFlags::SFD_CLOEXEC).map_err(failed)?;
-        Ok(Self { child: Pid::from_raw(command.spawn().map_err(failed)?.id() as i32), signals, code: None })
+        Ok(Self {
+            child: Pid::from_raw(command.spawn().map_err(failed)?.id() as i32),
+            signals,
+            code: None,
+            died_of_signal: false,
+        })
     }
 
     /// Says whether any child is left.
@@ -49,7 +55,7 @@ impl Keeper {
                 Ok(WaitStatus::StillAlive) => return true,
                 Ok(WaitStatus::Exited(id, code)) if id == self.child => self.code = Some(code as u8),
                 Ok(WaitStatus::Signaled(id, signal, _)) if id == self.child => {
-                    self.code = Some(exit_code_for(signal))
+                    (self.code, self.died_of_signal) = (Some(exit_code_for(signal)), true)
                 }
                 // nix has no name for a real-time signal, but has reaped its victim.
                 Err(Errno::EINVAL) if kill(self.child, None).is_err() => self.code = self.code.or(Some(1)),
@@ -122,9 +128,9 @@ pub fn unblock_signals() {
     let _ = SigSet::empty().thread_set_mask();
 }
 
-/// Runs the command for `parent`, and returns its exit code. What it leaves behind when it is stopped gets
-/// `save_patience` to save; what it leaves behind when it exits by itself is left alone.
-pub fn keep_command(command: Command, parent: Pid, save_patience: Duration) -> Result<u8> {
+/// Runs the command for `parent`, and returns its exit code. If it dies of the signal to stop, as a shell does,
+/// the trainer under it gets `save_patience` to save.
+pub fn keep_command(command: Command, parent: Pid, save_patience: Duration, rerun_on: &[u8]) -> Result<u8> {
     prctl::set_child_subreaper(true).and(prctl::set_pdeathsig(END_ALL)).map_err(failed)?;
     if getppid() != parent {
         return Err(Error::new(Kind::Other, "ckpt-sync ended before the command could start"));
@@ -141,7 +147,7 @@ pub fn keep_command(command: Command, parent: Pid, save_patience: Duration) -> R
         }
     }
     let code = keeper.code.unwrap_or(1);
-    if was_stopped || code > 128 {
+    if keeper.died_of_signal || rerun_on.contains(&code) && !was_stopped {
         keeper.end_all(if was_stopped { save_patience } else { STOP_PATIENCE });
     }
     Ok(code)

@@ -49,6 +49,10 @@ impl SideLedger {
         self.contents.lock().files.get(path).cloned()
     }
 
+    pub fn is_input(&self, path: &RelPath) -> bool {
+        self.get(path).is_some_and(|known| known.etag.is_none())
+    }
+
     pub fn paths(&self) -> Vec<RelPath> {
         self.contents.lock().files.keys().cloned().collect()
     }

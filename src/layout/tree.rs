@@ -54,6 +54,13 @@ pub struct LocalTree {
 }
 
 impl LocalTree {
+    pub fn without(&self, is_left_out: impl Fn(&Node) -> bool) -> Self {
+        Self {
+            root: self.root.clone(),
+            nodes: self.nodes.iter().filter(|node| !is_left_out(node)).cloned().collect(),
+        }
+    }
+
     pub async fn scan(state: &StateDir) -> Result<Self> {
         let (root, private) = (state.dir.clone(), state.path.clone());
         let mut tree = blocking(move || Ok(Self { nodes: scan::scan(&root, &private)?, root })).await?;

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::limits;
 use super::manifest::Checksums;
+use super::node::{Node, NodeKind, Stamp};
 use super::path::RelPath;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -15,14 +16,21 @@ pub struct Record {
     pub sums: Checksums,
     pub mode: u32,
     pub mtime_ns: i64,
-    /// Head's count of rollbacks and resets at the upload.
-    pub rewinds: u64,
+    /// It belongs to work that a rollback or a reset has left behind, and does not come back with a checkpoint.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub abandoned: bool,
     /// The uploader's run id.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub run: Option<String>,
 }
 
 impl Record {
+    /// As a listing would show the file.
+    pub fn node(&self) -> Node {
+        let stamp = Stamp { size: self.sums.size, mtime_ns: self.mtime_ns, ..Stamp::default() };
+        Node { path: self.path.clone(), kind: NodeKind::File, mode: self.mode, stamp }
+    }
+
     pub fn speaks_for(&self, etag: &str, size: u64) -> bool {
         let Checksums { block_size, sha256, .. } = &self.sums;
         self.etag == etag

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use crate::config::places::Attachment;
 use crate::disk::{durable, scan};
 use crate::error::{IoContext, Result};
-use crate::layout::{LocalTree, Survey, Tree};
+use crate::layout::{Layout, LocalTree, Scene, Survey, Tree};
 use crate::model::keys;
 use crate::model::manifest::PERMISSION_BITS;
 use crate::model::node::{Node, NodeKind};
@@ -51,6 +51,23 @@ fn find(attachment: &Attachment, tree: &LocalTree, root: &Path) -> Result<Vec<(u
         }
     }
     Ok(found.into_values().filter_map(|(node, place)| Some((step(&node.path)?, node, place))).collect())
+}
+
+/// Attachments would pass for another program's newer weights. A snapshot takes them as it takes any file.
+pub async fn survey_without(
+    scene: Scene<'_>,
+    tree: &LocalTree,
+    attachments: &[Attachment],
+    root: &Path,
+) -> Result<Survey> {
+    if !attachments.is_empty() && !scene.rules.established.is_some_and(Layout::is_snapshot) {
+        let rest = tree.without(|node| is_attachment(&node.path, attachments, root));
+        let survey = Scene { tree: &rest, ..scene }.survey().await?;
+        if !survey.layout.is_some_and(Layout::is_snapshot) {
+            return Ok(survey);
+        }
+    }
+    scene.survey().await
 }
 
 pub fn attach(survey: &mut Survey, attachments: &[Attachment], tree: &LocalTree, root: &Path) -> Result<()> {

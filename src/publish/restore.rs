@@ -17,10 +17,11 @@ use crate::disk::ledger::Ledger;
 use crate::disk::staging::Staging;
 use crate::error::{Error, Kind, Result, Tolerate, log_error};
 use crate::install::{self, Plan, Selection, Spare};
-use crate::layout::{Checkpoint, Layout, LocalTree, Survey, Tree};
+use crate::layout::{Checkpoint, Layout, LocalTree, Survey, Tree, files};
 use crate::model::commit::Commit;
 use crate::model::keys;
 use crate::model::manifest::Manifest;
+use crate::model::node::Node;
 use crate::repo::{Source, View, Writer};
 
 pub struct Restored {
@@ -102,6 +103,17 @@ pub async fn restore(setup: &Setup, writer: &mut Writer) -> Result<Restored> {
         Action::Abandon => {
             let mut aside = leftovers(&tree, &survey, &Ledger::default(), |_| false);
             aside.extend(state_files(&tree, &survey));
+            // An export of the old run would be taken for a snapshot of the new one.
+            let is_export = |node: &&Node| {
+                state.side.vouches_for(&node.path, node.stamp) && !state.side.is_input(&node.path)
+            };
+            aside.extend(files::weights(tree.nodes()).filter(is_export).map(|node| node.path.clone()));
+            state
+                .side
+                .paths()
+                .iter()
+                .filter(|path| !state.side.is_input(path))
+                .for_each(|path| state.side.forget(path));
             install::set_marker(state, keys::READY, false).await?;
             install::set_aside(state, aside).await?;
             state.record(|ledger| ledger.held.clear()).await?;

@@ -45,8 +45,8 @@ impl Lens {
 
 pub async fn look(state: &StateDir, lens: &Lens) -> Result<(LocalTree, Survey)> {
     let (tree, ledger, lens) = (LocalTree::scan(state).await?, state.ledger(), lens.clone());
-    let mut survey =
-        Scene { tree: &tree, rules: lens.rules, ledger: &ledger, memory: &lens.memory }.survey().await?;
+    let scene = Scene { tree: &tree, rules: lens.rules, ledger: &ledger, memory: &lens.memory };
+    let mut survey = attach::survey_without(scene, &tree, &lens.settings.attach, &state.dir).await?;
     let (root, lock) = (state.dir.clone(), tree.file(keys::LOCK).cloned());
     let finished = state.marker(keys::FINISHED);
     blocking(move || {

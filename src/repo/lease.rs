@@ -188,6 +188,11 @@ impl Lease {
         self.notes.lock().plain.clone()
     }
 
+    /// Whether the plain keys are still those of a snapshot that is no longer the newest commit.
+    pub fn is_leaving_snapshot(&self) -> bool {
+        self.plain().0.is_some_and(|plain| plain.step.is_none() && !self.view().head.is_newest(&plain.id))
+    }
+
     pub(super) fn note_plain(&self, commit: Option<Commit>, etags: Option<Digest>) {
         self.notes.lock().plain = (commit, etags);
     }

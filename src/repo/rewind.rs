@@ -3,7 +3,7 @@
 
 use super::Writer;
 use crate::error::{Error, Kind, Result, Tolerate};
-use crate::layout::Layout;
+use crate::layout::{Layout, files};
 use crate::model::commit::{Commit, CommitId, Standing};
 use crate::model::head::Head;
 use crate::model::time::Timestamp;
@@ -20,6 +20,15 @@ impl Writer {
         }
         let manifest = self.manifest(target).await?;
         self.repo.check_presence(&manifest).await?;
+        if !self.view().head.is_newest(&target.id) {
+            let saved_ns = manifest.entries.iter().map(|entry| entry.mtime_ns).max();
+            self.lease.confirm().await?;
+            self.repo
+                .abandon_side_files(|record| {
+                    Some(record.mtime_ns) > saved_ns && files::is_weights(&record.node())
+                })
+                .await?;
+        }
         let rewinds = self.view().head.rewinds.saturating_add(1);
         self.go_back(target, |head, commits| {
             (head.rewinds, head.ready, head.finished) = (rewinds, true, false);
@@ -87,6 +96,8 @@ impl Writer {
     /// Abandons every commit, so that the next run starts from nothing.
     pub async fn reset(&mut self) -> Result<()> {
         let rewinds = self.view().head.rewinds.saturating_add(1);
+        self.lease.confirm().await?;
+        self.repo.abandon_side_files(|_| true).await?;
         self.raise_lock().await?;
         let emptied = self.lease.update(|head, commits| {
             (head.rewinds, head.newest, head.restored, head.ready, head.finished) =

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::Repo;
+use super::{Listing, Repo};
 use crate::error::{Kind, Result, Tolerate};
 use crate::model::side::Record;
 use crate::model::{document, keys, limits};
@@ -20,6 +20,21 @@ impl Repo {
     pub async fn write_side_record(&self, record: &Record) -> Result<()> {
         let key = keys::side_record(record.path.as_str());
         self.transfer.write(&key, document::encode_sealed(record)?, Condition::Always).await.map(drop)
+    }
+
+    /// Marks the side files that `is_abandoned` picks. Their keys stay.
+    pub(super) async fn abandon_side_files(&self, is_abandoned: impl Fn(&Record) -> bool) -> Result<()> {
+        let reads = Listing::take(&self.transfer).await?.recorded.into_iter().map(|listed| {
+            let repo = self.clone();
+            async move { repo.side_record(&listed.key).await }
+        });
+        let mut records: Vec<_> = self.transfer.each(reads).await?.into_iter().flatten().collect();
+        records.retain(|record| !record.abandoned && is_abandoned(record));
+        let writes = records.into_iter().map(|record| {
+            let repo = self.clone();
+            async move { repo.write_side_record(&Record { abandoned: true, ..record }).await }
+        });
+        self.transfer.each(writes).await.map(drop)
     }
 
     /// Takes out of `doomed` the keys that hold a side file by now, such as a log that a snapshot once had.

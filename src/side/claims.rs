@@ -1,16 +1,18 @@
 //! The keys that a prefix's commits have a claim to, whoever asks and whatever layout they were given.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use crate::error::{Kind, Result, Tolerate};
 use crate::layout::{Layout, Territory};
-use crate::model::manifest::Manifest;
+use crate::model::manifest::{Location, Manifest};
+use crate::model::path::RelPath;
 use crate::repo::{Repo, View};
 
 /// Remembers the newest commit's manifest.
 #[derive(Default)]
 pub struct Claims {
-    pub newest: Option<Arc<Manifest>>,
+    newest: Option<Arc<Manifest>>,
 }
 
 impl Claims {
@@ -29,4 +31,21 @@ impl Claims {
         }
         Ok(territory)
     }
+}
+
+/// The plain keys that hold a commit's only bytes, and that its name does not give away. It reads every manifest.
+pub async fn unnamed_keys(repo: &Repo, view: &View) -> Result<BTreeSet<RelPath>> {
+    let numbered: Vec<_> = view.commits.iter().filter(|commit| commit.step.is_some()).cloned().collect();
+    let reads = numbered.into_iter().map(|commit| {
+        let repo = repo.clone();
+        async move {
+            let manifest = repo.manifest(&commit).await.tolerate(Kind::Damaged)?;
+            let files = manifest.iter().flat_map(|manifest| manifest.data_files());
+            let unnamed = files.filter(|(entry, stored)| {
+                stored.at == Location::Plain && !entry.path.belongs_to(&commit.name)
+            });
+            Ok(unnamed.map(|(entry, _)| entry.path.clone()).collect::<Vec<_>>())
+        }
+    });
+    Ok(repo.transfer.each(reads).await?.into_iter().flatten().collect())
 }

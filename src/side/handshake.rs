@@ -91,14 +91,18 @@ impl Chore for Announcer {
         let Sender { repo, state, lease, .. } = &self.sender;
         let Some((marker, files)) = repo.settings.handshake.split_last() else { return Ok(Vec::new()) };
         let Some(last) = inspect(state, marker).await? else { return Ok(Vec::new()) };
+        let is_known = |node: &Node| state.side.vouches_for(&node.path, node.stamp);
         let mut nodes = Vec::new();
         for path in files {
-            nodes.push(inspect(state, path).await?.ok_or_else(|| {
-                Error::new(Kind::Usage, format!("{marker:?} is there, and {path:?} is not"))
-                    .remedy("write the marker last, or take that file out of `handshake`")
-            })?);
+            match inspect(state, path).await? {
+                Some(node) => nodes.push(node),
+                None if is_known(&last) => {}
+                None => {
+                    return Err(Error::new(Kind::Usage, format!("{marker:?} is there, and {path:?} is not"))
+                        .remedy("write the marker last, or take that file out of `handshake`"));
+                }
+            }
         }
-        let is_known = |node: &Node| state.side.vouches_for(&node.path, node.stamp);
         if is_known(&last) && nodes.iter().all(is_known) {
             return Ok(Vec::new());
         }

@@ -13,13 +13,12 @@ use super::rounds::{Chore, Outcome, Rounds};
 use crate::config::SideFiles;
 use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, scan, writers};
-use crate::error::{Error, Kind, Result, Tolerate, log_error};
+use crate::error::{Error, Kind, Result, log_error};
 use crate::install::{self, Selection};
 use crate::layout::{Layout, Territory, Tree, files};
 use crate::model::keys;
 use crate::model::node::Node;
 use crate::model::path::RelPath;
-use crate::model::side::Record;
 use crate::repo::{Listing, Repo};
 use crate::store::Listed;
 
@@ -51,17 +50,10 @@ pub struct Inbox {
     is_first: bool,
 }
 
-/// Tells the weights that a run exported before it was rolled back.
-#[derive(Clone, Copy, Default)]
-struct Rewound {
-    rewinds: u64,
-    saved_ns: i64,
-}
-
-impl Rewound {
-    fn has_abandoned(self, record: &Record) -> bool {
-        record.rewinds < self.rewinds && record.mtime_ns > self.saved_ns
-    }
+struct Wanted {
+    node: Node,
+    listed: Listed,
+    is_recorded: bool,
 }
 
 impl Inbox {
@@ -88,17 +80,12 @@ impl Inbox {
         if repo.settings.side_files != SideFiles::Mirror {
             return Ok(Brought::default());
         }
-        let (wanted, rewound) = self.wanted(&Listing::take(&repo.transfer).await?).await?;
+        let wanted = self.wanted(&Listing::take(&repo.transfer).await?).await?;
         let mut brought = Brought { files: wanted.len(), damage: None };
-        let fetcher = Fetcher {
-            repo,
-            state: self.state.clone(),
-            manner: self.manner,
-            is_first: self.is_first,
-            rewound,
-        };
-        let fetches = wanted.into_iter().map(|(node, listed)| {
-            let fetched = fetcher.clone().fetch(node, listed);
+        let fetcher =
+            Fetcher { repo, state: self.state.clone(), manner: self.manner, is_first: self.is_first };
+        let fetches = wanted.into_iter().map(|wanted| {
+            let fetched = fetcher.clone().fetch(wanted);
             async { Ok(fetched.await) }
         });
         let outcomes = fetcher.repo.transfer.each(fetches).await?;
@@ -119,7 +106,7 @@ impl Inbox {
         Ok(brought)
     }
 
-    async fn wanted(&mut self, listing: &Listing) -> Result<(Vec<(Node, Listed)>, Rewound)> {
+    async fn wanted(&mut self, listing: &Listing) -> Result<Vec<Wanted>> {
         let (settings, state, ledger) = (self.repo.settings.clone(), self.state.clone(), self.state.ledger());
         let (selection, has_checkpoints) = (Selection::of(&settings), settings.has_checkpoints());
         let mut territory = Territory::default();
@@ -153,10 +140,14 @@ impl Inbox {
                     && !is_ours(&node.path)
                     && !territory.holds(&node.path)
             };
-            wanted.extend(Listing::node_of(listed).filter(is_wanted).map(|node| (node, listed.clone())));
+            wanted.extend(Listing::node_of(listed).filter(is_wanted).map(|node| Wanted {
+                node,
+                listed: listed.clone(),
+                is_recorded,
+            }));
         }
         if wanted.is_empty() {
-            return Ok((wanted, Rewound::default()));
+            return Ok(wanted);
         }
         let view = self.repo.view().await?.unwrap_or_default();
         // With no checkpoint beside them, weights or a numbered folder would be taken for one.
@@ -167,9 +158,21 @@ impl Inbox {
             Territory::default()
         };
         let territory = self.claims.add_to(suspected, &self.repo, &view).await?;
-        wanted.retain(|(node, _)| !(territory.holds(&node.path) || is_bare && files::is_weights(node)));
-        let times = self.claims.newest.iter().flat_map(|newest| &newest.entries).map(|entry| entry.mtime_ns);
-        Ok((wanted, Rewound { rewinds: view.head.rewinds, saved_ns: times.max().unwrap_or(0) }))
+        // A snapshot has all of the trainer's state, and a later note would not match it.
+        let takes_only_logs = has_checkpoints
+            && self.manner == Manner::Restore
+            && view.head.newest.as_ref().is_some_and(|newest| newest.name == files::NAME);
+        let is_other_run = has_checkpoints
+            && self.manner == Manner::Follow
+            && settings.run_id.is_some()
+            && settings.run_id != view.head.run;
+        wanted.retain(|Wanted { node, .. }| {
+            !(is_other_run
+                || territory.holds(&node.path)
+                || is_bare && files::is_weights(node)
+                || takes_only_logs && !files::is_log(node))
+        });
+        Ok(wanted)
     }
 }
 
@@ -194,18 +197,27 @@ struct Fetcher {
     state: Arc<StateDir>,
     manner: Manner,
     is_first: bool,
-    rewound: Rewound,
 }
 
 impl Fetcher {
     /// Says whether it installed the file.
-    async fn fetch(self, node: Node, listed: Listed) -> Result<bool> {
+    async fn fetch(self, Wanted { node, listed, is_recorded }: Wanted) -> Result<bool> {
         if !listed.etag.is_empty() && self.is_current(&node.path, &listed) {
             return Ok(false);
         }
         for _ in 0..TRIES {
-            if let Some(is_installed) = self.try_to_fetch(&node).await.tolerate(Kind::Changed)? {
-                return Ok(is_installed);
+            match self.try_to_fetch(&node).await {
+                Err(error) if error.kind == Kind::Changed => {}
+                // It may be archived, or not meant for us.
+                Err(error)
+                    if error.kind == Kind::Refused
+                        && !is_recorded
+                        && self.repo.settings.has_checkpoints() =>
+                {
+                    tracing::warn!("going on without a file that another program wrote: {error}");
+                    return Ok(false);
+                }
+                outcome => return outcome,
             }
         }
         tracing::warn!("going on without {:?}, which keeps changing in the bucket", node.path);
@@ -220,8 +232,8 @@ impl Fetcher {
     async fn try_to_fetch(&self, node: &Node) -> Result<bool> {
         let (path, state) = (&node.path, &self.state);
         let Some(version) = Version::at(&self.repo, path.as_str()).await? else { return Ok(false) };
-        let is_abandoned = version.record.as_ref().is_some_and(|record| self.rewound.has_abandoned(record));
-        if self.is_current(path, &version.listed) || is_abandoned && files::is_weights(node) {
+        let is_abandoned = version.record.as_ref().is_some_and(|record| record.abandoned);
+        if self.is_current(path, &version.listed) || is_abandoned && self.repo.settings.has_checkpoints() {
             return Ok(false);
         }
         let (owner, place) = (state.clone(), path.clone());
@@ -237,7 +249,7 @@ impl Fetcher {
                 || self.manner == Manner::Follow && state.side.get(path).is_some()
         });
         let is_later = present.is_some_and(|stamp| stamp.mtime_ns >= version.mtime_ns());
-        let is_input = state.side.get(path).is_some_and(|known| known.etag.is_none()) && present.is_some();
+        let is_input = state.side.is_input(path) && present.is_some();
         if is_blocked || is_input || !is_ours && is_later && self.manner == Manner::Restore {
             tracing::debug!("keeping this directory's own {path:?}");
             return Ok(false);

@@ -53,7 +53,8 @@ impl Outbox {
     ) -> Rounds {
         let settings = &repo.settings;
         let caution = Caution { checks_formats: settings.check_formats, ..Caution::default() };
-        let sender = Sender { repo: repo.clone(), state: state.clone(), lease, caution, rewinds: 0 };
+        let sender =
+            Sender { repo: repo.clone(), state: state.clone(), lease, caution, unnamed_keys: Arc::default() };
         let mut chores = Vec::<(Box<dyn Chore>, _)>::new();
         let outbox = (settings.side_files != SideFiles::Off).then(|| {
             let (left_out, logged) = Default::default();
@@ -82,15 +83,12 @@ impl Outbox {
                 .collect(),
         };
         blocking(move || {
-            let ledger = state.ledger();
             offered.retain_mut(|node| {
                 // The offer may be as old as the last scan. One that cannot be inspected is tried, and so reported.
                 if let Ok(Some(now)) = scan::inspect(&node.path.under(&state.dir)) {
                     node.stamp = scan::stamp(&now);
                 }
-                selection.wants(&node.path)
-                    && !state.side.vouches_for(&node.path, node.stamp)
-                    && ledger.content(&node.path, node.stamp).is_none()
+                selection.wants(&node.path) && !state.side.vouches_for(&node.path, node.stamp)
             });
             Ok(offered)
         })
@@ -152,6 +150,8 @@ impl Outbox {
             _ if changed.is_empty() && (sender.lease.is_none() || sender.state.side.paths().is_empty()) => {
                 return Ok(Vec::new());
             }
+            // The keys that only the snapshot before had are being deleted.
+            Some(lease) if !is_awaited && lease.is_leaving_snapshot() => return Ok(Vec::new()),
             Some(lease) => lease.view(),
             None => sender.repo.view().await?.unwrap_or_default().into(),
         };
@@ -172,8 +172,8 @@ impl Outbox {
             );
         }
         changed.retain(|node| !territory.holds(&node.path));
-        (sender.rewinds, sender.caution.distrusts_quiet) =
-            (view.head.rewinds, self.offer.lock().distrusts_quiet);
+        (sender.unnamed_keys, sender.caution.distrusts_quiet) =
+            (Arc::default(), self.offer.lock().distrusts_quiet);
         if !is_awaited {
             (sender.repo.transfer, sender.caution.settle) =
                 (sender.repo.transfer.modest(), sender.repo.settings.settle);

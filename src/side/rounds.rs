@@ -121,7 +121,9 @@ async fn repeat(
     let (mut satisfied, mut pause, mut backoff) = (Ticket::default(), interval, Backoff::default());
     let mut logged: Option<Instant> = None;
     loop {
-        let _ = timeout(pause, asked.changed()).await;
+        if let Ok(Err(_)) = timeout(pause, asked.changed()).await {
+            return;
+        }
         let Asked { latest, awaited } = *asked.borrow_and_update();
         let outcome = chore.run(awaited > satisfied).await;
         match &outcome {

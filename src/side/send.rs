@@ -1,10 +1,13 @@
 //! Puts one side file at its plain key. Every write is conditional on the version that was last seen there,
 //! and bytes that this directory never had are saved before they are replaced.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use tokio::sync::OnceCell;
+
 use super::capture::{Capture, Caution, capture};
-use super::claims::Claims;
+use super::claims::{Claims, unnamed_keys};
 use crate::disk::open_file::OpenFile;
 use crate::disk::side_ledger::Mirrored;
 use crate::disk::state_dir::StateDir;
@@ -27,7 +30,8 @@ pub struct Sender {
     pub state: Arc<StateDir>,
     pub lease: Option<Arc<Lease>>,
     pub caution: Caution,
-    pub rewinds: u64,
+    /// Read at most once in a round, and only if a key that is there already is to be taken over.
+    pub unnamed_keys: Arc<OnceCell<BTreeSet<RelPath>>>,
 }
 
 impl Sender {
@@ -36,6 +40,14 @@ impl Sender {
         for _ in 0..TRIES {
             match self.try_to_send(&node).await {
                 Err(error) if matches!(error.kind, Kind::Changed | Kind::Conflict) => {}
+                Err(error)
+                    if error.kind == Kind::Refused && self.clashes(&node.path).await.unwrap_or(false) =>
+                {
+                    return Ok(Some(format!(
+                        "{:?} cannot have its key, since this store has a file where it needs a folder, or the reverse",
+                        node.path
+                    )));
+                }
                 outcome => return outcome.map(|why| why.map(|why| format!("{:?} {why}", node.path))),
             }
         }
@@ -76,12 +88,23 @@ impl Sender {
                     return Ok(Some("has the key of a checkpoint's file; rename it".into()));
                 }
                 None if self.is_write_once(path) => return Err(self.repo.written_once(path)),
-                None if self.repo.settings.handshake.contains(path) || is_recorded && known.is_some() => {}
+                None if self.repo.settings.handshake.contains(path)
+                    || is_recorded
+                        && known.is_some_and(|known| known.etag.as_ref() == Some(&present.etag)) => {}
                 None => self.shelter(present).await?,
             }
         }
         let sent = self.upload(&file, path, present.as_ref().map(|present| &present.etag)).await?;
         self.record(node, stamp, sent).await.map(|()| None)
+    }
+
+    async fn clashes(&self, path: &RelPath) -> Result<bool> {
+        for folder in path.ancestors() {
+            if self.repo.transfer.stat(folder.as_str()).await?.is_some() {
+                return Ok(true);
+            }
+        }
+        Ok(!self.repo.transfer.list(&format!("{}/", path.as_str())).await?.is_empty())
     }
 
     fn is_write_once(&self, path: &RelPath) -> bool {
@@ -100,7 +123,8 @@ impl Sender {
             None if is_recorded => (self.repo.view().await?.unwrap_or_default().into(), Territory::default()),
             None => (self.repo.view().await?.unwrap_or_default().into(), Territory::of_any_trainer()),
         };
-        Ok(Claims::default().add_to(suspected, &self.repo, &view).await?.holds(path))
+        Ok(Claims::default().add_to(suspected, &self.repo, &view).await?.holds(path)
+            || self.unnamed_keys.get_or_try_init(|| unnamed_keys(&self.repo, &view)).await?.contains(path))
     }
 
     async fn shelter(&self, present: &Listed) -> Result<()> {
@@ -129,15 +153,8 @@ impl Sender {
 
     async fn record(&self, node: &Node, stamp: Stamp, (sums, etag): (Checksums, Etag)) -> Result<()> {
         let (path, run) = (node.path.clone(), self.repo.settings.run_id.clone());
-        let record = Record {
-            path,
-            etag,
-            sums,
-            mode: node.mode,
-            mtime_ns: stamp.mtime_ns,
-            rewinds: self.rewinds,
-            run,
-        };
+        let record =
+            Record { path, etag, sums, mode: node.mode, mtime_ns: stamp.mtime_ns, abandoned: false, run };
         // Until the record is written, the key must not pass for another program's.
         let unfinished =
             Mirrored { stamp: Stamp::default(), etag: Some(record.etag.clone()), is_recorded: true };

@@ -104,6 +104,11 @@ fn a_marker_without_its_file_stays_behind() {
     site.fails(&format!("publish t URL --layout none {HANDSHAKE} -- mkdir t/ip; touch t/ip/done"), 2)
         .said("\"ip/ip.json\" is not");
     assert!(!site.has("ip/done"));
+    site.run(&format!(
+        "publish t URL --layout none {HANDSHAKE} -- {}; $BINARY flush t; rm t/ip/ip.json",
+        announce("t", "a")
+    ));
+    assert!(site.has("ip/done"));
 }
 
 #[test]

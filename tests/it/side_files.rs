@@ -225,8 +225,14 @@ fn an_export_that_a_rollback_or_a_reset_has_abandoned_does_not_come_back() {
     site.run(&format!("rollback URL {}", name(1)));
     let pulled = site.pulled();
     assert!(!pulled.has("final.onnx") && pulled.has("notes.txt"));
+    site.run("publish second URL -- true");
+    site.dir("second").save(2);
+    site.run("push second URL");
+    assert!(!site.pulled().has("final.onnx"));
     site.run("reset URL");
-    assert_eq!(site.run("publish fresh URL -- ls fresh").out(), "notes.txt\n");
+    assert_eq!(site.run("publish fresh URL -- ls fresh").out(), "");
+    assert_eq!(site.run("publish trainer URL -- ls trainer").out(), "notes.txt\n");
+    assert!(site.steps().is_empty() && site.run("publish other URL -- ls other").out() == "notes.txt\n");
 }
 
 #[test]
@@ -245,4 +251,75 @@ fn a_side_file_that_the_store_refuses_raises_the_alarm_and_fails_the_flush() {
     site.proxy().heal();
     publisher.await_log("the alarm is over");
     assert_eq!(site.text("trace.csv"), "1");
+}
+
+#[test]
+fn an_older_commits_attachment_is_no_side_files_to_replace() {
+    let (site, attach) = (Site::directory(), "--attach model_{step}.onnx");
+    let trainer = site.dir("trainer");
+    for step in [1, 2] {
+        save(&trainer, step, None);
+        trainer.write(&format!("model_{step}.onnx"), "graph");
+    }
+    site.run(&format!("push trainer URL {attach}"));
+    save(&trainer, 3, None);
+    site.run(&format!("push trainer URL {attach}"));
+    site.dir("worker").write("model_1.onnx", "other");
+    trainer.write("model_2.onnx", "other");
+    for line in ["push worker URL --layout none", "push trainer URL"] {
+        site.run(line).said("has the key of a checkpoint's file");
+    }
+    site.run("verify URL");
+    assert_eq!(site.steps(), [3, 2, 1]);
+}
+
+#[test]
+fn what_a_guessed_snapshot_held_becomes_side_files_when_checkpoints_come() {
+    let site = Site::directory();
+    let (trainer, _publisher) =
+        (site.dir("trainer"), site.start("publish trainer URL --side-interval 10ms").ready());
+    trainer.write("hparams.json", "{}");
+    trainer.write("base.safetensors", safetensors(0));
+    site.run("flush trainer");
+    trainer.save(1);
+    site.run("flush trainer");
+    let pulled = site.pulled();
+    assert!(pulled.current().is_some() && pulled.has("hparams.json") && pulled.has("base.safetensors"));
+}
+
+#[test]
+fn a_snapshot_is_restored_with_logs_and_no_other_side_file() {
+    let site = Site::directory();
+    site.dir("trainer").write("w.pt", "weights");
+    site.run("push trainer URL");
+    ["state.json", "more.log"].iter().for_each(|path| site.dir("beside").write(path, "1"));
+    site.run("push beside URL --layout none");
+    assert_eq!(site.run("publish other URL -- ls other").out(), "more.log\nw.pt\n");
+}
+
+#[test]
+fn two_writers_of_one_side_file_lose_none_of_each_others_bytes() {
+    let site = Site::directory();
+    for (dir, text) in [("a", "one"), ("b", "two"), ("a", "three"), ("a", "four")] {
+        site.dir(dir).write("m.csv", text);
+        assert!(!site.run(&format!("push {dir} URL --layout none")).log().contains("ERROR"));
+    }
+    let mut sheltered: Vec<_> =
+        site.keys(".ckpt-sync/objects/found-").iter().map(|key| site.text(key)).collect();
+    sheltered.sort();
+    assert_eq!(sheltered, ["one", "two"]);
+}
+
+#[test]
+fn a_side_file_that_can_have_no_key_or_a_strangers_that_is_refused_holds_nothing_back() {
+    let site = Site::directory();
+    site.run("publish t URL --layout coach -- echo 1 >t/eval; $BINARY flush t; rm t/eval; mkdir t/eval; echo 2 >t/eval/r.txt").said("cannot have its key");
+    assert!(site.has(".finished"));
+
+    let site = Site::in_process();
+    site.push([1]);
+    site.put("archived.log", "theirs");
+    site.proxy().spoil(Fault::Answer(403, "InvalidObjectState"), |seen| seen.is("GET", "archived.log"));
+    site.run("publish other URL -- true").said("going on without");
+    site.run("follow URL worker --exit-on-finished");
 }

@@ -151,6 +151,23 @@ fn a_trainer_under_a_shell_that_dies_of_sigterm_still_saves() {
 }
 
 #[test]
+fn a_helper_neither_holds_up_a_command_that_stops_by_itself_nor_outlives_one_that_runs_again() {
+    let site = Site::directory();
+    let again =
+        "if test -e helper; then test ! -e /proc/$(cat helper); else sleep 100 & echo $! >helper; exit 3; fi";
+    site.run(&format!("publish trainer URL --rerun-on 3 -- {again}"));
+    let helper = "(trap '' TERM; for _ in $(seq 2000); do test -e go && rm go && exit; sleep 0.1; done) &";
+    let publisher = site.start(&format!(
+        "publish trainer URL --save-timeout 1h -- {helper} trap 'echo last >trainer/w.pt; exit' TERM; {IDLE}"
+    ));
+    await_start(&site);
+    publisher.terminate();
+    assert_eq!(site.text("w.pt"), "last\n");
+    site.dir("").write("go", "");
+    eventually("the helper ends", || !site.dir("").has("go"));
+}
+
+#[test]
 fn what_a_command_leaves_running_when_it_ends_well_is_left_alone() {
     let site = Site::directory();
     site.run("publish trainer URL -- (for _ in $(seq 900); do test -e go && touch alive && exit; sleep 0.1; done) &");
