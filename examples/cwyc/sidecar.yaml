@@ -16,5 +16,6 @@ syncs:
     # writing it. So a snapshot needs the marker, and is taken after the exit.
     resume_marker: restart
     finished_name: done
-    # Without `restart`, cwyc deletes the whole job directory as it starts.
+    # Without `restart`, cwyc deletes the whole job directory as it starts. `ckpt-sync flush` needs the
+    # same --state-dir.
     state_dir: ${JOBDIR:-jobdir}.ckpt-sync

@@ -168,6 +168,7 @@ pub async fn status(repo: &Repo) -> Result<u8> {
                 format!("{holder}, epoch {}, renewed {}", head.epoch, ago(holder.renewed))
             }),
         ),
+        ("run id", head.run.clone().unwrap_or("none".into())),
         ("lock", since(lock)),
         ("ready", since(ready)),
         ("finished", since(finished)),

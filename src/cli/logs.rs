@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
-use tracing_subscriber::fmt::format::debug_fn;
+
 use tracing_subscriber::prelude::*;
 
 use super::simapp::Simapp;
@@ -44,14 +44,8 @@ pub fn start(settings: &Settings) {
     let is_coloured =
         io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
     let layer = tracing_subscriber::fmt::layer().with_writer(|| Stderr).with_target(false);
-    // Whose fault an error is, people read from its text.
-    let plain = debug_fn(|writer, field, value| match field.name() {
-        "fault" | "code" => Ok(()),
-        "message" => write!(writer, "{}", printable(&format!("{value:?}"))),
-        name => write!(writer, " {name}={value:?}"),
-    });
     let layer = match settings.log_format {
-        LogFormat::Text => layer.with_ansi(is_coloured).fmt_fields(plain).boxed(),
+        LogFormat::Text => layer.with_ansi(is_coloured).boxed(),
         LogFormat::Simapp => layer.with_ansi(false).map_event_format(Simapp).boxed(),
         LogFormat::Json => layer.json().flatten_event(true).with_span_list(false).boxed(),
     };

@@ -76,10 +76,10 @@ fn parse_and_execute(arguments: &[OsString]) -> Result<u8> {
 fn execute(command: Command, overrides: &Layer) -> Result<u8> {
     let mut config = Config { settings: Settings::standard(&[overrides]), syncs: Vec::new() };
     if let Command::Run { file, .. } | Command::Check { file, .. } = &command {
-        config = load(&file.config, overrides).inspect_err(|_| logs::start(&config.settings))?;
+        config = load(&file.config, overrides)?;
     }
     if let Command::Explain { config: Some(file), .. } = &command {
-        config = load(file, overrides).inspect_err(|_| logs::start(&config.settings))?;
+        config = load(file, overrides)?;
     }
     let launched = match &command {
         Command::Publish { trailing, .. } | Command::Run { trailing, .. } => &trailing.command[..],
@@ -100,13 +100,16 @@ fn execute(command: Command, overrides: &Layer) -> Result<u8> {
     outcome
 }
 
+/// If it fails, it starts the logs for the report.
 fn load(path: &Path, overrides: &Layer) -> Result<Config> {
     let mut bytes = Vec::new();
     let read = std::fs::File::open(path)
         .and_then(|file| file.take(limits::CONFIG_BYTES + 1).read_to_end(&mut bytes));
-    read.at("read", path)
-        .map_err(|error| error.with_kind(Kind::Usage).remedy("name a readable YAML file with -c"))?;
-    file::parse(&bytes, &format!("{path:?}"), &|name| std::env::var(name).ok(), overrides)
+    let read = read
+        .at("read", path)
+        .map_err(|error| error.with_kind(Kind::Usage).remedy("name a readable YAML file with -c"));
+    read.and_then(|_| file::parse(&bytes, &format!("{path:?}"), &|name| std::env::var(name).ok(), overrides))
+        .inspect_err(|_| logs::start(&Settings::standard(&[&file::log_format_in(&bytes), overrides])))
 }
 
 fn parse_url(text: &str) -> Result<StoreUrl> {

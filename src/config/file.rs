@@ -45,6 +45,17 @@ pub fn parse(bytes: &[u8], file_name: &str, lookup: Lookup, overrides: &Layer) -
     Ok(Config { settings: Settings::standard(&[&top.layer, overrides]), syncs })
 }
 
+/// That one setting, from a file that is refused for something else.
+pub fn log_format_in(bytes: &[u8]) -> Layer {
+    let (text, mut layer) = (text::decode(bytes).unwrap_or_default(), Layer::default());
+    let written = text.lines().find_map(|line| line.strip_prefix("log_format:")?.split('#').next());
+    if let Some((setting, written)) = Setting::named("log_format").zip(written) {
+        // A bad value leaves the default.
+        let _ = layer.set(setting, written.trim().trim_matches(['"', '\'']));
+    }
+    layer
+}
+
 fn with_line_first(cause: &serde_yaml::Error, text: &str) -> String {
     let Some(at) = cause.location() else { return cause.to_string() };
     let fault = cause.to_string().replacen(&format!(" at line {} column {}", at.line(), at.column()), "", 1);

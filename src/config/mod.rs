@@ -66,6 +66,11 @@ impl SyncSpec {
                 "set them in the sync that has the checkpoints",
             ),
             (
+                self.commits() && settings.init_checkpoint.is_some() && settings.init_from.is_none(),
+                "init_checkpoint needs init_from",
+                "add the URL of the run to start from",
+            ),
+            (
                 settings.alias.is_none() && (settings.bulletin.is_some() || settings.alias_of.is_some()),
                 "bulletin and alias_of need an alias",
                 "add `alias: latest.dill`, or another fixed key",

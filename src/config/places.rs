@@ -17,6 +17,9 @@ pub fn items(list: &str) -> impl Iterator<Item = &str> {
 pub fn key(text: &str) -> Result<RelPath, String> {
     let path = RelPath::new(text.trim_start_matches("./"))
         .map_err(|fault| format!("{fault}; expected a path inside the directory, such as ip/done"))?;
+    if text.contains('*') {
+        return Err("expected one path, not a pattern".into());
+    }
     if keys::is_reserved(&path) || !keys::can_be_plain(&path, 0) {
         return Err(format!("{path:?} starts like a marker, or cannot be a key; choose another name"));
     }

@@ -161,7 +161,7 @@ pub const SETTINGS: &[Setting] = settings! {
         |s, text| s.grace = duration(text, ZERO)?;
 
     Files "side_files" <MODE> = "mirror", "What happens to files that are in no checkpoint: mirror, upload (they never come down) or off",
-        |s, text| s.side_files = choice(text, SIDE_FILES)?;
+        |s, text| s.side_files = switch(text).map_or_else(|_| choice(text, SIDE_FILES), |on| Ok(if on { SideFiles::Mirror } else { SideFiles::Off }))?;
     Files "side_interval" <TIME> = "30s", "How often side files go up, or a follower lists for them",
         |s, text| s.side_interval = duration(text, MILLISECOND)?;
     Files "include" <GLOBS>, "Take only the files that match one of these; a publisher applies it to side files alone",

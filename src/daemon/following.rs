@@ -25,7 +25,9 @@ pub async fn follow(life: &Lifecycle, index: usize, repo: Repo, state: Arc<State
                 .map(|manifest| install::place_of(&state.dir, &manifest.name, manifest.step));
             life.report_ready(index, place);
         }
-        if progress.finished && repo.settings.exit_on_finished {
+        // With a run id, no later run can bring the checkpoint that the command is waiting for.
+        let is_hopeless = !progress.is_ready && life.has_command && repo.settings.run_id.is_some();
+        if progress.finished && (repo.settings.exit_on_finished || is_hopeless) {
             finished.notify_one();
         }
     };

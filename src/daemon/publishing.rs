@@ -46,7 +46,8 @@ pub async fn publish(life: &Lifecycle, index: usize, repo: Repo, state: Arc<Stat
         let flusher = Flusher::Leaseless(sync);
         life.report_ready(index, None);
         unless_ended(life, announce(flusher.clone()).map(Ok)).await?;
-        return drain(life, index, &flusher, &setup.repo).await.map(drop);
+        let is_at_rest = drain(life, index, &flusher, &setup.repo).await?;
+        return setup.state.record(|ledger| ledger.interrupted = !is_at_rest).await;
     }
     let started = unless_ended(life, setup.start(true, &mut held)).await;
     let Ok(Some((mut publisher, handle))) = started else {

@@ -26,6 +26,9 @@ pub struct Mirrored {
 struct Contents {
     url: String,
     files: BTreeMap<RelPath, Mirrored>,
+    /// Files that their writer may have died in, until they are written again.
+    #[serde(default)]
+    suspects: BTreeMap<RelPath, Stamp>,
     #[serde(skip)]
     is_dirty: bool,
 }
@@ -65,7 +68,17 @@ impl SideLedger {
     pub fn note(&self, path: &RelPath, mirrored: Mirrored) {
         let mut contents = self.contents.lock();
         contents.files.insert(path.clone(), mirrored);
+        contents.suspects.remove(path);
         contents.is_dirty = true;
+    }
+
+    pub fn suspect(&self, path: &RelPath, stamp: Stamp) {
+        let mut contents = self.contents.lock();
+        contents.is_dirty |= contents.suspects.insert(path.clone(), stamp) != Some(stamp);
+    }
+
+    pub fn is_suspect(&self, path: &RelPath, stamp: Stamp) -> bool {
+        self.contents.lock().suspects.get(path).is_some_and(|known| known.is_same_write(stamp))
     }
 
     pub fn forget(&self, path: &RelPath) {

@@ -170,6 +170,7 @@ impl Follower {
         if blocking(move || state.reclaim()).await? {
             tracing::warn!("{:?} was made anew; installing again", self.state.dir);
             self.forget_install();
+            self.state.side.paths().iter().for_each(|path| self.state.side.forget(path));
         }
         let mut failed: Option<(CommitId, Error)> = None;
         loop {
@@ -252,7 +253,7 @@ impl Follower {
                 self.forget_install();
                 self.install(source, latest.rewinds).await?;
             }
-            None if self.mirrored.is_none() && !latest.finished && self.repo.settings.has_checkpoints() => {
+            None if self.mirrored.is_none() && self.repo.settings.has_checkpoints() => {
                 tracing::info!("waiting for the first checkpoint at {}", self.repo.url());
             }
             None => {}

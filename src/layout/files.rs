@@ -71,7 +71,7 @@ pub fn may_travel_alone(node: &Node) -> bool {
             || name.contains(".ckpt_temp")
     };
     let mut folders = node.path.ancestors();
-    node.is_file()
+    matches!(node.kind, NodeKind::File | NodeKind::Unusable(_))
         && !keys::is_reserved(&node.path)
         && !has_extension(node, DRAFTS)
         && !node.path.as_str().split('/').any(is_draft)

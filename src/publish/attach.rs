@@ -6,10 +6,12 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use super::vet::{self, Lens};
 use crate::config::places::Attachment;
-use crate::disk::{durable, scan};
+use crate::disk::state_dir::StateDir;
+use crate::disk::{durable, scan, writers};
 use crate::error::{IoContext, Result};
-use crate::layout::{Layout, LocalTree, Scene, Survey, Tree};
+use crate::layout::{Layout, LocalTree, Scene, Status, Survey, Tree};
 use crate::model::keys;
 use crate::model::manifest::PERMISSION_BITS;
 use crate::model::node::{Node, NodeKind};
@@ -81,6 +83,41 @@ pub fn attach(survey: &mut Survey, attachments: &[Attachment], tree: &LocalTree,
         }
     }
     Ok(())
+}
+
+/// Takes out the attachments that are being written, or that the trainer may have died in.
+pub async fn detach_doubtful(survey: &mut Survey, state: &StateDir, lens: &Lens) {
+    let ledger = state.ledger();
+    for checkpoint in survey.checkpoints.iter_mut().filter(|checkpoint| !checkpoint.attached.is_empty()) {
+        let is_last_save = checkpoint.status == Status::Current && !vet::was_seen(checkpoint, &ledger);
+        let is_doubtful = |node: &&Node| {
+            let went_unwatched = lens.was_interrupted && node.stamp.ctime_ns < lens.rules.since_ns;
+            if is_last_save
+                && (went_unwatched || lens.distrusts_quiet && !lens.command_runs)
+                && !state.side.is_suspect(&node.path, node.stamp)
+            {
+                tracing::warn!(
+                    "leaving out {:?}, which the trainer may have died in; if it is whole, touch it",
+                    node.path
+                );
+                state.side.suspect(&node.path, node.stamp);
+            }
+            is_last_save && lens.distrusts_quiet
+                || state.side.is_suspect(&node.path, node.stamp)
+                || writers::is_open_for_writing(&checkpoint.place(node, &state.dir))
+        };
+        let is_new = |node: &&Node| {
+            checkpoint.attached.contains_key(&node.path) && ledger.content(&node.path, node.stamp).is_none()
+        };
+        let doubtful: Vec<_> =
+            checkpoint.files().filter(is_new).filter(is_doubtful).map(|node| node.path.clone()).collect();
+        checkpoint.members.retain(|node| !doubtful.contains(&node.path));
+        checkpoint.attached.retain(|path, _| !doubtful.contains(path));
+        checkpoint.needs_quiet |= !doubtful.is_empty();
+        if !doubtful.is_empty() {
+            state.side.save().await;
+        }
+    }
 }
 
 pub fn is_attachment(path: &RelPath, attachments: &[Attachment], root: &Path) -> bool {

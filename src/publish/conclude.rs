@@ -63,7 +63,7 @@ impl Publisher {
                 newest: view.head.newest.clone(),
                 finished: view.head.finished,
                 unfinished: unfinished.clone(),
-                warning: view.halt(),
+                warning: view.halt().or(self.writer.bulletin_failure().map(|error| error.to_string())),
                 left_out,
             });
             drop(waiter.reply.send(settled.failure.clone().or(cycle.refusal.clone()).map_or(flushed, Err)));

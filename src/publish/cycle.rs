@@ -329,7 +329,7 @@ impl Publisher {
         let cause = failure.cloned().or(trainers.map(|why| Error::new(Kind::Usage, why)));
         let cause = cause
             .or(incomplete.filter(|_| is_overdue).map(|why| Error::new(Kind::TimedOut, why)))
-            .or_else(|| self.side.failure());
+            .or_else(|| self.side.failure().or(self.writer.bulletin_failure()));
         // A one-shot command reports the same as its error.
         cause.filter(|_| self.mode != Mode::Once)
     }

@@ -98,6 +98,7 @@ impl Detector {
             command_runs: lens.command_runs,
             ..Board::default()
         };
+        shared.offer.lock().interrupted_ns = lens.was_interrupted.then_some(lens.rules.since_ns);
         let hints = events.then(|| Hints::new(&state.dir, &state.path));
         let scanner = Scanner {
             layout: lens.rules.established,
@@ -216,6 +217,7 @@ impl Scanner {
                 self.lens.rules.is_final = board.finishers > 0;
                 (self.lens.command_runs, self.lens.save_asked_ns) = (board.command_runs, board.save_asked_ns);
             }
+            self.lens.distrusts_quiet = self.shared.offer.lock().distrusts_quiet;
             let mut pause = self.settings.scan;
             let pinned = match self.scan(&mut sighting, &mut pause).await {
                 Ok(pinned) => pinned,

@@ -37,7 +37,7 @@ pub struct Flushed {
     pub finished: bool,
     /// Why something in the directory is not in the bucket.
     pub unfinished: Option<String>,
-    /// Why what is in the bucket is not what followers and restores will get.
+    /// Why what is in the bucket is not what its readers will get.
     pub warning: Option<String>,
     /// Why each side file that did not go up did not.
     #[serde(default)]

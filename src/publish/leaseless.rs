@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use super::{Flush, Flushed, Mode, Setup};
 use crate::error::Result;
-use crate::model::keys;
+use crate::model::{keys, time};
 use crate::side::handshake::{self, Neighbour};
 use crate::side::{Inbox, Manner, Offer, Outbox, Rounds};
 
@@ -26,10 +26,17 @@ impl Leaseless {
         if setup.neighbour() != Neighbour::Same {
             Inbox::new(repo, state, Manner::Restore).bring().await?;
         }
+        let was_interrupted =
+            state.ledger().interrupted && (setup.neighbour() != Neighbour::Same || setup.mode == Mode::Once);
+        let offer = Arc::new(Mutex::new(Offer {
+            interrupted_ns: was_interrupted.then(time::now_nanos),
+            ..Offer::default()
+        }));
         if setup.mode != Mode::Once {
-            state.record(|ledger| ledger.boot = Some(setup.boot.clone())).await?;
+            state
+                .record(|ledger| (ledger.boot, ledger.interrupted) = (Some(setup.boot.clone()), true))
+                .await?;
         }
-        let offer = Arc::<Mutex<Offer>>::default();
         Ok(Self { rounds: Outbox::start(repo, state, None, offer.clone()), offer })
     }
 

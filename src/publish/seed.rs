@@ -67,5 +67,12 @@ pub async fn fill(setup: &Setup, url: &StoreUrl, aside: Vec<RelPath>) -> Result<
         install::warn_if_moved(&manifest, &state.dir);
         Ok(install::place_of(&state.dir, &manifest.name, manifest.step))
     };
-    fill.await.map_err(|error: Error| error.context("cannot start from --init-from"))
+    fill.await.map_err(|error: Error| {
+        let error = error.context("cannot start from --init-from");
+        if error.kind == Kind::Damaged {
+            error.remedy("check that URL and --layout, or choose another --init-checkpoint")
+        } else {
+            error
+        }
+    })
 }

@@ -26,6 +26,8 @@ pub struct Lens {
     pub settings: Arc<Settings>,
     /// The trainer is our command, and has not exited.
     pub command_runs: bool,
+    /// It has been or may be killed.
+    pub distrusts_quiet: bool,
     /// When we told it to save.
     pub save_asked_ns: Option<i64>,
 }
@@ -38,12 +40,19 @@ impl Lens {
             memory: Arc::default(),
             settings,
             command_runs: false,
+            distrusts_quiet: false,
             save_asked_ns: None,
         }
     }
 }
 
 pub async fn look(state: &StateDir, lens: &Lens) -> Result<(LocalTree, Survey)> {
+    let (tree, mut survey) = look_at_saves(state, lens).await?;
+    attach::detach_doubtful(&mut survey, state, lens).await;
+    Ok((tree, survey))
+}
+
+async fn look_at_saves(state: &StateDir, lens: &Lens) -> Result<(LocalTree, Survey)> {
     let (tree, ledger, lens) = (LocalTree::scan(state).await?, state.ledger(), lens.clone());
     let scene = Scene { tree: &tree, rules: lens.rules, ledger: &ledger, memory: &lens.memory };
     let mut survey = attach::survey_without(scene, &tree, &lens.settings.attach, &state.dir).await?;

@@ -61,7 +61,12 @@ impl View {
             _ => by_id.or(named.max_by_key(|c| (self.head.is_newest(&c.id), c.is_resumable(), c.sequence))),
         };
         found.ok_or_else(|| {
-            let guess = text::nearest(name, self.kept().map(|commit| commit.name.as_str()));
+            let guess = text::nearest(
+                name,
+                self.kept()
+                    .map(|commit| commit.name.as_str())
+                    .chain(["best", "last"].into_iter().filter(|word| *word != name)),
+            );
             let guess = guess.map(|guess| format!("did you mean {guess:?}? ")).unwrap_or_default();
             let absent = Error::new(Kind::NoCheckpoint, format!("no commit is named {name:?}"));
             self.gap

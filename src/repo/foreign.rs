@@ -10,6 +10,7 @@ use tokio::time::Instant;
 use super::finder::has_no_state_file;
 use super::listing::{Listing, changed};
 use super::{Repo, Source, View};
+use crate::config::LayoutChoice;
 use crate::disk::ledger::Ledger;
 use crate::disk::staging::Staging;
 use crate::error::{Error, IoContext, Kind, Result, Tolerate};
@@ -63,7 +64,13 @@ impl Prospector {
             return Ok(Sight::Nothing(listing));
         }
         let still_for = self.still_for(&listing);
-        let (rules, ledger) = (Rules::of(&repo.settings), Ledger::default());
+        let (mut rules, ledger) = (Rules::of(&repo.settings), Ledger::default());
+        // The layout is then the reader's, and the run's may be the other.
+        if repo.settings.state_file.is_some()
+            && matches!(rules.choice, LayoutChoice::Coach | LayoutChoice::Tensorflow)
+        {
+            rules.choice = LayoutChoice::Auto;
+        }
         let survey =
             match (Scene { tree: &listing, rules, ledger: &ledger, memory: &self.memory }).survey().await {
                 Err(error) if error.kind == Kind::Changed => {

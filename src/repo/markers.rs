@@ -3,11 +3,19 @@
 
 use super::Writer;
 use crate::config::ReadyWhen;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::model::head::Head;
 use crate::model::keys;
+use crate::model::manifest::Manifest;
 use crate::model::path::RelPath;
 use crate::store::Condition;
+
+#[derive(Default)]
+pub struct Bulletin {
+    /// Whether it has been posted since the alias was last copied.
+    pub is_up: bool,
+    failure: Option<Error>,
+}
 
 impl Writer {
     /// Raises or withdraws the markers. `None` leaves one as it is.
@@ -92,10 +100,21 @@ impl Writer {
     }
 
     /// As Pipeline-PSRO's `cloud_storage.py` does: the key is the body, and with `_` for `/` the name.
-    pub(super) async fn post_bulletin(&self, alias: &RelPath) -> Result<()> {
-        let Some(board) = &self.repo.bulletins else { return Ok(()) };
-        let key = self.repo.url().full_key(alias.as_str());
-        self.lease.confirm().await?;
-        board.write(&format!("{}.txt", key.replace('/', "_")), key, Condition::Always).await.map(drop)
+    /// A failure holds back no commit; it is tried again with the next one, and at the next check.
+    pub(super) async fn post_bulletin(&mut self, newest: Option<&Manifest>) {
+        let board = self.repo.bulletins.as_ref().filter(|_| !self.bulletin.is_up);
+        let Some((board, alias)) =
+            board.zip(newest.and_then(|newest| newest.entries.iter().find(|entry| entry.alias)))
+        else {
+            return;
+        };
+        let key = self.repo.url().full_key(alias.path.as_str());
+        let posted = board.write(&format!("{}.txt", key.replace('/', "_")), key, Condition::Always).await;
+        let failure = posted.err().map(|error| error.context("cannot post the bulletin"));
+        self.bulletin = Bulletin { is_up: failure.is_none(), failure };
+    }
+
+    pub fn bulletin_failure(&self) -> Option<Error> {
+        self.bulletin.failure.clone()
     }
 }

@@ -81,17 +81,14 @@ impl Writer {
             self.remove_state(path.as_str()).await?;
             now.state.remove(&path);
         }
-        let aliases: Vec<_> =
-            copies.iter().filter(|(entry, _)| entry.alias).map(|(entry, _)| &entry.path).collect();
+        self.bulletin.is_up &= copies.iter().all(|(entry, _)| !entry.alias);
         now.copies.extend(self.replace_plain_keys(wanted, copies, stale).await?);
         for (path, bytes) in state.iter().filter(|(path, bytes)| now.state.get(*path) != Some(bytes)) {
             self.rescue(path.as_str()).await?;
             self.lease.confirm().await?;
             self.repo.transfer.write(path.as_str(), bytes.clone(), Condition::Always).await?;
         }
-        for alias in aliases {
-            self.post_bulletin(alias).await?;
-        }
+
         self.lease.note_plain(newest.cloned(), seal(&now.copies));
         if now.ready != view.head.ready {
             now.ready = self.set_marker(keys::READY, view.head.ready).await?;
@@ -102,6 +99,7 @@ impl Writer {
         if self.holds_lock() {
             self.lift_lock().await?;
         }
+        self.post_bulletin(wanted).await;
         self.mirrored = Some(Mirrored { manifest: target, state, ..now });
         Ok(())
     }

@@ -9,6 +9,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::adopt::Found;
 use super::lock::Lock;
+use super::markers::Bulletin;
 use super::mirror::Mirrored;
 use super::{Attempt, Claim, Lease, Repo, View};
 use crate::error::{Kind, Result, Tolerate, log_error};
@@ -21,6 +22,7 @@ pub struct Writer {
     pub lease: Arc<Lease>,
     _renewer: AbortOnDropHandle<()>,
     pub(super) lock: Lock,
+    pub(super) bulletin: Bulletin,
     /// What the plain keys hold, while that is certain.
     pub(super) mirrored: Option<Mirrored>,
     pub(super) found: Found,
@@ -83,6 +85,7 @@ impl Writer {
             lease,
             _renewer,
             lock: Lock::default(),
+            bulletin: Bulletin::default(),
             mirrored: None,
             found: Found::default(),
             attempts: Vec::new(),

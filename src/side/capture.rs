@@ -10,7 +10,7 @@ use crate::disk::state_dir::StateDir;
 use crate::error::{Kind, Result};
 use crate::formats::Shape;
 use crate::layout::{ESCAPE, files, shape_of};
-use crate::model::node::{Node, Stamp};
+use crate::model::node::{Node, NodeKind, Stamp};
 use crate::model::time;
 
 #[derive(Clone, Copy, Default)]
@@ -31,6 +31,9 @@ pub enum Capture {
 
 /// Fails as `Changed` if the file has gone.
 pub async fn capture(state: &Arc<StateDir>, node: &Node, caution: Caution) -> Result<Capture> {
+    if let NodeKind::Unusable(why) = &node.kind {
+        return Ok(Capture::Unripe(format!("cannot be taken: {why}")));
+    }
     let (path, owner) = (node.path.under(&state.dir), state.clone());
     let is_log = files::only_grows(node);
     let opened = blocking(move || {
@@ -67,8 +70,13 @@ pub async fn capture(state: &Arc<StateDir>, node: &Node, caution: Caution) -> Re
         Shape::Blank if is_weights => {
             Capture::Unripe(format!("has zeros where its header belongs; {ESCAPE}"))
         }
-        Shape::Unknown if is_weights && caution.distrusts_quiet => {
-            Capture::Unripe("may be half written, since the trainer was killed or crashed".into())
+        Shape::Unknown
+            if is_weights && (caution.distrusts_quiet || state.side.is_suspect(&node.path, stamp)) =>
+        {
+            Capture::Unripe(
+                "may be half written, since the trainer was killed or crashed; if it is whole, touch it"
+                    .into(),
+            )
         }
         _ => Capture::Taken(file, stamp),
     })

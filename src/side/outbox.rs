@@ -33,6 +33,8 @@ pub struct Offer {
     pub files: Vec<Node>,
     /// The trainer has been or may be killed.
     pub distrusts_quiet: bool,
+    /// When we began to watch, if a trainer may have died here before that.
+    pub interrupted_ns: Option<i64>,
 }
 
 pub struct Outbox {
@@ -72,6 +74,7 @@ impl Outbox {
 
     async fn changed_files(&self) -> Result<Vec<Node>> {
         let (state, selection) = (self.sender.state.clone(), Selection::of(&self.sender.repo.settings));
+        let is_alone = self.sender.lease.is_none();
         let mut offered = match self.sender.lease {
             Some(_) => self.offer.lock().files.clone(),
             None => LocalTree::scan(&state)
@@ -83,6 +86,10 @@ impl Outbox {
                 .collect(),
         };
         blocking(move || {
+            // A publisher's scans see to this themselves.
+            if is_alone {
+                state.reclaim()?;
+            }
             offered.retain_mut(|node| {
                 // The offer may be as old as the last scan. One that cannot be inspected is tried, and so reported.
                 if let Ok(Some(now)) = scan::inspect(&node.path.under(&state.dir)) {
@@ -93,6 +100,19 @@ impl Outbox {
             Ok(offered)
         })
         .await
+    }
+
+    /// So that a later start does not trust what this one will not.
+    async fn note_suspects(&self, changed: &[Node], is_awaited: bool) {
+        let before_ns = match &*self.offer.lock() {
+            Offer { distrusts_quiet: true, .. } if is_awaited => i64::MAX,
+            Offer { interrupted_ns, .. } => interrupted_ns.unwrap_or(i64::MIN),
+        };
+        let side = &self.sender.state.side;
+        files::weights(changed)
+            .filter(|node| node.stamp.ctime_ns < before_ns)
+            .for_each(|node| side.suspect(&node.path, node.stamp));
+        side.save().await;
     }
 
     /// A note may be the first file of the first save, and then stops being offered once the weights follow.
@@ -146,6 +166,7 @@ impl Chore for SharedOutbox {
 impl Outbox {
     async fn send(&mut self, is_awaited: bool) -> Outcome {
         let (mut sender, mut changed) = (self.sender.clone(), self.changed_files().await?);
+        self.note_suspects(&changed, is_awaited).await;
         let view = match &sender.lease {
             _ if changed.is_empty() && (sender.lease.is_none() || sender.state.side.paths().is_empty()) => {
                 return Ok(Vec::new());

@@ -166,6 +166,12 @@ fn an_old_run_is_pulled_for_either_kind_of_reader() {
         reader.current() == Some((7, "foreign".into())) && !reader.has("checkpoint") && reader.has(".ready")
     );
 
+    site.run(&format!(
+        "publish t file://./next --init-from {} --layout coach --state-file coach -- true",
+        site.url
+    ));
+    assert_eq!(site.dir("next").current(), Some((7, "foreign".into())));
+
     let new = Site::directory();
     new.push([3]);
     new.run("pull URL old-reader --state-file tensorflow");
@@ -176,4 +182,20 @@ fn an_old_run_is_pulled_for_either_kind_of_reader() {
     new.dir("plain").write("w.pt", "weights");
     new.run("push plain file://./plain-store");
     new.fails("pull file://./plain-store x --state-file coach", 2).said("leave --state-file out");
+}
+
+#[test]
+fn an_open_graph_holds_no_checkpoint_back_and_one_that_a_crash_cut_short_stays_behind() {
+    let site = Site::directory();
+    site.dir("next").save(1);
+    let script =
+        "exec 3>trainer/model_1.pb; echo half >&3; cp -p next/1* next/.coach* trainer; exec sleep 100";
+    let publisher = site.start(&format!("publish trainer URL -- {script}"));
+    site.await_text(STATE, &name(1));
+    publisher.signal(nix::sys::signal::SIGTERM);
+    publisher.exits(143).said("may have died in");
+    site.run("publish trainer URL -- true");
+    assert!(!site.has("model_1.pb"));
+    site.run("publish trainer URL -- touch trainer/model_1.pb");
+    assert!(site.has("model_1.pb"));
 }

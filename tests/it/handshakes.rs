@@ -139,6 +139,11 @@ fn errors_before_the_start_say_whose_they_are_too() {
             (&"user".into(), &400.into(), &code.into())
         );
     }
+    site.dir("").write(
+        "sidecar.yaml",
+        "log_format: simapp # for DeepRacer\r\nsyncs: [{publish: a, url: '${UNSET}'}]",
+    );
+    site.fails("run", 2).said("simapp_exception");
     let mut command = site.command("publish trainer URL --log-format simapp");
     command.args(["--", "no-such-trainer"]);
     crate::harness::Process::start(command)
@@ -172,4 +177,11 @@ fn a_worker_with_a_run_id_acts_on_no_marker_of_an_earlier_run() {
     site.dir("").write("go", "");
     trainer.exits(0);
     plain.exits(0);
+}
+
+#[test]
+fn a_worker_gives_up_when_its_own_run_finishes_with_no_checkpoint() {
+    let site = Site::directory();
+    site.fails("publish trainer URL --run-id a --finish-on-any-exit -- false", 1);
+    site.fails("follow URL worker --run-id a -- true", 10).said("the run has finished");
 }

@@ -189,12 +189,13 @@ fn pipeline_psro_with_a_population_an_alias_and_a_bulletin() {
         site.proxy().take();
         site.dir("manager").write(&format!("go-{table}"), "");
         evaluator.await_text(latest, &format!("table {table}\n"));
-        site.proxy().await_request(|seen| seen.is("DELETE", "payoff_tables/.lock"));
+        site.proxy().await_request(|seen| seen.is("PUT", bulletin));
+        site.await_text(bulletin, latest);
         let own = format!(
             "PUT population/payoff_tables/payoff_table_{table}_pending_host_pid_7_01.00.59PM_Dec-31-2026.dill"
         );
         assert_order(&site.plain_writes(), &[&own, &format!("PUT {latest}"), &format!("PUT {bulletin}")]);
-        assert_eq!((site.text(latest), site.text(bulletin)), (format!("table {table}\n"), latest.into()));
+        assert_eq!(site.text(latest), format!("table {table}\n"));
     }
     manager.exits(0);
     let dills: Vec<_> = site

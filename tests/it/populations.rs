@@ -144,3 +144,18 @@ fn a_write_once_checkpoint_is_not_saved_again_with_other_bytes() {
     site.run("flush trainer");
     assert_eq!((site.text("p-1.dill"), site.steps()), ("one".into(), vec![2, 1]));
 }
+
+#[test]
+fn a_bulletin_that_is_refused_raises_the_alarm_and_holds_back_no_commit() {
+    let site = Site::in_process();
+    site.proxy().spoil(Fault::Answer(403, "AccessDenied"), |seen| seen.key.starts_with("board/"));
+    let publisher = site.start("publish trainer URL --alias latest --bulletin s3://bucket/board").ready();
+    for number in 1..=2 {
+        site.dir("trainer").save(number);
+        site.run("flush trainer").said("cannot post the bulletin");
+    }
+    assert!(site.steps() == [2, 1] && site.has(".ready") && !site.has(".lock"));
+    site.proxy().heal();
+    site.dir("trainer").save(3);
+    publisher.await_log("the alarm is over");
+}

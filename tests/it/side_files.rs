@@ -118,7 +118,19 @@ fn weights_of_an_unknown_format_stay_behind_after_a_crash() {
         1,
     )
     .said("may be half written");
+    for line in ["publish trainer URL -- true", "publish trainer URL -- true", "push trainer URL"] {
+        site.run(line).said("touch it");
+    }
     assert!(!site.has("export.onnx") && site.has("crash.txt"));
+    site.run("publish trainer URL -- touch trainer/export.onnx");
+    assert!(site.has("export.onnx"));
+
+    let alone = "publish w file://./alone --layout none";
+    let killed = site.start(&format!("{alone} -- echo half >w/p.dill; exec sleep 100"));
+    site.dir("w").await_text("p.dill", "half\n");
+    drop(killed);
+    site.run(&format!("{alone} -- touch w/bad$(printf '\\377').txt")).said("touch it").said("not UTF-8");
+    assert!(!site.dir("alone").has("p.dill"));
 }
 
 #[test]
