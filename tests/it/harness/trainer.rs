@@ -120,27 +120,32 @@ impl Dir {
         names
     }
 
-    /// Everything but the protocol's own names: its bytes or link target, its mode and its mtime.
-    pub fn describe(&self) -> BTreeMap<PathBuf, (Vec<u8>, u32, i64, i64)> {
+    /// Everything but the protocol's own names. What a sidecar deletes during the walk is left out.
+    fn entries(&self) -> impl Iterator<Item = (PathBuf, fs::Metadata)> {
         let is_data = |entry: &walkdir::DirEntry| {
             ![".ckpt-sync", ".ready", ".finished"].map(Path::new).contains(&Path::new(entry.file_name()))
         };
-        let describe = |entry: walkdir::DirEntry| {
-            let metadata = entry.metadata().unwrap();
-            let link = fs::read_link(entry.path()).map(|target| target.into_os_string().into_encoded_bytes());
-            let bytes = link.or_else(|_| fs::read(entry.path())).unwrap_or_default();
+        let is_gone = |error: &walkdir::Error| {
+            error.depth() > 0 && error.io_error().is_some_and(|io| io.kind() == std::io::ErrorKind::NotFound)
+        };
+        let entries = walkdir::WalkDir::new(&self.0).min_depth(1).into_iter().filter_entry(is_data);
+        entries
+            .map(|entry| entry.and_then(|entry| Ok((entry.path().to_owned(), entry.metadata()?))))
+            .filter(move |entry| !entry.as_ref().is_err_and(is_gone))
+            .map(Result::unwrap)
+    }
+
+    /// For each entry: its bytes or link target, its mode and its mtime.
+    pub fn describe(&self) -> BTreeMap<PathBuf, (Vec<u8>, u32, i64, i64)> {
+        let describe = |(path, metadata): (PathBuf, fs::Metadata)| {
+            let link = fs::read_link(&path).map(|target| target.into_os_string().into_encoded_bytes());
+            let bytes = link.or_else(|_| fs::read(&path)).unwrap_or_default();
             (
-                entry.path().strip_prefix(&self.0).unwrap().into(),
+                path.strip_prefix(&self.0).unwrap().into(),
                 (bytes, metadata.mode(), metadata.mtime(), metadata.mtime_nsec()),
             )
         };
-        walkdir::WalkDir::new(&self.0)
-            .min_depth(1)
-            .into_iter()
-            .filter_entry(is_data)
-            .map(Result::unwrap)
-            .map(describe)
-            .collect()
+        self.entries().map(describe).collect()
     }
 
     pub fn names(&self) -> Vec<String> {
