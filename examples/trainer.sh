@@ -1,6 +1,6 @@
 #!/bin/sh
 # A stand-in for a trainer that knows nothing of ckpt-sync. It saves as Coach does: a checkpoint's
-# files, and then the state file that names it.
+# files, and then the state file that names it. On SIGTERM it saves once more, and exits.
 #
 # Usage: trainer.sh [DIR [SAVES]]
 set -eu
@@ -18,6 +18,7 @@ else
 fi
 
 end=$((number + saves))
+trap 'end=0' TERM
 while [ "$number" -lt "$end" ]; do
     sleep 1
     name="${number}_Step-$((number * 100)).ckpt"

@@ -24,6 +24,8 @@ mod disk;
 mod formats;
 mod store;
 
+mod vitals;
+
 mod config;
 mod error;
 mod model;

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use clap::{Arg, ArgAction, ArgMatches, Args, CommandFactory, Parser, Subcommand};
 
+use super::manual;
 use crate::config::table::{Group, Layer, SETTINGS, Setting};
 use crate::config::{LogFormat, Settings};
 use crate::error::{Error, Kind, Result};
@@ -124,6 +125,14 @@ pub enum Command {
         #[arg(long)]
         finish: bool,
     },
+    /// Run a trainer for DIR's running publisher: a restore before it, and a last upload after it
+    Exec {
+        #[command(flatten)]
+        dir: Dir,
+        /// Started with CKPT_SYNC_RESUME_FROM set; if it exits 0 with no signal, the run has finished
+        #[arg(last = true, required = true, value_name = "CMD")]
+        command: Vec<OsString>,
+    },
     /// Wait until a directory or a prefix has something
     Wait {
         #[arg(value_name = "DIR|URL")]
@@ -140,8 +149,14 @@ pub enum Command {
         #[arg(long)]
         all: bool,
     },
-    /// Show the newest commit, the lease, the lock, the markers and any alarm
-    Status(Prefix),
+    /// Show whether the run is safe and up to where, with its lease, lock, markers and any alarm
+    Status {
+        #[command(flatten)]
+        prefix: Prefix,
+        /// Show it again whenever it changes
+        #[arg(long)]
+        watch: bool,
+    },
     /// Read every byte of every commit again, and check it
     Verify {
         #[command(flatten)]
@@ -184,6 +199,12 @@ pub enum Command {
         #[arg(long)]
         offline: bool,
     },
+    /// Print a script that completes commands and flags
+    Completions { shell: clap_complete::Shell },
+    /// Print the man page, or write one for each command into a folder
+    Man { folder: Option<PathBuf> },
+    /// Copy this binary into a folder, for `exec` in a container that lacks it
+    CopySelf { folder: PathBuf },
 }
 
 fn groups_of(command: &str) -> &'static [Group] {
@@ -204,6 +225,8 @@ fn groups_of(command: &str) -> &'static [Group] {
         "push" => &[Directory, Layout, Publishing, Files, Markers, Writing, Retention, Store, Transfer],
         "pull" => &[Directory, Layout, Files, Markers, Installing, Retention, Store, Transfer],
         "flush" => &[Directory],
+        "exec" => &[Directory, Command],
+        "completions" | "man" | "copy-self" => &[],
         "explain" => &[Directory, Layout, Publishing, Files, Markers],
         "wait" => &[Directory, Layout, Markers, Store],
         "ls" => &[Layout, Retention, Store],
@@ -235,7 +258,7 @@ pub fn parser() -> clap::Command {
     };
     let with_settings = |command: clap::Command| {
         let groups = groups_of(command.get_name());
-        command.args(flags(groups))
+        manual::with_example(command.args(flags(groups)))
     };
     Cli::command().args(flags(&[Group::General]).map(|flag| flag.global(true))).mut_subcommands(with_settings)
 }

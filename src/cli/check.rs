@@ -16,10 +16,10 @@ pub async fn check(settings: &Settings, syncs: &[SyncSpec], offline: bool) -> Re
     let (mut rows, mut values, mut first_failure) = (Vec::new(), Vec::new(), None);
     for sync in syncs {
         let failure = if offline { None } else { try_sync(sync).await.err() };
-        let direction = if sync.direction == Direction::Publish { "publish" } else { "follow" };
+        let direction = sync.direction.to_string();
         let (dir, url) = (sync.dir.to_string_lossy().into_owned(), sync.url.to_string());
         values.push(json!({ "direction": direction, "dir": dir, "url": url, "error": failure.as_ref().map(Error::to_string) }));
-        rows.push([if failure.is_some() { "FAILED" } else { "ok" }.into(), direction.into(), dir, url]);
+        rows.push([if failure.is_some() { "FAILED" } else { "ok" }.into(), direction, dir, url]);
         match (&first_failure, failure) {
             (None, failure) => first_failure = failure,
             (Some(_), failure) => failure.iter().for_each(Error::log),
@@ -45,6 +45,7 @@ async fn try_sync(sync: &SyncSpec) -> Result<()> {
         .at("write to", nearest)?;
     let repo = super::open(&sync.url, &sync.settings).await?;
     let requests = async {
+        repo.create_bucket().await?;
         repo.transfer.list(keys::HEAD).await?;
         repo.head().await?;
         if let Some(url) = sync.settings.init_from.as_ref().filter(|_| sync.commits()) {

@@ -2,8 +2,9 @@
 //! headers, and so credentials.
 
 use std::io::{self, IsTerminal, Write};
-use std::sync::Arc;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -21,6 +22,7 @@ use crate::model::text::printable;
 use crate::transfer::Meter;
 
 static IS_FOR_MACHINES: AtomicBool = AtomicBool::new(false);
+static TERMINATION_LOG: OnceLock<PathBuf> = OnceLock::new();
 static BAR: Mutex<Option<ProgressBar>> = Mutex::new(None);
 
 /// Writes above the progress bar, and drops what a closed pipe refuses.
@@ -49,11 +51,17 @@ pub fn start(settings: &Settings) {
         LogFormat::Simapp => layer.with_ansi(false).map_event_format(Simapp).boxed(),
         LogFormat::Json => layer.json().flatten_event(true).with_span_list(false).boxed(),
     };
+    TERMINATION_LOG.get_or_init(|| settings.termination_log.clone());
     IS_FOR_MACHINES.store(settings.log_format != LogFormat::Text, Relaxed);
     tracing_subscriber::registry().with(layer).with(ours).init();
 }
 
 pub fn report(error: &Error, exit_code: u8) {
+    // Kubernetes provides the file, and shows its text with the container's status.
+    let file = TERMINATION_LOG
+        .get()
+        .and_then(|path| std::fs::File::options().write(true).truncate(true).open(path).ok());
+    let _ = file.map(|mut file| writeln!(file, "{}", printable(&error.to_string())));
     if IS_FOR_MACHINES.load(Relaxed) {
         log_error!(error.kind, exit_code, "{error}");
     } else {

@@ -7,9 +7,11 @@ mod check;
 mod explain;
 mod inspect;
 mod logs;
+mod manual;
 mod once;
 mod output;
 mod simapp;
+mod status;
 mod wait;
 
 use std::ffi::OsString;
@@ -51,7 +53,7 @@ fn follow_tether(arguments: &[OsString]) -> Result<u8, (u8, Error)> {
 }
 
 fn start_logs_as(log_format: LogFormat) {
-    logs::start(&Settings { log_format, ..Settings::default() });
+    logs::start(&Settings { log_format, ..Settings::standard(&[]) });
 }
 
 fn parse_and_execute(arguments: &[OsString]) -> Result<u8> {
@@ -66,7 +68,10 @@ fn parse_and_execute(arguments: &[OsString]) -> Result<u8> {
         .and_then(|(command, matches)| Ok((command, args::overrides(&matches)?)))
         .inspect_err(|_| start_logs_as(log_format))?;
     if std::process::id() == 1
-        && matches!(command, Command::Publish { .. } | Command::Follow { .. } | Command::Run { .. })
+        && matches!(
+            command,
+            Command::Publish { .. } | Command::Follow { .. } | Command::Run { .. } | Command::Exec { .. }
+        )
     {
         return daemon::run_under_init();
     }
@@ -148,9 +153,13 @@ async fn dispatch(command: Command, Config { settings, syncs }: Config) -> Resul
                 .await
         }
         Command::Flush { dir, finish } => once::flush(&dir.dir, finish, settings).await,
+        Command::Exec { dir, command } => daemon::exec(settings, &dir.dir, &command).await,
+        Command::Completions { shell } => manual::completions(shell),
+        Command::Man { folder } => manual::man(folder.as_deref()),
+        Command::CopySelf { folder } => manual::copy_self(&folder),
         Command::Wait { place, awaited } => wait::wait(&place, &awaited, settings).await,
         Command::Ls { prefix, all } => inspect::ls(&repo(&prefix).await?, all).await,
-        Command::Status(prefix) => inspect::status(&repo(&prefix).await?).await,
+        Command::Status { prefix, watch } => status::status(&repo(&prefix).await?, watch).await,
         Command::Verify { prefix, checkpoint } => {
             admin::verify(&repo(&prefix).await?, checkpoint.as_deref()).await
         }

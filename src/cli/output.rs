@@ -10,15 +10,23 @@ use crate::error::{IoContext, Result};
 use crate::model::commit::Commit;
 use crate::model::text::printable;
 
-/// Returns exit code 0. A reader that has closed the pipe, as `head` does, is no error.
+/// Returns exit code 0.
 pub fn print(settings: &Settings, value: Value, lines: impl IntoIterator<Item = String>) -> Result<u8> {
-    let text: String = match settings.json {
+    write(text(settings, value, lines).as_bytes()).map(|_| 0)
+}
+
+pub fn text(settings: &Settings, value: Value, lines: impl IntoIterator<Item = String>) -> String {
+    match settings.json {
         true => format!("{value}\n"),
         false => lines.into_iter().map(|line| printable(&line) + "\n").collect(),
-    };
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(0),
-        written => written.at("write", Path::new("stdout")).map(|()| 0),
+    }
+}
+
+/// Says whether anyone is reading. One who has closed the pipe, as `head` does, is no error.
+pub fn write(bytes: &[u8]) -> Result<bool> {
+    match io::stdout().write_all(bytes) {
+        Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+        written => written.at("write", Path::new("stdout")).map(|()| true),
     }
 }
 

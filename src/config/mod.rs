@@ -12,6 +12,7 @@ pub mod table;
 mod url;
 mod values;
 
+use std::fmt;
 use std::path::{Path, PathBuf};
 
 use crate::error::{Error, Kind, Result};
@@ -24,6 +25,12 @@ pub use values::SIGNALS;
 pub enum Direction {
     Publish,
     Follow,
+}
+
+impl fmt::Display for Direction {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Self::Publish { "publish" } else { "follow" })
+    }
 }
 
 /// One directory mirrored to or from one prefix.

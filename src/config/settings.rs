@@ -139,6 +139,10 @@ pub struct Settings {
 
     pub timeout: Option<Duration>,
     pub listen: Option<SocketAddr>,
+    pub stuck_after: Duration,
+    pub preempted_exit_code: Option<u8>,
+    pub termination_log: PathBuf,
+    pub create_bucket: bool,
     pub log_format: LogFormat,
     pub log_level: Option<tracing::Level>,
     pub json: bool,

@@ -31,7 +31,7 @@ pub enum Group {
     Transfer,
     /// Of the whole daemon, not of one sync.
     Daemon,
-    /// Of the command after `--`.
+    /// Of the command after `--`, and of the end.
     Command,
     /// Of the whole process, not of one sync.
     General,
@@ -204,6 +204,8 @@ pub const SETTINGS: &[Setting] = settings! {
         |s, text| s.stale_lock = duration(text, MILLISECOND)?;
     Store "lock_url" <URL>, "Another prefix whose .lock also covers this one",
         |s, text| s.lock_url = Some(text.parse()?);
+    Store "create_bucket" = "false", "Have publish, follow, push and check create the bucket if it is missing",
+        |s, text| s.create_bucket = switch(text)?;
     Store "endpoint" <URL>, "The S3 server [default: from the AWS chain]",
         |s, text| s.endpoint = Some(endpoint(text)?);
     Store "region" <NAME>, "The bucket's region [default: from the AWS chain, else us-east-1]",
@@ -220,9 +222,11 @@ pub const SETTINGS: &[Setting] = settings! {
     Transfer "concurrency" <N> = "64", "The most transfers in flight, shared by all syncs",
         |s, text| s.concurrency = count(text, 4096)? as usize;
 
-    Daemon "listen" <ADDR>, "Serve /livez and /readyz on this address [default: off]",
+    Daemon "listen" <ADDR>, "Serve /livez, /readyz and /metrics on this address [default: off]",
         |s, text| s.listen = Some(address(text)?);
-    Daemon "shutdown_timeout" <TIME> = "5m", "How long the last upload may take after SIGTERM",
+    Daemon "stuck_after" <TIME> = "5m", "How long the disk may not answer before /livez and systemd's watchdog fail",
+        |s, text| s.stuck_after = duration(text, SECOND)?;
+    Command "shutdown_timeout" <TIME> = "5m", "How long the last upload may take after SIGTERM",
         |s, text| s.shutdown_timeout = duration(text, ZERO)?;
     Daemon "inputs" <PAIRS>, "Objects to fetch before we are ready, each as PATH=URL; a missing one is an error",
         |s, text| s.inputs = places::inputs(text)?;
@@ -237,6 +241,8 @@ pub const SETTINGS: &[Setting] = settings! {
         |s, text| s.save_timeout = duration(text, MILLISECOND)?;
     Command "finish_on_any_exit" = "false", "Put .finished up however CMD ends, unless we were told to stop",
         |s, text| s.finish_on_any_exit = switch(text)?;
+    Command "preempted_exit_code" <CODE>, "Exit with this when a signal ends CMD and its work is uploaded [default: CMD's code]",
+        |s, text| s.preempted_exit_code = Some(count(text, 255)? as u8);
 
     General "timeout" <TIME>, "Give up after this long; for a daemon, the limit on getting ready and on the last upload",
         |s, text| s.timeout = Some(duration(text, ZERO)?);
@@ -244,6 +250,8 @@ pub const SETTINGS: &[Setting] = settings! {
         |s, text| s.json = switch(text)?;
     General "log_format" <FORMAT> = "text", "text, json, or simapp for DeepRacer's error lines",
         |s, text| s.log_format = choice(text, FORMATS)?;
+    General "termination_log" <FILE> = "/dev/termination-log", "Also write a fatal error to this file, if it exists",
+        |s, text| s.termination_log = text.into();
     General "log_level" <LEVEL> = "info", "error, warn, info or debug",
         |s, text| s.log_level = Some(choice(text, LEVELS)?);
 };

@@ -10,10 +10,10 @@ use std::time::Duration;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{Signal, kill};
-use nix::unistd::{Pid, getpgrp, getppid, tcgetpgrp};
+use nix::unistd::{Pid, getpgrp, tcgetpgrp};
 use serde::{Deserialize, Serialize};
 
-use super::keeper;
+use super::{keeper, systemd};
 use crate::config::{LogFormat, Settings};
 use crate::error::{Error, IoContext, Kind, Result};
 
@@ -79,9 +79,7 @@ impl Tether {
                 .and_then(|next| keeper::keep_command(next, parent, self.save_timeout, &self.rerun_on))
                 .map_err(|error| (1, error));
         }
-        // With the keeper gone, nobody would be left to insist on a SIGTERM.
-        let _ = nix::sys::prctl::set_pdeathsig(Signal::SIGKILL);
-        let Some((program, arguments)) = command.split_first().filter(|_| getppid() == parent) else {
+        let Some((program, arguments)) = command.split_first().filter(|_| keeper::is_tied_to(parent)) else {
             return Err((1, Error::new(Kind::Other, "ckpt-sync ended before the command could start")));
         };
         if let (Some(soft), Ok((_, hard))) = (self.descriptors, getrlimit(Resource::RLIMIT_NOFILE)) {
@@ -119,6 +117,9 @@ impl Child {
             log_format: settings.log_format,
         };
         let mut keeper = tokio::process::Command::from(tether.run_with(command)?);
+        for variable in systemd::VARIABLES {
+            keeper.env_remove(variable);
+        }
         keeper
             .env(RESUME_FROM, resume_from.unwrap_or(Path::new("")))
             .spawn()

@@ -1,12 +1,14 @@
-//! `/livez` and `/readyz`. An outage changes neither: a restart would not mend the store, and the
-//! trainer can go on saving.
+//! `/livez`, `/readyz` and `/metrics`. An outage fails neither check: a restart would not mend the store,
+//! and the trainer can go on saving.
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use http_body_util::Full;
+use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Response, StatusCode};
@@ -16,6 +18,8 @@ use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::lifecycle::Lifecycle;
+use super::metrics;
+use super::probes::Probe;
 use crate::error::{Error, Kind, Result};
 
 /// A probe sends its request at once; a connection that does not only holds a descriptor.
@@ -24,6 +28,7 @@ const REQUEST_PATIENCE: Duration = Duration::from_secs(10);
 pub async fn serve(
     address: SocketAddr,
     life: watch::Receiver<Arc<Lifecycle>>,
+    probes: Arc<[Probe]>,
 ) -> Result<AbortOnDropHandle<()>> {
     let refuse = |cause| {
         Error::new(Kind::Usage, format!("cannot listen on {address}: {cause}"))
@@ -37,9 +42,9 @@ pub async fn serve(
                 tokio::time::sleep(Duration::from_millis(100)).await;
                 continue;
             };
-            let life = life.clone();
+            let (life, probes) = (life.clone(), probes.clone());
             let service = service_fn(move |request| {
-                std::future::ready(Ok::<_, Infallible>(answer(request.uri().path(), &life.borrow())))
+                std::future::ready(Ok::<_, Infallible>(answer(request.uri().path(), &life.borrow(), &probes)))
             });
             let mut server = http1::Builder::new();
             server.timer(TokioTimer::new()).header_read_timeout(REQUEST_PATIENCE).half_close(true);
@@ -48,14 +53,20 @@ pub async fn serve(
     })))
 }
 
-fn answer(path: &str, life: &Lifecycle) -> Response<Full<&'static [u8]>> {
+fn answer(path: &str, life: &Lifecycle, probes: &Arc<[Probe]>) -> Response<Full<Bytes>> {
     let (status, text) = match path {
-        "/livez" => (StatusCode::OK, "alive\n"),
-        "/readyz" if life.is_ready() => (StatusCode::OK, "ready\n"),
-        "/readyz" => (StatusCode::SERVICE_UNAVAILABLE, "not ready\n"),
-        _ => (StatusCode::NOT_FOUND, "try /livez or /readyz\n"),
+        "/livez" => match probes.iter().find_map(Probe::stuck) {
+            Some(why) => (StatusCode::SERVICE_UNAVAILABLE, why + "\n"),
+            None => (StatusCode::OK, "alive\n".into()),
+        },
+        "/readyz" if life.is_ready() => (StatusCode::OK, "ready\n".into()),
+        "/readyz" => (StatusCode::SERVICE_UNAVAILABLE, "not ready\n".into()),
+        "/metrics" => (StatusCode::OK, metrics::render(probes)),
+        _ => (StatusCode::NOT_FOUND, "try /livez, /readyz or /metrics\n".into()),
     };
-    let mut response = Response::new(Full::new(text.as_bytes()));
+    let kind = if path == "/metrics" { metrics::CONTENT_TYPE } else { "text/plain; charset=utf-8" };
+    let mut response = Response::new(text.into());
     *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
     response
 }

@@ -128,6 +128,13 @@ pub fn unblock_signals() {
     let _ = SigSet::empty().thread_set_mask();
 }
 
+/// Has the kernel kill this process with its keeper, after which nobody would insist on a SIGTERM. False if
+/// the keeper is gone already.
+pub fn is_tied_to(keeper: Pid) -> bool {
+    let _ = prctl::set_pdeathsig(Signal::SIGKILL);
+    getppid() == keeper
+}
+
 /// Runs the command for `parent`, and returns its exit code. If it dies of the signal to stop, as a shell does,
 /// the trainer under it gets `save_patience` to save.
 pub fn keep_command(command: Command, parent: Pid, save_patience: Duration, rerun_on: &[u8]) -> Result<u8> {

@@ -23,9 +23,9 @@ pub enum Ending {
     Stopped,
 }
 
-#[derive(Clone)]
+#[derive(Default)]
 struct Member {
-    direction: Direction,
+    publishes: bool,
     commits: bool,
     /// It follows a prefix that this process publishes, so it must not hold back the trainer.
     is_fed_here: bool,
@@ -71,18 +71,25 @@ pub async fn expiry(limit: Option<Duration>) -> Duration {
 impl Lifecycle {
     pub fn new(settings: &Settings, syncs: &[SyncSpec], has_command: bool) -> Self {
         let member = |sync: &SyncSpec| Member {
-            direction: sync.direction,
+            publishes: sync.direction == Direction::Publish,
             commits: sync.commits(),
-            has_saved: false,
+
             is_fed_here: sync.direction == Direction::Follow
                 && syncs.iter().any(|other| other.commits() && other.url == sync.url),
             exits_on_finished: sync.direction == Direction::Follow && sync.settings.exit_on_finished,
-            is_ready: false,
-            resume_from: None,
-            has_left: false,
+            ..Member::default()
         };
+        Self::of(settings, syncs.iter().map(member).collect(), has_command)
+    }
+
+    /// Its one member stands for the publisher in the other process.
+    pub fn for_exec(settings: &Settings) -> Self {
+        Self::of(settings, vec![Member { publishes: true, commits: true, ..Member::default() }], true)
+    }
+
+    fn of(settings: &Settings, members: Vec<Member>, has_command: bool) -> Self {
         let facts = watch::Sender::new(Facts {
-            members: syncs.iter().map(member).collect(),
+            members,
             may_start: false,
             has_inputs: settings.inputs.is_empty() && settings.optional_inputs.is_empty(),
             save_asked_ns: None,
@@ -136,7 +143,7 @@ impl Lifecycle {
     }
 
     pub fn has_only_publishers(&self) -> bool {
-        self.facts.borrow().members.iter().all(|member| member.direction == Direction::Publish)
+        self.facts.borrow().members.iter().all(|member| member.publishes)
     }
 
     pub fn let_syncs_start(&self) {
@@ -187,8 +194,16 @@ impl Lifecycle {
     }
 
     pub fn is_ready(&self) -> bool {
+        self.facts.borrow().is_ready()
+    }
+
+    pub async fn ready(&self) {
+        self.until(Facts::is_ready).await;
+    }
+
+    pub fn is_stopping(&self) -> bool {
         let facts = self.facts.borrow();
-        facts.are_ready() && facts.has_inputs && facts.failure.is_none()
+        self.terminated.is_cancelled() || facts.ending.is_some() && !facts.runs_again
     }
 
     pub fn is_fed_here(&self, index: usize) -> bool {
@@ -255,7 +270,11 @@ impl Lifecycle {
 
 impl Facts {
     fn publishers(&self) -> impl Iterator<Item = &Member> {
-        self.members.iter().filter(|member| member.direction == Direction::Publish)
+        self.members.iter().filter(|member| member.publishes)
+    }
+
+    fn is_ready(&self) -> bool {
+        self.are_ready() && self.has_inputs && self.failure.is_none()
     }
 
     fn are_ready(&self) -> bool {

@@ -3,13 +3,19 @@
 
 mod child;
 pub mod control;
+mod drain;
+mod exec;
 mod following;
 mod health;
+#[cfg_attr(not(target_os = "linux"), path = "keeper_fallback.rs")]
 mod keeper;
 mod lifecycle;
+mod metrics;
+mod probes;
 mod publishing;
 mod signals;
 mod supervisor;
+mod systemd;
 
 use std::ffi::OsString;
 use std::sync::Arc;
@@ -28,8 +34,10 @@ use crate::repo::Repo;
 use crate::side::inputs::Inputs;
 use crate::transfer::{Backoff, Budget};
 pub use child::{TRAMPOLINE, Tether, raise_descriptor_limit, run_under_init};
+pub use exec::exec;
 pub use keeper::unblock_signals;
-use lifecycle::Lifecycle;
+use lifecycle::{Ending, Lifecycle};
+use probes::Probe;
 pub use publishing::boot_and_pod;
 pub use signals::Signals;
 use supervisor::Supervisor;
@@ -43,10 +51,7 @@ pub async fn run(settings: &Settings, syncs: &[SyncSpec], command: &[OsString]) 
     let mut signals = Signals::listen()?;
     let new_life = || Arc::new(Lifecycle::new(settings, syncs, !command.is_empty()));
     let lives = watch::Sender::new(new_life());
-    let _health = match settings.listen {
-        Some(address) => Some(health::serve(address, lives.subscribe()).await?),
-        None => None,
-    };
+
     let (budget, mut repos, mut states) = (Budget::new(settings), Vec::new(), Vec::new());
     for sync in syncs {
         let mut repo = Repo::open(&sync.url, &sync.settings, budget.clone()).await?;
@@ -54,10 +59,17 @@ pub async fn run(settings: &Settings, syncs: &[SyncSpec], command: &[OsString]) 
         repos.push(repo);
         states.push(Arc::new(StateDir::open(sync)?));
     }
+    let probe = |(index, sync): (usize, _)| Probe::new(sync, &states[index], &repos[index].transfer.vitals);
+    let probes: Arc<[_]> = syncs.iter().enumerate().map(probe).collect();
+    let _health = match settings.listen {
+        Some(address) => Some(health::serve(address, lives.subscribe(), probes.clone()).await?),
+        None => None,
+    };
+    let _systemd = systemd::serve(lives.subscribe(), probes.clone());
     let Some(first) = repos.first() else { return Ok(0) };
-    let (inputs, mut backoff) = (Inputs::open(settings, &first.transfer).await?, Backoff::up_to(BRIEF_RUN));
+    let (inputs, mut reruns) = (Inputs::open(settings, &first.transfer).await?, Reruns::default());
     loop {
-        let (life, started) = (&*lives.borrow().clone(), Instant::now());
+        let life = &*lives.borrow().clone();
         let jobs = syncs.iter().enumerate().map(|(index, sync)| {
             let (repo, state) = (repos[index].clone(), states[index].clone());
             let job = match sync.direction {
@@ -74,28 +86,65 @@ pub async fn run(settings: &Settings, syncs: &[SyncSpec], command: &[OsString]) 
             inputs: &inputs,
             command,
         };
-        let code = match (join(join_all(jobs), supervisor.run()).await.1, life.failure()) {
-            (Some(code @ 1..), Some(error)) => {
-                error.log();
-                return Ok(code);
-            }
-            (_, Some(error)) => return Err(error),
-            (code, None) => code.unwrap_or(0),
+        let code = tokio::select! {
+            (_, code) = join(join_all(jobs), supervisor.run()) => code,
+            _ = join_all(probes.iter().map(Probe::keep_testing)) => None,
         };
-        if started.elapsed() >= BRIEF_RUN {
-            backoff.succeed();
-        }
-        if !life.runs_again()
-            || life.terminated.is_cancelled()
-            || timeout(backoff.fail(), signals.next_stop()).await.is_ok()
-        {
+        if let Some(code) = reruns.decide(life, code, &mut signals).await? {
             return Ok(code);
         }
-        tracing::info!("running the command again");
         for repo in &mut repos {
             repo.settings = Arc::new(Settings { require_empty: false, ..Settings::clone(&repo.settings) });
         }
         lives.send_replace(new_life());
+    }
+}
+
+struct Reruns {
+    backoff: Backoff,
+    started: Instant,
+}
+
+impl Default for Reruns {
+    fn default() -> Self {
+        Self { backoff: Backoff::up_to(BRIEF_RUN), started: Instant::now() }
+    }
+}
+
+impl Reruns {
+    /// Our exit code, from the command's; or `None`, after a pause, if all is to start again.
+    async fn decide(
+        &mut self,
+        life: &Lifecycle,
+        code: Option<u8>,
+        signals: &mut Signals,
+    ) -> Result<Option<u8>> {
+        let code = match (code, life.failure()) {
+            (Some(code @ 1..), Some(error)) => {
+                error.log();
+                return Ok(Some(code));
+            }
+            (_, Some(error)) => return Err(error),
+            (code, None) => code.unwrap_or(0),
+        };
+        if self.started.elapsed() >= BRIEF_RUN {
+            self.backoff.succeed();
+        }
+        if !life.runs_again()
+            || life.terminated.is_cancelled()
+            || timeout(self.backoff.fail(), signals.next_stop())
+                .await
+                .map(|signal| life.terminate(signal))
+                .is_ok()
+        {
+            let was_preempted = life.has_command
+                && life.ended().await != Ending::Succeeded
+                && (code == 0 || life.terminated.is_cancelled());
+            return Ok(Some(life.settings.preempted_exit_code.filter(|_| was_preempted).unwrap_or(code)));
+        }
+        tracing::info!("running the command again");
+        self.started = Instant::now();
+        Ok(None)
     }
 }
 

@@ -1,25 +1,23 @@
-//! One publisher, from its start to its last upload. However it ends, it tries to leave no `.lock`
-//! and no lease behind.
+//! One publisher, from its start to its last upload. It starts anew for each trainer that `exec` announces.
+//! However it ends, it tries to leave no `.lock` and no lease behind.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
-use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
-use super::control::{self, Flusher};
-use super::lifecycle::{Ending, Lifecycle};
+use super::control::{self, Desk, Flusher};
+use super::drain::Drain;
+use super::lifecycle::Lifecycle;
+use crate::config::Settings;
 use crate::disk::state_dir::StateDir;
-use crate::error::{Error, Kind, Result};
-use crate::publish::{self, Flush, Leaseless, Mode, Setup};
+use crate::error::{Kind, Result};
+use crate::publish::{self, Leaseless, Mode, Setup};
 use crate::repo::Repo;
 use crate::side;
 
-/// How long the last upload sits out an outage when nobody has asked us to stop.
-const OUTAGE_PATIENCE: Duration = Duration::from_secs(600);
-/// The same after SIGTERM: within Kubernetes's default 30 seconds, so that the exit code says why.
-const OUTAGE_PATIENCE_WHEN_TOLD: Duration = Duration::from_secs(20);
 /// What is not pruned by then is left to the next publisher.
 const PRUNING_PATIENCE: Duration = Duration::from_secs(20);
 
@@ -30,119 +28,112 @@ pub fn boot_and_pod() -> String {
 }
 
 pub async fn publish(life: &Lifecycle, index: usize, repo: Repo, state: Arc<StateDir>) -> Result<()> {
-    let (ready, when_ready) = watch::channel(None);
-    let _control = control::serve(state.clone(), when_ready);
+    let boot = boot_and_pod();
+    let desk = Desk::new(&state, life.has_command, &boot);
+    let _control = control::serve(desk.clone());
     let mode = if life.has_command { Mode::Supervisor } else { Mode::Sidecar };
-    let (setup, mut held) = (Setup { repo, state, mode, boot: boot_and_pod(), file_events: true }, None);
-    let announce = async |flusher: Flusher| {
-        life.inputs_in().await;
-        ready.send_replace(Some(flusher));
-    };
-    if !setup.repo.settings.has_checkpoints() {
-        let Some(sync) = unless_ended(life, side::persist(async || Leaseless::start(&setup).await)).await?
-        else {
-            return Ok(());
+    let mut setup = Setup { repo, state, mode, boot, file_events: true };
+    loop {
+        let turn = Turn { life, index, setup: &setup, desk: &desk };
+        let end = if setup.repo.settings.has_checkpoints() {
+            turn.with_lease().await
+        } else {
+            turn.without_lease().await
         };
-        let flusher = Flusher::Leaseless(sync);
-        life.report_ready(index, None);
-        unless_ended(life, announce(flusher.clone()).map(Ok)).await?;
-        let is_at_rest = drain(life, index, &flusher, &setup.repo).await?;
-        return setup.state.record(|ledger| ledger.interrupted = !is_at_rest).await;
-    }
-    let started = unless_ended(life, setup.start(true, &mut held)).await;
-    let Ok(Some((mut publisher, handle))) = started else {
-        if let Some(writer) = held {
-            publish::release(writer).await;
+        match end {
+            Ok(End { starts_again: true, .. }) => tracing::info!("a trainer is about to start; restoring"),
+            Err(error) if error.kind == Kind::LeaseHeld => {
+                desk.fail(&error).await;
+                return Err(error);
+            }
+            end => return end.map(drop),
         }
-        return started.map(drop);
-    };
-    let flusher = Flusher::Publisher(handle.clone());
-    life.report_ready(index, publisher.resume_from.clone());
-    let hurry = async {
-        life.terminated.run_until_cancelled(announce(flusher.clone())).await;
-        life.terminated.cancelled().await;
-        handle.hurry();
-        std::future::pending().await
-    };
-    let outcome = tokio::select! {
-        biased;
-        outcome = drain(life, index, &flusher, &setup.repo) => outcome,
-        lost = publisher.serve() => lost.map(|never| match never {}),
-        never = hurry => never,
-    };
-    if outcome.is_ok() {
-        let patience =
-            if life.terminated.is_cancelled() { Duration::from_millis(500) } else { PRUNING_PATIENCE };
-        if let Ok(Err(error)) = timeout(patience, publisher.tidy(false)).await {
-            tracing::warn!("cannot prune: {error}");
-        }
-    }
-    publisher.close(matches!(outcome, Ok(true))).await;
-    outcome.map(drop)
-}
-
-async fn unless_ended<T>(life: &Lifecycle, start: impl Future<Output = Result<T>>) -> Result<Option<T>> {
-    tokio::select! {
-        biased;
-        started = life.may_start().then(|()| start) => started.map(Some),
-        _ = life.ended() => Ok(None),
+        setup.repo.settings =
+            Arc::new(Settings { require_empty: false, ..Settings::clone(&setup.repo.settings) });
+        setup.mode = Mode::Supervisor;
     }
 }
 
-/// Waits for the end, and has all that is complete uploaded. Says whether no save was cut short.
-async fn drain(life: &Lifecycle, index: usize, handle: &Flusher, repo: &Repo) -> Result<bool> {
-    let stopping = async {
-        life.terminated.cancelled().await;
-        if let (Flusher::Publisher(handle), Some(asked_ns)) = (handle, life.save_asked_ns()) {
-            life.stopping.run_until_cancelled(handle.await_save(asked_ns)).await;
-            life.report_saved(index);
-        }
-    };
-    tokio::select! {
-        _ = life.ended() => {}
-        // Only the command's exit will tell whether the signal cut a save short.
-        () = stopping => handle.distrust_quiet(life.has_command),
-    }
-    let ending = life.ended().await;
-    handle.distrust_quiet(ending == Ending::Killed);
-    let is_commands_end = ending != Ending::Stopped
-        && !life.terminated.is_cancelled()
-        && !life.runs_again()
-        && life.failure().is_none();
-    let flush = Flush {
-        finish: ending == Ending::Succeeded,
-        finish_anyway: life.settings.finish_on_any_exit && is_commands_end,
-        is_last: true,
-        outage_patience: Some(OUTAGE_PATIENCE),
-    };
-    let meter = &repo.transfer.meter;
-    let hopeless = async {
-        life.terminated.cancelled().await;
-        sleep(OUTAGE_PATIENCE_WHEN_TOLD).await;
-        loop {
-            match meter.failing() {
-                Some((since, error)) if since >= OUTAGE_PATIENCE_WHEN_TOLD => return error,
-                _ => sleep(Duration::from_millis(250)).await,
+#[derive(Clone, Copy, Default)]
+struct End {
+    /// No save can have been cut short.
+    is_at_rest: bool,
+    starts_again: bool,
+}
+
+struct Turn<'a> {
+    life: &'a Lifecycle,
+    index: usize,
+    setup: &'a Setup,
+    desk: &'a Desk,
+}
+
+impl Turn<'_> {
+    async fn with_lease(&self) -> Result<End> {
+        let (life, mut held) = (self.life, None);
+        let started = self.unless_ended(self.setup.start(true, &mut held)).await;
+        let Ok(Some((mut publisher, handle))) = started else {
+            if let Some(writer) = held {
+                publish::release(writer).await;
+            }
+            return started.map(|_| End::default());
+        };
+        let hurry = async {
+            life.terminated.cancelled().await;
+            handle.hurry();
+            std::future::pending().await
+        };
+        let served = self.serve(Flusher::Publisher(handle.clone()), publisher.resume_from.clone());
+        let end = tokio::select! {
+            biased;
+            end = served => end,
+            lost = publisher.serve() => lost.map(|never| match never {}),
+            never = hurry => never,
+        };
+        if end.as_ref().is_ok_and(|end| !end.starts_again) {
+            let patience =
+                if life.terminated.is_cancelled() { Duration::from_millis(500) } else { PRUNING_PATIENCE };
+            if let Ok(Err(error)) = timeout(patience, publisher.tidy(false)).await {
+                tracing::warn!("cannot prune: {error}");
             }
         }
-    };
-    let late = || {
-        Error::new(Kind::TimedOut, "time ran out")
-            .remedy("raise --shutdown-timeout, and the grace period of the pod or unit")
-    };
-    let flushed = tokio::select! {
-        biased;
-        flushed = handle.flush(flush) => flushed,
-        error = hopeless => Err(error),
-        () = life.deadline() => Err(late()),
-    };
-    let flushed = flushed.map_err(|error| error.context("the last upload failed"))?;
-    if ending == Ending::Succeeded {
-        if flushed.newest.is_none() && flushed.unfinished.is_none() && repo.settings.has_checkpoints() {
-            tracing::warn!("the command wrote no checkpoint; check the directory, or set --layout");
-        }
-        return flushed.complete().map(|_| true);
+        publisher.close(end.as_ref().is_ok_and(|end| end.is_at_rest)).await;
+        end
     }
-    flushed.unfinished.iter().for_each(|why| tracing::warn!("left out: {why}"));
-    Ok(ending != Ending::Killed && flushed.unfinished.is_none())
+
+    async fn without_lease(&self) -> Result<End> {
+        let started = self.unless_ended(side::persist(async || Leaseless::start(self.setup).await)).await?;
+        let Some(sync) = started else { return Ok(End::default()) };
+        let end = self.serve(Flusher::Leaseless(sync), None).await?;
+        self.setup.state.record(|ledger| ledger.interrupted = !end.is_at_rest).await.map(|()| end)
+    }
+
+    async fn unless_ended<T>(&self, start: impl Future<Output = Result<T>>) -> Result<Option<T>> {
+        tokio::select! {
+            biased;
+            started = self.life.may_start().then(|()| start) => started.map(Some),
+            _ = self.life.ended() => Ok(None),
+        }
+    }
+
+    async fn serve(&self, flusher: Flusher, resume_from: Option<PathBuf>) -> Result<End> {
+        let Self { life, index, desk, setup } = *self;
+        flusher.distrust_quiet(desk.distrusts_quiet());
+        life.report_ready(index, resume_from.clone());
+        let restore_asked = async {
+            life.inputs_in().await;
+            desk.open(flusher.clone(), resume_from);
+            desk.restore_asked().await;
+            if life.terminated.is_cancelled() {
+                std::future::pending().await
+            }
+        };
+        let drain =
+            Drain { life, index, flusher: &flusher, meter: &setup.repo.transfer.meter, desk: Some(desk) };
+        tokio::select! {
+            biased;
+            () = restore_asked => Ok(End { is_at_rest: desk.settle_accounts(), starts_again: true }),
+            is_at_rest = drain.run() => Ok(End { is_at_rest: is_at_rest? && !desk.is_attended(), starts_again: false }),
+        }
+    }
 }

@@ -7,7 +7,8 @@ use std::path::Path;
 use crate::error::{IoContext, Result};
 
 pub fn sync_directory(dir: &Path) -> Result<()> {
-    match File::open(dir).and_then(|handle| handle.sync_all()) {
+    // The parent of a relative path of one name is empty.
+    match File::open(Path::new(".").join(dir)).and_then(|handle| handle.sync_all()) {
         // Some network and FUSE file systems cannot sync a directory.
         Err(cause) if cause.kind() == std::io::ErrorKind::InvalidInput => Ok(()),
         other => other.at("sync", dir),

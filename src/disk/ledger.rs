@@ -21,6 +21,9 @@ pub struct Ledger {
     pub installing: BTreeSet<RelPath>,
     /// A trainer may have been writing when the publisher last stopped.
     pub interrupted: bool,
+    /// A trainer under `exec` has started, and has not been seen to end well.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub attended: bool,
     pub complete: Option<SeenComplete>,
     /// Head's count of rollbacks and resets when this directory last agreed with it.
     pub rewinds: u64,

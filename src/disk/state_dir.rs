@@ -149,6 +149,12 @@ impl StateDir {
         .await
     }
 
+    /// Returns once the disk answers, and no write of the ledger is under way.
+    pub fn touch(&self) -> Result<()> {
+        let _turn = self.owner.as_ref().map(|owner| owner.lock());
+        fs::read_dir(&self.dir).map(drop).at("list", &self.dir)
+    }
+
     /// A new empty directory on the same file system, which goes when the value is dropped.
     pub fn scratch(&self) -> Result<Scratch> {
         Scratch::at(self.path.join(SCRATCH).join(format!("s{}", keys::token())))

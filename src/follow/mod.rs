@@ -9,7 +9,7 @@ mod pull;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::config::StateFormat;
 use crate::disk::state_dir::StateDir;
@@ -63,6 +63,8 @@ pub struct Follower {
     mirrored: Option<Mirrored>,
     gate: Option<Gate>,
     has_ready_marker: bool,
+    /// The count of commits at the last install.
+    last_sequence: Option<u64>,
     /// Why an earlier checkpoint is missing from the population.
     damage: Option<Error>,
     /// A source that failed its check, which is not tried on every poll.
@@ -85,6 +87,7 @@ impl Follower {
             mirrored: None,
             gate: None,
             has_ready_marker: false,
+            last_sequence: None,
             damage: None,
             damaged: None,
             busy: None,
@@ -105,6 +108,7 @@ impl Follower {
             match if has_news { self.poll().await } else { Ok(()) } {
                 Ok(()) => {
                     backoff.succeed();
+                    self.note_vitals(None);
                     report(&self.progress);
                     let _ = timeout(settings.poll, self.gate_news()).await;
                 }
@@ -114,6 +118,7 @@ impl Follower {
                     return Err(error);
                 }
                 Err(error) => {
+                    self.note_vitals(Some(&error));
                     log_error!(error.kind, "the directory is not being updated: {error}");
                     sleep(backoff.fail()).await;
                 }
@@ -128,6 +133,7 @@ impl Follower {
             install::withdraw_finished(&self.state).await?;
             install::set_marker(&self.state, keys::READY, false).await?;
         }
+        side::persist(async || self.repo.create_bucket().await).await?;
         let listener = Listener::wait(&self.repo, &self.state).await?;
         let mut inbox = Inbox::new(&self.repo, &self.state, Manner::Follow);
         if !settings.has_checkpoints() {
@@ -135,6 +141,16 @@ impl Follower {
         }
         self.gate = Some(Gate::new(inbox.start(listener)));
         Ok(())
+    }
+
+    fn note_vitals(&self, failure: Option<&Error>) {
+        let mut readings = self.repo.transfer.vitals.readings();
+        let failure = failure.cloned().or_else(|| self.gate.as_ref()?.rounds.failure());
+        // Between two tries of a damaged checkpoint, a poll succeeds.
+        if failure.is_some() || readings.waiting_since.is_none() {
+            readings.alarm = failure.map(|error| error.to_string());
+        }
+        readings.finished = self.progress.finished;
     }
 
     async fn gate_news(&self) {
@@ -174,7 +190,9 @@ impl Follower {
         }
         let mut failed: Option<(CommitId, Error)> = None;
         loop {
-            let latest = match self.finder.look().await? {
+            let look = self.finder.look().await?;
+            self.repo.transfer.vitals.readings().polled = Some(Instant::now());
+            let latest = match look {
                 Look::Seen(latest) => latest,
                 Look::Busy(why) => {
                     if self.busy.replace(why).is_none()
@@ -251,7 +269,7 @@ impl Follower {
             Some(source) => {
                 // From here on the directory may hold either checkpoint, or neither whole.
                 self.forget_install();
-                self.install(source, latest.rewinds).await?;
+                self.install(source, latest).await?;
             }
             None if self.mirrored.is_none() && self.repo.settings.has_checkpoints() => {
                 tracing::info!("waiting for the first checkpoint at {}", self.repo.url());
@@ -296,8 +314,10 @@ impl Follower {
         Ok(())
     }
 
-    async fn install(&mut self, source: &Source, rewinds: u64) -> Result<()> {
-        let started = tokio::time::Instant::now();
+    async fn install(&mut self, source: &Source, latest: &Latest) -> Result<()> {
+        let (vitals, started) = (self.repo.transfer.vitals.clone(), Instant::now());
+        vitals.readings().newest = Some(source.into());
+        vitals.note_waiting();
         let verified = install::stage_source(&self.repo, &self.state, source, &self.selection).await?;
         let manifest = verified.manifest.clone();
         verified
@@ -311,7 +331,15 @@ impl Follower {
                 },
             )
             .await?;
-        self.state.record(|ledger| ledger.rewinds = rewinds).await?;
+        self.state.record(|ledger| ledger.rewinds = latest.rewinds).await?;
+        vitals.note_arrival(manifest.bytes(), started.elapsed());
+        let between = self
+            .last_sequence
+            .replace(latest.sequence)
+            .map_or(0, |last| latest.sequence.saturating_sub(last + 1));
+        vitals.skipped.add(if self.repo.settings.all { 0 } else { between });
+        let mut readings = vitals.readings();
+        (readings.installed, readings.waiting_since) = (Some(source.into()), None);
         tracing::info!(commit = %manifest.id, "installed {:?} ({})", manifest.name, manifest.summary(started.elapsed()));
         self.unannounced = Some(Installed::of(&manifest, source.step(), &self.state.dir));
         self.progress.installed = Some(manifest);

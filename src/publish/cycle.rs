@@ -110,6 +110,9 @@ impl Publisher {
             };
             let cause = self.alarm_cause(&mut cycle);
             cycle.alarm.set(cause, &self.writer.lease);
+            if cycle.pending.is_none() && cycle.lost_races == 0 && !self.detector.has_pinned() {
+                self.writer.repo.transfer.vitals.readings().waiting_since = None;
+            }
             if !pause.is_zero() {
                 let round = self.awaited_round(&cycle);
                 tokio::select! {
@@ -135,6 +138,9 @@ impl Publisher {
         cycle.waiters.retain(|waiter| !waiter.reply.is_closed());
         let (sighting, pinned) = self.detector.take();
         if let Some(pinned) = pinned {
+            let is_passed_over =
+                cycle.pending.as_ref().is_some_and(|old| old.fingerprint != pinned.fingerprint);
+            self.writer.repo.transfer.vitals.skipped.add(is_passed_over.into());
             cycle.pending = Some(Arc::new(pinned));
         }
         cycle.sighting = sighting;
@@ -193,6 +199,7 @@ impl Publisher {
             Err(error) if error.kind == Kind::Changed => {
                 tracing::info!("discarding the upload of {:?}: {error}", pinned.checkpoint.name);
                 (cycle.pending, cycle.lost_races) = (None, cycle.lost_races + 1);
+                self.writer.repo.transfer.vitals.skipped.add(1);
                 self.detector.start_spooling();
                 cycle.floor = self.detector.rescan();
                 return Ok(Duration::ZERO);

@@ -27,6 +27,7 @@ use crate::model::keys;
 use crate::model::node::Stamp;
 use crate::model::time;
 use crate::side::Offer;
+use crate::vitals::Vitals;
 
 /// Gathers the events of one save into one scan, and bounds the scans in a storm of them.
 const LEAST_PAUSE: Duration = Duration::from_millis(5);
@@ -87,7 +88,7 @@ impl Detector {
     /// It watches until the handle is dropped.
     pub fn spawn(
         state: Arc<StateDir>,
-        settings: Arc<Settings>,
+        vitals: Arc<Vitals>,
         lens: Lens,
         events: bool,
     ) -> (Self, AbortOnDropHandle<()>) {
@@ -104,7 +105,8 @@ impl Detector {
             layout: lens.rules.established,
             shared: shared.clone(),
             state,
-            settings,
+            settings: lens.settings.clone(),
+            vitals,
             lens,
             hints,
             quiet: None,
@@ -118,6 +120,10 @@ impl Detector {
     pub fn take(&self) -> (Arc<Sighting>, Option<Pinned>) {
         let mut board = self.0.board.lock();
         (board.sighting.clone(), board.slot.take())
+    }
+
+    pub fn has_pinned(&self) -> bool {
+        self.0.board.lock().slot.is_some()
     }
 
     pub fn has_newer_than(&self, fingerprint: Digest) -> bool {
@@ -163,8 +169,8 @@ impl Detector {
         self.0.offer.lock().distrusts_quiet = distrusts;
     }
 
-    pub fn note_exit(&self) {
-        self.0.board.lock().command_runs = false;
+    pub fn note_trainer(&self, runs: bool) {
+        self.0.board.lock().command_runs = runs;
     }
 
     /// Resolves once a checkpoint that was saved after that time is complete and pinned.
@@ -189,6 +195,7 @@ struct Scanner {
     shared: Arc<Shared>,
     state: Arc<StateDir>,
     settings: Arc<Settings>,
+    vitals: Arc<Vitals>,
     lens: Lens,
     hints: Option<Hints>,
     /// As of the last scan.
@@ -255,6 +262,10 @@ impl Scanner {
         let mut board = self.shared.board.lock();
         board.sighting = Arc::new(sighting);
         if let Some(pinned) = pinned {
+            self.vitals.note_waiting();
+            self.vitals
+                .skipped
+                .add(board.slot.as_ref().is_some_and(|old| old.fingerprint != pinned.fingerprint).into());
             board.offered = Some(pinned.fingerprint);
             self.shared.saved_ns.send_replace(vet::saved_ns(&pinned.checkpoint));
             board.slot = Some(pinned);

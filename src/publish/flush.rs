@@ -97,13 +97,13 @@ pub struct Handle {
 impl Handle {
     pub async fn flush(&self, flush: Flush) -> Result<Flushed> {
         let stopped = || {
-            Error::new(Kind::Other, "the publisher stopped before the flush was done").remedy("see its log")
+            Error::new(Kind::Changed, "the publisher stopped before the flush was done").remedy("see its log")
         };
         if !flush.is_last || flush.finish {
             self.detector.insist();
         }
         if flush.is_last {
-            self.detector.note_exit();
+            self.detector.note_trainer(false);
         }
         let _finisher = flush.finish.then(|| self.detector.finish());
         let (reply, answer) = oneshot::channel();
@@ -115,6 +115,11 @@ impl Handle {
     /// Resolves once a checkpoint that was saved after that time is complete, and safe from the trainer's exit.
     pub async fn await_save(&self, asked_ns: i64) {
         self.detector.await_save(asked_ns).await;
+    }
+
+    /// For a trainer under `exec`, whose exit we will hear of.
+    pub fn note_trainer(&self, runs: bool) {
+        self.detector.note_trainer(runs);
     }
 
     /// Time is short: from now on a newer checkpoint ends the upload of an older one.

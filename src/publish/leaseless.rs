@@ -20,6 +20,7 @@ pub struct Leaseless {
 impl Leaseless {
     pub async fn start(setup: &Setup) -> Result<Self> {
         let Setup { repo, state, .. } = setup;
+        repo.create_bucket().await?;
         // A wrong bucket or wrong credentials show now, and not at the first upload.
         repo.transfer.list(keys::HEAD).await?;
         handshake::withdraw(repo, state, setup.neighbour()).await?;

@@ -128,6 +128,7 @@ impl Setup {
         let writer = match held.take() {
             Some(writer) => held.insert(writer),
             None => {
+                self.repo.create_bucket().await?;
                 seed::refuse_used_prefix(self).await?;
                 held.insert(self.acquire().await?)
             }
@@ -155,7 +156,7 @@ impl Setup {
         let events = self.file_events && self.mode != Mode::Once;
         let (detector, _scanner) = Detector::spawn(
             self.state.clone(),
-            self.repo.settings.clone(),
+            self.repo.transfer.vitals.clone(),
             Lens { command_runs: self.mode == Mode::Supervisor, ..self.lens(&writer, &before) },
             events,
         );

@@ -168,6 +168,7 @@ pub async fn restore(setup: &Setup, writer: &mut Writer) -> Result<Restored> {
             // What the trainer resumes from must not look torn once the directory is known.
             ledger.complete = accepted.or(ledger.complete.take());
             if setup.mode != Mode::Once {
+                ledger.attended &= setup.mode == Mode::Sidecar && ledger.boot.as_ref() == Some(&setup.boot);
                 (ledger.boot, ledger.interrupted) = (Some(setup.boot.clone()), true);
             }
         })

@@ -165,6 +165,10 @@ impl Publisher {
         self.remember(&uploaded.manifest, pinned, None, role == Role::Newest).await;
         self.writer.conclude(&uploaded).await?;
         self.is_in_doubt = false;
+        transfer.vitals.note_arrival(uploaded.manifest.bytes(), started.elapsed());
+        if role == Role::Newest {
+            transfer.vitals.readings().waiting_since = self.detector.has_pinned().then(Instant::now);
+        }
         let late = match role {
             Role::Newest => "",
             Role::Backlog => ", an earlier checkpoint",

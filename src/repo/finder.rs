@@ -14,9 +14,11 @@ use crate::error::{Kind, Result, Tolerate};
 use crate::layout::{Checkpoint, Layout};
 use crate::model::commit::{Commit, CommitId};
 use crate::model::head::{Head, Holder};
+use crate::model::time::Timestamp;
 use crate::model::{keys, limits};
 use crate::store::Etag;
 use crate::transfer::Fetched;
+use crate::vitals;
 
 /// Every so many looks go to what the usual request cannot show: another program's state file where
 /// no publisher is alive, and the markers where there is no head.
@@ -33,6 +35,16 @@ pub enum Source {
 impl From<&Commit> for Source {
     fn from(commit: &Commit) -> Self {
         Self::Commit(Arc::new(commit.clone()))
+    }
+}
+
+impl From<&Source> for vitals::Checkpoint {
+    fn from(source: &Source) -> Self {
+        let created = match source {
+            Source::Commit(commit) => commit.created,
+            Source::Foreign(foreign) => Timestamp::from_nanos(foreign.checkpoint.written().end),
+        };
+        Self { name: source.name().into(), step: source.step(), created }
     }
 }
 

@@ -18,6 +18,7 @@ use crate::model::head::{Head, Holder};
 use crate::model::keys;
 use crate::model::retention::Policy;
 use crate::model::time::{Timestamp, spoken};
+use crate::vitals::LeaseState;
 
 /// Two renewals in a row may fail before anyone takes over.
 const RENEWALS_PER_TTL: u32 = 3;
@@ -72,6 +73,7 @@ impl Lease {
         let (pid, ttl_ms) = (std::process::id(), ttl.as_millis() as u64);
         let holder =
             Holder { id: claim.id.clone(), host, pid, ttl_ms, renewed: Timestamp::now(), alarm: None };
+        repo.transfer.vitals.readings().lease = LeaseState::Waiting;
         let (version, sent, was_contested) = loop {
             let base = await_vacancy(&repo, claim).await?;
             let mut head = base.as_ref().map(|base| base.head.clone()).unwrap_or_default();
@@ -97,8 +99,15 @@ impl Lease {
             was_contested,
             repo,
         });
+        lease.note_vitals();
         let renewer = tokio::spawn(lease.clone().keep_renewing().in_current_span());
         Ok((lease, AbortOnDropHandle::new(renewer)))
+    }
+
+    fn note_vitals(&self) {
+        let (head, mut readings) = (&self.view().head, self.repo.transfer.vitals.readings());
+        readings.lease = if head.lease.is_some() { LeaseState::Held } else { LeaseState::Released };
+        (readings.newest, readings.finished) = (head.newest.as_ref().map(Into::into), head.finished);
     }
 
     async fn keep_renewing(self: Arc<Self>) {
@@ -162,6 +171,7 @@ impl Lease {
                     superseded.retain(|key| !pages.contains(key));
                     (*version, *self.view.lock(), *self.confirmed.lock()) = (Some(now), Arc::new(next), sent);
                     drop(version);
+                    self.note_vitals();
                     // A page that stays is collected with the other leftovers.
                     let _ = self.repo.transfer.delete_all(superseded).await;
                     return Ok(());
@@ -174,7 +184,10 @@ impl Lease {
                     let view = self.repo.view_of(now.head.clone(), &base).await?;
                     (*version, *self.view.lock()) = (Some(now), Arc::new(view));
                 }
-                Some(_) => self.lost.cancel(),
+                Some(_) => {
+                    self.repo.transfer.vitals.readings().lease = LeaseState::Lost;
+                    self.lost.cancel();
+                }
                 None => {
                     tracing::warn!("{} was deleted; writing it again", self.repo.url().place(keys::HEAD));
                     *version = None;
@@ -198,6 +211,7 @@ impl Lease {
     }
 
     pub fn note_alarm(&self, alarm: Option<&str>) {
+        self.repo.transfer.vitals.readings().alarm = alarm.map(String::from);
         self.notes.lock().alarm = alarm.map(|text| text[..text.floor_char_boundary(600)].into());
     }
 

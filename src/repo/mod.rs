@@ -110,6 +110,14 @@ impl Repo {
         &self.transfer.url
     }
 
+    /// If the settings ask for that, and it is missing.
+    pub async fn create_bucket(&self) -> Result<()> {
+        if self.settings.create_bucket && self.transfer.create_bucket().await? {
+            tracing::info!("created the bucket of {}", self.url());
+        }
+        Ok(())
+    }
+
     pub async fn head(&self) -> Result<Option<Version>> {
         self.head_since(None).await
     }

@@ -18,6 +18,7 @@ use crate::model::path::RelPath;
 use crate::store::Listed;
 use crate::transfer::{Backoff, Transfer};
 
+#[derive(Default)]
 pub struct Inputs(Vec<(Input, bool, Transfer)>);
 
 impl Inputs {

@@ -159,7 +159,14 @@ impl Chore for SharedOutbox {
     }
 
     async fn run(&mut self, is_awaited: bool) -> Outcome {
-        self.lock().await.send(is_awaited).await
+        let mut outbox = self.lock().await;
+        let outcome = outbox.send(is_awaited).await;
+        // A publisher raises the alarm itself.
+        if outbox.sender.lease.is_none() {
+            outbox.sender.repo.transfer.vitals.readings().alarm =
+                outcome.as_ref().err().map(ToString::to_string);
+        }
+        outcome
     }
 }
 

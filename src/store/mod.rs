@@ -96,6 +96,11 @@ pub trait Store: Send + Sync {
     async fn abort_upload(&self, upload: &Upload) -> Result<()>;
     /// The unfinished uploads to exactly this key.
     async fn uploads(&self, key: &str) -> Result<Vec<Upload>>;
+
+    /// Says whether it was missing. A store with no buckets needs none.
+    async fn create_bucket(&self) -> Result<bool> {
+        Ok(false)
+    }
 }
 
 pub async fn open(url: &StoreUrl, settings: &Settings) -> Result<Arc<dyn Store>> {

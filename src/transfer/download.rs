@@ -127,6 +127,7 @@ impl Transfer {
             if received - written >= CHUNK_BYTES || received == block.range.end {
                 let (chunks, sink) = (std::mem::take(&mut batch), block.sink.clone());
                 hasher = blocking(move || absorb(hasher, &chunks, sink.as_deref(), written)).await?;
+                self.vitals.downloaded_bytes.add(received - written);
                 written = received;
             }
         }

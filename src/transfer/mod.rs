@@ -18,6 +18,7 @@ use tokio::task::JoinSet;
 use crate::config::{Settings, StoreUrl};
 use crate::error::{Error, Kind, Result};
 use crate::store::Store;
+use crate::vitals::Vitals;
 pub use backoff::Backoff;
 pub use budget::Budget;
 pub use download::{Expected, READS};
@@ -28,6 +29,7 @@ pub use requests::Fetched;
 pub struct Transfer {
     pub url: Arc<StoreUrl>,
     pub meter: Arc<Meter>,
+    pub vitals: Arc<Vitals>,
     pub part_size: u64,
     store: Arc<dyn Store>,
     budget: Arc<Budget>,
@@ -42,6 +44,7 @@ impl Transfer {
         Self {
             url: Arc::new(url.clone()),
             meter: Arc::default(),
+            vitals: Arc::default(),
             part_size: settings.part_size,
             store,
             budget,

@@ -73,6 +73,11 @@ impl Transfer {
         self.retry(key, || self.store.stat(key)).await.tolerate(Kind::Missing)
     }
 
+    /// Says whether it had to.
+    pub async fn create_bucket(&self) -> Result<bool> {
+        self.retry("", || self.store.create_bucket()).await
+    }
+
     pub async fn delete(&self, key: &str) -> Result<()> {
         self.retry(key, || self.store.delete(key)).await
     }

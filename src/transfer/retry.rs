@@ -67,6 +67,7 @@ impl Transfer {
         self.meter.asked();
         loop {
             let dog = Watchdog { pulse: Pulse::default(), limit: self.stall * (1 << timeouts.min(TIMEOUTS)) };
+            self.vitals.requests.add(1);
             // Boxed because the SDK's futures are tens of KiB, and every caller would embed them.
             let error = match Box::pin(attempt(dog)).await {
                 Err(error) if error.kind == Kind::Unreachable => error,
@@ -85,6 +86,7 @@ impl Transfer {
             };
             // One failure is routine, as when a server has just closed an idle connection.
             self.meter.failed(&error, failures > 0 || timeouts > 0);
+            self.vitals.retries.add(1);
             failures += 1;
             if (failures >= ATTEMPTS || timeouts >= TIMEOUTS) && started.elapsed() >= patience {
                 return Err(error);

@@ -132,6 +132,7 @@ impl Transfer {
         });
         let etag = sent.await?;
         self.meter.advance(payload.size);
+        self.vitals.uploaded_bytes.add(payload.size);
         Ok((payload.sha256, etag))
     }
 }

@@ -20,9 +20,8 @@ where
     let error =
         |kind| Error::new(kind, format!("cannot {doing}: {server} answered {status} {said}").trim_end());
     match (status, code) {
-        (_, "NoSuchBucket") => {
-            error(Kind::Refused).remedy("create the bucket, or correct its name in the URL")
-        }
+        (_, "NoSuchBucket") => error(Kind::Refused)
+            .remedy("correct its name in the URL, or create the bucket, as --create-bucket does"),
         // A reply to HEAD has no body, and the SDK then says NotFound.
         (404, "NoSuchKey" | "NoSuchUpload" | "NotFound") => error(Kind::Missing),
         (412, _) => error(Kind::Conflict),

@@ -12,7 +12,7 @@ use aws_sdk_s3::Client;
 use aws_sdk_s3::config::http::HttpResponse;
 use aws_sdk_s3::error::{ProvideErrorMetadata, SdkError};
 use aws_sdk_s3::primitives::DateTime;
-use aws_sdk_s3::types::{CompletedMultipartUpload, CompletedPart, EncodingType};
+use aws_sdk_s3::types::{CompletedMultipartUpload, CompletedPart, CreateBucketConfiguration, EncodingType};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 
 use super::{Condition, Etag, ListPage, Listed, Object, Part, Payload, Read, Store, Upload};
@@ -303,6 +303,29 @@ impl Store for S3 {
         let request = self.client.abort_multipart_upload().bucket(&self.bucket).key(self.full(&upload.key));
         let reply = request.upload_id(&upload.id).send().await;
         reply.map_err(self.failed("abort the upload of", &upload.key)).tolerate(Kind::Missing).map(drop)
+    }
+
+    async fn create_bucket(&self) -> Result<bool> {
+        match self.client.head_bucket().bucket(&self.bucket).send().await {
+            Err(failure) if failure.raw_response().is_some_and(|reply| reply.status().as_u16() == 404) => {}
+            found => return found.map(|_| false).map_err(self.failed("look for the bucket of", "")),
+        }
+        // S3 refuses a constraint that names its default region.
+        let region =
+            self.client.config().region().map(AsRef::<str>::as_ref).filter(|region| *region != "us-east-1");
+        let place = region
+            .map(|region| CreateBucketConfiguration::builder().location_constraint(region.into()).build());
+        match self
+            .client
+            .create_bucket()
+            .bucket(&self.bucket)
+            .set_create_bucket_configuration(place)
+            .send()
+            .await
+        {
+            Err(failure) if failure.code() == Some("BucketAlreadyOwnedByYou") => Ok(false),
+            created => created.map(|_| true).map_err(self.failed("create the bucket of", "")),
+        }
     }
 
     async fn uploads(&self, key: &str) -> Result<Vec<Upload>> {

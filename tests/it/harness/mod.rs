@@ -1,6 +1,8 @@
 //! A test's own working directory and store, and the real binary run against them with nothing
 //! inherited from the environment but PATH.
 
+pub mod cluster;
+pub mod namespaces;
 mod process;
 pub mod proxy;
 pub mod saves;
@@ -37,8 +39,13 @@ pub(crate) use on_each_server;
 
 /// The limit only ends a test that has failed; no test measures time by it.
 #[track_caller]
-pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(90);
+pub fn eventually(what: &str, holds: impl FnMut() -> bool) {
+    eventually_within(Duration::from_secs(90), what, holds);
+}
+
+#[track_caller]
+pub fn eventually_within(patience: Duration, what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + patience;
     while !holds() {
         assert!(Instant::now() < deadline, "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(10));

@@ -98,6 +98,20 @@ impl Process {
 
     /// The status of a GET, for a process that was started with `--listen`.
     pub fn probe(&self, path: &str) -> u16 {
+        self.get(path)[9..12].parse().unwrap()
+    }
+
+    /// The value of the one series with this name, and with `label` among its labels.
+    pub fn metric(&self, name: &str, label: &str) -> Option<f64> {
+        let (text, start) = (self.get("/metrics"), format!("ckpt_sync_{name}{{"));
+        let mut series = text.lines().filter(|line| line.starts_with(&start) && line.contains(label));
+        let value = series.next()?.rsplit(' ').next().unwrap().parse().unwrap();
+        assert_eq!(series.next(), None);
+        Some(value)
+    }
+
+    /// The whole reply.
+    pub fn get(&self, path: &str) -> String {
         let log = self.await_log("listening on ").log();
         let mut stream =
             std::net::TcpStream::connect(log.split("listening on ").nth(1).unwrap().lines().next().unwrap())
@@ -105,7 +119,7 @@ impl Process {
         write!(stream, "GET {path} HTTP/1.1\r\nHost: test\r\nConnection: close\r\n\r\n").unwrap();
         let mut reply = String::new();
         stream.read_to_string(&mut reply).unwrap();
-        reply[9..12].parse().unwrap()
+        reply
     }
 }
 

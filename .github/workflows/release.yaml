@@ -1,0 +1,69 @@
+# A tag such as v0.1.0 publishes binaries and an image for x86-64 and arm64.
+# Set the variables REGISTRY, REGISTRY_USER and IMAGE (its name there), and the secret REGISTRY_PASSWORD.
+name: release
+on:
+  push:
+    tags: ["v*"]
+permissions:
+  contents: read
+
+jobs:
+  build:
+    strategy:
+      matrix:
+        # The oldest runners, since the ordinary binary needs their glibc or a later one.
+        include:
+          - { arch: amd64, runner: ubuntu-22.04 }
+          - { arch: arm64, runner: ubuntu-22.04-arm }
+    runs-on: ${{ matrix.runner }}
+    env:
+      NAME: ckpt-sync-linux-${{ matrix.arch }}
+    steps:
+      - uses: actions/checkout@v4
+      - run: rustup toolchain install 1.95 --profile minimal && rustup default 1.95
+      - run: cargo test --locked
+      - name: The binary for hosts, with its manual and units
+        run: |
+          cargo build --locked --release
+          install -D target/release/ckpt-sync "$NAME/bin/ckpt-sync"
+          test "$("$NAME/bin/ckpt-sync" --version)" = "ckpt-sync ${GITHUB_REF_NAME#v}"
+          "$NAME/bin/ckpt-sync" man "$NAME/man"
+          mkdir "$NAME/completions"
+          for shell in bash zsh fish; do "$NAME/bin/ckpt-sync" completions $shell >"$NAME/completions/ckpt-sync.$shell"; done
+          cp -r LICENSE systemd "$NAME"
+          mkdir dist && tar -czf "dist/$NAME.tar.gz" "$NAME"
+      - run: packaging/static-binary
+      - uses: actions/upload-artifact@v4
+        with:
+          name: ${{ matrix.arch }}
+          path: dist
+
+  publish:
+    needs: build
+    runs-on: ubuntu-24.04
+    permissions:
+      contents: write
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/download-artifact@v4
+        with:
+          path: dist
+          merge-multiple: true
+      - name: The image
+        env:
+          REGISTRY: ${{ vars.REGISTRY }}
+          REGISTRY_USER: ${{ vars.REGISTRY_USER }}
+          REGISTRY_PASSWORD: ${{ secrets.REGISTRY_PASSWORD }}
+          IMAGE: ${{ vars.IMAGE }}
+        run: |
+          # An artifact keeps no modes.
+          chmod 755 dist/*/ckpt-sync
+          buildah build --platform linux/amd64,linux/arm64 --build-arg BINARY=prebuilt --manifest image -f Containerfile .
+          printenv REGISTRY_PASSWORD | buildah login --username "$REGISTRY_USER" --password-stdin "$REGISTRY"
+          buildah manifest push --all image "docker://$REGISTRY/$IMAGE:${GITHUB_REF_NAME#v}"
+      - name: The release
+        env:
+          GH_TOKEN: ${{ github.token }}
+        run: |
+          (cd dist && sha256sum ./*.tar.gz >SHA256SUMS)
+          gh release create "$GITHUB_REF_NAME" --generate-notes dist/*.tar.gz dist/SHA256SUMS

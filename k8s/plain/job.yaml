@@ -1,0 +1,35 @@
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: trainer
+  labels: { ckpt-sync/role: publisher }
+spec:
+  backoffLimit: 6
+  # The replacement starts once the old pod has made its last upload and given up the lease.
+  podReplacementPolicy: Failed
+  podFailurePolicy:
+    rules:
+      # Preemption, eviction and the loss of a node cost no retry.
+      - action: Ignore
+        onPodConditions:
+          - { type: DisruptionTarget, status: "True" }
+  template:
+    metadata:
+      labels: { ckpt-sync/role: publisher }
+    spec:
+      restartPolicy: Never
+      # The trainer's last save, and its upload: docs/kubernetes.md says how to size it.
+      terminationGracePeriodSeconds: 600
+      initContainers:
+        # ../components/sidecar has the rest of it.
+        - name: ckpt-sync
+          args: [publish, /checkpoints, $(RUN_URL)]
+      containers:
+        - name: trainer
+          image: trainer
+          args: [python, train.py]
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: { drop: [ALL] }
+          volumeMounts:
+            - { name: checkpoints, mountPath: /checkpoints }

@@ -1,0 +1,96 @@
+//! What the binary gives out about itself: examples, completions, a man page, and a copy.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use clap_complete::Shell;
+
+use super::{args, output};
+use crate::disk::durable;
+use crate::error::{IoContext, Result};
+use crate::model::keys;
+
+const NAME: &str = env!("CARGO_PKG_NAME");
+
+/// The arguments of an example for each command. A test parses them all.
+const EXAMPLES: &[&str] = &[
+    "publish /checkpoints s3://bucket/run-1 --keep 5 -- python train.py",
+    "follow s3://bucket/run-1 /model --link current",
+    "run -c sidecar.yaml -- python train.py",
+    "push /checkpoints s3://bucket/run-1",
+    "pull s3://bucket/run-1 /model --checkpoint best",
+    "flush /checkpoints --finish",
+    "exec /checkpoints -- python train.py",
+    "wait s3://bucket/run-1 --for finished --timeout 2h",
+    "ls s3://bucket/run-1 --all",
+    "status s3://bucket/run-1 --watch",
+    "verify s3://bucket/run-1 --checkpoint checkpoint-500",
+    "rollback s3://bucket/run-1 checkpoint-400",
+    "reset s3://bucket/run-1",
+    "prune s3://bucket/run-1 --keep 3 --dry-run",
+    "unlock s3://bucket/run-1",
+    "pin s3://bucket/run-1 checkpoint-500",
+    "unpin s3://bucket/run-1 checkpoint-500",
+    "explain /checkpoints",
+    "check -c sidecar.yaml --offline",
+    "completions bash",
+    "man /usr/local/share/man/man1",
+    "copy-self /shared/bin",
+];
+
+pub fn with_example(command: clap::Command) -> clap::Command {
+    let example = EXAMPLES.iter().find(|example| example.split(' ').next() == Some(command.get_name()));
+    command.after_help(example.map(|example| format!("Example:\n  {NAME} {example}")).unwrap_or_default())
+}
+
+pub fn completions(shell: Shell) -> Result<u8> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut args::parser(), NAME, &mut script);
+    // clap_complete 4.6.12 spells a name with a hyphen in two ways for bash, and then completes no flag.
+    let script = String::from_utf8_lossy(&script).replace("ckpt__subcmd__sync", "ckpt__sync");
+    output::write(script.as_bytes()).map(|_| 0)
+}
+
+/// Into a folder, a page for each command; with none, the main page to stdout.
+pub fn man(folder: Option<&Path>) -> Result<u8> {
+    let Some(folder) = folder else {
+        let mut page = Vec::new();
+        clap_mangen::Man::new(args::parser()).render(&mut page).at("write", Path::new("stdout"))?;
+        return output::write(&page).map(|_| 0);
+    };
+    fs::create_dir_all(folder)
+        .and_then(|()| clap_mangen::generate_to(args::parser(), folder))
+        .at("write to", folder)
+        .map(|()| 0)
+}
+
+/// By a rename, so that a container that is running the old copy is not disturbed.
+pub fn copy_self(folder: &Path) -> Result<u8> {
+    let (from, draft) =
+        (std::env::current_exe().at("find", Path::new(NAME))?, folder.join(format!(".{}", keys::token())));
+    durable::create_directories(folder)?;
+    let copied =
+        fs::copy(&from, &draft).and_then(|_| fs::set_permissions(&draft, fs::Permissions::from_mode(0o755)));
+    let placed = copied
+        .and_then(|()| fs::rename(&draft, folder.join(NAME)))
+        .inspect_err(|_| drop(fs::remove_file(&draft)));
+    placed.at("write to", folder).map(|()| 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_command_has_an_example_that_parses() {
+        for command in args::parser().get_subcommands() {
+            let help = command.get_after_help().unwrap().to_string();
+            let words = help.split_whitespace().skip(1);
+            let parsed =
+                args::parser().try_get_matches_from(words).unwrap_or_else(|error| panic!("{help}: {error}"));
+            assert_eq!(parsed.subcommand_name(), Some(command.get_name()));
+            args::overrides(&parsed).unwrap();
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! `status`: is the run safe, and up to which step? It needs only read access, and calls a run safe only on
+//! what the bucket shows.
+
+use std::io::IsTerminal;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tokio::time::sleep;
+
+use super::inspect::{describe_foreign, read, written};
+use super::once::{limited, persist};
+use super::output;
+use crate::error::{Kind, Result};
+use crate::model::keys;
+use crate::model::time::{Timestamp, spoken};
+use crate::repo::Repo;
+
+/// A look is half a dozen requests, and is for a person.
+const LEAST_PAUSE: Duration = Duration::from_secs(1);
+/// Moves the cursor home, and clears the screen.
+const CLEAR: &str = "\x1b[H\x1b[2J";
+
+pub async fn status(repo: &Repo, watches: bool) -> Result<u8> {
+    if !watches {
+        let (value, lines) = persist(repo, async || look(repo).await).await?;
+        return output::print(&repo.settings, value, lines);
+    }
+    let (redraws, mut shown) = (std::io::stdout().is_terminal() && !repo.settings.json, None);
+    let watch = async {
+        loop {
+            match look(repo).await {
+                Err(error) if error.kind == Kind::Unreachable => tracing::warn!("{error}"),
+                looked => {
+                    let (value, lines) = looked?;
+                    let facts =
+                        ["newest", "safe", "lock", "ready", "finished"].map(|field| value[field].clone());
+                    let facts = Some((
+                        facts,
+                        value["lease"]["epoch"].clone(),
+                        value["lease"].is_null(),
+                        value["alarm"].is_null(),
+                    ));
+                    if redraws || std::mem::replace(&mut shown, facts.clone()) != facts {
+                        let gap = (!redraws).then(String::new);
+                        let text = output::text(&repo.settings, value, lines.into_iter().chain(gap));
+                        if !output::write(format!("{}{text}", if redraws { CLEAR } else { "" }).as_bytes())? {
+                            return Ok(0);
+                        }
+                    }
+                }
+            }
+            sleep(repo.settings.poll.max(LEAST_PAUSE)).await;
+        }
+    };
+    // A signal or `--timeout` is how a watch is meant to end.
+    limited(&repo.settings, None, watch)
+        .await
+        .or_else(|error| if error.kind == Kind::TimedOut { Ok(0) } else { Err(error) })
+}
+
+async fn look(repo: &Repo) -> Result<(Value, Vec<String>)> {
+    let ((view, foreign), mut markers) = (read(repo).await?, [None; 3]);
+    for (marker, key) in markers.iter_mut().zip(keys::MARKERS) {
+        *marker = repo.transfer.stat(key).await?.map(|listed| Timestamp::from_nanos(listed.modified_ns));
+    }
+    let [lock, ready, finished] = markers;
+    let head = &view.head;
+    let newest = match foreign.first() {
+        Some(checkpoint) => Some((
+            describe_foreign(checkpoint),
+            format!("{}, by another program", checkpoint.name),
+            written(checkpoint),
+        )),
+        None => head.newest.as_ref().map(|commit| {
+            (output::commit(commit), format!("{}, commit {}", commit.name, commit.id), commit.created)
+        }),
+    };
+
+    let silence = head.lease.as_ref().filter(|holder| !holder.is_live()).map(|holder| {
+        format!(
+            "the publisher has been silent for {}: it is dead, or cannot reach the store",
+            spoken(holder.renewed.age())
+        )
+    });
+    let alarm = silence.or(head.lease.as_ref().and_then(|holder| holder.alarm.clone())).or(view.halt());
+    let lease = head.lease.as_ref().map(|holder| {
+        json!({ "host": holder.host, "pid": holder.pid, "epoch": head.epoch, "renewed": holder.renewed, "ttl_seconds": holder.ttl().as_secs_f64(), "live": holder.is_live() })
+    });
+    let commits = view.commits.iter().filter(|commit| commit.is_current()).count();
+    let step = newest.as_ref().and_then(|(value, ..)| value["step"].as_u64());
+    let value = json!({
+        "safe": newest.is_some() && alarm.is_none(),
+        "step": step,
+        "url": repo.url().to_string(),
+        "newest": newest.as_ref().map(|(value, ..)| value),
+        "age_seconds": newest.as_ref().map(|(.., created)| created.age().as_secs_f64()),
+        "commits": commits,
+        "best": head.best(),
+        "run_id": head.run,
+        "lease": lease,
+        "lock": lock.is_some(),
+        "ready": ready.is_some(),
+        "finished": finished.is_some(),
+        "alarm": alarm,
+    });
+    let ago = |time: Timestamp| format!("{} ago", spoken(time.age()));
+    let since =
+        |marker: Option<Timestamp>| marker.map_or("no".into(), |time| format!("yes, written {}", ago(time)));
+    let reach = newest.as_ref().map(|(.., created)| {
+        format!(
+            "up to {}, from {}",
+            step.map_or("the last snapshot".into(), |step| format!("step {step}")),
+            ago(*created)
+        )
+    });
+    let safety = match (reach, &alarm) {
+        (None, _) => "NO, nothing has been committed".into(),
+        (Some(reach), Some(_)) => format!("ONLY {reach}; see the alarm"),
+        (Some(reach), None) if finished.is_some() => format!("yes, {reach}; the run has finished"),
+        (Some(reach), None) if head.lease.is_none() && foreign.is_empty() => {
+            format!("yes, {reach}; no publisher is running")
+        }
+        (Some(reach), None) => format!("yes, {reach}"),
+    };
+    let rows = [
+        ("safe", safety),
+        ("url", repo.url().to_string()),
+        (
+            "newest",
+            newest.as_ref().map_or("none".into(), |(_, text, created)| format!("{text}, {}", ago(*created))),
+        ),
+        (
+            "layout",
+            newest.as_ref().and_then(|(value, ..)| value["layout"].as_str()).unwrap_or("unknown").into(),
+        ),
+        ("commits", commits.to_string()),
+        (
+            "lease",
+            head.lease.as_ref().map_or("free".into(), |holder| {
+                format!("{holder}, epoch {}, renewed {}", head.epoch, ago(holder.renewed))
+            }),
+        ),
+        ("run id", head.run.clone().unwrap_or("none".into())),
+        ("lock", since(lock)),
+        ("ready", since(ready)),
+        ("finished", since(finished)),
+        ("alarm", alarm.unwrap_or("none".into())),
+    ];
+    Ok((value, output::table(rows.map(|(label, text)| [format!("{label}:"), text]).into())))
+}

@@ -1,0 +1,96 @@
+//! The socket in a publisher's state directory, which carries lines of JSON. Whoever may write to the
+//! checkpoint directory may use it, with no credentials.
+
+mod client;
+mod desk;
+mod server;
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
+
+use crate::error::Error;
+use crate::publish::Flushed;
+pub(super) use client::Remote;
+pub use client::{flush, is_ready};
+pub(super) use desk::{Desk, Flusher};
+pub(super) use server::serve;
+
+const SOCKET: &str = "control.sock";
+/// The shorter of Linux's and macOS's `sun_path`.
+const SOCKET_PATH_BYTES: usize = 104;
+/// A reply may name every side file that was left out.
+const LINE_BYTES: u64 = 16 * 1024 * 1024;
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Request {
+    Flush {
+        finish: bool,
+    },
+    IsReady,
+    /// From `exec`, which keeps the connection for as long as its trainer runs. If it breaks, the trainer has died.
+    Attend {
+        restores: bool,
+        distrusts_quiet: bool,
+    },
+    /// On that connection.
+    DistrustQuiet(bool),
+    Leave,
+    AwaitSave {
+        asked_ns: i64,
+    },
+    LastFlush {
+        finish: bool,
+        finish_anyway: bool,
+        distrusts_quiet: bool,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Reply {
+    Flushed(Box<Flushed>),
+    IsReady(bool),
+    Attending { resume_from: Option<PathBuf> },
+    Saved,
+    Failed(Error),
+}
+
+/// Calls `use_path` with a name for the socket that is short enough.
+fn with_socket_path<T>(state_dir: &Path, use_path: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+    let path = state_dir.join(SOCKET);
+    if path.as_os_str().len() < SOCKET_PATH_BYTES {
+        return use_path(&path);
+    }
+    let dir = File::open(state_dir)?;
+    use_path(Path::new(&format!("/proc/self/fd/{}/{SOCKET}", dir.as_raw_fd())))
+}
+
+struct Line {
+    stream: BufReader<UnixStream>,
+    /// What has come of the next message, so that a read can be cancelled.
+    partial: Vec<u8>,
+}
+
+impl Line {
+    fn on(stream: UnixStream) -> Self {
+        Self { stream: BufReader::new(stream), partial: Vec::new() }
+    }
+
+    async fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
+        self.stream.write_all(format!("{}\n", serde_json::to_string(message)?).as_bytes()).await
+    }
+
+    /// Fails as `UnexpectedEof` once the other side is gone, and as `InvalidData` for a message of a later version.
+    async fn receive<T: DeserializeOwned>(&mut self) -> io::Result<T> {
+        (&mut self.stream).take(LINE_BYTES).read_until(b'\n', &mut self.partial).await?;
+        Ok(serde_json::from_slice(&std::mem::take(&mut self.partial))?)
+    }
+}

@@ -1,0 +1,108 @@
+//! `/metrics`. Every value is read at the scrape, and one that is not known yet is left out.
+
+use std::fmt;
+use std::sync::Arc;
+
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::registry::Registry;
+
+use super::probes::Probe;
+use crate::config::Direction;
+use crate::vitals::{LeaseState, Readings, Vitals};
+
+pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+const LEASE_STATES: [(&str, LeaseState); 4] = [
+    ("released", LeaseState::Released),
+    ("waiting", LeaseState::Waiting),
+    ("held", LeaseState::Held),
+    ("lost", LeaseState::Lost),
+];
+
+type Count = fn(&Vitals) -> u64;
+type Gauge = fn(&Readings) -> Option<f64>;
+
+#[rustfmt::skip]
+const COUNTERS: [(&str, &str, Count); 6] = [
+    ("checkpoints", "Checkpoints committed or installed.", |v| v.checkpoints.get()),
+    ("skipped_checkpoints", "Checkpoints passed over for a newer one, or lost to a rewrite.", |v| v.skipped.get()),
+    ("uploaded_bytes", "Bytes of files sent to the store.", |v| v.uploaded_bytes.get()),
+    ("downloaded_bytes", "Bytes of files fetched from the store.", |v| v.downloaded_bytes.get()),
+    ("requests", "Requests to the store, with retries.", |v| v.requests.get()),
+    ("retries", "Requests that failed in a way that may pass.", |v| v.retries.get()),
+];
+
+fn waited(readings: &Readings) -> Option<f64> {
+    Some(readings.waiting_since.map_or(0.0, |since| since.elapsed().as_secs_f64()))
+}
+
+#[rustfmt::skip]
+const GAUGES: [(&str, &str, Option<Direction>, Gauge); 9] = [
+    ("newest_commit_age_seconds", "Age of the newest commit in the bucket.", None, |r| Some(r.newest.as_ref()?.created.age().as_secs_f64())),
+    ("newest_commit_step", "Step of the newest commit in the bucket.", None, |r| Some(r.newest.as_ref()?.step? as f64)),
+    ("checkpoint_waiting_seconds", "How long a complete checkpoint has waited for a commit.", Some(Direction::Publish), waited),
+    ("follower_lag_seconds", "How long a newer checkpoint has been known and none installed.", Some(Direction::Follow), waited),
+    ("follower_poll_age_seconds", "Time since the store last answered a poll.", Some(Direction::Follow), |r| Some(r.polled?.elapsed().as_secs_f64())),
+    ("installed_step", "Step of the installed checkpoint.", Some(Direction::Follow), |r| Some(r.installed.as_ref()?.step? as f64)),
+    ("throughput_bytes_per_second", "Size over time of the last commit or install.", None, |r| Some(r.bytes_per_second).filter(|rate| *rate > 0.0)),
+    ("alarm", "1 while work is not reaching the bucket, or the directory is not being updated.", None, |r| Some(r.alarm.is_some().into())),
+    ("finished", "1 once the run has finished.", None, |r| Some(r.finished.into())),
+];
+
+struct Syncs(Arc<[Probe]>);
+
+impl fmt::Debug for Syncs {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} syncs", self.0.len())
+    }
+}
+
+fn labels(probe: &Probe) -> Vec<(&'static str, String)> {
+    let dir = probe.state.dir.to_string_lossy().into_owned();
+    vec![("direction", probe.direction.to_string()), ("dir", dir), ("url", probe.url.to_string())]
+}
+
+impl Collector for Syncs {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        for (name, help, count) in COUNTERS {
+            let mut family = encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
+            for probe in self.0.iter() {
+                family
+                    .encode_family(&labels(probe))?
+                    .encode_counter::<NoLabelSet, _, u64>(&count(&probe.vitals), None)?;
+            }
+        }
+        for (name, help, only, gauge) in GAUGES {
+            let mut family = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
+            for probe in self.0.iter().filter(|probe| only.is_none_or(|only| only == probe.direction)) {
+                if let Some(value) = gauge(&probe.vitals.readings()) {
+                    family.encode_family(&labels(probe))?.encode_gauge(&value)?;
+                }
+            }
+        }
+        let mut family = encoder.encode_descriptor(
+            "lease",
+            "1 for the state that the lease is in.",
+            None,
+            MetricType::Gauge,
+        )?;
+        for probe in self.0.iter().filter(|probe| probe.commits) {
+            let now = probe.vitals.readings().lease;
+            for (name, state) in LEASE_STATES {
+                let labels = [labels(probe), vec![("state", name.into())]].concat();
+                family.encode_family(&labels)?.encode_gauge(&i64::from(state == now))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+pub fn render(probes: &Arc<[Probe]>) -> String {
+    let (mut registry, mut text) = (Registry::with_prefix("ckpt_sync"), String::new());
+    registry.register_collector(Box::new(Syncs(probes.clone())));
+    // Writing to a string cannot fail.
+    let _ = prometheus_client::encoding::text::encode(&mut text, &registry);
+    text
+}

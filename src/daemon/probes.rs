@@ -1,0 +1,81 @@
+//! Each sync as health checks see it. One is stuck when the thread that runs the syncs, its disk or its
+//! state file has stopped answering. The test sends no request, so no outage of the store can fail it.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
+
+use crate::config::{Direction, StoreUrl, SyncSpec};
+use crate::disk::blocking;
+use crate::disk::state_dir::StateDir;
+use crate::model::time::spoken;
+use crate::vitals::{LeaseState, Vitals};
+
+/// So many tests fit in the time after which a sync counts as stuck.
+const TESTS: u32 = 10;
+
+pub struct Probe {
+    pub direction: Direction,
+    pub commits: bool,
+    pub url: StoreUrl,
+    pub state: Arc<StateDir>,
+    pub vitals: Arc<Vitals>,
+    stuck_after: Duration,
+    answered: Mutex<Instant>,
+}
+
+impl Probe {
+    pub fn new(sync: &SyncSpec, state: &Arc<StateDir>, vitals: &Arc<Vitals>) -> Self {
+        Self {
+            direction: sync.direction,
+            commits: sync.commits(),
+            url: sync.url.clone(),
+            state: state.clone(),
+            vitals: vitals.clone(),
+            stuck_after: sync.settings.stuck_after,
+            answered: Mutex::new(Instant::now()),
+        }
+    }
+
+    /// To be awaited on the thread that runs the syncs.
+    pub async fn keep_testing(&self) -> Infallible {
+        loop {
+            sleep(self.stuck_after / TESTS).await;
+            let state = self.state.clone();
+            // An error is an answer too, and the sync reports it.
+            let _ = blocking(move || state.touch()).await;
+            *self.answered.lock() = Instant::now();
+        }
+    }
+
+    pub fn stuck(&self) -> Option<String> {
+        let silence = self.answered.lock().elapsed();
+        (silence > self.stuck_after)
+            .then(|| format!("the sync of {:?} has been stuck for {}", self.state.dir, spoken(silence)))
+    }
+
+    /// One line for `systemctl status`.
+    pub fn summary(&self) -> String {
+        let readings = self.vitals.readings().clone();
+        let (checkpoint, verb) = match self.direction {
+            Direction::Publish => (&readings.newest, "safe up to"),
+            Direction::Follow => (&readings.installed, "installed"),
+        };
+        let state = match (checkpoint, readings.lease) {
+            (_, LeaseState::Waiting) => "waiting for the lease".into(),
+            (Some(checkpoint), _) => format!("{verb} {}", checkpoint.name),
+            (None, _) if self.direction == Direction::Publish && !self.commits => {
+                "mirroring side files".into()
+            }
+            (None, _) => "no checkpoint yet".into(),
+        };
+        let moving = if readings.waiting_since.is_some() { ", a newer one is on its way" } else { "" };
+        let finished = if readings.finished { ", finished" } else { "" };
+        let alarm =
+            self.stuck().or(readings.alarm).map(|alarm| format!("ALARM: {alarm}; ")).unwrap_or_default();
+        format!("{alarm}{state}{moving}{finished}")
+    }
+}

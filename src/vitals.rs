@@ -1,0 +1,96 @@
+//! How one sync is doing, for metrics and for systemd. The pipelines only write here, and nothing that they
+//! decide rests on it.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::{Mutex, MutexGuard};
+use tokio::time::Instant;
+
+use crate::model::commit::Commit;
+use crate::model::time::Timestamp;
+
+#[derive(Default)]
+pub struct Count(AtomicU64);
+
+impl Count {
+    pub fn add(&self, amount: u64) {
+        self.0.fetch_add(amount, Relaxed);
+    }
+
+    pub fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum LeaseState {
+    #[default]
+    Released,
+    Waiting,
+    Held,
+    Lost,
+}
+
+#[derive(Clone)]
+pub struct Checkpoint {
+    pub name: String,
+    pub step: Option<u64>,
+    /// When it reached the bucket.
+    pub created: Timestamp,
+}
+
+impl From<&Commit> for Checkpoint {
+    fn from(commit: &Commit) -> Self {
+        Self { name: commit.name.clone(), step: commit.step, created: commit.created }
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Readings {
+    /// In the bucket.
+    pub newest: Option<Checkpoint>,
+    /// In a follower's directory.
+    pub installed: Option<Checkpoint>,
+    /// Since when a complete checkpoint has been on its way, up or down, with none arriving.
+    pub waiting_since: Option<Instant>,
+    /// When a follower last heard from the store.
+    pub polled: Option<Instant>,
+    /// Of the last commit or install.
+    pub bytes_per_second: f64,
+    pub lease: LeaseState,
+    pub alarm: Option<String>,
+    pub finished: bool,
+}
+
+#[derive(Default)]
+pub struct Vitals {
+    pub requests: Count,
+    pub retries: Count,
+    pub uploaded_bytes: Count,
+    pub downloaded_bytes: Count,
+    /// Committed or installed.
+    pub checkpoints: Count,
+    /// Passed over for a newer one, or lost to a rewrite.
+    pub skipped: Count,
+    readings: Mutex<Readings>,
+}
+
+impl Vitals {
+    pub fn readings(&self) -> MutexGuard<'_, Readings> {
+        self.readings.lock()
+    }
+
+    pub fn note_waiting(&self) {
+        self.readings().waiting_since.get_or_insert_with(Instant::now);
+    }
+
+    pub fn note_arrival(&self, bytes: u64, took: Duration) {
+        self.checkpoints.add(1);
+        self.readings().bytes_per_second = bytes as f64 / took.as_secs_f64().max(1e-6);
+    }
+
+    pub fn moved_bytes(&self) -> u64 {
+        self.uploaded_bytes.get() + self.downloaded_bytes.get()
+    }
+}
