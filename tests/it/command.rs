@@ -1,10 +1,11 @@
 //! The `-- CMD` form, and the README's first command.
 
+use std::os::unix::process::CommandExt;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
-use crate::harness::{Process, STATE, Site, eventually, name, on_each_server};
+use crate::harness::{BINARY, Process, STATE, Site, eventually, name, on_each_server};
 
 on_each_server!(the_example_runs_twice_on_a_bucket);
 
@@ -38,6 +39,37 @@ fn the_example_runs_twice_with_no_server() {
 fn the_example_runs_twice_on_a_bucket(site: Site) {
     run_example(&site, Some(&site.url));
     assert!(site.has(".finished") && !site.dir("demo").has("store"));
+}
+
+#[test]
+#[ignore = "needs MinIO"]
+fn the_local_minio_script_runs_twice_and_refuses_a_port_that_is_taken() {
+    let site = Site::directory();
+    let start = |port: u16| {
+        let mut command = site.program(concat!(env!("CARGO_MANIFEST_DIR"), "/examples/local-minio.sh"));
+        let folder = std::path::Path::new(BINARY).parent().unwrap().display();
+        command
+            .env("PORT", port.to_string())
+            .env("PATH", format!("{folder}:{}", std::env::var("PATH").unwrap()));
+        command.process_group(0);
+        Process::start(command).leading_its_group()
+    };
+    let bind = || std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let taken = bind();
+    start(taken.local_addr().unwrap().port()).exits(1).said("set PORT");
+    for last in [2, 5] {
+        // Another test may take the port first.
+        let run = loop {
+            let port = bind().local_addr().unwrap().port();
+            let mut run = start(port);
+            if run.code() == 0 || !run.log().contains("set PORT") {
+                break run.exits(0);
+            }
+        };
+        let end = format!("loaded index of {}\nworker: the run has finished\nsafe:", name(last));
+        assert!(run.out().contains(&end));
+        std::fs::remove_dir_all(site.dir("demo/minio-trainer").0).unwrap();
+    }
 }
 
 #[test]

@@ -35,5 +35,6 @@ mod serving;
 mod side_files;
 mod snapshots;
 mod supervision;
+mod systemd;
 mod trainer_rules;
 mod traps;

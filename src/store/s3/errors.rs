@@ -65,7 +65,7 @@ fn unanswered(cause: &str, doing: &str, server: &str) -> Error {
         Error::new(Kind::Unreachable, format!("cannot {doing}: {cause}")).remedy(CREDENTIALS)
     } else {
         let remedy = if lower.contains("certificate") {
-            "point AWS_CA_BUNDLE at the certificate of the server's CA"
+            "install the system's CA certificates, or point AWS_CA_BUNDLE at the certificate of the server's CA"
         } else {
             "check that the server is up, and the endpoint (AWS_ENDPOINT_URL) and any proxy are right"
         };
