@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Listing, Repo};
+use super::{Listing, Repo, reread};
 use crate::error::{Kind, Result, Tolerate};
 use crate::model::side::Record;
 use crate::model::{document, keys, limits};
@@ -11,9 +11,11 @@ use crate::store::{Condition, Listed};
 impl Repo {
     pub async fn side_record(&self, key: &str) -> Result<Option<Record>> {
         let place = keys::side_record(key);
-        let fetched = self.transfer.read(&place, limits::INDEX_BYTES).await.tolerate(Kind::Damaged)?;
-        let Some(bytes) = fetched.flatten() else { return Ok(None) };
-        let record = document::decode::<Record>(&bytes, &self.url().place(&place)).tolerate(Kind::Damaged)?;
+        let read = || async {
+            let bytes = self.transfer.read(&place, limits::INDEX_BYTES).await?;
+            bytes.map(|bytes| document::decode::<Record>(&bytes, &self.url().place(&place))).transpose()
+        };
+        let record = reread(read).await.tolerate(Kind::Damaged)?.flatten();
         Ok(record.filter(|record| record.path.as_str() == key))
     }
 

@@ -335,3 +335,13 @@ fn a_side_file_that_can_have_no_key_or_a_strangers_that_is_refused_holds_nothing
     site.run("publish other URL -- true").said("going on without");
     site.run("follow URL worker --exit-on-finished");
 }
+
+#[test]
+fn a_record_that_is_spoiled_on_the_way_is_read_again() {
+    let site = Site::in_process();
+    site.dir("trainer").write("run.sh", "true");
+    std::fs::set_permissions(site.dir("trainer").path("run.sh"), PermissionsExt::from_mode(0o755)).unwrap();
+    site.push([1]);
+    site.proxy().spoil_once(Fault::Corrupt, |seen| seen.method == "GET" && seen.key.contains("/side/"));
+    assert_eq!(site.pulled().path("run.sh").metadata().unwrap().permissions().mode() & 0o777, 0o755);
+}
