@@ -38,7 +38,7 @@ pub fn has_writer(file: &File) -> bool {
 
 /// Whether this kernel sees every write to the file system, and its clock stamps them.
 #[cfg(target_os = "linux")]
-pub fn is_local(file: &File) -> bool {
+fn is_local(file: &File) -> bool {
     /// From linux/magic.h and OpenZFS: ext4, XFS, Btrfs, tmpfs, overlayfs, F2FS, ZFS.
     const LOCAL: [u32; 7] =
         [0xEF53, 0x5846_5342, 0x9123_683E, 0x0102_1994, 0x794C_7630, 0xF2F5_2010, 0x2FC1_2FC1];
@@ -47,10 +47,5 @@ pub fn is_local(file: &File) -> bool {
 
 #[cfg(not(target_os = "linux"))]
 pub fn has_writer(_: &File) -> bool {
-    false
-}
-
-#[cfg(not(target_os = "linux"))]
-pub fn is_local(_: &File) -> bool {
     false
 }
