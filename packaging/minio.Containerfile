@@ -4,7 +4,7 @@
 ARG MINIO=conda
 
 FROM condaforge/miniforge3 AS conda
-RUN conda create --yes --prefix /minio --override-channels --channel conda-forge minio-server && cp /minio/bin/minio /out
+RUN conda create --yes --prefix /minio --override-channels --channel conda-forge minio-server=2025.01.20 && cp /minio/bin/minio /out
 
 # For a `minio` in the build's context.
 FROM scratch AS prebuilt

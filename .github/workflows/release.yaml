@@ -11,10 +11,9 @@ jobs:
   build:
     strategy:
       matrix:
-        # The oldest runners, since the ordinary binary needs their glibc or a later one.
         include:
-          - { arch: amd64, runner: ubuntu-22.04 }
-          - { arch: arm64, runner: ubuntu-22.04-arm }
+          - { arch: amd64, runner: ubuntu-24.04 }
+          - { arch: arm64, runner: ubuntu-24.04-arm }
     runs-on: ${{ matrix.runner }}
     env:
       NAME: ckpt-sync-linux-${{ matrix.arch }}
@@ -22,7 +21,7 @@ jobs:
       - uses: actions/checkout@v4
       - run: rustup toolchain install 1.95 --profile minimal && rustup default 1.95
       - run: cargo test --locked
-      - name: The binary for hosts, with its manual and units
+      - name: The binaries, with the manual and units
         run: |
           cargo build --locked --release
           install -D target/release/ckpt-sync "$NAME/bin/ckpt-sync"
@@ -31,8 +30,9 @@ jobs:
           mkdir "$NAME/completions"
           for shell in bash zsh fish; do "$NAME/bin/ckpt-sync" completions $shell >"$NAME/completions/ckpt-sync.$shell"; done
           cp -r LICENSE systemd "$NAME"
-          mkdir dist && tar -czf "dist/$NAME.tar.gz" "$NAME"
-      - run: packaging/static-binary
+          packaging/static-binary
+          install dist/*/ckpt-sync "$NAME/bin/ckpt-sync-static"
+          tar -czf "dist/$NAME.tar.gz" "$NAME"
       - uses: actions/upload-artifact@v4
         with:
           name: ${{ matrix.arch }}

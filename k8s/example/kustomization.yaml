@@ -17,9 +17,11 @@ configMapGenerator:
       - AWS_REGION=us-east-1
       - CKPT_SYNC_KEEP=5
 patches:
-  - target: { kind: Job, name: trainer }
+  - path: trainer.yaml
+  # kube-prometheus-stack reads only the monitors and rules that carry its Helm release's name.
+  - target: { group: monitoring.coreos.com }
     patch: |
-      - { op: replace, path: /spec/template/spec/containers/0/args, value: [python, train.py, --output-dir, /checkpoints] }
+      - { op: add, path: /metadata/labels, value: { release: kube-prometheus-stack } }
   - patch: |
       apiVersion: v1
       kind: ServiceAccount

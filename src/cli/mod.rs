@@ -88,6 +88,7 @@ fn execute(command: Command, overrides: &Layer) -> Result<u8> {
     }
     let launched = match &command {
         Command::Publish { trailing, .. } | Command::Run { trailing, .. } => &trailing.command[..],
+        Command::Exec { command, .. } => &command[..],
         _ => &[],
     };
     let ranks = launcher::ranks(&|name| std::env::var(name).ok(), launched);

@@ -53,9 +53,10 @@ pub async fn status(repo: &Repo, watches: bool) -> Result<u8> {
         }
     };
     // A signal or `--timeout` is how a watch is meant to end.
-    limited(&repo.settings, None, watch)
-        .await
-        .or_else(|error| if error.kind == Kind::TimedOut { Ok(0) } else { Err(error) })
+    match limited(&repo.settings, None, watch).await {
+        Err(error) if error.kind == Kind::TimedOut => repo.transfer.meter.blame().map_or(Ok(0), Err),
+        outcome => outcome,
+    }
 }
 
 async fn look(repo: &Repo) -> Result<(Value, Vec<String>)> {

@@ -149,6 +149,17 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// The names of the settings that are set here and concern only a command.
+    pub fn of_command(&self) -> Vec<String> {
+        let settings = [
+            ("rerun_on", !self.rerun_on.is_empty()),
+            ("save_signal", self.save_signal.is_some()),
+            ("finish_on_any_exit", self.finish_on_any_exit),
+            ("preempted_exit_code", self.preempted_exit_code.is_some()),
+        ];
+        settings.into_iter().filter(|(_, is_set)| *is_set).map(|(name, _)| name.into()).collect()
+    }
+
     pub fn has_checkpoints(&self) -> bool {
         self.layout != LayoutChoice::None
     }

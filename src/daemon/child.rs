@@ -13,8 +13,10 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, getpgrp, tcgetpgrp};
 use serde::{Deserialize, Serialize};
 
+use super::lifecycle::Lifecycle;
 use super::{keeper, systemd};
-use crate::config::{LogFormat, Settings};
+use crate::config::LogFormat;
+use crate::disk::presence;
 use crate::error::{Error, IoContext, Kind, Result};
 
 /// The first argument of those runs. The second is a `Tether`, and the command follows.
@@ -54,6 +56,7 @@ pub struct Tether {
     descriptors: Option<u64>,
     save_timeout: Duration,
     rerun_on: Vec<u8>,
+    state_dirs: Vec<OsString>,
     pub log_format: LogFormat,
 }
 
@@ -74,6 +77,7 @@ impl Tether {
     pub fn follow(&self, command: &[OsString]) -> Result<u8, (u8, Error)> {
         let parent = Pid::from_raw(self.parent as i32);
         if self.is_keeper {
+            let _shown: Vec<_> = self.state_dirs.iter().map(|path| presence::show(path.as_ref())).collect();
             let next = Self { is_keeper: false, ..self.clone() }.run_with(command);
             return next
                 .and_then(|next| keeper::keep_command(next, parent, self.save_timeout, &self.rerun_on))
@@ -107,13 +111,15 @@ pub struct Child(tokio::process::Child);
 
 impl Child {
     /// To be called on the main thread: the kernel signals the keeper when the calling thread ends.
-    pub fn spawn(command: &[OsString], resume_from: Option<&Path>, settings: &Settings) -> Result<Self> {
+    pub fn spawn(command: &[OsString], life: &Lifecycle) -> Result<Self> {
+        let settings = &life.settings;
         let tether = Tether {
             parent: std::process::id(),
             is_keeper: true,
             descriptors: INHERITED_DESCRIPTOR_LIMIT.get().copied(),
             save_timeout: settings.save_timeout,
             rerun_on: settings.rerun_on.clone(),
+            state_dirs: life.state_dirs().into_iter().map(Into::into).collect(),
             log_format: settings.log_format,
         };
         let mut keeper = tokio::process::Command::from(tether.run_with(command)?);
@@ -121,7 +127,7 @@ impl Child {
             keeper.env_remove(variable);
         }
         keeper
-            .env(RESUME_FROM, resume_from.unwrap_or(Path::new("")))
+            .env(RESUME_FROM, life.resume_from().unwrap_or_default())
             .spawn()
             .at("start", Path::new("ckpt-sync"))
             .map(Self)

@@ -77,10 +77,7 @@ impl Drain<'_> {
         };
         let flushed = flushed.map_err(|error| error.context("the last upload failed"))?;
         if ending == Ending::Succeeded {
-            if flushed.newest.is_none()
-                && flushed.unfinished.is_none()
-                && !matches!(flusher, Flusher::Leaseless(_))
-            {
+            if flushed.newest.is_none() && flushed.unfinished.is_none() && flusher.has_checkpoints() {
                 tracing::warn!("the command wrote no checkpoint; check the directory, or set --layout");
             }
             return flushed.complete().map(|_| true);
@@ -91,12 +88,17 @@ impl Drain<'_> {
 
     async fn hopeless(&self) -> Error {
         self.life.terminated.cancelled().await;
-        sleep(OUTAGE_PATIENCE_WHEN_TOLD).await;
-        loop {
-            match self.meter.failing() {
-                Some((since, error)) if since >= OUTAGE_PATIENCE_WHEN_TOLD => return error,
-                _ => sleep(Duration::from_millis(250)).await,
-            }
+        outage(self.meter).await
+    }
+}
+
+/// Resolves once the store has been failing for as long as we wait after SIGTERM, counted from this call.
+pub async fn outage(meter: &Meter) -> Error {
+    sleep(OUTAGE_PATIENCE_WHEN_TOLD).await;
+    loop {
+        match meter.failing() {
+            Some((since, error)) if since >= OUTAGE_PATIENCE_WHEN_TOLD => return error,
+            _ => sleep(Duration::from_millis(250)).await,
         }
     }
 }

@@ -13,7 +13,8 @@ use super::lifecycle::Lifecycle;
 use super::supervisor::Supervisor;
 use super::{Reruns, Signals};
 use crate::config::Settings;
-use crate::error::Result;
+use crate::disk::state_dir;
+use crate::error::{Kind, Result};
 use crate::side::inputs::Inputs;
 use crate::transfer::Meter;
 
@@ -21,8 +22,8 @@ pub async fn exec(settings: &Settings, dir: &Path, command: &[OsString]) -> Resu
     let (mut signals, mut reruns, inputs) = (Signals::listen()?, Reruns::default(), Inputs::default());
     loop {
         let life = &Lifecycle::for_exec(settings);
-        let remote = Arc::new(Remote::new(dir, settings.state_dir.as_deref(), settings.shutdown_timeout));
-        let attended = async { life.leave(0, attend(life, remote).await) };
+        let remote = Arc::new(Remote::new(dir, life));
+        let attended = async { life.leave(0, attend(life, dir, remote).await) };
         let supervisor =
             Supervisor { life, signals: &mut signals, repos: &[], states: &[], inputs: &inputs, command };
         let ((), code) = join(attended, supervisor.run()).await;
@@ -32,16 +33,24 @@ pub async fn exec(settings: &Settings, dir: &Path, command: &[OsString]) -> Resu
     }
 }
 
-async fn attend(life: &Lifecycle, remote: Arc<Remote>) -> Result<()> {
-    tracing::info!("waiting for the publisher to restore");
-    let (attendance, resume_from) = tokio::select! {
+async fn attend(life: &Lifecycle, dir: &Path, remote: Arc<Remote>) -> Result<()> {
+    tracing::info!("waiting for the publisher at {:?} to restore", remote.state_dir()?);
+    let (attendance, welcome) = tokio::select! {
         attended = remote.attend(true) => attended?,
         _ = life.ended() => return Ok(()),
     };
-    life.report_ready(0, resume_from);
+    for name in welcome.unused.iter().filter(|name| !life.settings.of_command().contains(name)) {
+        tracing::warn!("the publisher's `{name}` has no effect on this command. To fix: give it to `exec`");
+    }
+    let dir = state_dir::absolute(dir)?;
+    life.report_state_dir(0, remote.state_dir()?);
+    life.report_ready(0, welcome.resume_from.map(|inside| dir.join(inside).components().collect()));
     let (flusher, meter) = (Flusher::Remote(remote.clone()), Meter::default());
     let drained = async {
         let drained = Drain { life, index: 0, flusher: &flusher, meter: &meter, desk: None }.run().await;
+        if drained.as_ref().is_err_and(|error| error.kind == Kind::TimedOut) {
+            remote.note_unheard_exit();
+        }
         remote.leave();
         drained.map(drop)
     };

@@ -32,6 +32,8 @@ struct Member {
     exits_on_finished: bool,
     is_ready: bool,
     resume_from: Option<PathBuf>,
+    /// A publisher's.
+    state_dir: Option<PathBuf>,
     has_saved: bool,
     has_left: bool,
 }
@@ -118,6 +120,14 @@ impl Lifecycle {
             member.resume_from = resume_from;
             !std::mem::replace(&mut member.is_ready, true)
         });
+    }
+
+    pub fn report_state_dir(&self, index: usize, path: PathBuf) {
+        self.facts.send_modify(|facts| facts.members[index].state_dir = Some(path));
+    }
+
+    pub fn state_dirs(&self) -> Vec<PathBuf> {
+        self.facts.borrow().members.iter().filter_map(|member| member.state_dir.clone()).collect()
     }
 
     pub fn leave(&self, index: usize, outcome: Result<()>) {

@@ -5,7 +5,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::FutureExt;
 use tokio::time::timeout;
 
 use super::control::{self, Desk, Flusher};
@@ -29,11 +28,16 @@ pub fn boot_and_pod() -> String {
 
 pub async fn publish(life: &Lifecycle, index: usize, repo: Repo, state: Arc<StateDir>) -> Result<()> {
     let boot = boot_and_pod();
-    let desk = Desk::new(&state, life.has_command, &boot);
+    let desk = Desk::new(&state, &repo, life.has_command, &boot);
+    let settings = repo.settings.clone();
+    life.report_state_dir(index, state.path.clone());
     let _control = control::serve(desk.clone());
     let mode = if life.has_command { Mode::Supervisor } else { Mode::Sidecar };
     let mut setup = Setup { repo, state, mode, boot, file_events: true };
+    let mut require_empty = settings.require_empty;
     loop {
+        let ranks = settings.ranks.or(desk.ranks());
+        setup.repo.settings = Arc::new(Settings { require_empty, ranks, ..Settings::clone(&settings) });
         let turn = Turn { life, index, setup: &setup, desk: &desk };
         let end = if setup.repo.settings.has_checkpoints() {
             turn.with_lease().await
@@ -48,9 +52,7 @@ pub async fn publish(life: &Lifecycle, index: usize, repo: Repo, state: Arc<Stat
             }
             end => return end.map(drop),
         }
-        setup.repo.settings =
-            Arc::new(Settings { require_empty: false, ..Settings::clone(&setup.repo.settings) });
-        setup.mode = Mode::Supervisor;
+        (require_empty, setup.mode) = (false, Mode::Supervisor);
     }
 }
 
@@ -109,9 +111,16 @@ impl Turn<'_> {
     }
 
     async fn unless_ended<T>(&self, start: impl Future<Output = Result<T>>) -> Result<Option<T>> {
+        let started = async {
+            self.life.may_start().await;
+            if self.life.has_command {
+                self.desk.outlast_earlier_trainer().await;
+            }
+            start.await
+        };
         tokio::select! {
             biased;
-            started = self.life.may_start().then(|()| start) => started.map(Some),
+            started = started => started.map(Some),
             _ = self.life.ended() => Ok(None),
         }
     }

@@ -92,7 +92,7 @@ impl Supervisor<'_> {
 
     async fn run_command(&mut self) -> (Option<u8>, Ending) {
         let (life, settings) = (self.life, &self.life.settings);
-        let mut child = match Child::spawn(self.command, life.resume_from().as_deref(), settings) {
+        let mut child = match Child::spawn(self.command, life) {
             Ok(child) => child,
             Err(error) => {
                 life.fail(error);

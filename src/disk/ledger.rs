@@ -24,6 +24,9 @@ pub struct Ledger {
     /// A trainer under `exec` has started, and has not been seen to end well.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub attended: bool,
+    /// How many processes its launcher has.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ranks: Option<u64>,
     pub complete: Option<SeenComplete>,
     /// Head's count of rollbacks and resets when this directory last agreed with it.
     pub rewinds: u64,

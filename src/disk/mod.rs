@@ -4,6 +4,7 @@ pub mod durable;
 pub mod journal;
 pub mod ledger;
 pub mod open_file;
+pub mod presence;
 pub mod scan;
 pub mod side_ledger;
 pub mod sink;

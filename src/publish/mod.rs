@@ -106,9 +106,13 @@ impl Setup {
                     if error.kind == Kind::Changed || keeps_trying && error.kind == Kind::Unreachable =>
                 {
                     tracing::warn!("not ready yet: {error}");
+                    self.repo.transfer.vitals.readings().alarm = Some(error.to_string());
                     sleep(backoff.fail()).await;
                 }
-                outcome => return outcome,
+                outcome => {
+                    self.repo.transfer.vitals.readings().alarm = None;
+                    return outcome;
+                }
             }
         }
     }

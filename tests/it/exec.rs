@@ -3,6 +3,7 @@
 use nix::sys::signal::Signal;
 
 use crate::harness::proxy::Fault;
+use crate::harness::weights::{safetensors, torch};
 use crate::harness::{Process, STATE, Site, eventually, name};
 
 const IDLE: &str = "touch started; until [ -e go ]; do sleep 0.02; done";
@@ -158,6 +159,82 @@ fn a_trainer_that_succeeds_fails_all_the_same_if_its_last_upload_does() {
 }
 
 #[test]
+fn a_trainer_that_ended_well_while_no_publisher_was_there_keeps_its_last_save() {
+    let site = Site::directory();
+    let publisher = site.start("publish trainer URL").ready();
+    let trainer = idling(&site, "--shutdown-timeout 1s", "echo 1 >trainer/w.pt", "echo 2 >trainer/w.pt");
+    site.run("flush trainer");
+    drop(publisher);
+    site.dir("").write("go", "");
+    trainer.exits(14);
+    let _publisher = site.start("publish trainer URL --settle 3s");
+    assert_eq!(exec(&site, "", "cat trainer/w.pt").exits(0).out(), "2\n");
+    assert_eq!(site.pulled().text("w.pt"), "2\n");
+}
+
+#[test]
+fn no_restore_and_no_trainer_starts_while_a_killed_supervisors_trainer_is_still_saving() {
+    for start in ["exec trainer", "publish trainer URL"] {
+        let site = Site::directory();
+        let _publisher = start.starts_with("exec").then(|| site.start("publish trainer URL").ready());
+        let torn =
+            "trap 'sleep 2; echo 2 >trainer/a.pt; exit' TERM; echo 1 >trainer/a.pt; echo 1 >trainer/b.pt";
+        let first = site.start(&format!("{start} -- {torn}; {IDLE}"));
+        eventually("the trainer starts", || site.dir("").has("started"));
+        site.run("flush trainer");
+        drop(first);
+        assert_eq!(site.run(&format!("{start} -- sleep 3; cat trainer/a.pt trainer/b.pt")).out(), "1\n1\n");
+        assert_eq!(site.listed("id").len(), 1);
+    }
+}
+
+#[test]
+fn a_trainer_keeps_its_directory_through_a_publishers_restart() {
+    let site = Site::directory();
+    let publisher = site.start("publish trainer URL").ready();
+    let first = idling(&site, "", "true", "");
+    drop(publisher);
+    first.await_log("the publisher is gone").signal(Signal::SIGSTOP);
+    let _publisher = site.start("publish trainer URL").ready();
+    let second = exec(&site, "", "true");
+    second.await_log("waiting for the publisher");
+    site.run("flush trainer");
+    first.signal(Signal::SIGCONT);
+    second.exits(11);
+    site.dir("").write("go", "");
+    first.exits(0);
+}
+
+#[test]
+fn the_publisher_learns_the_launchers_ranks_and_keeps_them_through_a_restart() {
+    let (site, start) = (Site::directory(), "publish trainer URL --save-signal USR1");
+    let publisher = site.start(start).ready();
+    let mut command = site.command(&format!("exec trainer -- {IDLE}"));
+    command.env("WORLD_SIZE", "2");
+    let trainer = Process::start(command);
+    eventually("the trainer starts", || site.dir("").has("started"));
+    trainer.said("`save_signal` has no effect");
+    let dir = site.dir("trainer");
+    dir.write("checkpoint-1/model.safetensors", safetensors(1));
+    dir.write("checkpoint-1/rng_state_0.pth", torch(1));
+    dir.write("checkpoint-1/trainer_state.json", "{}");
+    site.fails("flush trainer", 14).said("1 of 2 ranks");
+    drop(publisher);
+    let _publisher = site.start(start).ready();
+    site.fails("flush trainer", 14).said("1 of 2 ranks");
+}
+
+#[test]
+fn after_sigterm_an_outage_is_named_and_not_sat_out() {
+    let site = Site::in_process();
+    let _publisher = site.start("publish trainer URL").ready();
+    let trainer = idling(&site, "", "trap 'echo last >trainer/w.pt; exit 0' TERM", "");
+    site.proxy().spoil(Fault::Answer(503, "SlowDown"), |_| true);
+    trainer.signal(Signal::SIGTERM);
+    trainer.exits(13).said("SlowDown");
+}
+
+#[test]
 fn a_lost_lease_stops_the_trainer() {
     let site = Site::directory();
     let publisher = site.start("publish trainer URL --lease-ttl 1s").ready();
@@ -177,6 +254,7 @@ fn a_directory_takes_one_trainer() {
     exec(&site, "", "touch second").exits(11).said("around the launcher");
     site.dir("").write("go", "");
     first.exits(0);
+    site.fails("exec other --state-dir trainer/.ckpt-sync -- touch second", 2).said("not the publisher's");
     publisher.terminate();
     let _supervisor = site.start("publish trainer URL -- sleep 600").ready();
     exec(&site, "", "touch second").exits(2).said("a command of its own");

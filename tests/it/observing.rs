@@ -47,6 +47,17 @@ fn a_publishers_metrics_show_an_outage_and_its_health_does_not() {
 }
 
 #[test]
+fn a_store_that_is_away_from_the_start_raises_the_alarm_and_fails_a_watch() {
+    let site = Site::in_process();
+    site.proxy().spoil(Fault::Cut, |_| true);
+    let publisher = site.start(&format!("publish trainer URL {LISTEN}"));
+    site.fails("status URL --watch --timeout 2s", 13);
+    await_metric(&publisher, "alarm", |alarm| alarm == 1.0);
+    site.proxy().heal();
+    assert_eq!(publisher.ready().metric("alarm", ""), Some(0.0));
+}
+
+#[test]
 fn a_followers_metrics_show_its_lag_and_what_it_passed_over() {
     let (site, gate) = (Site::in_process(), Gate::new());
     site.push([1]);

@@ -37,7 +37,7 @@ spec:
           for: 15m
           labels: { severity: warning }
           annotations:
-            summary: "Another publisher holds {{ $labels.url }}, or the store is away, so the trainer cannot start."
+            summary: "Another publisher holds {{ $labels.url }}, so the trainer cannot start."
         - alert: CkptSyncFollowerBehind
           expr: ckpt_sync_follower_lag_seconds > 600 or ckpt_sync_follower_poll_age_seconds > 600
           labels: { severity: warning }

@@ -3,13 +3,17 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use tokio::net::UnixStream;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
 
-use super::{Line, Reply, Request, SOCKET, with_socket_path};
+use super::{Arrival, EXITED, Line, Reply, Request, SOCKET, Welcome, inode, with_socket_path};
+use crate::config::Settings;
+use crate::daemon::lifecycle::Lifecycle;
 use crate::disk::state_dir;
 use crate::error::{Error, IoContext, Kind, Result};
 use crate::model::time::spoken;
@@ -43,9 +47,13 @@ fn flushed(reply: Reply) -> Result<Flushed> {
     match reply {
         Reply::Flushed(flushed) => Ok(*flushed),
         Reply::Failed(error) => Err(error),
-        _ => Err(Error::new(Kind::Other, "the publisher answered another question")
-            .remedy("use the same version on both sides")),
+        _ => Err(misheard()),
     }
+}
+
+fn misheard() -> Error {
+    Error::new(Kind::Other, "the publisher answered another question")
+        .remedy("use the same version on both sides")
 }
 
 pub async fn flush(state_dir: &Path, finish: bool) -> Result<Flushed> {
@@ -64,9 +72,9 @@ pub async fn is_ready(state_dir: &Path) -> Option<bool> {
 
 pub struct Remote {
     dir: PathBuf,
-    state_dir: Option<PathBuf>,
-    /// How long the last flush waits for a publisher that is gone.
-    patience: Duration,
+    settings: Settings,
+    was_told: CancellationToken,
+    has_checkpoints: AtomicBool,
     distrusts_quiet: watch::Sender<bool>,
     leaves: Notify,
 }
@@ -75,21 +83,31 @@ pub struct Remote {
 pub struct Attendance(Line);
 
 impl Remote {
-    pub fn new(dir: &Path, state_dir: Option<&Path>, patience: Duration) -> Self {
+    pub fn new(dir: &Path, life: &Lifecycle) -> Self {
         Self {
             dir: dir.into(),
-            state_dir: state_dir.map(Path::to_owned),
-            patience,
+            settings: life.settings.clone(),
+            was_told: life.terminated.clone(),
+            has_checkpoints: true.into(),
             distrusts_quiet: watch::Sender::new(false),
             leaves: Notify::new(),
         }
+    }
+
+    /// It may change when the publisher makes it.
+    pub fn state_dir(&self) -> Result<PathBuf> {
+        state_dir::locate(&self.dir, self.settings.state_dir.as_deref())
+    }
+
+    pub(super) fn has_checkpoints(&self) -> bool {
+        self.has_checkpoints.load(Relaxed)
     }
 
     /// Fails once no publisher has been there for `patience`.
     async fn ask(&self, request: impl Fn() -> Request, patience: Duration) -> Result<(Reply, Line)> {
         let (mut missed, mut logged) = (Instant::now(), Instant::now());
         loop {
-            let state_dir = state_dir::locate(&self.dir, self.state_dir.as_deref())?;
+            let state_dir = self.state_dir()?;
             if let Some(mut line) = connect(&state_dir)? {
                 match exchange(&mut line, request()).await {
                     Ok(Reply::Failed(error)) if error.kind == Kind::Changed => {}
@@ -110,14 +128,22 @@ impl Remote {
         }
     }
 
-    /// With `restores`, the publisher first restores the directory. Returns the checkpoint to resume from.
-    pub async fn attend(&self, restores: bool) -> Result<(Attendance, Option<PathBuf>)> {
-        let request = || Request::Attend { restores, distrusts_quiet: *self.distrusts_quiet.borrow() };
-        let (reply, line) = self.ask(request, Duration::MAX).await?;
-        // The volume may be mounted elsewhere here.
-        let dir = state_dir::absolute(&self.dir)?;
-        let inside = if let Reply::Attending { resume_from } = reply { resume_from } else { None };
-        Ok((Attendance(line), inside.map(|inside| dir.join(inside).components().collect())))
+    /// With `restores`, the publisher first restores the directory.
+    pub async fn attend(&self, restores: bool) -> Result<(Attendance, Welcome)> {
+        let request = || {
+            let distrusts_quiet = *self.distrusts_quiet.borrow();
+            Request::Attend(Arrival {
+                restores,
+                distrusts_quiet,
+                ranks: self.settings.ranks,
+                inode: inode(&self.dir),
+            })
+        };
+        let (Reply::Attending(welcome), line) = self.ask(request, Duration::MAX).await? else {
+            return Err(misheard());
+        };
+        self.has_checkpoints.store(welcome.has_checkpoints, Relaxed);
+        Ok((Attendance(line), welcome))
     }
 
     /// Returns after `leave`, and fails if the publisher has lost its lease.
@@ -162,8 +188,21 @@ impl Remote {
     }
 
     pub(super) async fn last_flush(&self, Flush { finish, finish_anyway, .. }: Flush) -> Result<Flushed> {
-        let request =
-            || Request::LastFlush { finish, finish_anyway, distrusts_quiet: *self.distrusts_quiet.borrow() };
-        flushed(self.ask(request, self.patience).await?.0)
+        let distrusts_quiet = *self.distrusts_quiet.borrow();
+        let request = || Request::LastFlush {
+            finish,
+            finish_anyway,
+            distrusts_quiet,
+            was_told: self.was_told.is_cancelled(),
+        };
+        flushed(self.ask(request, self.settings.shutdown_timeout).await?.0)
+    }
+
+    /// So that the next publisher does not take the trainer's last save for a torn one.
+    pub fn note_unheard_exit(&self) {
+        if let (false, Ok(state_dir)) = (*self.distrusts_quiet.borrow(), self.state_dir()) {
+            // Without it the save is only held back.
+            let _ = std::fs::write(state_dir.join(EXITED), "");
+        }
     }
 }

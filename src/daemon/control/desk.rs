@@ -7,15 +7,19 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
-use super::Remote;
+use super::{Arrival, EXITED, Remote, Welcome, inode};
+use crate::disk::presence;
 use crate::disk::state_dir::StateDir;
 use crate::error::{Error, Kind, Result};
 use crate::publish::{Flush, Flushed, Handle, Leaseless};
+use crate::repo::Repo;
 
 /// How long the end of one trainer's connection, or our last word on it, may take to arrive.
 const HANDOVER: Duration = Duration::from_secs(2);
+
+const BETWEEN_LOOKS: Duration = Duration::from_millis(100);
 
 #[derive(Clone)]
 pub enum Flusher {
@@ -51,6 +55,14 @@ impl Flusher {
         }
     }
 
+    pub fn has_checkpoints(&self) -> bool {
+        match self {
+            Self::Publisher(_) => true,
+            Self::Leaseless(_) => false,
+            Self::Remote(remote) => remote.has_checkpoints(),
+        }
+    }
+
     fn note_trainer(&self, runs: bool) {
         if let Self::Publisher(handle) = self {
             handle.note_trainer(runs);
@@ -69,12 +81,14 @@ struct Trainer {
 
 pub struct Desk {
     pub(super) state: Arc<StateDir>,
+    pub(super) repo: Repo,
     has_command: bool,
     /// `None` while the publisher is starting. The path is the one to resume from.
     ready: watch::Sender<Option<(Flusher, Option<PathBuf>)>>,
     restores: Notify,
     seat: tokio::sync::Mutex<()>,
     trainer: Mutex<Trainer>,
+    ranks: Mutex<Option<u64>>,
     failure: watch::Sender<Option<Error>>,
 }
 
@@ -95,7 +109,6 @@ impl Seat<'_> {
 impl Drop for Seat<'_> {
     fn drop(&mut self) {
         if !self.has_left {
-            tracing::warn!("the trainer under `exec` is gone, perhaps in the middle of a save");
             self.desk.distrust_quiet(true);
         }
         self.desk.now().iter().for_each(|flusher| flusher.note_trainer(false));
@@ -103,24 +116,41 @@ impl Drop for Seat<'_> {
 }
 
 impl Desk {
-    pub fn new(state: &Arc<StateDir>, has_command: bool, boot: &str) -> Arc<Self> {
+    pub fn new(state: &Arc<StateDir>, repo: &Repo, has_command: bool, boot: &str) -> Arc<Self> {
         let ledger = state.ledger();
         let restarts_alone = !has_command && ledger.boot.as_deref() == Some(boot);
-        // A trainer that is alive will say so.
+        let has_exited = state.path.join(EXITED).exists();
         let trainer = Trainer {
-            distrusts_quiet: restarts_alone && ledger.attended,
-            is_unaccounted: restarts_alone && ledger.interrupted,
+            // A trainer that is alive will say so.
+            distrusts_quiet: restarts_alone && ledger.attended && !has_exited,
+            is_unaccounted: restarts_alone && ledger.interrupted && !has_exited,
             is_ending: false,
         };
         Arc::new(Self {
             state: state.clone(),
+            repo: repo.clone(),
             has_command,
             ready: watch::Sender::new(None),
             restores: Notify::new(),
             seat: Default::default(),
             trainer: Mutex::new(trainer),
+            ranks: Mutex::new(ledger.ranks.filter(|_| restarts_alone && ledger.attended)),
             failure: watch::Sender::new(None),
         })
+    }
+
+    pub fn ranks(&self) -> Option<u64> {
+        *self.ranks.lock()
+    }
+
+    /// A command whose ckpt-sync was killed has some seconds to end, and may save in them.
+    pub async fn outlast_earlier_trainer(&self) {
+        if presence::is_shown(&self.state.path) {
+            tracing::info!("waiting for an earlier command in {:?} to end", self.state.dir);
+        }
+        while presence::is_shown(&self.state.path) {
+            sleep(BETWEEN_LOOKS).await;
+        }
     }
 
     pub fn open(&self, flusher: Flusher, resume_from: Option<PathBuf>) {
@@ -169,7 +199,11 @@ impl Desk {
 
     /// For a publisher that restarts, and so misses the trainer's death.
     async fn record_attendance(&self, attended: bool) {
-        if let Err(error) = self.state.record(|ledger| ledger.attended = attended).await {
+        let _ = std::fs::remove_file(self.state.path.join(EXITED));
+        let ranks = self.ranks();
+        if let Err(error) =
+            self.state.record(|ledger| (ledger.attended, ledger.ranks) = (attended, ranks)).await
+        {
             tracing::warn!("{error}");
         }
     }
@@ -189,27 +223,53 @@ impl Desk {
         self.trainer.lock().is_unaccounted = flushed.unfinished.is_some();
     }
 
-    pub(super) async fn attend(&self, restores: bool) -> Result<(Seat<'_>, Option<PathBuf>)> {
+    pub(super) async fn attend(&self, arrival: Arrival) -> Result<(Seat<'_>, Welcome)> {
         if self.has_command {
             return Err(Error::new(Kind::Usage, "this publisher runs a command of its own")
                 .remedy("start it without `-- CMD`"));
         }
-        let _held = timeout(HANDOVER, self.seat.lock()).await.map_err(|_| {
-            Error::new(
-                Kind::LeaseHeld,
-                format!("another `ckpt-sync exec` is running a trainer in {:?}", self.state.dir),
+        if arrival.restores && arrival.inode != inode(&self.state.dir) {
+            return Err(Error::new(
+                Kind::Usage,
+                format!("that is not the publisher's directory, which it calls {:?}", self.state.dir),
             )
-            .remedy("put `exec` around the launcher, not around each rank")
-        })?;
-        if restores {
+            .remedy("give `exec` the same directory or volume"));
+        }
+        let _held = self.take_seat(arrival.restores).await?;
+        *self.ranks.lock() = arrival.ranks;
+        if arrival.restores {
             self.when_ready().await;
             self.ready.send_replace(None);
             self.restores.notify_one();
         }
         let (flusher, resume_from) = self.when_ready().await;
         flusher.note_trainer(true);
+        self.distrust_quiet(arrival.distrusts_quiet);
         self.record_attendance(true).await;
-        Ok((Seat { desk: self, _held, has_left: false }, resume_from))
+        let welcome = Welcome {
+            resume_from: resume_from.and_then(|path| Some(path.strip_prefix(&self.state.dir).ok()?.into())),
+            has_checkpoints: self.repo.settings.has_checkpoints(),
+            unused: self.repo.settings.of_command(),
+        };
+        Ok((Seat { desk: self, _held, has_left: false }, welcome))
+    }
+
+    /// A trainer that still runs is either ending, or about to come back for its seat.
+    async fn take_seat(&self, is_new: bool) -> Result<tokio::sync::MutexGuard<'_, ()>> {
+        loop {
+            let seat = timeout(HANDOVER, self.seat.lock()).await.map_err(|_| {
+                Error::new(
+                    Kind::LeaseHeld,
+                    format!("another `ckpt-sync exec` is running a trainer in {:?}", self.state.dir),
+                )
+                .remedy("put `exec` around the launcher, not around each rank")
+            })?;
+            if !is_new || !presence::is_shown(&self.state.path) {
+                return Ok(seat);
+            }
+            drop(seat);
+            sleep(BETWEEN_LOOKS).await;
+        }
     }
 
     pub(super) async fn failed(&self) -> Option<Error> {

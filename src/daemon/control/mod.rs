@@ -8,6 +8,7 @@ mod server;
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
@@ -23,6 +24,8 @@ pub(super) use desk::{Desk, Flusher};
 pub(super) use server::serve;
 
 const SOCKET: &str = "control.sock";
+/// Left by an `exec` whose trainer ended well while no publisher was there to hear it.
+const EXITED: &str = "exited";
 /// The shorter of Linux's and macOS's `sun_path`.
 const SOCKET_PATH_BYTES: usize = 104;
 /// A reply may name every side file that was left out.
@@ -36,10 +39,7 @@ enum Request {
     },
     IsReady,
     /// From `exec`, which keeps the connection for as long as its trainer runs. If it breaks, the trainer has died.
-    Attend {
-        restores: bool,
-        distrusts_quiet: bool,
-    },
+    Attend(Arrival),
     /// On that connection.
     DistrustQuiet(bool),
     Leave,
@@ -50,7 +50,28 @@ enum Request {
         finish: bool,
         finish_anyway: bool,
         distrusts_quiet: bool,
+        /// To stop, so that an outage is not sat out.
+        was_told: bool,
     },
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct Arrival {
+    restores: bool,
+    distrusts_quiet: bool,
+    /// From the launcher, which only `exec` sees.
+    ranks: Option<u64>,
+    /// Of the directory, which may be mounted elsewhere there.
+    inode: Option<u64>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Welcome {
+    /// Relative to the directory.
+    pub resume_from: Option<PathBuf>,
+    pub has_checkpoints: bool,
+    /// The settings of a command that the publisher has, and cannot use.
+    pub unused: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -58,9 +79,13 @@ enum Request {
 enum Reply {
     Flushed(Box<Flushed>),
     IsReady(bool),
-    Attending { resume_from: Option<PathBuf> },
+    Attending(Welcome),
     Saved,
     Failed(Error),
+}
+
+fn inode(dir: &Path) -> Option<u64> {
+    dir.metadata().ok().map(|metadata| metadata.ino())
 }
 
 /// Calls `use_path` with a name for the socket that is short enough.

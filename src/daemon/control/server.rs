@@ -4,7 +4,6 @@
 use std::fs;
 use std::io;
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,8 +12,8 @@ use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-use super::{Desk, Line, Reply, Request, SOCKET, with_socket_path};
-use crate::daemon::drain::OUTAGE_PATIENCE;
+use super::{Arrival, Desk, Line, Reply, Request, SOCKET, with_socket_path};
+use crate::daemon::drain::{OUTAGE_PATIENCE, outage};
 use crate::disk::state_dir::StateDir;
 use crate::error::{Error, Kind, Result};
 use crate::publish::Flush;
@@ -70,8 +69,10 @@ pub fn serve(desk: Arc<Desk>) -> Server {
 
 async fn answer(mut line: Line, desk: Arc<Desk>) -> io::Result<()> {
     let request = match line.receive().await {
-        Ok(Request::Attend { restores, distrusts_quiet }) => {
-            return attend(line, &desk, restores, distrusts_quiet).await;
+        Ok(Request::Attend(arrival)) => {
+            let gone =
+                |_: &_| tracing::warn!("the trainer under `exec` is gone, perhaps in the middle of a save");
+            return attend(line, &desk, arrival).await.inspect_err(gone);
         }
         request => request.ok(),
     };
@@ -94,13 +95,16 @@ async fn reply_to(request: Option<Request>, desk: &Desk) -> Result<Reply> {
             flusher().await.await_save(asked_ns).await;
             Reply::Saved
         }
-        Some(Request::LastFlush { finish, finish_anyway, distrusts_quiet }) => {
+        Some(Request::LastFlush { finish, finish_anyway, distrusts_quiet, was_told }) => {
             desk.note_ending();
             let flusher = flusher().await;
             desk.distrust_quiet(distrusts_quiet);
             let flush =
                 Flush { finish, finish_anyway, is_last: true, outage_patience: Some(OUTAGE_PATIENCE) };
-            let flushed = flusher.flush(flush).await?;
+            let flushed = tokio::select! {
+                flushed = flusher.flush(flush) => flushed?,
+                error = outage(&desk.repo.transfer.meter), if was_told => return Err(error),
+            };
             desk.note_last_flush(&flushed);
             Reply::Flushed(flushed.into())
         }
@@ -112,14 +116,12 @@ async fn reply_to(request: Option<Request>, desk: &Desk) -> Result<Reply> {
     })
 }
 
-async fn attend(mut line: Line, desk: &Desk, restores: bool, distrusts_quiet: bool) -> io::Result<()> {
-    let (seat, resume_from) = match desk.attend(restores).await {
+async fn attend(mut line: Line, desk: &Desk, arrival: Arrival) -> io::Result<()> {
+    let (seat, welcome) = match desk.attend(arrival).await {
         Ok(attended) => attended,
         Err(error) => return line.send(&Reply::Failed(error)).await,
     };
-    desk.distrust_quiet(distrusts_quiet);
-    let inside = |path: &Path| path.strip_prefix(&desk.state.dir).ok().map(Path::to_owned);
-    line.send(&Reply::Attending { resume_from: resume_from.as_deref().and_then(inside) }).await?;
+    line.send(&Reply::Attending(welcome)).await?;
     loop {
         tokio::select! {
             request = line.receive() => match request? {
