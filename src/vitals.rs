@@ -69,6 +69,8 @@ pub struct Vitals {
     pub retries: Count,
     pub uploaded_bytes: Count,
     pub downloaded_bytes: Count,
+    /// Taken from an earlier checkpoint, and so not moved.
+    pub reused_bytes: Count,
     /// Committed or installed.
     pub checkpoints: Count,
     /// Passed over for a newer one, or lost to a rewrite.
@@ -91,6 +93,6 @@ impl Vitals {
     }
 
     pub fn moved_bytes(&self) -> u64 {
-        self.uploaded_bytes.get() + self.downloaded_bytes.get()
+        self.uploaded_bytes.get() + self.downloaded_bytes.get() + self.reused_bytes.get()
     }
 }

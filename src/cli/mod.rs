@@ -26,6 +26,7 @@ use crate::config::file::{self, Config};
 use crate::config::table::Layer;
 use crate::config::{self, Direction, LogFormat, Settings, StoreUrl, SyncSpec, launcher};
 use crate::daemon::{self, Tether};
+use crate::disk::cgroup;
 use crate::error::{Error, IoContext, Kind, Result};
 use crate::model::limits;
 use crate::repo::Repo;
@@ -95,6 +96,9 @@ fn execute(command: Command, overrides: &Layer) -> Result<u8> {
     for settings in config.syncs.iter_mut().map(|sync| &mut sync.settings).chain([&mut config.settings]) {
         settings.ranks = settings.ranks.or(ranks);
     }
+    // The rest is for the program, manifests, and pages on their way to the disk.
+    config.settings.memory =
+        config.settings.memory.min(cgroup::memory_limit().map_or(u64::MAX, |limit| limit / 4));
     logs::start(&config.settings);
     args::warn_of_misspelt_variables();
     daemon::raise_descriptor_limit();

@@ -134,6 +134,7 @@ pub struct Settings {
     pub acl: Option<String>,
     pub memory: u64,
     pub concurrency: usize,
+    pub bandwidth: Option<u64>,
     pub part_size: u64,
     pub stall_timeout: Duration,
 

@@ -215,12 +215,14 @@ pub const SETTINGS: &[Setting] = settings! {
     Store "stall_timeout" <TIME> = "30s", "How long a request may make no progress before it is sent again",
         |s, text| s.stall_timeout = duration(text, 100 * MILLISECOND)?;
 
-    Transfer "part_size" <SIZE> = "8MiB", "The size of a part; it grows where a file would need more than 10,000",
+    Transfer "part_size" <SIZE> = "5MiB", "The size of a part; it grows where a file would need more than 10,000",
         |s, text| s.part_size = size(text, MIN_PART_BYTES..=MAX_PART_BYTES)?;
-    Transfer "memory" <SIZE> = "64MiB", "The budget for transfer buffers, shared by all syncs",
+    Transfer "memory" <SIZE> = "96MiB", "The budget for transfer buffers, shared by all syncs; at most a quarter of a container's limit",
         |s, text| s.memory = size(text, 2 * MIB..=1024 * 1024 * MIB)?;
-    Transfer "concurrency" <N> = "64", "The most transfers in flight, shared by all syncs",
+    Transfer "concurrency" <N> = "256", "The most transfers in flight, shared by all syncs; below that, the link decides",
         |s, text| s.concurrency = count(text, 4096)? as usize;
+    Transfer "bandwidth" <SIZE>, "The most bytes of files to move in a second, up and down together, shared by all syncs",
+        |s, text| s.bandwidth = Some(size(text, 1000..=u64::MAX)?);
 
     Daemon "listen" <ADDR>, "Serve /livez, /readyz and /metrics on this address [default: off]",
         |s, text| s.listen = Some(address(text)?);
@@ -286,7 +288,7 @@ impl Setting {
 
     pub fn is_process_wide(&self) -> bool {
         matches!(self.group, Group::Daemon | Group::Command | Group::General)
-            || matches!(self.name, "memory" | "concurrency")
+            || matches!(self.name, "memory" | "concurrency" | "bandwidth")
     }
 }
 

@@ -25,11 +25,12 @@ type Count = fn(&Vitals) -> u64;
 type Gauge = fn(&Readings) -> Option<f64>;
 
 #[rustfmt::skip]
-const COUNTERS: [(&str, &str, Count); 6] = [
+const COUNTERS: [(&str, &str, Count); 7] = [
     ("checkpoints", "Checkpoints committed or installed.", |v| v.checkpoints.get()),
     ("skipped_checkpoints", "Checkpoints passed over for a newer one, or lost to a rewrite.", |v| v.skipped.get()),
     ("uploaded_bytes", "Bytes of files sent to the store.", |v| v.uploaded_bytes.get()),
     ("downloaded_bytes", "Bytes of files fetched from the store.", |v| v.downloaded_bytes.get()),
+    ("reused_bytes", "Bytes of files taken from an earlier checkpoint.", |v| v.reused_bytes.get()),
     ("requests", "Requests to the store, with retries.", |v| v.requests.get()),
     ("retries", "Requests that failed in a way that may pass.", |v| v.retries.get()),
 ];

@@ -1,5 +1,6 @@
 //! Local files. Functions here block; async callers go through `blocking`.
 
+pub mod cgroup;
 pub mod durable;
 pub mod journal;
 pub mod ledger;

@@ -7,8 +7,10 @@ use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+use md5::{Digest as _, Md5};
 use nix::libc;
 
+use super::sink::Sink;
 use super::{scan, writers};
 use crate::error::{Error, IoContext, Kind, Result};
 use crate::model::digest::{self, Digest, Hasher};
@@ -16,7 +18,7 @@ use crate::model::manifest::Checksums;
 use crate::model::node::Stamp;
 
 /// Large enough to make system calls cheap, small enough to stay in the processor's cache.
-pub const CHUNK_BYTES: u64 = 512 * 1024;
+pub const CHUNK_BYTES: u64 = 256 * 1024;
 
 pub struct OpenFile {
     file: File,
@@ -122,6 +124,29 @@ impl OpenFile {
         self.whole(hash_range(&self.file, range))
     }
 
+    /// In hex, as S3 gives it for a part.
+    pub fn md5(&self, range: Range<u64>) -> Result<String> {
+        let mut hasher = Md5::new();
+        self.whole(read_chunks(&self.file, range, |chunk, _| {
+            hasher.update(chunk);
+            Ok(())
+        }))?;
+        Ok(hex::encode(hasher.finalize()))
+    }
+
+    /// Writes the range to the same place in the sink, and gives the hash of what it wrote; or none, if this file
+    /// cannot be read. Only the sink's failure is an error.
+    pub fn copy_into(&self, sink: &Sink, range: Range<u64>) -> Result<Option<Digest>> {
+        let mut hasher = Hasher::default();
+        for chunk in digest::blocks(range.end - range.start, CHUNK_BYTES) {
+            let offset = range.start + chunk.start;
+            let Ok(bytes) = self.read(offset..range.start + chunk.end) else { return Ok(None) };
+            hasher.update(&bytes);
+            sink.append(&bytes, offset, range.start)?;
+        }
+        Ok(Some(hasher.finish()))
+    }
+
     /// Stops at the first block that differs.
     pub fn matches(&self, sums: &Checksums) -> Result<bool> {
         if sums.size != self.size() {
@@ -144,14 +169,26 @@ impl OpenFile {
     }
 }
 
-pub fn hash_range(file: &File, range: Range<u64>) -> io::Result<Digest> {
-    let mut hasher = Hasher::default();
+fn read_chunks(
+    file: &File,
+    range: Range<u64>,
+    mut take: impl FnMut(&[u8], u64) -> io::Result<()>,
+) -> io::Result<()> {
     let mut buffer = vec![0; CHUNK_BYTES.min(range.end - range.start) as usize];
     for offset in range.clone().step_by(CHUNK_BYTES as usize) {
         let chunk = &mut buffer[..CHUNK_BYTES.min(range.end - offset) as usize];
         file.read_exact_at(chunk, offset)?;
-        hasher.update(chunk);
+        take(chunk, offset)?;
     }
+    Ok(())
+}
+
+pub fn hash_range(file: &File, range: Range<u64>) -> io::Result<Digest> {
+    let mut hasher = Hasher::default();
+    read_chunks(file, range, |chunk, _| {
+        hasher.update(chunk);
+        Ok(())
+    })?;
     Ok(hasher.finish())
 }
 

@@ -2,6 +2,7 @@
 //! it lives, so a write left over from a cancelled download cannot land after a later check.
 
 use std::fs::{File, TryLockError};
+use std::io;
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -9,6 +10,9 @@ use std::path::{Path, PathBuf};
 use super::open_file::hash_range;
 use crate::error::{Error, IoContext, Result};
 use crate::model::digest::Digest;
+
+/// Long enough for a disk to write at full speed.
+const PIECE_BYTES: u64 = 1024 * 1024;
 
 pub struct Sink {
     pub file: File,
@@ -44,6 +48,22 @@ impl Sink {
         self.file.write_all_at(bytes, offset).at("write", &self.path)
     }
 
+    /// A write that continues a run of them from `start`. At each piece's end it has the disk begin on that piece,
+    /// and waits for the one before. So a run keeps two pieces unwritten at most, and the last sync is brief.
+    pub fn append(&self, bytes: &[u8], offset: u64, start: u64) -> Result<()> {
+        self.write(bytes, offset)?;
+        let piece_at = |offset: u64| (offset - offset % PIECE_BYTES).max(start);
+        let (earlier, full) = (piece_at(offset), piece_at(offset + bytes.len() as u64));
+        if earlier == full {
+            return Ok(());
+        }
+        write_back(&self.file, earlier..full, false)
+            .and_then(|()| {
+                write_back(&self.file, earlier.saturating_sub(2 * PIECE_BYTES).max(start)..earlier, true)
+            })
+            .at("write", &self.path)
+    }
+
     pub fn may_hold(&self, block: &Range<u64>) -> bool {
         block.end <= self.inherited
     }
@@ -51,4 +71,33 @@ impl Sink {
     pub fn hash(&self, block: Range<u64>) -> Result<Digest> {
         hash_range(&self.file, block).at("read", &self.path)
     }
+}
+
+/// It makes nothing durable. A failed write shows here, and then perhaps not at the sync, so it must be reported.
+#[cfg(target_os = "linux")]
+#[allow(unsafe_code)]
+fn write_back(file: &File, range: Range<u64>, waits: bool) -> io::Result<()> {
+    use nix::errno::Errno;
+    use nix::libc;
+    use std::os::fd::AsRawFd;
+
+    // A length of 0 would mean the rest of the file.
+    if range.is_empty() {
+        return Ok(());
+    }
+    let flags = libc::SYNC_FILE_RANGE_WRITE | if waits { libc::SYNC_FILE_RANGE_WAIT_AFTER } else { 0 };
+    // SAFETY: nix lacks sync_file_range. It takes plain integers, and `file` keeps the descriptor open.
+    let status = unsafe {
+        libc::sync_file_range(file.as_raw_fd(), range.start as _, (range.end - range.start) as _, flags)
+    };
+    match Errno::result(status) {
+        // Sandboxes may lack it or forbid it.
+        Ok(_) | Err(Errno::ENOSYS | Errno::EPERM | Errno::EINVAL | Errno::EOPNOTSUPP) => Ok(()),
+        Err(errno) => Err(errno.into()),
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn write_back(_: &File, _: Range<u64>, _: bool) -> io::Result<()> {
+    Ok(())
 }

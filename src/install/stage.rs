@@ -1,9 +1,11 @@
 //! Gets every file of a commit onto the disk, checked and synced, without touching the directory.
 //! A file that is already in place with the right bytes is not fetched.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
+
+use futures::future::try_join;
 
 use super::{Selection, folder};
 use crate::disk::open_file::OpenFile;
@@ -15,7 +17,7 @@ use crate::model::manifest::{Location, Manifest, Stored};
 use crate::model::node::Stamp;
 use crate::model::path::RelPath;
 use crate::repo::{Repo, Source};
-use crate::transfer::{Expected, Transfer};
+use crate::transfer::{Donors, Expected, Transfer};
 
 pub(super) enum Whereabouts {
     InPlace(Stamp),
@@ -36,20 +38,38 @@ pub async fn stage_source(
     source: &Source,
     selection: &Selection,
 ) -> Result<Verified> {
-    let manifest = match source {
-        Source::Commit(commit) => repo.manifest(commit).await?,
-        Source::Foreign(foreign) => {
-            Arc::new(foreign.download(Some(&Staging::of(state)), &|path| selection.wants(path)).await?)
+    let manifest = async {
+        match source {
+            Source::Commit(commit) => repo.manifest(commit).await,
+            Source::Foreign(foreign) => {
+                foreign.download(Some(&Staging::of(state)), &|path| selection.wants(path)).await.map(Arc::new)
+            }
         }
     };
+    let (manifest, donors) = try_join(manifest, async { Ok(donors(repo, state, source).await) }).await?;
     let (manifest, folder) = selection.apply(manifest, &state.ledger())?;
-    let files = stage(repo, state, manifest.clone(), &folder).await?;
+    let files = stage(&repo.transfer.reusing_files(donors), state, manifest.clone(), &folder).await?;
     Ok(Verified { manifest, files, is_companion: selection.is_companion })
+}
+
+/// The blocks of the checkpoint that the directory continues from.
+async fn donors(repo: &Repo, state: &StateDir, source: &Source) -> Donors<PathBuf> {
+    let (ledger, mut donors) = (state.ledger(), Donors::default());
+    let Some(base) = ledger.held.last().filter(|base| base.commit != *source.id()) else { return donors };
+    let large = base.paths.iter().filter(|(_, known)| repo.transfer.is_worth_reusing(known.stamp.size));
+    let places: HashMap<_, _> = large.filter_map(|(path, known)| Some((known.content?, path))).collect();
+    let manifest = if places.is_empty() { None } else { repo.unchecked_manifest(&base.commit).await };
+    for (_, stored) in manifest.iter().flat_map(Manifest::files) {
+        if let Some(path) = places.get(&stored.sums.identity()) {
+            donors.add(path.under(&state.dir), &stored.sums);
+        }
+    }
+    donors
 }
 
 /// `folder` is what the manifest's paths start with, and their keys do not.
 async fn stage(
-    repo: &Repo,
+    transfer: &Transfer,
     state: &Arc<StateDir>,
     manifest: Arc<Manifest>,
     folder: &str,
@@ -63,7 +83,7 @@ async fn stage(
         )
         .remedy("choose another --state-dir"));
     }
-    let (transfer, staging) = (&repo.transfer, Staging::of(state));
+    let staging = Staging::of(state);
     let data: Vec<_> =
         (0..manifest.entries.len()).filter(|index| manifest.entries[*index].file().is_some()).collect();
     let searches = (0..data.len()).map(|n| {

@@ -23,6 +23,7 @@ use crate::model::node::Node;
 use crate::model::path::RelPath;
 use crate::model::time::Timestamp;
 use crate::repo::{Role, Uploaded, View};
+use crate::transfer::Donors;
 
 /// How many commits the ledger describes. More than trainers keep on disk; an older one is only hashed again.
 const HELD: usize = 16;
@@ -126,6 +127,7 @@ impl Publisher {
             return Ok(Outcome::Refused(refusal));
         }
         let started = Instant::now();
+        let transfer = transfer.reusing_keys(self.donors(checkpoint).await?);
         // A log or a result that is written after the end does not open the run again.
         let is_saved = |node: &&Node| !checkpoint.attached.contains_key(&node.path);
         let is_progress = !is_resave || files::holds_more_than_notes(difference.news().filter(is_saved));
@@ -176,6 +178,23 @@ impl Publisher {
         };
         tracing::info!(commit = %commit.id, "committed {:?}{late} ({})", commit.name, uploaded.manifest.summary(started.elapsed()));
         Ok(Outcome::Done)
+    }
+
+    /// The blocks of the newest commit.
+    async fn donors(&self, checkpoint: &Checkpoint) -> Result<Donors<String>> {
+        let (view, transfer, mut donors) =
+            (self.writer.view(), &self.writer.repo.transfer, Donors::default());
+        let may_gain = transfer.can_reuse_keys()
+            && checkpoint.files().any(|node| transfer.is_worth_reusing(node.stamp.size));
+        let Some(newest) = view.head.newest.as_ref().filter(|_| may_gain) else { return Ok(donors) };
+        let manifest = self.writer.manifest(newest).await.tolerate(Kind::Damaged)?;
+        for (entry, stored) in manifest.iter().flat_map(|manifest| manifest.data_files()) {
+            if let Some(key) = stored.key(&entry.path).filter(|_| transfer.is_worth_reusing(stored.sums.size))
+            {
+                donors.add(key, &stored.sums);
+            }
+        }
+        Ok(donors)
     }
 
     /// The fixed names that the newest commit already has, such as a `best.ckpt` that is still the best.

@@ -57,7 +57,7 @@ impl Upload {
                 inlined += if matches!(stored.at, Location::Inline(_)) { size } else { 0 };
                 return Route::Reuse(stored);
             }
-            if size > transfer.part_size {
+            if transfer.is_worth_reusing(size) {
                 attempt.large.extend([blob.object_key(), node.path.as_str().into()]);
             }
             let comes_last =

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeSet;
 
+use futures::future::try_join3;
 use serde::{Deserialize, Serialize};
 
 use super::writer::may_claim_keys;
@@ -69,19 +70,29 @@ impl Writer {
     /// Frees the space of the multipart uploads that `recover` found unfinished. Finished files stay, for a
     /// new attempt to use.
     pub async fn abort_unfinished_uploads(&self) -> Result<()> {
-        for key in self.attempts.iter().flat_map(|attempt| &attempt.large).collect::<Vec<_>>() {
-            self.lease.confirm().await?;
-            self.repo.transfer.abort_uploads(key).await?;
-        }
-        Ok(())
+        self.abort_uploads(self.attempts.iter().flat_map(|attempt| attempt.large.clone()).collect()).await
+    }
+
+    async fn abort_uploads(&self, keys: Vec<String>) -> Result<()> {
+        let aborts = keys.into_iter().map(|key| {
+            let (lease, transfer) = (self.lease.clone(), self.repo.transfer.clone());
+            async move {
+                lease.confirm().await?;
+                transfer.abort_uploads(&key).await
+            }
+        });
+        self.repo.transfer.each(aborts).await.map(drop)
     }
 
     /// Deletes what failed attempts left. Everything is listed before
     /// the write that proves the lease, so nothing of a later holder can be among it.
     pub async fn sweep(&mut self) -> Result<()> {
-        self.repo.sweep_probes().await?;
-        let (attempts, pages) =
-            (self.repo.list_attempts().await?, self.repo.transfer.list(keys::PAGES).await?);
+        let ((), attempts, pages) = try_join3(
+            self.repo.sweep_probes(),
+            self.repo.list_attempts(),
+            self.repo.transfer.list(keys::PAGES),
+        )
+        .await?;
         let in_use = self.view().page_keys();
         if self.view().gap.is_some()
             || attempts.is_empty() && pages.iter().all(|page| in_use.contains(&page.key))
@@ -131,10 +142,7 @@ impl Writer {
             .filter(|commit| may_claim_keys(commit, &attempt.name, attempt.step))
             .collect();
         let keys = self.unclaimed(keys, owners).await?;
-        for key in &attempt.large {
-            self.lease.confirm().await?;
-            transfer.abort_uploads(key).await?;
-        }
+        self.abort_uploads(attempt.large.clone()).await?;
         self.lease.confirm().await?;
         transfer.delete_all(keys).await?;
         transfer.delete(&keys::attempt(&attempt.id)).await?;

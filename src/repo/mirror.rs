@@ -4,6 +4,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use futures::future::try_join;
+
 use super::Writer;
 use super::writer::may_share_keys;
 use crate::error::{Kind, Result, Tolerate};
@@ -114,8 +116,11 @@ impl Writer {
         };
         self.sense_lock().await?;
         let (transfer, head) = (&self.repo.transfer, &self.view().head);
-        let ready = self.sense_marker(keys::READY, head.ready).await?;
-        let finished = self.sense_marker(keys::FINISHED, head.finished).await?;
+        let (ready, finished) = try_join(
+            self.sense_marker(keys::READY, head.ready),
+            self.sense_marker(keys::FINISHED, head.finished),
+        )
+        .await?;
         let mut now = Mirrored { manifest, ready, finished, ..Mirrored::default() };
         let mut paths: Vec<_> = target
             .into_iter()

@@ -30,7 +30,7 @@ use serde::de::DeserializeOwned;
 use crate::config::{Settings, StoreUrl};
 use crate::disk::blocking;
 use crate::error::{Error, Kind, Result};
-use crate::model::commit::Commit;
+use crate::model::commit::{Commit, CommitId};
 use crate::model::digest::Digest;
 use crate::model::document::{self, Link, damaged};
 use crate::model::head::Head;
@@ -157,6 +157,13 @@ impl Repo {
             if is_as_listed { manifest.validate() } else { Err("it describes another commit".into()) };
         verdict.map_err(|fault| damaged(&self.url().place(&key), &fault))?;
         Ok(Arc::new(manifest))
+    }
+
+    /// Nothing vouches for it, so it serves only as a hint.
+    pub async fn unchecked_manifest(&self, id: &CommitId) -> Option<Manifest> {
+        let bytes = self.transfer.read(&keys::manifest(id), limits::MANIFEST_BYTES).await.ok()??;
+        let manifest: Manifest = blocking(move || document::decode(&bytes, "a manifest")).await.ok()?;
+        manifest.validate().ok().map(|()| manifest)
     }
 
     /// Fails as `Damaged` if the document is absent.

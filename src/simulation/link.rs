@@ -240,6 +240,10 @@ impl Store for Link {
         .await
     }
 
+    fn tags_parts_with_md5(&self) -> bool {
+        true
+    }
+
     async fn finish_upload(&self, upload: &Upload, parts: &[Etag], condition: Condition) -> Result<Etag> {
         let owned = (upload.clone(), parts.to_vec());
         self.request("FINISH", &upload.key, async move |store| {

@@ -10,7 +10,8 @@ use std::time::{Duration, UNIX_EPOCH};
 use tokio::time::sleep;
 
 use super::world::{World, one_in, up_to};
-use crate::model::keys;
+use crate::disk::scan;
+use crate::model::{keys, time};
 use crate::weights;
 
 pub type Files = BTreeMap<String, Vec<u8>>;
@@ -82,7 +83,9 @@ impl Style {
             return Save { files: [(name.clone(), bytes)].into(), name, number };
         }
         // The data is the size of several parts, and the snapshot's too large to lie in the manifest.
-        let data = format!("{version:04} ").repeat(if self == Self::Snapshot { 250 } else { 130 });
+        // Half of the saves have the same first part.
+        let frozen = if one_in(2) { "ice ".repeat(100) } else { String::new() };
+        let data = frozen + &format!("{version:04} ").repeat(if self == Self::Snapshot { 250 } else { 130 });
         let paths = match self {
             Self::Snapshot => ["sub/w.pt", "meta.json", "frozen.pt"].map(String::from),
             Self::Folder => {
@@ -170,7 +173,16 @@ impl Trainer {
                     while self.world.facts.lock().memo.head.plain.is_none() {
                         sleep(Duration::from_secs(1)).await;
                     }
-                    self.write(EXPORT, &export(version)).await;
+                    // Seconds pass here within one tick of the kernel's clock, and an export that is stamped before
+                    // the publisher's start counts as a dead trainer's.
+                    let begun = time::now_nanos();
+                    let is_stamped = || {
+                        fs::metadata(self.dir.join(EXPORT))
+                            .is_ok_and(|file| scan::stamp(&file).ctime_ns >= begun)
+                    };
+                    while !is_stamped() {
+                        self.write(EXPORT, &export(version)).await;
+                    }
                 }
                 self.world.facts.lock().last = Some(version);
                 return self.write(keys::FINISHED, b"").await;

@@ -54,10 +54,14 @@ impl Memory {
 
     fn add_part(&self, upload: &Upload, part: &Part, bytes: Bytes) -> Result<Etag> {
         let uploads = &mut self.0.lock().uploads;
-        let etag = Digest::of(&bytes).to_string();
+        let etag = part_tag(&bytes);
         uploads.get_mut(&upload.id).ok_or_else(|| missing(&upload.id))?.1.insert(part.number, bytes);
         Ok(etag)
     }
+}
+
+fn part_tag(bytes: &Bytes) -> Etag {
+    hex::encode(<md5::Md5 as md5::Digest>::digest(bytes))
 }
 
 async fn receive(payload: Payload) -> Result<Bytes> {
@@ -126,12 +130,19 @@ impl Store for Memory {
         self.add_part(upload, part, bytes.slice(span.start as usize..span.end as usize))
     }
 
-    async fn finish_upload(&self, upload: &Upload, _parts: &[Etag], condition: Condition) -> Result<Etag> {
+    async fn finish_upload(&self, upload: &Upload, etags: &[Etag], condition: Condition) -> Result<Etag> {
         let (_, parts) = self.0.lock().uploads.get(&upload.id).cloned().ok_or_else(|| missing(&upload.id))?;
+        if !parts.values().map(part_tag).eq(etags.iter().cloned()) {
+            return Err(Error::new(Kind::Refused, "a part has been replaced"));
+        }
         let etag =
             self.write(&upload.key, parts.into_values().collect::<Vec<_>>().concat().into(), &condition)?;
         self.0.lock().uploads.remove(&upload.id);
         Ok(etag)
+    }
+
+    fn tags_parts_with_md5(&self) -> bool {
+        true
     }
 
     async fn abort_upload(&self, upload: &Upload) -> Result<()> {

@@ -97,6 +97,11 @@ pub trait Store: Send + Sync {
     /// The unfinished uploads to exactly this key.
     async fn uploads(&self, key: &str) -> Result<Vec<Upload>>;
 
+    /// Whether a part's ETag may be the MD5 of its bytes, and finishing an upload checks the ETags.
+    fn tags_parts_with_md5(&self) -> bool {
+        false
+    }
+
     /// Says whether it was missing. A store with no buckets needs none.
     async fn create_bucket(&self) -> Result<bool> {
         Ok(false)

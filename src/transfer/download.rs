@@ -9,9 +9,11 @@ use bytes::Bytes;
 use futures::TryStreamExt;
 
 use super::Transfer;
+use super::budget::Share;
 use super::retry::Watchdog;
+use super::window::Way;
 use crate::disk::blocking;
-use crate::disk::open_file::CHUNK_BYTES;
+use crate::disk::open_file::{CHUNK_BYTES, OpenFile};
 use crate::disk::sink::Sink;
 use crate::error::{Error, Kind, Result};
 use crate::model::digest::{self, Digest, Hasher};
@@ -50,17 +52,14 @@ impl Transfer {
             Expected::Size(size) => (size, digest::block_size_for(size, self.part_size), [].as_slice()),
         };
         let key: Arc<str> = key.into();
-        let blocks = digest::blocks(size, block_size).enumerate().map(|(index, range)| {
+        let block = |index: usize, range, share| {
             let expected = digests.get(index).copied();
-            self.clone().receive(Block {
-                key: key.clone(),
-                object_size: size,
-                range,
-                expected,
-                sink: sink.clone(),
-            })
-        });
-        Ok(Checksums { size, block_size, sha256: self.each(blocks).await? })
+            self.clone().receive(
+                Block { key: key.clone(), object_size: size, range, expected, sink: sink.clone() },
+                share,
+            )
+        };
+        Ok(Checksums { size, block_size, sha256: self.each_block(size, block_size, block).await? })
     }
 
     pub(super) async fn holds(&self, key: &str, sums: &Checksums) -> Result<bool> {
@@ -70,28 +69,47 @@ impl Transfer {
         }
     }
 
-    async fn receive(self, block: Block) -> Result<Digest> {
-        let bytes = block.range.end - block.range.start;
-        let _share = self.budget.take(bytes, self.is_modest).await;
-        let mut digest = None;
-        if let Some(sink) =
-            block.sink.clone().filter(|sink| block.expected.is_some() && sink.may_hold(&block.range))
-        {
-            let range = block.range.clone();
-            digest = Some(blocking(move || sink.hash(range)).await?);
+    /// Whether the sink has the block by now: from an earlier try, or from an earlier checkpoint's file.
+    async fn find_on_disk(&self, block: &Block) -> Result<bool> {
+        let Some((sink, expected)) = block.sink.clone().zip(block.expected) else { return Ok(false) };
+        let (range, donor) = (block.range.clone(), self.known_files.find(block.range.start, expected));
+        if donor.is_none() && !sink.may_hold(&range) {
+            return Ok(false);
         }
-        for reads in 0..=READS {
-            if let Some(digest) =
-                digest.filter(|digest| block.expected.is_none_or(|expected| expected == *digest))
-            {
-                self.meter.advance(bytes);
-                return Ok(digest);
+        let vitals = self.vitals.clone();
+        blocking(move || {
+            if sink.may_hold(&range) && sink.hash(range.clone())? == expected {
+                return Ok(true);
             }
-            if reads < READS {
-                digest = Some(
-                    self.retry_watched(&block.key, Duration::ZERO, |dog| self.read_block(&block, dog))
-                        .await?,
-                );
+            let Some(donor) = donor else { return Ok(false) };
+            match OpenFile::open_any(&donor)
+                .ok()
+                .map(|file| file.copy_into(&sink, range.clone()))
+                .transpose()?
+                .flatten()
+            {
+                Some(copied) if copied == expected => vitals.reused_bytes.add(range.end - range.start),
+                _ => return Ok(false),
+            }
+            Ok(true)
+        })
+        .await
+    }
+
+    async fn receive(self, block: Block, mut share: Share) -> Result<Digest> {
+        let bytes = block.range.end - block.range.start;
+        if let (Some(expected), true) = (block.expected, self.find_on_disk(&block).await?) {
+            self.meter.advance(bytes);
+            return Ok(expected);
+        }
+        for _ in 0..READS {
+            share.begin(Way::Down, bytes).await;
+            let digest =
+                self.retry_watched(&block.key, Duration::ZERO, |dog| self.read_block(&block, dog)).await?;
+            if block.expected.is_none_or(|expected| expected == digest) {
+                self.meter.advance(bytes);
+                share.end(Way::Down, bytes);
+                return Ok(digest);
             }
         }
         let Range { start, end } = block.range;
@@ -125,8 +143,9 @@ impl Transfer {
             }
             batch.push(chunk);
             if received - written >= CHUNK_BYTES || received == block.range.end {
-                let (chunks, sink) = (std::mem::take(&mut batch), block.sink.clone());
-                hasher = blocking(move || absorb(hasher, &chunks, sink.as_deref(), written)).await?;
+                let (chunks, sink, start) =
+                    (std::mem::take(&mut batch), block.sink.clone(), block.range.start);
+                hasher = blocking(move || absorb(hasher, &chunks, sink.as_deref(), start, written)).await?;
                 self.vitals.downloaded_bytes.add(received - written);
                 written = received;
             }
@@ -135,10 +154,16 @@ impl Transfer {
     }
 }
 
-fn absorb(mut hasher: Hasher, chunks: &[Bytes], sink: Option<&Sink>, mut offset: u64) -> Result<Hasher> {
+fn absorb(
+    mut hasher: Hasher,
+    chunks: &[Bytes],
+    sink: Option<&Sink>,
+    start: u64,
+    mut offset: u64,
+) -> Result<Hasher> {
     for chunk in chunks {
         hasher.update(chunk);
-        sink.map_or(Ok(()), |sink| sink.write(chunk, offset))?;
+        sink.map_or(Ok(()), |sink| sink.append(chunk, offset, start))?;
         offset += chunk.len() as u64;
     }
     Ok(hasher)

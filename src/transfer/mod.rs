@@ -4,23 +4,27 @@
 mod backoff;
 mod budget;
 mod copy;
+mod donors;
 mod download;
 mod meter;
+mod pacer;
+mod parallel;
 mod requests;
 mod retry;
 mod upload;
+mod window;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::task::JoinSet;
-
 use crate::config::{Settings, StoreUrl};
-use crate::error::{Error, Kind, Result};
+use crate::error::Result;
 use crate::store::Store;
 use crate::vitals::Vitals;
 pub use backoff::Backoff;
 pub use budget::Budget;
+pub use donors::Donors;
 pub use download::{Expected, READS};
 pub use meter::Meter;
 pub use requests::Fetched;
@@ -37,6 +41,8 @@ pub struct Transfer {
     /// False where the user vouches for a single writer: conditions are then checked, not sent.
     sends_conditions: bool,
     is_modest: bool,
+    known_keys: Arc<Donors<String>>,
+    known_files: Arc<Donors<PathBuf>>,
 }
 
 impl Transfer {
@@ -51,6 +57,8 @@ impl Transfer {
             stall: settings.stall_timeout,
             sends_conditions: !settings.single_writer,
             is_modest: false,
+            known_keys: Arc::default(),
+            known_files: Arc::default(),
         }
     }
 
@@ -71,28 +79,5 @@ impl Transfer {
             store: crate::store::open(url, settings).await?,
             ..self.clone()
         })
-    }
-
-    /// Runs jobs in parallel and gives their results in order. The first error cancels the rest.
-    pub async fn each<T, Job>(
-        &self,
-        jobs: impl IntoIterator<Item = Job, IntoIter: Send> + Send,
-    ) -> Result<Vec<T>>
-    where
-        T: Send + 'static,
-        Job: Future<Output = Result<T>> + Send + 'static,
-    {
-        let (mut jobs, mut running, mut results) = (jobs.into_iter().enumerate(), JoinSet::new(), Vec::new());
-        loop {
-            for (index, job) in jobs.by_ref().take(self.budget.concurrency - running.len()) {
-                running.spawn(async move { job.await.map(|result| (index, result)) });
-            }
-            let Some(joined) = running.join_next().await else { break };
-            results.push(
-                joined.map_err(|cause| Error::new(Kind::Other, format!("a transfer failed: {cause}")))??,
-            );
-        }
-        results.sort_unstable_by_key(|(index, _)| *index);
-        Ok(results.into_iter().map(|(_, result)| result).collect())
     }
 }

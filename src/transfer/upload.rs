@@ -1,14 +1,17 @@
 //! Uploads a pinned file to a key that must be free, or hold a known version. The file is checked after each block is
 //! hashed, and the store checks that hash, so an object is always one version of its file.
 
-use std::ops::Range;
 use std::sync::Arc;
 
+use futures::future::{join, try_join};
+
 use super::Transfer;
+use super::budget::Share;
 use super::retry::PART_PATIENCE;
+use super::window::Way;
 use crate::disk::blocking;
 use crate::disk::open_file::OpenFile;
-use crate::error::{Kind, Result};
+use crate::error::{Error, Kind, Result};
 use crate::model::digest::{self, Digest};
 use crate::model::manifest::Checksums;
 use crate::store::{Condition, Etag, Listed, Part, Payload, Upload};
@@ -35,7 +38,7 @@ impl Transfer {
         let condition = old.cloned().map_or(Condition::Absent, Condition::Matches);
         let (size, block_size) = (file.size(), digest::block_size_for(file.size(), self.part_size));
         let sent = if size <= block_size {
-            self.upload_whole(file, key, condition).await
+            self.upload_whole(file, key, block_size, condition).await
         } else {
             self.upload_parts(file, key, block_size, condition).await
         };
@@ -71,11 +74,19 @@ impl Transfer {
         &self,
         file: &Arc<OpenFile>,
         key: &str,
+        block_size: u64,
         condition: Condition,
     ) -> Result<(Vec<Digest>, Etag)> {
+        let share = self.budget.take(file.size(), self.is_modest).await;
+        let payload = Payload::from_file(file.clone(), 0..file.size()).await?;
+        // Only a part's copy can be checked before it takes the key.
+        if self.known_keys.find(0, payload.sha256).is_some() {
+            drop((share, payload));
+            return self.upload_parts(file, key, block_size, condition).await;
+        }
         let destination = Destination::Whole(key.into(), self.sendable(key, condition).await?);
-        let (sha256, etag) = self.clone().send(file.clone(), 0..file.size(), destination).await?;
-        Ok(((file.size() > 0).then_some(sha256).into_iter().collect(), etag))
+        let etag = self.send(file, &payload, destination, share).await?;
+        Ok(((file.size() > 0).then_some(payload.sha256).into_iter().collect(), etag))
     }
 
     async fn upload_parts(
@@ -85,18 +96,17 @@ impl Transfer {
         block_size: u64,
         condition: Condition,
     ) -> Result<(Vec<Digest>, Etag)> {
-        // The condition is judged only at the end, when all the bytes have been sent.
-        condition.check(self.stat(key).await?.map(|listed| listed.etag).as_ref(), &self.url.place(key))?;
-        let upload = Arc::new(self.retry(key, || self.store.start_upload(key)).await?);
-        let parts = digest::blocks(file.size(), block_size).zip(1..).map(|(range, number)| {
-            self.clone().send(
-                file.clone(),
-                range.clone(),
-                Destination::Part(upload.clone(), Part { number, range }),
-            )
-        });
+        let (present, upload) = join(self.stat(key), self.retry(key, || self.store.start_upload(key))).await;
+        let upload = Arc::new(upload?);
+        let part = |index: usize, range, share| {
+            let part = Part { number: index as u32 + 1, range };
+            self.clone().upload_part(file.clone(), upload.clone(), part, share)
+        };
         let outcome = async {
-            let (sha256, etags): (Vec<_>, Vec<_>) = self.each(parts).await?.into_iter().unzip();
+            // The store judges the condition only at the end, when all the bytes have been sent.
+            condition.check(present?.map(|listed| listed.etag).as_ref(), &self.url.place(key))?;
+            let (sha256, etags): (Vec<_>, Vec<_>) =
+                self.each_block(file.size(), block_size, part).await?.into_iter().unzip();
             let condition = self.sendable(key, condition).await?;
             Ok((
                 sha256,
@@ -110,14 +120,67 @@ impl Transfer {
         outcome
     }
 
-    async fn send(self, file: Arc<OpenFile>, range: Range<u64>, to: Destination) -> Result<(Digest, Etag)> {
-        let _share = self.budget.take(range.end - range.start, self.is_modest).await;
-        let payload = Payload::from_file(file.clone(), range).await?;
+    async fn upload_part(
+        self,
+        file: Arc<OpenFile>,
+        upload: Arc<Upload>,
+        part: Part,
+        share: Share,
+    ) -> Result<(Digest, Etag)> {
+        let payload = Payload::from_file(file.clone(), part.range.clone()).await?;
+        if let Some(donor) = self.known_keys.find(part.range.start, payload.sha256) {
+            match self.copy_known_part(&file, &upload, &part, &donor).await {
+                Ok(etag) => {
+                    self.meter.advance(payload.size);
+                    self.vitals.reused_bytes.add(payload.size);
+                    return Ok((payload.sha256, etag));
+                }
+                Err(error) if error.kind == Kind::Changed => return Err(error),
+                Err(error) if self.known_keys.withdraw() => {
+                    tracing::info!("sending unchanged blocks again: {error}")
+                }
+                Err(_) => {}
+            }
+        }
+        Ok((payload.sha256, self.send(&file, &payload, Destination::Part(upload, part), share).await?))
+    }
+
+    /// The donor may be damaged, and would pass that on to every later commit. So the store's MD5 of the copy
+    /// must be that of our own bytes.
+    async fn copy_known_part(
+        &self,
+        file: &Arc<OpenFile>,
+        upload: &Upload,
+        part: &Part,
+        donor: &str,
+    ) -> Result<Etag> {
+        let (file, range) = (file.clone(), part.range.clone());
+        let md5 = blocking(move || file.md5(range).and_then(|md5| file.check().map(|()| md5)));
+        let (md5, etag) =
+            try_join(md5, self.retry(&upload.key, || self.store.copy_part(upload, part, donor))).await?;
+        if etag.eq_ignore_ascii_case(&md5) {
+            return Ok(etag);
+        }
+        let message = format!(
+            "a part copied from {} has another MD5; it is damaged, or encrypted with KMS",
+            self.url.place(donor)
+        );
+        Err(Error::new(Kind::Damaged, message))
+    }
+
+    async fn send(
+        &self,
+        file: &OpenFile,
+        payload: &Payload,
+        to: Destination,
+        mut share: Share,
+    ) -> Result<Etag> {
+        share.begin(Way::Up, payload.size).await;
         let (key, patience) = match &to {
             Destination::Whole(key, _) => (key, std::time::Duration::ZERO),
             Destination::Part(upload, _) => (&upload.key, PART_PATIENCE),
         };
-        let (store, file, to, payload) = (&self.store, &file, &to, &payload);
+        let (store, to) = (&self.store, &to);
         let sent = self.retry_watched(key, patience, |dog| async move {
             file.check()?;
             let payload = payload.reporting_to(dog.pulse.clone());
@@ -133,6 +196,7 @@ impl Transfer {
         let etag = sent.await?;
         self.meter.advance(payload.size);
         self.vitals.uploaded_bytes.add(payload.size);
-        Ok((payload.sha256, etag))
+        share.end(Way::Up, payload.size);
+        Ok(etag)
     }
 }

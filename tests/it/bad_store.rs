@@ -38,10 +38,10 @@ fn checkpoints_get_through_thirty_percent_of_503s(site: Site) {
 fn a_broken_or_silent_connection_repeats_only_its_part(site: Site) {
     let is_second = |seen: &Seen| {
         seen.query.contains("partNumber=2")
-            || seen.headers.get("range").is_some_and(|range| range.as_bytes().starts_with(b"bytes=8388608-"))
+            || seen.headers.get("range").is_some_and(|range| range.as_bytes().starts_with(b"bytes=5242880-"))
     };
     for (number, fault) in [(1, Fault::Cut), (2, Fault::Silence)] {
-        site.dir("trainer").save_as(number, "first", 17 * MIB);
+        site.dir("trainer").save_as(number, &number.to_string(), 12 * MIB);
         for line in ["push trainer URL --stall-timeout 5s", "pull URL worker --stall-timeout 5s"] {
             site.proxy().take();
             site.proxy().spoil_once(fault.clone(), is_second);
@@ -50,7 +50,7 @@ fn a_broken_or_silent_connection_repeats_only_its_part(site: Site) {
                 |seen: &Seen| seen.key.contains(".data-") && matches!(seen.method.as_str(), "PUT" | "GET");
             assert_eq!((site.proxy().count(is_part), site.proxy().count(is_second)), (4, 2), "{line}");
         }
-        assert_eq!(site.dir("worker").current(), Some((number, "first".into())));
+        assert_eq!(site.dir("worker").current(), Some((number, number.to_string())));
     }
 }
 

@@ -110,10 +110,10 @@ fn a_deleted_pod_commits_its_last_save_and_costs_no_retry_and_a_worker_gets_each
     assert_eq!(await_end(&tenant), "Complete");
     let done = tenant.await_pod("trainer", "the pod is done", |pod| pod.0["status"]["phase"] == "Succeeded");
     assert_eq!(done.container("ckpt-sync")["state"]["terminated"]["exitCode"], 0);
+    let completed = &tenant.get("job/trainer")["status"]["completionTime"];
     println!(
-        "ended: {} {}",
-        done.container("trainer")["state"],
-        tenant.get("job/trainer")["status"]["completionTime"]
+        "the trainer ended at {}, and the Job at {completed}",
+        done.container("trainer")["state"]["terminated"]["finishedAt"]
     );
     tenant.await_log(&worker, "worker", "the run has finished");
     assert_eq!((loads(), &tenant.ckpt_sync("status")["lease"]), (3, &Value::Null));

@@ -30,6 +30,7 @@ mod recognition;
 mod replays;
 mod restore;
 mod retention;
+mod reuse;
 mod round_trip;
 mod serving;
 mod side_files;

@@ -31,6 +31,7 @@ pub struct S3 {
     bucket: String,
     prefix: String,
     options: WriteOptions,
+    uses_kms: bool,
     /// How this server wants an ETag in If-Match, once a write has shown it.
     spelling: OnceLock<Spelling>,
 }
@@ -67,6 +68,7 @@ impl S3 {
             bucket: bucket.into(),
             prefix: prefix.into(),
             options: WriteOptions::new(settings),
+            uses_kms: settings.sse_kms_key.is_some(),
             spelling: OnceLock::new(),
         })
     }
@@ -303,6 +305,10 @@ impl Store for S3 {
         let request = self.client.abort_multipart_upload().bucket(&self.bucket).key(self.full(&upload.key));
         let reply = request.upload_id(&upload.id).send().await;
         reply.map_err(self.failed("abort the upload of", &upload.key)).tolerate(Kind::Missing).map(drop)
+    }
+
+    fn tags_parts_with_md5(&self) -> bool {
+        !self.uses_kms
     }
 
     async fn create_bucket(&self) -> Result<bool> {

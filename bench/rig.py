@@ -1,0 +1,125 @@
+"""A MinIO on disk, links to it, and commands that are timed against it with nothing of our environment but PATH."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+import urllib.request
+import uuid
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from link import SHAPES, Link
+
+KEY, SECRET = "benchmark", "benchmark-secret"
+Word = str | Path
+
+
+@dataclass(frozen=True)
+class Cost:
+    wall_seconds: float
+    cpu_seconds: float
+    peak_mib: float
+
+
+class Rig:
+    def __init__(self, home: Path, port: int, binary: Path) -> None:
+        self.home = home
+        self.port = port
+        self.binary = binary
+        self.links = {name: Link(shape, port) for name, shape in SHAPES.items()}
+
+    def environment(self, link: str | None) -> dict[str, str]:
+        """With no link, the commands talk to MinIO itself."""
+        address = f"127.0.0.1:{self.links[link].port if link else self.port}"
+        return {
+            "PATH": os.environ["PATH"],
+            "HOME": str(self.home),
+            "AWS_ACCESS_KEY_ID": KEY,
+            "AWS_SECRET_ACCESS_KEY": SECRET,
+            "AWS_REGION": "us-east-1",
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_ENDPOINT_URL": f"http://{address}",
+            "S3_ENDPOINT_URL": f"http://{address}",
+            "MC_HOST_s3": f"http://{KEY}:{SECRET}@{address}",
+            "RCLONE_CONFIG_S3_TYPE": "s3",
+            "RCLONE_CONFIG_S3_PROVIDER": "Minio",
+            "RCLONE_CONFIG_S3_ENV_AUTH": "true",
+            "RCLONE_CONFIG_S3_ENDPOINT": f"http://{address}",
+        }
+
+    def folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.home))
+
+    @contextlib.contextmanager
+    def bucket(self) -> Iterator[str]:
+        name = f"b{uuid.uuid4().hex}"
+        self.run(["mc", "mb", f"s3/{name}"], None)
+        yield name
+        # MinIO would delete the files later, during another measurement.
+        shutil.rmtree(self.home / "minio" / name)
+
+    def run(self, command: Sequence[Word], link: str | None) -> Cost:
+        # GNU time is a small parent, and a child's peak memory starts from its parent's.
+        with tempfile.NamedTemporaryFile("r", dir=self.home) as report:
+            timed: list[Word] = ["time", "--output", report.name, "--format", "%U %S %M", *command]
+            started = time.monotonic()
+            run = subprocess.run(
+                timed,
+                check=False,
+                env=self.environment(link),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                text=True,
+            )
+            wall = time.monotonic() - started
+            if run.returncode != 0:
+                raise SystemExit(f"error: {command} exited with {run.returncode}:\n{run.stderr}")
+            user, system, peak_kib = map(float, report.read().split())
+        return Cost(wall, user + system, peak_kib / 1024)
+
+    @contextlib.contextmanager
+    def daemon(self, arguments: Sequence[Word], link: str | None) -> Iterator[int]:
+        """Runs ckpt-sync, and gives its process id."""
+        with subprocess.Popen([self.binary, *arguments, "--log-level=warn"], env=self.environment(link)) as process:
+            try:
+                yield process.pid
+            finally:
+                process.terminate()
+
+
+@contextlib.contextmanager
+def start(binary: Path, parent: Path) -> Iterator[Rig]:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with tempfile.TemporaryDirectory(dir=parent) as home:
+        environment = {
+            "PATH": os.environ["PATH"],
+            "HOME": home,
+            "MINIO_ROOT_USER": KEY,
+            "MINIO_ROOT_PASSWORD": SECRET,
+            "MINIO_UPDATE": "off",
+            "MINIO_BROWSER": "off",
+        }
+        command = ["minio", "server", "--quiet", "--address", f"127.0.0.1:{port}", f"{home}/minio"]
+        with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as minio:
+            try:
+                while not is_up(port):
+                    if minio.poll() is not None:
+                        raise SystemExit("error: MinIO did not start")
+                    time.sleep(0.1)
+                yield Rig(Path(home), port, binary)
+            finally:
+                minio.kill()
+
+
+def is_up(port: int) -> bool:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with contextlib.suppress(OSError), direct.open(f"http://127.0.0.1:{port}/minio/health/cluster"):
+        return True
+    return False

@@ -1,0 +1,54 @@
+"""Each tool in turn copies a workload up and down. Every copy starts cold: a new bucket, folder and process."""
+
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+
+from link import SHAPES
+from results import Row
+from rig import Rig
+from tools import Tool, every_tool
+from workloads import Workload
+
+
+def round_trip(rig: Rig, tool: Tool, workload: Workload, source: Path, link: str | None) -> dict[str, dict[str, float]]:
+    copy = rig.folder()
+    figures = {}
+    with rig.bucket() as bucket:
+        for direction, command in ("up", tool.up(source, bucket)), ("down", tool.down(copy, bucket)):
+            # So that no tool pays for what the one before left unwritten.
+            os.sync()
+            figures[direction] = asdict(rig.run(command, link))
+            if direction == "down":
+                # Only ckpt-sync returns with its files on the disk.
+                started = time.monotonic()
+                os.sync()
+                figures[direction]["with_sync"] = figures[direction]["wall_seconds"] + time.monotonic() - started
+            if link:
+                figures[direction]["requests"] = rig.links[link].take().requests
+    workload.check(source, copy)
+    shutil.rmtree(copy)
+    shutil.rmtree(source / ".ckpt-sync", ignore_errors=True)
+    return figures
+
+
+def compare(rig: Rig, link: str, name: str, workload: Workload, tools: str, rounds: int) -> Iterator[Row]:
+    source = workload.save(rig.folder())
+    chosen = {name: tool for name, tool in every_tool(rig, workload).items() if re.search(tools, name)}
+    is_bare = link == "loopback"
+    for turn in range(rounds):
+        for tool_name, tool in chosen.items():
+            figures = round_trip(rig, tool, workload, source, None if is_bare else link)
+            if is_bare and turn == 0:
+                # Only a relay can count them, and its time is not the bare link's.
+                for direction, counted in round_trip(rig, tool, workload, source, link).items():
+                    figures[direction]["requests"] = counted["requests"]
+            for direction, measured in figures.items():
+                if not is_bare:
+                    measured["link_percent"] = 100 * workload.size / measured["wall_seconds"] / SHAPES[link].total_rate
+                yield Row(link, f"{name}, {direction}", tool_name, measured)
+    shutil.rmtree(source)

@@ -1,0 +1,30 @@
+//! Lets callers through one after another, each keeping the next out for a time. One that gives up costs nothing.
+
+use std::time::Duration;
+
+use tokio::sync::Mutex;
+use tokio::time::{Instant, sleep_until};
+
+/// Idle time earns no burst, but a timer that is late by this much is made up for.
+const TIMER_SLACK: Duration = Duration::from_millis(10);
+
+pub struct Pacer(Mutex<Instant>);
+
+impl Default for Pacer {
+    fn default() -> Self {
+        Self(Mutex::new(Instant::now()))
+    }
+}
+
+impl Pacer {
+    /// `gap` is asked once it is the caller's turn.
+    pub async fn pass(&self, gap: impl FnOnce() -> Duration) {
+        let mut open_at = self.0.lock().await;
+        if *open_at > Instant::now() {
+            sleep_until(*open_at).await;
+        } else {
+            *open_at = Instant::now() - open_at.elapsed().min(TIMER_SLACK);
+        }
+        *open_at += gap();
+    }
+}
