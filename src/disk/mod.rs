@@ -1,6 +1,7 @@
 //! Local files. Functions here block; async callers go through `blocking`.
 
 pub mod cgroup;
+pub mod clock;
 pub mod durable;
 pub mod journal;
 pub mod ledger;

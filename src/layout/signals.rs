@@ -9,7 +9,7 @@ use crate::config::description::Description;
 use crate::error::Result;
 use crate::formats;
 use crate::model::node::Node;
-use crate::model::{text, time};
+use crate::model::text;
 
 pub fn own_fault(unit: &Unit, description: &Description) -> Option<String> {
     if unit.is_temporary {
@@ -37,9 +37,7 @@ pub fn unmarked<'n>(
     let beside: BTreeMap<_, _> =
         markers.iter().map(|node| (units::split(node.path.as_str()).0, *node)).collect();
     let has_true_time = |node: &Node| {
-        let is_seen = node.stamp.ctime_ns
-            >= scene.rules.since_ns.saturating_sub(time::CLOCK_TICKS.as_nanos() as i64)
-            || scene.ledger.known(&node.path).is_some();
+        let is_seen = node.stamp.ctime_ns >= scene.rules.since_ns || scene.ledger.known(&node.path).is_some();
         scene.tree.is_local() && (scene.rules.was_watched || is_seen)
     };
     let mut unknown = written_before.filter(|node| scene.ledger.content(&node.path, node.stamp).is_none());

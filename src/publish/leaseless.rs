@@ -6,8 +6,9 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::{Flush, Flushed, Mode, Setup};
+use crate::disk::clock;
 use crate::error::Result;
-use crate::model::{keys, time};
+use crate::model::keys;
 use crate::side::handshake::{self, Neighbour};
 use crate::side::{Inbox, Manner, Offer, Outbox, Rounds};
 
@@ -29,8 +30,9 @@ impl Leaseless {
         }
         let was_interrupted =
             state.ledger().interrupted && (setup.neighbour() != Neighbour::Same || setup.mode == Mode::Once);
+        let since_ns = clock::watershed_ns().await?;
         let offer = Arc::new(Mutex::new(Offer {
-            interrupted_ns: was_interrupted.then(time::now_nanos),
+            interrupted_ns: was_interrupted.then_some(since_ns),
             ..Offer::default()
         }));
         if setup.mode != Mode::Once {

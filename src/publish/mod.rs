@@ -35,13 +35,13 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::disk::clock;
 use crate::disk::ledger::Ledger;
 use crate::disk::staging::Staging;
 use crate::disk::state_dir::StateDir;
 use crate::error::{Kind, Result, Tolerate};
 use crate::install;
 use crate::layout::{Layout, LocalTree, Memory, Rules, Scene};
-use crate::model::time;
 use crate::repo::{Attempt, Claim, Repo, Source, Writer};
 use crate::side::handshake::{self, Neighbour};
 use crate::side::{Outbox, Rounds};
@@ -156,12 +156,14 @@ impl Setup {
             error = lease.lost() => return Err(error),
             restored = prepared => restored?,
         };
+        // The trainer may save the moment that we are ready.
+        let since_ns = clock::watershed_ns().await?;
         let Some(writer) = held.take() else { return Err(lease.lost().await) };
         let events = self.file_events && self.mode != Mode::Once;
         let (detector, _scanner) = Detector::spawn(
             self.state.clone(),
             self.repo.transfer.vitals.clone(),
-            Lens { command_runs: self.mode == Mode::Supervisor, ..self.lens(&writer, &before) },
+            Lens { command_runs: self.mode == Mode::Supervisor, ..self.lens(&writer, &before, since_ns) },
             events,
         );
         let (hurry, (requests, waiters)) = (CancellationToken::new(), mpsc::unbounded_channel());
@@ -232,14 +234,14 @@ impl Setup {
     }
 
     /// `before` is the ledger as this process found it.
-    fn lens(&self, writer: &Writer, before: &Ledger) -> Lens {
+    fn lens(&self, writer: &Writer, before: &Ledger, since_ns: i64) -> Lens {
         let (settings, view) = (&self.repo.settings, writer.view());
         let newest = view.head.newest.as_ref();
         let rules = Rules {
             established: newest.and_then(|newest| Layout::named(&newest.layout)),
             insist: self.mode == Mode::Once,
             is_once: self.mode == Mode::Once,
-            since_ns: time::now_nanos(),
+            since_ns,
             ..Rules::by_ledger(settings, before)
         };
         let memory = Arc::new(Memory::expecting(newest));

@@ -22,6 +22,7 @@ use crate::model::commit::Commit;
 use crate::model::keys;
 use crate::model::manifest::Manifest;
 use crate::model::node::Node;
+use crate::model::time;
 use crate::repo::{Source, View, Writer};
 
 pub struct Restored {
@@ -41,7 +42,8 @@ pub async fn restore(setup: &Setup, writer: &mut Writer) -> Result<Restored> {
         settings.init_from.as_ref().filter(|_| situation.may_change && !situation.has_newest && starts_over)
     };
     let (action, situation, tree, survey, mut untidy) = loop {
-        let (tree, survey) = vet::look(state, &setup.lens(writer, &state.ledger())).await?;
+        let (tree, survey) =
+            vet::look(state, &setup.lens(writer, &state.ledger(), time::now_nanos())).await?;
         let situation = assess(setup, writer, &tree, &survey).await?;
         let action = decide(&situation);
         let wants_change =

@@ -10,6 +10,7 @@ use crate::install::{self, Selection, Spare};
 use crate::layout::LocalTree;
 use crate::model::head::Head;
 use crate::model::keys;
+use crate::model::time;
 use crate::repo::Writer;
 use crate::side::{Inbox, Manner};
 
@@ -38,7 +39,7 @@ pub async fn surround(setup: &Setup, writer: &mut Writer, companions: Option<Vec
 
 /// Hugging Face's Trainer rotates by the folders' mtimes, which a copy or another node's clock may have upset.
 async fn order_folders(setup: &Setup, writer: &Writer) -> Result<()> {
-    let lens = setup.lens(writer, &Ledger::default());
+    let lens = setup.lens(writer, &Ledger::default(), time::now_nanos());
     if lens.rules.established.is_some_and(|layout| layout.description().is_none()) {
         return Ok(());
     }

@@ -10,8 +10,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use tokio::time::sleep;
 
 use super::world::{World, one_in, up_to};
-use crate::disk::scan;
-use crate::model::{keys, time};
+use crate::model::keys;
 use crate::weights;
 
 pub type Files = BTreeMap<String, Vec<u8>>;
@@ -173,16 +172,7 @@ impl Trainer {
                     while self.world.facts.lock().memo.head.plain.is_none() {
                         sleep(Duration::from_secs(1)).await;
                     }
-                    // Seconds pass here within one tick of the kernel's clock, and an export that is stamped before
-                    // the publisher's start counts as a dead trainer's.
-                    let begun = time::now_nanos();
-                    let is_stamped = || {
-                        fs::metadata(self.dir.join(EXPORT))
-                            .is_ok_and(|file| scan::stamp(&file).ctime_ns >= begun)
-                    };
-                    while !is_stamped() {
-                        self.write(EXPORT, &export(version)).await;
-                    }
+                    self.write(EXPORT, &export(version)).await;
                 }
                 self.world.facts.lock().last = Some(version);
                 return self.write(keys::FINISHED, b"").await;
