@@ -47,7 +47,7 @@ def plot(rows: list[Row], path: Path) -> None:
     """The share of the `s3` link that each tool reaches."""
     from matplotlib.figure import Figure
 
-    rows = [row for row in rows if row.section == "s3"]
+    rows = [row for row in rows if row.section == "s3" and "fixed name" not in row.case]
     cases = list(dict.fromkeys(row.case for row in rows))
     figure = Figure(figsize=(9, 1.1 * len(cases)), layout="constrained")
     for axes, case in zip(figure.subplots(len(cases) // 2, 2, squeeze=False).flat, cases, strict=True):

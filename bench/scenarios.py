@@ -13,7 +13,7 @@ from results import Row
 from rig import Rig
 from tools import ckpt_sync
 from transfers import round_trip
-from workloads import Workload
+from workloads import WORKLOADS, Workload
 
 TOOL = "ckpt-sync"
 SMALL = Workload(1, 1000)
@@ -29,23 +29,40 @@ def await_step(folders: list[Path], step: int) -> None:
 
 
 @contextlib.contextmanager
-def job(rig: Rig, followers: int, link: str | None) -> Iterator[tuple[Path, list[Path], list[int]]]:
-    """A trainer's folder, its workers', and the daemons' ids, once step 1 has arrived."""
+def job(rig: Rig, followers: int, link: str | None) -> Iterator[tuple[Path, str, list[Path], list[int]]]:
+    """A trainer's folder, its URL, its workers' folders, and the daemons' ids, once step 1 has arrived."""
     trainer, workers = SMALL.save(rig.folder()), [rig.folder() for _ in range(followers)]
     with rig.bucket() as bucket, contextlib.ExitStack() as stack:
         url = f"s3://{bucket}/run"
         ids = [stack.enter_context(rig.daemon(["publish", trainer, url], link))]
         ids += [stack.enter_context(rig.daemon(["follow", url, worker], link)) for worker in workers]
         await_step(workers, 1)
-        yield trainer, workers, ids
+        yield trainer, url, workers, ids
     for folder in trainer, *workers:
         shutil.rmtree(folder)
+
+
+def commit(rig: Rig, scale: float) -> Iterator[Row]:
+    """A publisher that is already running has probed the store and taken the lease."""
+    for name in "1 GB file", "8 x 128 MB":
+        workload, copy = WORKLOADS[name].scaled(scale), rig.folder()
+        with job(rig, 0, "s3") as (trainer, url, _, _):
+            rig.run([rig.binary, "wait", url, "--for=checkpoint", "--timeout=1m"], None)
+            workload.write(trainer, 2)
+            os.sync()
+            workload.seal(trainer, 2)
+            wall = rig.run([rig.binary, "flush", trainer], None).wall_seconds
+            rig.run([rig.binary, "pull", url, copy], None)
+            workload.check(trainer, copy, 2)
+        shutil.rmtree(copy)
+        figures = {"wall_seconds": wall, "link_percent": 100 * workload.size / wall / SHAPES["s3"].total_rate}
+        yield Row("commit", f"{workload.files} x {workload.file_bytes / MB:g} MB, save to commit", TOOL, figures)
 
 
 def latency(rig: Rig, scale: float) -> Iterator[Row]:
     workload = Workload(1, 64 * MB).scaled(scale)
     for followers in 1, 16:
-        with job(rig, followers, "s3") as (trainer, workers, _):
+        with job(rig, followers, "s3") as (trainer, _, workers, _):
             for step in range(2, 5):
                 workload.write(trainer, step)
                 os.sync()
@@ -69,7 +86,7 @@ def cpu_seconds(process: int) -> float:
 
 def idle(rig: Rig, scale: float) -> Iterator[Row]:
     workload, seconds = Workload(1, 256 * MB).scaled(scale), 20 * scale
-    with job(rig, 1, None) as (trainer, workers, ids):
+    with job(rig, 1, None) as (trainer, _, workers, ids):
         workload.save(trainer, 2)
         await_step(workers, 2)
         time.sleep(seconds)
@@ -98,7 +115,7 @@ def history(rig: Rig, scale: float) -> Iterator[Row]:
     with rig.bucket() as bucket, rig.daemon(["publish", trainer, f"s3://{bucket}/run"], "loopback") as process:
         rig.run([rig.binary, "wait", trainer, "--for=ready", "--timeout=1m"], None)
 
-        def commit(steps: range) -> None:
+        def save(steps: range) -> None:
             for step in steps:
                 SMALL.save(trainer, step)
                 rig.run([rig.binary, "flush", trainer], None)
@@ -107,11 +124,11 @@ def history(rig: Rig, scale: float) -> Iterator[Row]:
 
         next_step = 1
         for kept in round(100 * scale), round(1000 * scale):
-            commit(range(next_step, kept))
+            save(range(next_step, kept))
             next_step = max(next_step, kept) + sample
             link.take()
             used = cpu_seconds(process)
-            commit(range(next_step - sample, next_step))
+            save(range(next_step - sample, next_step))
             totals = {"cpu_seconds": cpu_seconds(process) - used, **asdict(link.take())}
             yield Row("history", f"one commit after {kept:,}", TOOL, {n: v / sample for n, v in totals.items()})
 
@@ -138,5 +155,5 @@ def reuse(rig: Rig, scale: float) -> Iterator[Row]:
 
 
 SCENARIOS: dict[str, Callable[[Rig, float], Iterator[Row]]] = {
-    scenario.__name__: scenario for scenario in (latency, idle, growth, history, reuse)
+    scenario.__name__: scenario for scenario in (commit, latency, idle, growth, history, reuse)
 }

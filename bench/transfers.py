@@ -14,6 +14,9 @@ from rig import Rig
 from tools import Tool, every_tool
 from workloads import Workload
 
+# A tool that takes this many times the best time, both ways, is not run again.
+OUT_OF_THE_RACE = 1.5
+
 
 def round_trip(rig: Rig, tool: Tool, workload: Workload, source: Path, link: str | None) -> dict[str, dict[str, float]]:
     copy = rig.folder()
@@ -39,8 +42,12 @@ def round_trip(rig: Rig, tool: Tool, workload: Workload, source: Path, link: str
 def compare(rig: Rig, link: str, name: str, workload: Workload, tools: str, rounds: int) -> Iterator[Row]:
     source = workload.save(rig.folder())
     chosen = {name: tool for name, tool in every_tool(rig, workload).items() if re.search(tools, name)}
+    if workload.has_fixed_name:
+        # To the others, a name is a name.
+        chosen = {name: tool for name, tool in chosen.items() if name == "ckpt-sync"}
     is_bare = link == "loopback"
     for turn in range(rounds):
+        walls: dict[str, dict[str, float]] = {"up": {}, "down": {}}
         for tool_name, tool in chosen.items():
             figures = round_trip(rig, tool, workload, source, None if is_bare else link)
             if is_bare and turn == 0:
@@ -50,5 +57,8 @@ def compare(rig: Rig, link: str, name: str, workload: Workload, tools: str, roun
             for direction, measured in figures.items():
                 if not is_bare:
                     measured["link_percent"] = 100 * workload.size / measured["wall_seconds"] / SHAPES[link].total_rate
+                walls[direction][tool_name] = measured["wall_seconds"]
                 yield Row(link, f"{name}, {direction}", tool_name, measured)
+        close = {n for way in walls.values() for n, wall in way.items() if wall < OUT_OF_THE_RACE * min(way.values())}
+        chosen = {name: tool for name, tool in chosen.items() if name in {"ckpt-sync", *close}}
     shutil.rmtree(source)

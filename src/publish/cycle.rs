@@ -18,6 +18,7 @@ use super::save::Outcome;
 use super::{Mode, Publisher};
 use crate::error::{Error, Kind, Result, log_error};
 use crate::layout::Checkpoint;
+use crate::model::digest::Digest;
 use crate::repo::Role;
 use crate::transfer::Backoff;
 
@@ -52,7 +53,8 @@ pub(super) struct Cycle {
     /// Why the current checkpoint may not be committed.
     pub refusal: Option<Error>,
     pub markers: Pending,
-    has_saved: bool,
+    /// The fingerprint of the last checkpoint that was committed, or found to be.
+    saved: Option<Digest>,
 }
 
 impl Cycle {
@@ -99,7 +101,7 @@ impl Publisher {
             alarm: Alarm::default(),
             refusal: None,
             markers: Pending::default(),
-            has_saved: false,
+            saved: None,
         };
         loop {
             self.gather(&mut cycle);
@@ -175,7 +177,9 @@ impl Publisher {
             cycle.succeed();
             return Ok(if cycle.waiters.is_empty() { IDLE_PAUSE } else { IDLE_PAUSE / 10 }.min(chores_in));
         };
-        if !self.writer.gap_owed().is_zero() && !self.hurry.is_cancelled() {
+        // A flush offers that one again, and finding it unchanged takes no `.lock`.
+        let is_news = cycle.saved != Some(pinned.fingerprint);
+        if is_news && !self.writer.gap_owed().is_zero() && !self.hurry.is_cancelled() {
             return Ok(self.writer.gap_owed());
         }
         let role = self.writer.role_of(&pinned.checkpoint);
@@ -189,7 +193,7 @@ impl Publisher {
                 cycle.succeed();
                 cycle.refusal = None;
                 // Workers that the first checkpoint wakes may need what the trainer wrote before it.
-                if !std::mem::replace(&mut cycle.has_saved, true) {
+                if cycle.saved.replace(pinned.fingerprint).is_none() {
                     self.side.nudge();
                 }
                 cycle.backlog.note_saved(&pinned.checkpoint.name);

@@ -26,6 +26,8 @@ use crate::error::{Error, IoContext, Kind, Result};
 
 /// Two lost SYNs and their retransmissions, on a link that our own transfers have filled.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// A connection keeps its buffers, which a checkpoint has grown to hundreds of KiB each.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(8);
 /// What S3-compatible servers answer to when they have no regions.
 const FALLBACK_REGION: &str = "us-east-1";
 
@@ -112,7 +114,8 @@ fn http_client() -> Result<SharedHttpClient> {
     let tls = TlsContext::builder().with_trust_store(roots).build();
     let tls = tls.map_err(|cause| Error::new(Kind::Usage, format!("cannot set up TLS: {cause}")))?;
     Ok(Builder::new().build_with_connector_fn(move |settings, runtime| {
-        let mut connector = Connector::builder().proxy_config(ProxyConfig::from_env());
+        let mut connector =
+            Connector::builder().proxy_config(ProxyConfig::from_env()).pool_idle_timeout(IDLE_TIMEOUT);
         connector.set_connector_settings(settings.cloned());
         connector.set_sleep_impl(runtime.and_then(|runtime| runtime.sleep_impl()));
         connector.tls_provider(Provider::Rustls(CryptoMode::Ring)).tls_context(tls.clone()).build()
