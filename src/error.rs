@@ -25,6 +25,8 @@ pub enum Kind {
     Conflict,
     /// The source changed while it was being read; a fresh look will do.
     Changed,
+    /// The other nodes of the job have started anew, or must.
+    Outlived,
     #[serde(other)]
     Other,
 }
@@ -92,7 +94,7 @@ impl Error {
         match self.kind {
             Kind::Usage => 2,
             Kind::NoCheckpoint => 10,
-            Kind::LeaseHeld => 11,
+            Kind::LeaseHeld | Kind::Outlived => 11,
             Kind::Damaged => 12,
             Kind::Unreachable | Kind::Refused => 13,
             Kind::TimedOut => 14,

@@ -45,6 +45,7 @@ fn head() -> Head {
 
 fn manifest() -> Manifest {
     let entry = |path: &str, content| Entry {
+        node: None,
         path: RelPath::new(path).unwrap(),
         mode: 0o644,
         mtime_ns: 1,
@@ -63,6 +64,7 @@ fn manifest() -> Manifest {
         entry("aa/cc", Content::Symlink { target: "../aa/bb".into() }),
     ];
     Manifest {
+        nodes: None,
         id: CommitId::unique(),
         name: "aa".into(),
         step: Some(1),

@@ -8,6 +8,7 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::time::Instant;
 
 use crate::model::commit::Commit;
+use crate::model::team::Ranks;
 use crate::model::time::Timestamp;
 
 #[derive(Default)]
@@ -61,6 +62,8 @@ pub struct Readings {
     pub lease: LeaseState,
     pub alarm: Option<String>,
     pub finished: bool,
+    /// The nodes that a barrier or a checkpoint waits for.
+    pub missing: Ranks,
 }
 
 #[derive(Default)]

@@ -211,16 +211,16 @@ fn groups_of(command: &str) -> &'static [Group] {
     use Group::*;
     match command {
         "publish" => &[
-            Directory, Layout, Publishing, Files, Markers, Writing, Retention, Store, Transfer, Daemon,
-            Command,
+            Directory, Layout, Publishing, Nodes, Files, Markers, Writing, Retention, Store, Transfer,
+            Daemon, Command,
         ],
         "follow" => &[
             Directory, Layout, Files, Markers, Installing, Following, Retention, Store, Transfer, Daemon,
             Command,
         ],
         "run" | "check" => &[
-            Directory, Layout, Publishing, Files, Markers, Writing, Installing, Following, Retention, Store,
-            Transfer, Daemon, Command,
+            Directory, Layout, Publishing, Nodes, Files, Markers, Writing, Installing, Following, Retention,
+            Store, Transfer, Daemon, Command,
         ],
         "push" => &[Directory, Layout, Publishing, Files, Markers, Writing, Retention, Store, Transfer],
         "pull" => &[Directory, Layout, Files, Markers, Installing, Retention, Store, Transfer],

@@ -23,6 +23,7 @@ use std::time::Duration;
 use clap::FromArgMatches;
 
 use crate::config::file::{self, Config};
+use crate::config::nodes::{self, Number};
 use crate::config::table::Layer;
 use crate::config::{self, Direction, LogFormat, Settings, StoreUrl, SyncSpec, launcher};
 use crate::daemon::{self, Tether};
@@ -96,10 +97,12 @@ fn execute(command: Command, overrides: &Layer) -> Result<u8> {
     for settings in config.syncs.iter_mut().map(|sync| &mut sync.settings).chain([&mut config.settings]) {
         settings.ranks = settings.ranks.or(ranks);
     }
+    let placed = place_nodes(&command, &mut config, launched);
     // The rest is for the program, manifests, and pages on their way to the disk.
     config.settings.memory =
         config.settings.memory.min(cgroup::memory_limit().map_or(u64::MAX, |limit| limit / 4));
     logs::start(&config.settings);
+    placed?;
     args::warn_of_misspelt_variables();
     daemon::raise_descriptor_limit();
     let runtime = tokio::runtime::Runtime::new()
@@ -108,6 +111,19 @@ fn execute(command: Command, overrides: &Layer) -> Result<u8> {
     // Renames under way may end, but a read that hangs on a dead mount must not hold up the exit.
     runtime.shutdown_timeout(Duration::from_millis(500));
     outcome
+}
+
+fn place_nodes(command: &Command, config: &mut Config, launched: &[OsString]) -> Result<()> {
+    let own = matches!(command, Command::Publish { .. }).then_some(&mut config.settings);
+    let syncs = config.syncs.iter_mut().filter(|sync| sync.commits()).map(|sync| &mut sync.settings);
+    for settings in syncs.chain(own).filter(|settings| settings.has_checkpoints()) {
+        let place = nodes::place(settings, &|name| std::env::var(name).ok(), launched);
+        // A file may be checked where no launcher has been.
+        let is_open = [settings.nodes, settings.node_rank].contains(&Number::Auto);
+        let runs = matches!(command, Command::Publish { .. } | Command::Run { .. });
+        settings.place = if is_open && !runs { place.unwrap_or(None) } else { place? };
+    }
+    Ok(())
 }
 
 /// If it fails, it starts the logs for the report.

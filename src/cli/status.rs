@@ -12,6 +12,7 @@ use super::once::{limited, persist};
 use super::output;
 use crate::error::{Kind, Result};
 use crate::model::keys;
+use crate::model::team::{Ranks, Team};
 use crate::model::time::{Timestamp, spoken};
 use crate::repo::Repo;
 
@@ -39,6 +40,7 @@ pub async fn status(repo: &Repo, watches: bool) -> Result<u8> {
                         value["lease"]["epoch"].clone(),
                         value["lease"].is_null(),
                         value["alarm"].is_null(),
+                        value["nodes"]["missing"].clone(),
                     ));
                     if redraws || std::mem::replace(&mut shown, facts.clone()) != facts {
                         let gap = (!redraws).then(String::new);
@@ -89,7 +91,15 @@ async fn look(repo: &Repo) -> Result<(Value, Vec<String>)> {
     });
     let commits = view.commits.iter().filter(|commit| commit.is_current()).count();
     let step = newest.as_ref().and_then(|(value, ..)| value["step"].as_u64());
+    let team = head.live_team().map(|team| {
+        let is_silent = head.lease.as_ref().is_some_and(|holder| !holder.is_live());
+        (team, if is_silent { Ranks::of([0]) } else { team.missing.clone() })
+    });
+    let nodes = team.as_ref().map(|(team, missing)| {
+        json!({ "count": team.nodes, "generation": team.generation, "attempt": team.attempt, "started": team.is_running, "next": team.call.as_ref().map(|call| &call.name), "missing": missing.below(team.nodes).collect::<Vec<_>>() })
+    });
     let value = json!({
+        "nodes": nodes,
         "safe": newest.is_some() && alarm.is_none(),
         "step": step,
         "url": repo.url().to_string(),
@@ -147,5 +157,16 @@ async fn look(repo: &Repo) -> Result<(Value, Vec<String>)> {
         ("finished", since(finished)),
         ("alarm", alarm.unwrap_or("none".into())),
     ];
-    Ok((value, output::table(rows.map(|(label, text)| [format!("{label}:"), text]).into())))
+    let rows = rows.into_iter().chain(team.map(|(team, missing)| ("nodes", describe_team(team, &missing))));
+    Ok((value, output::table(rows.map(|(label, text)| [format!("{label}:"), text]).collect())))
+}
+
+fn describe_team(team: &Team, missing: &Ranks) -> String {
+    let waiter = match &team.call {
+        _ if missing.is_empty() => return team.nodes.to_string(),
+        Some(call) => &call.name,
+        None if team.is_running => "the job",
+        None => "the start",
+    };
+    format!("{}; {waiter} waits for {missing}", team.nodes)
 }

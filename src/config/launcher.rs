@@ -18,15 +18,18 @@ const FLAGS: [(&str, &str); 5] = [
     ("deepspeed", "--num_gpus"),
 ];
 
-pub fn ranks(lookup: Lookup, command: &[OsString]) -> Option<u64> {
+/// The value that the command gives to a flag of that launcher.
+pub fn flag(command: &[OsString], launcher: &str, flag: &str) -> Option<String> {
     let line = command.iter().map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ");
     let words: Vec<_> = line.split([' ', '=']).filter(|word| !word.is_empty()).collect();
-    let from_flag = |(launcher, flag): (&str, &str)| {
-        let start = words.iter().position(|word| word.rsplit('/').next() == Some(launcher))?;
-        let own: Vec<_> = words[start..].iter().take_while(|word| !word.ends_with(".py")).collect();
-        let is_flag = |word: &str| word.replace('-', "_") == flag.replace('-', "_");
-        own.windows(2).find(|pair| is_flag(pair[0])).map(|pair| pair[1].to_string())
-    };
+    let start = words.iter().position(|word| word.rsplit('/').next() == Some(launcher))?;
+    let own: Vec<_> = words[start..].iter().take_while(|word| !word.ends_with(".py")).collect();
+    let is_flag = |word: &str| word.replace('-', "_") == flag.replace('-', "_");
+    own.windows(2).find(|pair| is_flag(pair[0])).map(|pair| pair[1].to_string())
+}
+
+pub fn ranks(lookup: Lookup, command: &[OsString]) -> Option<u64> {
+    let from_flag = |(launcher, name)| flag(command, launcher, name);
     let counts = VARIABLES.into_iter().filter_map(lookup).chain(FLAGS.into_iter().filter_map(from_flag));
     counts.filter_map(|count| count.trim().parse().ok()).max().filter(|count| *count > 1)
 }

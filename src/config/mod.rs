@@ -5,6 +5,7 @@ pub mod description;
 mod expand;
 pub mod file;
 pub mod launcher;
+pub mod nodes;
 pub mod pattern;
 pub mod places;
 mod settings;

@@ -8,6 +8,7 @@ use nix::sys::signal::Signal;
 
 use super::StoreUrl;
 use super::description::Description;
+use super::nodes::{Number, Place};
 use super::pattern::Patterns;
 use super::places::{Attachment, Field, Input};
 use crate::model::path::RelPath;
@@ -91,6 +92,15 @@ pub struct Settings {
     pub best_from: Option<Field>,
     pub last_from: Option<Field>,
 
+    pub nodes: Number,
+    pub node_rank: Number,
+    pub savers: Option<u32>,
+    /// What those three come to, once the launcher has been asked.
+    pub place: Option<Place>,
+    pub attempt: Option<String>,
+    pub restores_share: bool,
+    pub node_timeout: Duration,
+
     pub side_files: SideFiles,
     pub side_interval: Duration,
     pub all: bool,
@@ -159,6 +169,11 @@ impl Settings {
             ("preempted_exit_code", self.preempted_exit_code.is_some()),
         ];
         settings.into_iter().filter(|(_, is_set)| *is_set).map(|(name, _)| name.into()).collect()
+    }
+
+    /// Whether the directory holds only a part of each checkpoint.
+    pub fn has_shares(&self) -> bool {
+        self.place.is_some_and(|place| place.savers > 1)
     }
 
     pub fn has_checkpoints(&self) -> bool {

@@ -6,14 +6,14 @@ use std::time::Duration;
 use tracing::Level;
 
 use super::pattern::Patterns;
-use super::places;
 use super::settings::{LogFormat, Prefer, ReadyWhen, Settings, SideFiles, StateFormat};
 use super::values::{
     address, choice, count, duration, endpoint, exit_codes, header, json, layout, link, run_id, signal, size,
     storage_class, switch, web_address,
 };
+use super::{nodes, places};
 use crate::model::keys;
-use crate::model::limits::{MAX_PART_BYTES, MIB, MIN_PART_BYTES};
+use crate::model::limits::{MAX_PART_BYTES, MIB, MIN_PART_BYTES, NODES};
 
 /// Decides which commands offer a setting, and under which heading.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,6 +21,7 @@ pub enum Group {
     Directory,
     Layout,
     Publishing,
+    Nodes,
     Writing,
     Retention,
     Files,
@@ -135,6 +136,19 @@ pub const SETTINGS: &[Setting] = settings! {
         |s, text| s.init_checkpoint = Some(text.into());
     Publishing "require_empty" = "false", "Refuse a prefix that already holds another run",
         |s, text| s.require_empty = switch(text)?;
+
+    Nodes "nodes" <N> = "1", "How many nodes the job has, each with a disk and a publisher of its own; or auto, from the launcher",
+        |s, text| s.nodes = nodes::number(text, 1)?;
+    Nodes "node_rank" <R> = "auto", "Which of them this is, from 0",
+        |s, text| s.node_rank = nodes::number(text, 0)?;
+    Nodes "savers" <N>, "How many of them, from node 0 up, write into each checkpoint; 1 if node 0 saves it whole [default: all]",
+        |s, text| s.savers = Some(count(text, NODES)?);
+    Nodes "attempt" <ID>, "The launcher's id for this start of the job; nodes with different ones never meet",
+        |s, text| s.attempt = Some(run_id(text)?);
+    Nodes "restore" <WHAT> = "whole", "What a node restores: the whole checkpoint, or its own share and the common files",
+        |s, text| s.restores_share = choice(text, &[("whole", false), ("share", true)])?;
+    Nodes "node_timeout" <TIME> = "1m", "How long a flush or the last upload waits for a node that has no share yet",
+        |s, text| s.node_timeout = duration(text, MILLISECOND)?;
 
     Writing "lease_ttl" <TIME> = "15s", "How long a silent publisher keeps the lease",
         |s, text| s.lease_ttl = duration(text, SECOND)?;

@@ -68,6 +68,7 @@ impl Drain<'_> {
             finish_anyway: life.settings.finish_on_any_exit && is_commands_end,
             is_last: true,
             outage_patience: Some(OUTAGE_PATIENCE),
+            has_exited: ending != Ending::Stopped,
         };
         let flushed = tokio::select! {
             biased;

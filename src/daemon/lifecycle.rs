@@ -58,6 +58,8 @@ pub struct Lifecycle {
     pub stopping: CancellationToken,
     /// And then told again, from the keyboard.
     pub aborted: CancellationToken,
+    /// The other nodes of the job start anew, so the command must.
+    pub outlived: CancellationToken,
     facts: watch::Sender<Facts>,
 }
 
@@ -105,6 +107,7 @@ impl Lifecycle {
             terminated: CancellationToken::new(),
             stopping: CancellationToken::new(),
             aborted: CancellationToken::new(),
+            outlived: CancellationToken::new(),
             facts,
         }
     }

@@ -10,6 +10,7 @@ use prometheus_client::registry::Registry;
 
 use super::probes::Probe;
 use crate::config::Direction;
+use crate::model::limits;
 use crate::vitals::{LeaseState, Readings, Vitals};
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -94,6 +95,15 @@ impl Collector for Syncs {
             for (name, state) in LEASE_STATES {
                 let labels = [labels(probe), vec![("state", name.into())]].concat();
                 family.encode_family(&labels)?.encode_gauge(&i64::from(state == now))?;
+            }
+        }
+        let help = "1 for each rank that the start barrier or a checkpoint waits for.";
+        let mut family = encoder.encode_descriptor("node_missing", help, None, MetricType::Gauge)?;
+        for probe in self.0.iter() {
+            let missing = probe.vitals.readings().missing.clone();
+            for rank in missing.below(limits::NODES) {
+                let labels = [labels(probe), vec![("rank", rank.to_string())]].concat();
+                family.encode_family(&labels)?.encode_gauge(&1i64)?;
             }
         }
         Ok(())

@@ -5,15 +5,17 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
 use tokio::time::timeout;
 
 use super::control::{self, Desk, Flusher};
 use super::drain::Drain;
 use super::lifecycle::Lifecycle;
 use crate::config::Settings;
+use crate::config::nodes::Place;
 use crate::disk::state_dir::StateDir;
-use crate::error::{Kind, Result};
-use crate::publish::{self, Leaseless, Mode, Setup};
+use crate::error::{Error, Kind, Result};
+use crate::publish::{self, Leaseless, Member, Mode, Setup};
 use crate::repo::Repo;
 use crate::side;
 
@@ -34,25 +36,37 @@ pub async fn publish(life: &Lifecycle, index: usize, repo: Repo, state: Arc<Stat
     let _control = control::serve(desk.clone());
     let mode = if life.has_command { Mode::Supervisor } else { Mode::Sidecar };
     let mut setup = Setup { repo, state, mode, boot, file_events: true };
-    let mut require_empty = settings.require_empty;
+    let (mut require_empty, mut rejoins) = (settings.require_empty, false);
     loop {
         let ranks = settings.ranks.or(desk.ranks());
         setup.repo.settings = Arc::new(Settings { require_empty, ranks, ..Settings::clone(&settings) });
-        let turn = Turn { life, index, setup: &setup, desk: &desk };
-        let end = if setup.repo.settings.has_checkpoints() {
-            turn.with_lease().await
-        } else {
-            turn.without_lease().await
+        let turn = Turn { life, index, setup: &setup, desk: &desk, rejoins };
+        let end = match settings.place {
+            _ if !settings.has_checkpoints() => turn.without_lease().await,
+            Some(place) if place.rank > 0 => turn.as_member(place).await,
+            Some(place) => match turn.with_lease().await {
+                // It can only answer flushes, and say why they fail, until its trainer starts anew.
+                Err(error) if error.kind == Kind::Outlived => turn.as_member(place).await,
+                end => end,
+            },
+            None => turn.with_lease().await,
         };
+        rejoins = false;
         match end {
             Ok(End { starts_again: true, .. }) => tracing::info!("a trainer is about to start; restoring"),
+            // Another node may only have removed our `.lock` while we were cut off.
+            Ok(End { lost_lease: true, .. }) => {
+                tracing::warn!("the lease was taken; asking for it again");
+                desk.close();
+                rejoins = true;
+            }
             Err(error) if error.kind == Kind::LeaseHeld => {
                 desk.fail(&error).await;
                 return Err(error);
             }
             end => return end.map(drop),
         }
-        (require_empty, setup.mode) = (false, Mode::Supervisor);
+        (require_empty, setup.mode) = (false, if rejoins { Mode::Sidecar } else { Mode::Supervisor });
     }
 }
 
@@ -61,6 +75,8 @@ struct End {
     /// No save can have been cut short.
     is_at_rest: bool,
     starts_again: bool,
+    /// As node 0 of several, whose trainer runs on.
+    lost_lease: bool,
 }
 
 struct Turn<'a> {
@@ -68,6 +84,8 @@ struct Turn<'a> {
     index: usize,
     setup: &'a Setup,
     desk: &'a Desk,
+    /// The trainer has started under an earlier turn, and its last upload is still owed.
+    rejoins: bool,
 }
 
 impl Turn<'_> {
@@ -80,6 +98,9 @@ impl Turn<'_> {
             }
             return started.map(|_| End::default());
         };
+        if self.rejoins {
+            handle.note_trainer(life.has_command || self.desk.is_attended());
+        }
         let hurry = async {
             life.terminated.cancelled().await;
             handle.hurry();
@@ -100,6 +121,25 @@ impl Turn<'_> {
             }
         }
         publisher.close(end.as_ref().is_ok_and(|end| end.is_at_rest)).await;
+        match end {
+            Err(error) if error.kind == Kind::LeaseHeld && self.setup.repo.settings.place.is_some() => {
+                Ok(End { lost_lease: true, ..End::default() })
+            }
+            end => end,
+        }
+    }
+
+    async fn as_member(&self, place: Place) -> Result<End> {
+        let Some((mut member, handle)) = self.unless_ended(Member::start(self.setup, place)).await? else {
+            return Ok(End::default());
+        };
+        let served = self.serve(Flusher::Member(handle), member.resume_from.clone());
+        let end = tokio::select! {
+            biased;
+            end = served => end,
+            never = member.serve() => match never {},
+        };
+        member.close().await;
         end
     }
 
@@ -113,7 +153,7 @@ impl Turn<'_> {
     async fn unless_ended<T>(&self, start: impl Future<Output = Result<T>>) -> Result<Option<T>> {
         let started = async {
             self.life.may_start().await;
-            if self.life.has_command {
+            if self.life.has_command && !self.rejoins {
                 self.desk.outlast_earlier_trainer().await;
             }
             start.await
@@ -121,12 +161,15 @@ impl Turn<'_> {
         tokio::select! {
             biased;
             started = started => started.map(Some),
-            _ = self.life.ended() => Ok(None),
+            _ = self.life.ended(), if !self.rejoins => Ok(None),
+            () = self.life.ended().then(|_| self.life.deadline()), if self.rejoins => {
+                Err(Error::new(Kind::TimedOut, "time ran out before the lease was back").remedy("raise --shutdown-timeout"))
+            }
         }
     }
 
     async fn serve(&self, flusher: Flusher, resume_from: Option<PathBuf>) -> Result<End> {
-        let Self { life, index, desk, setup } = *self;
+        let Self { life, index, desk, setup, .. } = *self;
         flusher.distrust_quiet(desk.distrusts_quiet());
         life.report_ready(index, resume_from.clone());
         let restore_asked = async {
@@ -139,10 +182,18 @@ impl Turn<'_> {
         };
         let drain =
             Drain { life, index, flusher: &flusher, meter: &setup.repo.transfer.meter, desk: Some(desk) };
+        let outlived = async {
+            if life.has_command {
+                flusher.outlived().cancelled().await;
+                life.outlived.cancel();
+            }
+            std::future::pending().await
+        };
         tokio::select! {
             biased;
-            () = restore_asked => Ok(End { is_at_rest: desk.settle_accounts(), starts_again: true }),
-            is_at_rest = drain.run() => Ok(End { is_at_rest: is_at_rest? && !desk.is_attended(), starts_again: false }),
+            () = restore_asked => Ok(End { is_at_rest: desk.settle_accounts(), starts_again: true, lost_lease: false }),
+            is_at_rest = drain.run() => Ok(End { is_at_rest: is_at_rest? && !desk.is_attended(), ..End::default() }),
+            never = outlived => never,
         }
     }
 }

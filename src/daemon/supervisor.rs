@@ -34,7 +34,8 @@ impl Supervisor<'_> {
             Err(signal) => (signal.filter(|_| !self.command.is_empty()).map(exit_code_for), Ending::Stopped),
         };
         let life = self.life;
-        let asks_again = code.is_some_and(|code| life.settings.rerun_on.contains(&code));
+        let asks_again =
+            code.map_or(life.outlived.is_cancelled(), |code| life.settings.rerun_on.contains(&code));
         life.end(ending, asks_again && !life.terminated.is_cancelled());
         loop {
             tokio::select! {
@@ -146,6 +147,11 @@ impl Supervisor<'_> {
                 }
                 () = life.failed() => {
                     tracing::warn!("stopping the command, since its checkpoints can no longer be published");
+                    child.stop().await;
+                    return (None, Ending::Killed);
+                }
+                () = life.outlived.cancelled(), if !life.terminated.is_cancelled() => {
+                    tracing::warn!("stopping the command, since the job's nodes are starting anew");
                     child.stop().await;
                     return (None, Ending::Killed);
                 }

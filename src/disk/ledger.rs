@@ -2,6 +2,7 @@
 //! to the user, never a checkpoint: it vouches for a file only while the file's stamp is unchanged.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
@@ -32,8 +33,35 @@ pub struct Ledger {
     pub rewinds: u64,
     /// A local `.finished` that is not the trainer's last word: we made it, or the trainer has saved since.
     pub finished: Option<Stamp>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub seat: Option<Seat>,
     /// Commits whose files are here, oldest first. The directory continues from the last.
     pub held: Vec<Held>,
+}
+
+/// The directory's part in one generation of a multi-node job. Without it, it has none.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Seat {
+    pub generation: String,
+    pub rank: u32,
+    pub savers: u32,
+    pub attempt: Option<String>,
+    /// The files that were here at the barrier. None of them is ever part of a share.
+    pub found: BTreeMap<RelPath, Stamp>,
+    pub resume_from: Option<PathBuf>,
+    /// It has passed the barrier, so a trainer may have started.
+    pub is_taken: bool,
+    /// One has, under `exec`.
+    pub is_used: bool,
+    /// The share that has been sent, and not yet seen committed.
+    pub delivered: Option<Held>,
+}
+
+impl Seat {
+    /// Whether it is a file from before the generation.
+    pub fn has_found(&self, node: &Node) -> bool {
+        self.found.get(&node.path).is_some_and(|stamp| stamp.is_same_write(node.stamp))
+    }
 }
 
 /// The latest checkpoint that was seen to be complete, whether or not it was committed.
@@ -138,6 +166,16 @@ impl Ledger {
             self.held.retain(|known| known.name != held.name || Some(&known.commit) == base.as_ref());
             self.held.insert(self.held.len() - 1, held);
         }
+    }
+
+    /// Notes a commit that was made from here, and forgets all but the last `most`.
+    pub fn hold(&mut self, held: Held, is_newest: bool, most: usize) {
+        if is_newest {
+            self.continue_from(held);
+        } else {
+            self.hold_beside(held);
+        }
+        self.held.drain(..self.held.len().saturating_sub(most));
     }
 
     /// Makes `held` the commit that the directory continues from.

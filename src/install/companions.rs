@@ -27,7 +27,9 @@ pub async fn bring_companions(
     for name in names {
         // A checkpoint of TensorFlow is only the start of its files' names.
         let (dir, paths) = (state.dir.clone(), [name.clone(), format!("{name}.index")]);
-        if blocking(move || Ok(paths.iter().any(|path| dir.join(path).exists()))).await? {
+        let is_here = blocking(move || Ok(paths.iter().any(|path| dir.join(path).exists()))).await?;
+        // A node may hold no more of it than its share.
+        if is_here && !repo.settings.has_shares() {
             continue;
         }
         let Some(source) = repo.source_named(view, name).await? else {
@@ -39,7 +41,9 @@ pub async fn bring_companions(
             }
             continue;
         };
-        match stage_source(repo, state, &source, &Selection::default().for_companion()).await {
+        match stage_source(repo, state, &source, &Selection::for_restore(&repo.settings).for_companion())
+            .await
+        {
             Err(error) if matches!(error.kind, Kind::Damaged | Kind::Usage) => {
                 log_error!(
                     error.kind,

@@ -23,7 +23,7 @@ pub use place::{Plan, Spare};
 pub use prune::Pruner;
 pub use selection::Selection;
 pub use single::{Arrival, has_room_for, put_file, remove_file};
-pub use stage::stage_source;
+pub use stage::{Verified, stage_source};
 
 /// The path that a trainer loads a checkpoint by.
 pub fn place_of(dir: &Path, name: &str, step: Option<u64>) -> PathBuf {

@@ -4,6 +4,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use crate::config::nodes::Place;
 use crate::config::pattern::Patterns;
 use crate::config::{Settings, StateFormat};
 use crate::disk::ledger::Ledger;
@@ -20,6 +21,8 @@ pub struct Selection {
     /// Leaves out what belongs to the newest checkpoint alone.
     pub(super) is_companion: bool,
     state_file: Option<Layout>,
+    /// Leaves out what is another node's own.
+    share_of: Option<Place>,
 }
 
 impl Selection {
@@ -35,6 +38,21 @@ impl Selection {
             StateFormat::Tensorflow => Layout::Tensorflow,
         });
         Self { state_file, ..Self::default() }
+    }
+
+    /// What a publisher brings back of its own run.
+    pub fn for_restore(settings: &Settings) -> Self {
+        Self { share_of: settings.place.filter(|_| settings.restores_share), ..Self::default() }
+    }
+
+    /// With another number of nodes, any of them may need any file.
+    fn narrow(&self, mut manifest: Arc<Manifest>) -> Arc<Manifest> {
+        let is_sharing = |place: &Place| manifest.nodes == Some(place.savers) && place.rank < place.savers;
+        if let Some(place) = self.share_of.filter(is_sharing) {
+            let entries = &mut Arc::make_mut(&mut manifest).entries;
+            entries.retain(|entry| !entry.alias && entry.node.is_none_or(|node| node == place.rank));
+        }
+        manifest
     }
 
     pub(super) fn for_companion(&self) -> Self {
@@ -78,7 +96,7 @@ impl Selection {
 
     /// Also returns what it has put before each path.
     pub fn apply(&self, whole: Arc<Manifest>, ledger: &Ledger) -> Result<(Arc<Manifest>, String)> {
-        let whole = self.convert(whole)?;
+        let whole = self.convert(self.narrow(whole))?;
         if self.is_whole() {
             return Ok((whole, String::new()));
         }

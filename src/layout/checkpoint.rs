@@ -246,6 +246,7 @@ impl Checkpoint {
             best: self.best.clone(),
             needs: self.needs.clone(),
             origin: self.origin.clone(),
+            nodes: None,
             entries,
         }
     }

@@ -59,6 +59,7 @@ pub async fn survey(scene: Scene<'_>, description: &'static Description) -> Resu
     // A last save with less in it, such as torchtitan's export, may be nothing that the trainer resumes from.
     if let (Some(unit), [.., before, last]) = (units.last(), &mut checkpoints[..])
         && before.is_complete()
+        && !scene.holds_shares()
         && judge.makeup(unit).lacks(&judge.models(unit), |_| true).is_some()
     {
         last.needs.push(before.name.clone());
@@ -150,7 +151,7 @@ impl<'a> Judge<'a> {
             if fault.is_none() && reads {
                 fault = self.flaw(unit, &markers).await?;
             }
-            if fault.is_none() {
+            if fault.is_none() && !scene.holds_shares() {
                 fault = self.shortfall(unit, &markers, reads).await?;
             }
             checkpoint.needs_quiet = self.may_still_grow(unit, &markers);

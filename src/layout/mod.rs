@@ -13,7 +13,7 @@ mod pointers;
 mod precedent;
 mod rhythm;
 mod shards;
-
+pub mod shares;
 mod signals;
 mod snapshot;
 mod structure;
@@ -137,6 +137,8 @@ pub struct Rules {
     pub choice: LayoutChoice,
     pub checks_formats: bool,
     pub ranks: Option<u64>,
+    /// Other nodes hold the rest of each checkpoint, so nothing is missing from a directory.
+    pub has_shares: bool,
     pub settle: Duration,
     /// The layout of the newest commit.
     pub established: Option<Layout>,
@@ -165,6 +167,7 @@ impl Rules {
             choice: settings.layout,
             checks_formats: settings.check_formats,
             ranks: settings.ranks,
+            has_shares: settings.has_shares(),
             settle: settings.settle,
             established: None,
             insist: false,
@@ -186,6 +189,10 @@ pub struct Scene<'a> {
 }
 
 impl Scene<'_> {
+    fn holds_shares(self) -> bool {
+        self.rules.has_shares && self.tree.is_local()
+    }
+
     pub async fn survey(self) -> Result<Survey> {
         self.memory.forget_all_but(self.tree);
         let Some(layout) = auto::choose(self).await? else { return Ok(Survey::default()) };

@@ -71,7 +71,8 @@ impl Scene<'_> {
 
     pub(super) fn flaw<'n>(self, node: &'n Node, facts: &Facts) -> Option<Flaw<'n>> {
         let folder = units::split(node.path.as_str()).0;
-        let absent = facts.siblings.iter().find(|name| self.tree.node(&units::join(folder, name)).is_none());
+        let is_absent = |name: &&String| self.tree.node(&units::join(folder, name)).is_none();
+        let absent = facts.siblings.iter().find(is_absent).filter(|_| !self.holds_shares());
         let fault = match &facts.shape {
             _ if !self.rules.checks_formats => return None,
             Shape::Blank if node.stamp.size == 0 => "is empty".into(),

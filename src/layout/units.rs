@@ -45,12 +45,26 @@ pub fn relative<'p>(name: &str, path: &'p str) -> &'p str {
     path.strip_prefix(name).and_then(|rest| rest.strip_prefix('/')).unwrap_or_else(|| split(path).1)
 }
 
-fn is_draft(node: &Node) -> bool {
+pub fn is_draft(node: &Node) -> bool {
     let name = node.path.file_name();
     name.starts_with(".tmp") || name.ends_with(".tmp") || name.ends_with(".__lock")
 }
 
 impl<'a> Unit<'a> {
+    /// A folder that is known to be a checkpoint.
+    pub fn folder(name: &'a str, members: Vec<&'a Node>) -> Self {
+        Self {
+            name,
+            step: None,
+            members,
+            drafts: Vec::new(),
+            unfinished: None,
+            is_folder: true,
+            is_temporary: false,
+            is_signed: true,
+        }
+    }
+
     pub fn files(&self) -> impl Iterator<Item = &'a Node> + Send {
         self.members.iter().copied().filter(|node| node.kind != NodeKind::Directory)
     }
@@ -132,26 +146,24 @@ fn keep_one_count(sorted: &mut Vec<Unit>) {
     }
 }
 
+/// A name such as `*{step}` says too little to go by alone.
+pub fn is_telling(pattern: &Pattern) -> bool {
+    !pattern.as_str().ends_with('*')
+        && !pattern.as_str().starts_with("{,")
+        && pattern.as_str().replace("{step}", "").contains(char::is_alphabetic)
+}
+
 /// Every folder and file with a name that the description gives.
 fn named<'a>(scene: Scene<'a>, description: &Description) -> Vec<Unit<'a>> {
     let nodes = scene.tree.nodes();
-    // A name such as `*{step}` says too little to go by for a file.
-    let is_telling = |pattern: &&Pattern| {
-        !pattern.as_str().ends_with('*')
-            && !pattern.as_str().starts_with("{,")
-            && pattern.as_str().replace("{step}", "").contains(char::is_alphabetic)
-    };
-    let file_patterns: Vec<_> = description.checkpoint.iter().filter(is_telling).collect();
+    let file_patterns: Vec<_> = description.checkpoint.iter().filter(|pattern| is_telling(pattern)).collect();
     let marker_suffix = description.unfinished.as_deref().and_then(|marker| marker.rsplit('}').next());
     let unit = |name, step, is_folder, is_temporary| Unit {
-        name,
         step,
-        members: Vec::new(),
-        drafts: Vec::new(),
-        unfinished: None,
         is_folder,
         is_temporary,
         is_signed: false,
+        ..Unit::folder(name, Vec::new())
     };
     let (mut folders, mut units) = (BTreeSet::new(), Vec::new());
     for node in nodes.iter().filter(|node| !keys::is_reserved(&node.path)) {

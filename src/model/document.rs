@@ -44,14 +44,15 @@ pub fn encode_sealed<T: Serialize>(body: &T) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
+/// The bytes that the seal covers, and the seal.
+fn seal_of(bytes: &[u8]) -> Option<(&[u8], &[u8; 64])> {
+    let (before, seal) = bytes.trim_ascii_end().strip_suffix(b"\"}")?.split_last_chunk()?;
+    Some((before.strip_suffix(SEAL.as_bytes())?, seal))
+}
+
 /// A document without a seal passes, so that one can be repaired by hand.
 fn has_broken_seal(bytes: &[u8]) -> bool {
-    let Some((before, seal)) =
-        bytes.trim_ascii_end().strip_suffix(b"\"}").and_then(<[u8]>::split_last_chunk::<64>)
-    else {
-        return false;
-    };
-    before.strip_suffix(SEAL.as_bytes()).is_some_and(|body| Digest::of(body).to_string().as_bytes() != seal)
+    seal_of(bytes).is_some_and(|(body, seal)| Digest::of(body).to_string().as_bytes() != seal)
 }
 
 pub fn decode<T: DeserializeOwned>(bytes: &[u8], place: &str) -> Result<T> {
@@ -70,6 +71,12 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8], place: &str) -> Result<T> {
         return Err(Error::new(Kind::Other, message).remedy("upgrade ckpt-sync"));
     }
     serde_json::from_slice(bytes).map_err(malformed)
+}
+
+/// For a document that nobody repairs by hand, so that a spoiled seal does not pass for none.
+pub fn decode_sealed<T: DeserializeOwned>(bytes: &[u8], place: &str) -> Result<T> {
+    let body = decode(bytes, place)?;
+    seal_of(bytes).map(|_| body).ok_or_else(|| damaged(place, "it has no seal"))
 }
 
 pub fn damaged(place: &str, fault: &str) -> Error {

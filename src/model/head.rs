@@ -10,6 +10,7 @@ use super::digest::Digest;
 use super::document::Link;
 use super::path::RelPath;
 use super::retention::Policy;
+use super::team::Team;
 use super::time::Timestamp;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -54,10 +55,18 @@ pub struct Head {
     pub rewinds: u64,
     /// Counts collections of leftovers. What an attempt uploaded before one may be deleted at any time.
     pub sweeps: u64,
+    /// Of a multi-node job.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub team: Option<Team>,
     pub catalog: Page,
 }
 
 impl Head {
+    /// The generation that has not been ended.
+    pub fn live_team(&self) -> Option<&Team> {
+        self.team.as_ref().filter(|team| team.rewinds == self.rewinds)
+    }
+
     pub fn newest_step(&self) -> Option<u64> {
         self.newest.as_ref()?.step
     }

@@ -22,6 +22,7 @@ pub const OBJECTS: &str = ".ckpt-sync/objects/";
 pub const ATTEMPTS: &str = ".ckpt-sync/attempts/";
 pub const SIDE: &str = ".ckpt-sync/side/";
 pub const PROBES: &str = ".ckpt-sync/probes/";
+pub const REPORTS: &str = ".ckpt-sync/nodes/node-";
 pub const PAGES: &str = ".ckpt-sync/manifests/page-";
 
 /// The base name of an immutable key of ours. It cannot hold a slash.
@@ -32,6 +33,15 @@ pub struct Name(String);
 impl Name {
     pub fn blob(commit: &CommitId, index: usize) -> Self {
         Self(format!("blob-{commit}-{index}"))
+    }
+
+    /// Any node can tell it, without knowing what else the checkpoint holds.
+    pub fn blob_of(commit: &CommitId, path: &RelPath) -> Self {
+        Self(format!("blob-{commit}-{}", hex::encode(&Digest::of(path.as_str()).as_bytes()[..16])))
+    }
+
+    pub fn order(commit: &CommitId) -> Self {
+        Self(format!("blob-{commit}-order"))
     }
 
     pub fn unique(purpose: &'static str) -> Self {
@@ -85,6 +95,10 @@ pub fn blobs(commit: &CommitId) -> String {
 
 pub fn attempt(commit: &CommitId) -> String {
     format!("{ATTEMPTS}attempt-{commit}.json")
+}
+
+pub fn report(rank: u32) -> String {
+    format!("{REPORTS}{rank}.json")
 }
 
 /// Where the bytes that someone else wrote at a plain key go before a plain copy takes that key.

@@ -11,6 +11,8 @@ pub const MANIFEST_BYTES: u64 = 512 * MIB;
 pub const INDEX_BYTES: u64 = 4 * MIB;
 /// Room for a TensorFlow state file that lists tens of thousands of checkpoints.
 pub const STATE_FILE_BYTES: u64 = 4 * MIB;
+/// Sixteen times the largest job that we simulate.
+pub const NODES: u32 = 16_384;
 pub const CONFIG_BYTES: u64 = MIB;
 /// Linux's PATH_MAX, less the terminator.
 pub const PATH_BYTES: usize = 4095;

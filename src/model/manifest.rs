@@ -34,6 +34,9 @@ pub struct Manifest {
     /// The directory that it was saved in, if the trainer embeds absolute paths.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub origin: Option<String>,
+    /// How many nodes had a share in it, if more than one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub nodes: Option<u32>,
     pub entries: Vec<Entry>,
 }
 
@@ -60,6 +63,9 @@ pub struct Entry {
     /// It has the checkpoint's step in its name, and is no part of the trainer's save.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub attached: bool,
+    /// The node whose own it is. A file without one is common to all.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node: Option<u32>,
     #[serde(flatten)]
     pub content: Content,
 }
@@ -146,6 +152,7 @@ impl Entry {
             stands_in: false,
             alias: false,
             attached: false,
+            node: None,
             content,
         }
     }

@@ -11,6 +11,8 @@ pub mod manifest;
 pub mod node;
 pub mod path;
 pub mod retention;
+pub mod share;
 pub mod side;
+pub mod team;
 pub mod text;
 pub mod time;

@@ -6,7 +6,6 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use crate::error::{Error, Kind, log_error};
-use crate::repo::Lease;
 
 const REMINDER: Duration = Duration::from_secs(60);
 
@@ -17,10 +16,10 @@ pub struct Alarm {
 }
 
 impl Alarm {
-    pub fn set(&mut self, cause: Option<Error>, lease: &Lease) {
+    pub fn set(&mut self, cause: Option<Error>, note: impl FnOnce(Option<&str>)) {
         let kind = cause.as_ref().map_or(Kind::Other, |error| error.kind);
         let cause = cause.map(|error| error.to_string());
-        lease.note_alarm(cause.as_deref());
+        note(cause.as_deref());
         self.raised = match (self.raised.take(), cause) {
             (Some((old, logged)), Some(new)) if old == new && logged.elapsed() < REMINDER => {
                 Some((old, logged))

@@ -71,6 +71,26 @@ impl Publisher {
         Ok(())
     }
 
+    /// Answers those that have waited `node_timeout` for a node that has been missing since then.
+    pub(super) fn turn_away_flushes(&self, cycle: &mut Cycle, why: &str, since: Instant) {
+        let (view, limit) = (self.writer.view(), self.writer.repo.settings.node_timeout);
+        for waiter in std::mem::take(&mut cycle.waiters) {
+            if waiter.asked.max(since).elapsed() < limit {
+                cycle.waiters.push_back(waiter);
+                continue;
+            }
+            let (newest, finished, unfinished) =
+                (view.head.newest.clone(), view.head.finished, Some(why.into()));
+            drop(waiter.reply.send(Ok(Flushed {
+                newest,
+                finished,
+                unfinished,
+                warning: None,
+                left_out: Vec::new(),
+            })));
+        }
+    }
+
     /// How the waiter's side files fared, once its checkpoint and they have been dealt with.
     fn side_files_for(&self, cycle: &mut Cycle, index: usize) -> Option<Result<Vec<String>>> {
         let (waiter, settled) = (&mut cycle.waiters[index], &cycle.settled);

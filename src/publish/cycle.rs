@@ -15,6 +15,7 @@ use super::detect::Sighting;
 use super::flush::Waiter;
 use super::pin::{Hold, Pinned};
 use super::save::Outcome;
+use super::team::Lead;
 use super::{Mode, Publisher};
 use crate::error::{Error, Kind, Result, log_error};
 use crate::layout::Checkpoint;
@@ -49,6 +50,8 @@ pub(super) struct Cycle {
     checked: (Instant, Duration),
     /// Whether an earlier checkpoint goes before the next new one, so that a flush is not starved.
     owes_backlog: bool,
+    /// Whether the last step left a call to the other nodes open.
+    awaits_nodes: bool,
     alarm: Alarm,
     /// Why the current checkpoint may not be committed.
     pub refusal: Option<Error>,
@@ -98,6 +101,7 @@ impl Publisher {
             chores: Backoff::up_to(CHECK_EVERY),
             checked: (Instant::now(), first_check),
             owes_backlog: false,
+            awaits_nodes: false,
             alarm: Alarm::default(),
             refusal: None,
             markers: Pending::default(),
@@ -111,7 +115,7 @@ impl Publisher {
                 Err(error) => self.note_failure(&mut cycle, error),
             };
             let cause = self.alarm_cause(&mut cycle);
-            cycle.alarm.set(cause, &self.writer.lease);
+            cycle.alarm.set(cause, |cause| self.writer.lease.note_alarm(cause));
             if cycle.pending.is_none() && cycle.lost_races == 0 && !self.detector.has_pinned() {
                 self.writer.repo.transfer.vitals.readings().waiting_since = None;
             }
@@ -128,7 +132,8 @@ impl Publisher {
         }
     }
 
-    fn enlist(&self, cycle: &mut Cycle, mut waiter: Waiter) {
+    fn enlist(&mut self, cycle: &mut Cycle, mut waiter: Waiter) {
+        self.lead.iter_mut().for_each(|lead| lead.has_exited |= waiter.flush.has_exited);
         waiter.ticket = self.detector.rescan();
         cycle.waiters.push_back(waiter);
     }
@@ -138,7 +143,11 @@ impl Publisher {
             self.enlist(cycle, waiter);
         }
         cycle.waiters.retain(|waiter| !waiter.reply.is_closed());
-        let (sighting, pinned) = self.detector.take();
+        let is_called =
+            |pinned: &&Arc<Pinned>| self.lead.as_ref().is_some_and(|lead| lead.is_calling(pinned));
+        let called = cycle.pending.as_ref().filter(is_called).map(|called| &called.checkpoint.name);
+        let taken = self.detector.take(|next| called.is_some_and(|called| *called != next.checkpoint.name));
+        let (sighting, pinned) = taken.unwrap_or_else(|| (cycle.sighting.clone(), None));
         if let Some(pinned) = pinned {
             let is_passed_over =
                 cycle.pending.as_ref().is_some_and(|old| old.fingerprint != pinned.fingerprint);
@@ -154,6 +163,11 @@ impl Publisher {
 
     /// Does the one most urgent thing, and returns how long there is nothing to do.
     async fn step(&mut self, cycle: &mut Cycle) -> Result<Duration> {
+        if let Some(lead) = &mut self.lead {
+            lead.tend(&self.writer, std::mem::take(&mut cycle.awaits_nodes), cycle.waiters.is_empty())
+                .await?;
+            lead.knock().inspect(|_| self.outlived.cancel());
+        }
         if self.is_in_doubt || cycle.checked.0.elapsed() >= cycle.checked.1 {
             return self.check(cycle).await.map(|()| Duration::ZERO);
         }
@@ -169,8 +183,7 @@ impl Publisher {
         let takes_backlog =
             cycle.pending.is_none() || (cycle.owes_backlog || is_best) && !self.hurry.is_cancelled();
         if let Some(checkpoint) = backlog.filter(|_| takes_backlog) {
-            cycle.owes_backlog = false;
-            return self.save_earlier(cycle, checkpoint).await.map(|()| Duration::ZERO);
+            return self.save_earlier(cycle, checkpoint).await;
         }
         let chores_in = self.do_chores(cycle).await?;
         let Some(pinned) = cycle.pending.clone() else {
@@ -185,6 +198,12 @@ impl Publisher {
         let role = self.writer.role_of(&pinned.checkpoint);
         match self.save(&pinned, role, !cycle.waiters.is_empty()).await {
             Ok(Outcome::Overtaken) => return Ok(Duration::ZERO),
+            Ok(Outcome::Awaiting { why, since }) => {
+                let why = format!("{:?} is incomplete: {why}", pinned.checkpoint.name);
+                self.turn_away_flushes(cycle, &why, since);
+                cycle.unvouched = Some(why);
+                return Ok(self.await_nodes(cycle));
+            }
             Ok(Outcome::Unvouched(why)) => {
                 cycle.unvouched = Some(format!("{:?} is incomplete: {why}", pinned.checkpoint.name))
             }
@@ -215,6 +234,16 @@ impl Publisher {
         Ok(Duration::ZERO)
     }
 
+    /// Returns the pause until the next look at their answers.
+    fn await_nodes(&self, cycle: &mut Cycle) -> Duration {
+        cycle.succeed();
+        cycle.awaits_nodes = true;
+        self.lead
+            .as_ref()
+            .filter(|_| !self.is_in_doubt)
+            .map_or(Duration::ZERO, |lead| lead.pause(&self.writer))
+    }
+
     fn newest_is_suspect(&self) -> bool {
         self.writer.view().head.newest.as_ref().is_some_and(|newest| self.writer.is_suspect(&newest.id))
     }
@@ -240,8 +269,8 @@ impl Publisher {
         Ok(())
     }
 
-    async fn save_earlier(&mut self, cycle: &mut Cycle, checkpoint: Checkpoint) -> Result<()> {
-        let name = checkpoint.name.clone();
+    async fn save_earlier(&mut self, cycle: &mut Cycle, checkpoint: Checkpoint) -> Result<Duration> {
+        let (name, was_owed) = (checkpoint.name.clone(), std::mem::take(&mut cycle.owes_backlog));
         let saved = match Pinned::hold(&self.state, checkpoint).await {
             Ok(Hold::Pinned(pinned)) => self.save(&Arc::new(pinned), Role::Backlog, false).await,
             Ok(Hold::Busy(why)) => Ok(Outcome::Unvouched(why)),
@@ -249,7 +278,11 @@ impl Publisher {
             Err(error) => Ok(Outcome::Unvouched(error.to_string())),
         };
         match saved {
-            Ok(Outcome::Overtaken) => return Ok(()),
+            Ok(Outcome::Overtaken) => return Ok(Duration::ZERO),
+            Ok(Outcome::Awaiting { .. }) => {
+                cycle.owes_backlog = was_owed;
+                return Ok(self.await_nodes(cycle));
+            }
             Ok(Outcome::Done) => {}
             Ok(Outcome::Unvouched(why)) => {
                 tracing::warn!("leaving out the earlier checkpoint {name:?}: {why}")
@@ -262,7 +295,7 @@ impl Publisher {
             Err(error) => return Err(error),
         }
         cycle.backlog.note_tried(name);
-        Ok(())
+        Ok(Duration::ZERO)
     }
 
     /// Returns how long until there is more to do. A failure here endangers no work, so it raises no alarm.
@@ -328,10 +361,10 @@ impl Publisher {
             "the trainer rewrites its files faster than they can be uploaded or copied. To fix: save less often, \
                          save under new names, or raise --spool-limit".to_owned()
         };
-        let failure = cycle
-            .failure
+        let knock = self.lead.as_ref().and_then(Lead::knock);
+        let failure = knock
             .as_ref()
-            .map(|(error, _)| error)
+            .or(cycle.failure.as_ref().map(|(error, _)| error))
             .or(sighting.failure.as_ref())
             .or(cycle.damage.as_ref())
             .or(cycle.refusal.as_ref());

@@ -117,9 +117,10 @@ impl Detector {
         (Self(shared), AbortOnDropHandle::new(tokio::spawn(scanner.run().in_current_span())))
     }
 
-    pub fn take(&self) -> (Arc<Sighting>, Option<Pinned>) {
+    /// `None` if the checkpoint that is pinned must wait, and with it the sighting that showed it.
+    pub fn take(&self, must_wait: impl Fn(&Pinned) -> bool) -> Option<(Arc<Sighting>, Option<Pinned>)> {
         let mut board = self.0.board.lock();
-        (board.sighting.clone(), board.slot.take())
+        (!board.slot.as_ref().is_some_and(must_wait)).then(|| (board.sighting.clone(), board.slot.take()))
     }
 
     pub fn has_pinned(&self) -> bool {

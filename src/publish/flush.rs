@@ -29,6 +29,14 @@ pub struct Flush {
     pub is_last: bool,
     /// How long an unreachable store may fail it. `None` waits for ever.
     pub outage_patience: Option<Duration>,
+    /// The trainer is known to be gone.
+    pub has_exited: bool,
+}
+
+impl Flush {
+    pub(super) fn cut_short() -> Error {
+        Error::new(Kind::Changed, "the publisher stopped before the flush was done").remedy("see its log")
+    }
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -92,13 +100,12 @@ pub struct Handle {
     pub(super) waiters: mpsc::UnboundedSender<Waiter>,
     pub(super) detector: Detector,
     pub(super) hurry: CancellationToken,
+    /// Another node's trainer has restarted, so ours must.
+    pub outlived: CancellationToken,
 }
 
 impl Handle {
     pub async fn flush(&self, flush: Flush) -> Result<Flushed> {
-        let stopped = || {
-            Error::new(Kind::Changed, "the publisher stopped before the flush was done").remedy("see its log")
-        };
         if !flush.is_last || flush.finish {
             self.detector.insist();
         }
@@ -108,8 +115,8 @@ impl Handle {
         let _finisher = flush.finish.then(|| self.detector.finish());
         let (reply, answer) = oneshot::channel();
         let waiter = Waiter { flush, ticket: 0, reply, asked: Instant::now(), side: None, still: None };
-        self.waiters.send(waiter).map_err(|_| stopped())?;
-        answer.await.map_err(|_| stopped())?
+        self.waiters.send(waiter).map_err(|_| Flush::cut_short())?;
+        answer.await.map_err(|_| Flush::cut_short())?
     }
 
     /// Resolves once a checkpoint that was saved after that time is complete, and safe from the trainer's exit.

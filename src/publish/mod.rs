@@ -22,6 +22,7 @@ mod restore;
 mod save;
 mod seed;
 mod surroundings;
+mod team;
 mod upload;
 mod vet;
 
@@ -42,7 +43,7 @@ use crate::disk::state_dir::StateDir;
 use crate::error::{Kind, Result, Tolerate};
 use crate::install;
 use crate::layout::{Layout, LocalTree, Memory, Rules, Scene};
-use crate::repo::{Attempt, Claim, Repo, Source, Writer};
+use crate::repo::{Attempt, Claim, Repo, Source, View, Writer};
 use crate::side::handshake::{self, Neighbour};
 use crate::side::{Outbox, Rounds};
 use crate::transfer::Backoff;
@@ -50,6 +51,8 @@ use detect::Detector;
 pub use explain::{explain, side_files};
 pub use flush::{Flush, Flushed, Handle};
 pub use leaseless::Leaseless;
+use team::Lead;
+pub use team::{Member, MemberHandle};
 use vet::Lens;
 
 /// How long a clean exit spends on a last check, and again on giving up the lease.
@@ -85,6 +88,9 @@ pub struct Publisher {
     side: Rounds,
     waiters: mpsc::UnboundedReceiver<flush::Waiter>,
     hurry: CancellationToken,
+    /// On node 0 of several.
+    lead: Option<Lead>,
+    outlived: CancellationToken,
     /// The upload that has been announced and not committed.
     attempt: Option<Attempt>,
     /// Whether the prefix may disagree with head.
@@ -99,9 +105,13 @@ pub struct Publisher {
 impl Setup {
     /// Takes the lease and restores. `keeps_trying` sits out an unreachable store; no other failure is tried again.
     pub async fn start(&self, keeps_trying: bool, held: &mut Option<Writer>) -> Result<(Publisher, Handle)> {
+        self.persist(keeps_trying, async || Box::pin(self.try_start(held)).await).await
+    }
+
+    async fn persist<T>(&self, keeps_trying: bool, mut start: impl AsyncFnMut() -> Result<T>) -> Result<T> {
         let mut backoff = Backoff::default();
         loop {
-            match self.try_start(held).await {
+            match start().await {
                 Err(error)
                     if error.kind == Kind::Changed || keeps_trying && error.kind == Kind::Unreachable =>
                 {
@@ -149,9 +159,18 @@ impl Setup {
                 recovered => recovered?,
             }
             writer.abort_unfinished_uploads().await?;
-            restore::restore(self, writer).await
+            if let Some(place) = self.repo.settings.place {
+                return Box::pin(team::open(self, writer, place))
+                    .await
+                    .map(|(restored, lead)| (restored, Some(lead)));
+            }
+            Box::pin(team::leave_team(self, &writer.view())).await?;
+            if writer.view().head.team.is_some() {
+                writer.set_team(None).await?;
+            }
+            Ok((Box::pin(restore::restore(self, writer)).await?, None))
         };
-        let restore::Restored { resume_from, inherited } = tokio::select! {
+        let (restore::Restored { resume_from, inherited }, lead) = tokio::select! {
             biased;
             error = lease.lost() => return Err(error),
             restored = prepared => restored?,
@@ -163,11 +182,20 @@ impl Setup {
         let (detector, _scanner) = Detector::spawn(
             self.state.clone(),
             self.repo.transfer.vitals.clone(),
-            Lens { command_runs: self.mode == Mode::Supervisor, ..self.lens(&writer, &before, since_ns) },
+            Lens {
+                command_runs: self.mode == Mode::Supervisor,
+                ..self.lens(&writer.view(), &before, since_ns)
+            },
             events,
         );
         let (hurry, (requests, waiters)) = (CancellationToken::new(), mpsc::unbounded_channel());
-        let handle = Handle { waiters: requests, detector: detector.clone(), hurry: hurry.clone() };
+        let outlived = CancellationToken::new();
+        let handle = Handle {
+            waiters: requests,
+            detector: detector.clone(),
+            hurry: hurry.clone(),
+            outlived: outlived.clone(),
+        };
         let side = Outbox::start(&self.repo, &self.state, Some(lease), detector.offer());
         let (state, mode) = (self.state.clone(), self.mode);
         Ok((
@@ -180,6 +208,8 @@ impl Setup {
                 side,
                 waiters,
                 hurry,
+                lead,
+                outlived,
                 attempt: None,
                 is_in_doubt: false,
                 wants_sweep: true,
@@ -207,6 +237,7 @@ impl Setup {
         tokio::select! {
             biased;
             writer = Writer::acquire(&self.repo, &claim) => writer,
+            outlived = team::await_end_of(self) => Err(outlived),
             never = self.stage_ahead() => match never {},
         }
     }
@@ -226,7 +257,7 @@ impl Setup {
                     &self.repo,
                     &self.state,
                     &Source::from(&newest),
-                    &install::Selection::default(),
+                    &install::Selection::for_restore(&self.repo.settings),
                 )
                 .await;
             }
@@ -234,8 +265,8 @@ impl Setup {
     }
 
     /// `before` is the ledger as this process found it.
-    fn lens(&self, writer: &Writer, before: &Ledger, since_ns: i64) -> Lens {
-        let (settings, view) = (&self.repo.settings, writer.view());
+    fn lens(&self, view: &View, before: &Ledger, since_ns: i64) -> Lens {
+        let settings = &self.repo.settings;
         let newest = view.head.newest.as_ref();
         let rules = Rules {
             established: newest.and_then(|newest| Layout::named(&newest.layout)),
@@ -265,6 +296,9 @@ impl Publisher {
         let patience = if self.is_in_doubt { CLEANUP_PATIENCE } else { CLOSING_PATIENCE };
         let writer = &mut self.writer;
         let tidy = async {
+            if let Some(lead) = &self.lead {
+                lead.end_call(writer, true).await.tolerate(Kind::LeaseHeld)?;
+            }
             if self.is_in_doubt || self.mode != Mode::Once {
                 let recovered = writer.recover().await;
                 // The new holder may have swept the announcement before our last upload landed.

@@ -16,7 +16,7 @@ use crate::config::LayoutChoice;
 use crate::disk::ledger::Ledger;
 use crate::disk::staging::Staging;
 use crate::error::{Error, Kind, Result, Tolerate, log_error};
-use crate::install::{self, Plan, Selection, Spare};
+use crate::install::{self, Plan, Selection, Spare, Verified};
 use crate::layout::{Checkpoint, Layout, LocalTree, Survey, Tree, files};
 use crate::model::commit::Commit;
 use crate::model::keys;
@@ -43,7 +43,7 @@ pub async fn restore(setup: &Setup, writer: &mut Writer) -> Result<Restored> {
     };
     let (action, situation, tree, survey, mut untidy) = loop {
         let (tree, survey) =
-            vet::look(state, &setup.lens(writer, &state.ledger(), time::now_nanos())).await?;
+            vet::look(state, &setup.lens(&writer.view(), &state.ledger(), time::now_nanos())).await?;
         let situation = assess(setup, writer, &tree, &survey).await?;
         let action = decide(&situation);
         let wants_change =
@@ -132,10 +132,14 @@ pub async fn restore(setup: &Setup, writer: &mut Writer) -> Result<Restored> {
         let is_numbered = |checkpoint: &Checkpoint| checkpoint.step.is_some();
         let aside = leftovers(&tree, &survey, &state.ledger(), |checkpoint| !is_numbered(checkpoint));
         state.record(|ledger| ledger.rewinds = view.head.rewinds).await?;
-        (resumed, companions) = (Some(seed::fill(setup, url, aside).await?), Vec::new());
+        (resumed, companions) =
+            (Some(seed::fill(setup, url, settings.init_checkpoint.as_deref(), aside).await?), Vec::new());
     }
     if situation.may_change {
-        surround(setup, writer, resumed.is_some().then_some(companions)).await?;
+        if resumed.is_some() {
+            writer.heed_evaluator().await?;
+        }
+        surround(setup, &writer.view(), resumed.is_some().then_some(companions)).await?;
     }
     if writer.is_new_run() {
         forget_last_run(setup, &view.head, situation.may_change).await?;
@@ -181,7 +185,7 @@ pub async fn restore(setup: &Setup, writer: &mut Writer) -> Result<Restored> {
     })
 }
 
-fn check_layout(setup: &Setup, writer: &Writer) -> Result<()> {
+pub fn check_layout(setup: &Setup, writer: &Writer) -> Result<()> {
     let view = writer.view();
     let Some(newest) = view.head.newest.as_ref().filter(|newest| newest.step.is_some()) else {
         return Ok(());
@@ -256,56 +260,70 @@ async fn install_newest(
             log_error!(Kind::Damaged, commit = %commit.id, "falling back to {:?}; the training since then is lost", commit.name);
             writer.fall_back(commit, &damaged).await.tolerate(Kind::Damaged)?;
         }
-        let ledger = state.ledger();
-
-        let listed: BTreeSet<_> =
-            view.commits.iter().filter(|other| other.is_resumable()).map(|other| &other.name).collect();
-        let stays = |checkpoint: &Checkpoint| {
-            let is_listed = listed.contains(&checkpoint.name);
-            // Such as pretrained weights, which no trainer takes for its latest save.
-            if checkpoint.step.is_none() && !checkpoint.layout.is_snapshot() && checkpoint.name != commit.name
-            {
-                return true;
-            }
-            checkpoint.step.is_some()
-                && (checkpoint.step < commit.step || checkpoint.step == commit.step && !checkpoint.may_resume)
-                && !checkpoint.layout.are_rivals(&checkpoint.name, &commit.name)
-                && (ledger.vouches_for(&checkpoint.members)
-                    || checkpoint.is_complete() && (is_listed || !discards_work))
-        };
-        let mut aside = leftovers(tree, survey, &ledger, stays);
-        aside.extend(state_files(tree, survey).filter(|_| commit.step.is_some()));
-        let base_is_safe = ledger
-            .base()
-            .and_then(|base| writer.view().commit(base).map(Commit::is_resumable))
-            .unwrap_or(true);
-        // Known files that stay in the bucket are replaced; only a snapshot lists them among its leftovers.
-        aside.retain(|path| {
-            !(base_is_safe
-                && commit.step.is_none()
-                && tree.file(path.as_str()).is_some_and(|node| ledger.content(path, node.stamp).is_some()))
-        });
-        let manifest = verified.manifest.clone();
-        install::withdraw_finished(state).await?;
-        verified
-            .install(
-                state,
-                Plan {
-                    spare: if base_is_safe { Spare::Changed } else { Spare::All },
-                    aside,
-                    keeps_twins: setup.repo.settings.all,
-                    ..Plan::default()
-                },
-            )
-            .await?;
+        let manifest =
+            install_over(setup, &writer.view(), commit, verified, (tree, survey), discards_work).await?;
         tracing::info!(commit = %commit.id, "restored {:?} ({})", commit.name, manifest.summary(started.elapsed()));
-        install::warn_if_moved(&manifest, &state.dir);
         return Ok((commit.clone(), manifest));
     }
+    Err(no_whole_commit(setup, &view, first_fault))
+}
+
+pub fn no_whole_commit(setup: &Setup, view: &View, first_fault: Option<Error>) -> Error {
     let fault = first_fault
         .or(view.gap.clone())
         .unwrap_or_else(|| Error::new(Kind::Damaged, "head lists no commit to resume from"));
-    Err(fault
+    fault
         .context(format!("no commit at {} is whole", setup.repo.url()))
-        .remedy("repair the objects, or start over with `ckpt-sync reset`"))
+        .remedy("repair the objects, or start over with `ckpt-sync reset`")
+}
+
+/// Installs it, and moves aside what the trainer would take for a later save.
+pub async fn install_over(
+    setup: &Setup,
+    view: &View,
+    commit: &Commit,
+    verified: Verified,
+    (tree, survey): (&LocalTree, &Survey),
+    discards_work: bool,
+) -> Result<Arc<Manifest>> {
+    let (state, ledger) = (&setup.state, setup.state.ledger());
+    let listed: BTreeSet<_> =
+        view.commits.iter().filter(|other| other.is_resumable()).map(|other| &other.name).collect();
+    let stays = |checkpoint: &Checkpoint| {
+        let is_listed = listed.contains(&checkpoint.name);
+        // Such as pretrained weights, which no trainer takes for its latest save.
+        if checkpoint.step.is_none() && !checkpoint.layout.is_snapshot() && checkpoint.name != commit.name {
+            return true;
+        }
+        checkpoint.step.is_some()
+            && (checkpoint.step < commit.step || checkpoint.step == commit.step && !checkpoint.may_resume)
+            && !checkpoint.layout.are_rivals(&checkpoint.name, &commit.name)
+            && (ledger.vouches_for(&checkpoint.members)
+                || checkpoint.is_complete() && (is_listed || !discards_work))
+    };
+    let mut aside = leftovers(tree, survey, &ledger, stays);
+    aside.extend(state_files(tree, survey).filter(|_| commit.step.is_some()));
+    let base_is_safe =
+        ledger.base().and_then(|base| view.commit(base).map(Commit::is_resumable)).unwrap_or(true);
+    // Known files that stay in the bucket are replaced; only a snapshot lists them among its leftovers.
+    aside.retain(|path| {
+        !(base_is_safe
+            && commit.step.is_none()
+            && tree.file(path.as_str()).is_some_and(|node| ledger.content(path, node.stamp).is_some()))
+    });
+    let manifest = verified.manifest.clone();
+    install::withdraw_finished(state).await?;
+    verified
+        .install(
+            state,
+            Plan {
+                spare: if base_is_safe { Spare::Changed } else { Spare::All },
+                aside,
+                keeps_twins: setup.repo.settings.all,
+                ..Plan::default()
+            },
+        )
+        .await?;
+    install::warn_if_moved(&manifest, &state.dir);
+    Ok(manifest)
 }

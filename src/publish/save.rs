@@ -8,25 +8,28 @@ use tokio::time::Instant;
 use super::Publisher;
 use super::compare::{Difference, Verdict, compare};
 use super::pin::Pinned;
+use super::team::{self, Muster};
 use super::upload::Upload;
 use super::vet;
 use crate::config::ReadyWhen;
 use crate::disk::journal::Journal;
 use crate::disk::ledger::{Held, Ledger};
+use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, scan};
 use crate::error::{Error, Kind, Result, Tolerate};
 use crate::layout::{Checkpoint, files};
 use crate::model::commit::{Commit, Standing};
+use crate::model::head::Head;
 use crate::model::keys;
 use crate::model::manifest::{Location, Manifest, Stored};
 use crate::model::node::Node;
 use crate::model::path::RelPath;
 use crate::model::time::Timestamp;
 use crate::repo::{Role, Uploaded, View};
-use crate::transfer::Donors;
+use crate::transfer::{Donors, Transfer};
 
 /// How many commits the ledger describes. More than trainers keep on disk; an older one is only hashed again.
-const HELD: usize = 16;
+pub const HELD: usize = 16;
 
 pub enum Outcome {
     Done,
@@ -35,6 +38,17 @@ pub enum Outcome {
     Refused(Error),
     /// A newer checkpoint took its place when time was short.
     Overtaken,
+    /// Another node's share has been lacking since then, and may yet come.
+    Awaiting {
+        why: String,
+        since: Instant,
+    },
+}
+
+/// What earlier attempts at the checkpoint have sent, unless a commit or a sweep has come since.
+pub fn journal_of(state: &StateDir, transfer: &Transfer, name: &str, head: &Head) -> Arc<Journal> {
+    let scope = format!("{:?}", (transfer.url.to_string(), name, head.sequence, head.sweeps));
+    Arc::new(Journal::open(state, &scope))
 }
 
 /// The version of this checkpoint that a new save would replace.
@@ -47,7 +61,7 @@ pub fn namesake<'a>(view: &'a View, checkpoint: &Checkpoint) -> Option<&'a Commi
 }
 
 /// Whether it is current only because what came after it has been deleted or is being rewritten.
-fn is_no_new_save(checkpoint: &Checkpoint, role: Role, ledger: &Ledger, view: &View) -> bool {
+pub fn is_no_new_save(checkpoint: &Checkpoint, role: Role, ledger: &Ledger, view: &View) -> bool {
     let is_elected = checkpoint.layout.description().is_some() && checkpoint.step.is_some();
     let is_older =
         |base: &Held| checkpoint.files().all(|node| Timestamp::from_nanos(node.stamp.ctime_ns) < base.since);
@@ -67,6 +81,11 @@ impl Publisher {
         role: Role,
         with_logs: bool,
     ) -> Result<Outcome> {
+        let amended = match self.muster(pinned, role).await? {
+            Muster::Ended(outcome) => return Ok(outcome),
+            Muster::Amends(previous) => Some(previous),
+            Muster::Alone => None,
+        };
         let (checkpoint, view, ledger) = (&pinned.checkpoint, self.writer.view(), self.state.ledger());
         let transfer = self.writer.repo.transfer.clone();
         let (mut difference, mut is_resave) = (Difference::default(), false);
@@ -133,11 +152,7 @@ impl Publisher {
         let is_progress = !is_resave || files::holds_more_than_notes(difference.news().filter(is_saved));
         let may_go_plain = self.writer.may_go_plain(&checkpoint.name, checkpoint.step, role);
         let upload = Upload::plan(&transfer, pinned.clone(), difference.unchanged, may_go_plain);
-        let scope = format!(
-            "{:?}",
-            (transfer.url.to_string(), &checkpoint.name, view.head.sequence, view.head.sweeps)
-        );
-        let journal = Arc::new(Journal::open(&self.state, &scope));
+        let journal = journal_of(&self.state, &transfer, &checkpoint.name, &view.head);
         (self.attempt, self.is_in_doubt) = (Some(upload.attempt.clone()), true);
         self.writer.begin(&upload.attempt, role).await?;
         let overtaken = async {
@@ -151,6 +166,24 @@ impl Publisher {
             sent = upload.send(&transfer, journal.clone()) => sent?,
             () = overtaken => return Ok(Outcome::Overtaken),
         };
+        let manifest = match amended {
+            Some(previous) => team::carry_over(manifest, &previous),
+            None => manifest,
+        };
+        self.seal(manifest, pinned, (role, is_progress), &journal, started).await
+    }
+
+    /// Commits a manifest whose bytes are all in the store.
+    pub(super) async fn seal(
+        &mut self,
+        manifest: Manifest,
+        pinned: &Pinned,
+        (role, is_progress): (Role, bool),
+        journal: &Journal,
+        started: Instant,
+    ) -> Result<Outcome> {
+        let (checkpoint, view, transfer) =
+            (&pinned.checkpoint, self.writer.view(), self.writer.repo.transfer.clone());
         let uploaded = Uploaded {
             manifest: Arc::new(self.add_extras(manifest, pinned).await?),
             role,
@@ -245,12 +278,7 @@ impl Publisher {
                 if ledger.held.iter().any(|known| known.commit == held.commit && known.paths == held.paths) {
                     return;
                 }
-                if is_newest {
-                    ledger.continue_from(held);
-                } else {
-                    ledger.hold_beside(held);
-                }
-                ledger.held.drain(..ledger.held.len().saturating_sub(HELD));
+                ledger.hold(held, is_newest, HELD);
             })
             .await;
         if let Err(error) = recorded {

@@ -35,14 +35,31 @@ pub async fn refuse_used_prefix(setup: &Setup) -> Result<()> {
     ))
 }
 
+/// Turns `init_checkpoint` into a name that means the same to every node, however far that run goes on.
+pub async fn choose(setup: &Setup) -> Result<Option<String>> {
+    let settings = &setup.repo.settings;
+    let Some(url) = &settings.init_from else { return Ok(None) };
+    let chosen = async {
+        let repo = setup.repo.other_run(url).await?;
+        repo.choose(settings.init_checkpoint.as_deref()).await?.source.ok_or_else(|| repo.no_checkpoint())
+    };
+    Ok(Some(match chosen.await.map_err(|error| error.context("cannot start from --init-from"))? {
+        Source::Commit(commit) => commit.id.to_string(),
+        foreign => foreign.name().into(),
+    }))
+}
+
 /// Installs the chosen checkpoint of `url`, and returns its path. The publisher then commits it like any other.
-pub async fn fill(setup: &Setup, url: &StoreUrl, aside: Vec<RelPath>) -> Result<PathBuf> {
+pub async fn fill(
+    setup: &Setup,
+    url: &StoreUrl,
+    choice: Option<&str>,
+    aside: Vec<RelPath>,
+) -> Result<PathBuf> {
     let (state, settings, started) = (&setup.state, &setup.repo.settings, Instant::now());
     let fill = async {
         let repo = setup.repo.other_run(url).await?;
-        let choose = async || {
-            repo.choose(settings.init_checkpoint.as_deref()).await?.source.ok_or_else(|| repo.no_checkpoint())
-        };
+        let choose = async || repo.choose(choice).await?.source.ok_or_else(|| repo.no_checkpoint());
         let source: Source = choose().await?;
         let verified =
             match install::stage_source(&repo, state, &source, &Selection::for_trainer(settings)).await {

@@ -11,23 +11,21 @@ use crate::layout::LocalTree;
 use crate::model::head::Head;
 use crate::model::keys;
 use crate::model::time;
-use crate::repo::Writer;
+use crate::repo::View;
 use crate::side::{Inbox, Manner};
 
 /// `companions` are those that the checkpoint to resume from refers to, if there is such a checkpoint.
-pub async fn surround(setup: &Setup, writer: &mut Writer, companions: Option<Vec<String>>) -> Result<()> {
+pub async fn surround(setup: &Setup, view: &View, companions: Option<Vec<String>>) -> Result<()> {
     let (repo, state) = (&setup.repo, &setup.state);
     if let Some(mut companions) = companions {
-        writer.heed_evaluator().await?;
-        let view = writer.view();
         companions
             .extend(view.head.best.clone().filter(|best| view.resumable().iter().any(|c| c.name == *best)));
-        install::bring_companions(repo, state, &view, &companions).await?;
+        install::bring_companions(repo, state, view, &companions).await?;
         if let Some(newest) = view.head.newest.as_ref().filter(|_| repo.settings.all) {
             install::bring_population(repo, state, &newest.into(), &Selection::default(), Spare::Changed)
                 .await?;
         }
-        order_folders(setup, writer).await?;
+        order_folders(setup, view).await?;
         if !repo.settings.attach.is_empty() {
             let (tree, settings, root) =
                 (LocalTree::scan(state).await?, repo.settings.clone(), state.dir.clone());
@@ -38,8 +36,8 @@ pub async fn surround(setup: &Setup, writer: &mut Writer, companions: Option<Vec
 }
 
 /// Hugging Face's Trainer rotates by the folders' mtimes, which a copy or another node's clock may have upset.
-async fn order_folders(setup: &Setup, writer: &Writer) -> Result<()> {
-    let lens = setup.lens(writer, &Ledger::default(), time::now_nanos());
+async fn order_folders(setup: &Setup, view: &View) -> Result<()> {
+    let lens = setup.lens(view, &Ledger::default(), time::now_nanos());
     if lens.rules.established.is_some_and(|layout| layout.description().is_none()) {
         return Ok(());
     }

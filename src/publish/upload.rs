@@ -8,6 +8,7 @@ use super::pin::Pinned;
 use crate::disk::blocking;
 use crate::disk::journal::{Journal, Sent};
 use crate::error::{Error, Kind, Result};
+use crate::model::commit::CommitId;
 use crate::model::keys::{self, Name};
 use crate::model::manifest::{Content, Location, Manifest, Stored};
 use crate::model::node::{Node, NodeKind};
@@ -24,6 +25,8 @@ const INLINE_BYTES: u64 = 1024 * 1024;
 enum Route {
     /// Not a file.
     Nowhere,
+    /// Not of this node's share.
+    Elsewhere,
     Reuse(Stored),
     Inline,
     /// To the plain key, or to the object if that key turns out to be taken.
@@ -38,18 +41,60 @@ pub struct Upload {
     bytes: u64,
 }
 
+/// Notes the keys that a file may leave behind, and says whether it goes to its plain key.
+pub fn expect(
+    attempt: &mut Attempt,
+    transfer: &Transfer,
+    (path, size): (&RelPath, u64),
+    blob: &Name,
+    may_go_plain: bool,
+) -> bool {
+    if transfer.is_worth_reusing(size) {
+        attempt.large.extend([blob.object_key(), path.as_str().into()]);
+    }
+    let goes_plain = may_go_plain && keys::can_be_plain(path, transfer.url.prefix_bytes());
+    attempt.plain.extend(goes_plain.then(|| path.clone()));
+    goes_plain
+}
+
 impl Upload {
     pub fn plan(
         transfer: &Transfer,
         pinned: Arc<Pinned>,
-        mut unchanged: BTreeMap<RelPath, Stored>,
+        unchanged: BTreeMap<RelPath, Stored>,
         may_go_plain: bool,
     ) -> Self {
+        let id = CommitId::unique();
+        Self::route(transfer, pinned, id.clone(), unchanged, may_go_plain, |index, _| {
+            Some(Name::blob(&id, index))
+        })
+    }
+
+    /// For the files that this node sends of a checkpoint that others send to as well.
+    pub fn plan_share(
+        transfer: &Transfer,
+        pinned: Arc<Pinned>,
+        id: CommitId,
+        may_go_plain: bool,
+        is_ours: impl Fn(&Node) -> bool,
+    ) -> Self {
+        let blob = |_, node: &Node| is_ours(node).then(|| Name::blob_of(&id, &node.path));
+        Self::route(transfer, pinned, id.clone(), BTreeMap::new(), may_go_plain, blob)
+    }
+
+    fn route(
+        transfer: &Transfer,
+        pinned: Arc<Pinned>,
+        id: CommitId,
+        mut unchanged: BTreeMap<RelPath, Stored>,
+        may_go_plain: bool,
+        blob: impl Fn(usize, &Node) -> Option<Name>,
+    ) -> Self {
         let checkpoint = &pinned.checkpoint;
-        let mut attempt = Attempt::new(&checkpoint.name, checkpoint.step);
+        let mut attempt = Attempt { id, ..Attempt::new(&checkpoint.name, checkpoint.step) };
         let (mut inlined, mut bytes) = (0, 0);
         let route = |(index, node): (usize, &Node)| {
-            let (size, blob) = (node.stamp.size, attempt.blob(index));
+            let (size, Some(blob)) = (node.stamp.size, blob(index, node)) else { return Route::Elsewhere };
             if !node.is_file() {
                 return Route::Nowhere;
             }
@@ -57,13 +102,9 @@ impl Upload {
                 inlined += if matches!(stored.at, Location::Inline(_)) { size } else { 0 };
                 return Route::Reuse(stored);
             }
-            if transfer.is_worth_reusing(size) {
-                attempt.large.extend([blob.object_key(), node.path.as_str().into()]);
-            }
             let comes_last =
                 checkpoint.markers.contains(&node.path) || checkpoint.shared.contains(&node.path);
-            if may_go_plain && !comes_last && keys::can_be_plain(&node.path, transfer.url.prefix_bytes()) {
-                attempt.plain.push(node.path.clone());
+            if expect(&mut attempt, transfer, (&node.path, size), &blob, may_go_plain && !comes_last) {
                 bytes += size;
                 Route::Plain(blob)
             } else if (checkpoint.layout.is_snapshot() || comes_last)
@@ -84,7 +125,8 @@ impl Upload {
     /// Fails as `Changed` unless every file stayed as it was pinned until all of its bytes were read.
     pub async fn send(&self, transfer: &Transfer, journal: Arc<Journal>) -> Result<Manifest> {
         transfer.meter.plan(self.bytes);
-        let jobs = (0..self.routes.len()).map(|index| {
+        let ours = (0..self.routes.len()).filter(|index| !matches!(self.routes[*index], Route::Elsewhere));
+        let jobs = ours.collect::<Vec<_>>().into_iter().map(|index| {
             let (transfer, pinned, journal, route) =
                 (transfer.clone(), self.pinned.clone(), journal.clone(), self.routes[index].clone());
             async move {

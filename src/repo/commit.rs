@@ -73,6 +73,7 @@ impl Writer {
         let standing = if *role == Role::Behind { Standing::Behind } else { Standing::Regular };
         let commit = self.store_manifest(manifest, standing).await?;
         self.enter(manifest, &commit, *role, |head| {
+            head.team.iter_mut().for_each(|team| team.call = None);
             if *role == Role::Newest {
                 head.finished &= !is_progress;
                 head.ready |= *ready;

@@ -17,6 +17,7 @@ use crate::model::digest::Digest;
 use crate::model::head::{Head, Holder};
 use crate::model::keys;
 use crate::model::retention::Policy;
+use crate::model::team::Ranks;
 use crate::model::time::{Timestamp, spoken};
 use crate::vitals::LeaseState;
 
@@ -44,6 +45,7 @@ impl Claim {
 struct Notes {
     plain: (Option<Commit>, Option<Digest>),
     alarm: Option<String>,
+    missing: Ranks,
 }
 
 pub struct Lease {
@@ -92,7 +94,11 @@ impl Lease {
             holder,
             epoch: head.epoch,
             view: Mutex::new(Arc::new(repo.view_of(head.clone(), &View::default()).await?)),
-            notes: Mutex::new(Notes { plain: (head.plain.clone(), head.plain_etags), alarm: None }),
+            notes: Mutex::new(Notes {
+                plain: (head.plain.clone(), head.plain_etags),
+                alarm: None,
+                missing: Ranks::default(),
+            }),
             version: Some(version).into(),
             confirmed: Mutex::new(sent),
             lost: CancellationToken::new(),
@@ -156,6 +162,7 @@ impl Lease {
             {
                 let notes = self.notes.lock();
                 (next.head.plain, next.head.plain_etags) = notes.plain.clone();
+                next.head.team.iter_mut().for_each(|team| team.missing = notes.missing.clone());
                 next.head.lease = Some(Holder {
                     renewed: Timestamp::now(),
                     alarm: notes.alarm.clone(),
@@ -213,6 +220,11 @@ impl Lease {
     pub fn note_alarm(&self, alarm: Option<&str>) {
         self.repo.transfer.vitals.readings().alarm = alarm.map(String::from);
         self.notes.lock().alarm = alarm.map(|text| text[..text.floor_char_boundary(600)].into());
+    }
+
+    pub fn note_missing(&self, ranks: Ranks) {
+        self.repo.transfer.vitals.readings().missing = ranks.clone();
+        self.notes.lock().missing = ranks;
     }
 
     pub async fn lost(&self) -> Error {

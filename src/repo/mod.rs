@@ -19,6 +19,7 @@ mod probe;
 mod prune;
 mod rewind;
 mod side_records;
+mod team;
 mod verify;
 mod writer;
 
@@ -47,6 +48,7 @@ pub use finder::{Finder, Latest, Look, OTHER_RUN, Source};
 pub use lease::{Claim, Lease};
 pub use listing::Listing;
 use lock::Latch;
+pub use team::Roll;
 pub use writer::Writer;
 
 #[derive(Clone)]
@@ -123,7 +125,7 @@ impl Repo {
     }
 
     /// One conditional request, unless head has changed.
-    async fn head_since(&self, known: Option<&Version>) -> Result<Option<Version>> {
+    pub async fn head_since(&self, known: Option<&Version>) -> Result<Option<Version>> {
         let read = || async {
             Ok(
                 match self

@@ -24,6 +24,8 @@ pub struct Memo {
     holder: String,
     /// Each commit's version, and the keys that hold its bytes.
     known: BTreeMap<CommitId, (usize, Homes)>,
+    /// The newest commit as each generation of a multi-node job began.
+    pub bases: BTreeMap<String, Option<Commit>>,
 }
 
 impl Memo {
@@ -32,7 +34,7 @@ impl Memo {
     }
 }
 
-fn ensure(holds: bool, violation: impl FnOnce() -> String) -> Verdict {
+pub fn ensure(holds: bool, violation: impl FnOnce() -> String) -> Verdict {
     if holds { Ok(()) } else { Err(violation()) }
 }
 
@@ -113,7 +115,15 @@ pub fn after_write(world: &World, sender: &str, key: &str, is_late: bool) {
     }
     let verdict = {
         let mut facts = world.facts.lock();
-        let is_straggler = key != keys::HEAD && (is_late || sender != facts.memo.holder);
+        let call = facts.memo.head.live_team().and_then(|team| team.call.as_ref());
+        let is_ordered = call.is_some_and(|call| {
+            let is_its =
+                key.starts_with(&format!("{}/", call.name)) || key.starts_with(&keys::blobs(&call.id));
+            call.order.is_some() && is_its && sender.starts_with("member")
+        });
+        let is_straggler = key != keys::HEAD
+            && !key.starts_with(keys::REPORTS)
+            && (is_late || sender != facts.memo.holder && !is_ordered);
         facts.has_stragglers |= is_straggler;
         facts.is_disturbed |= is_straggler && !key.starts_with(keys::PRIVATE);
         let head = if key == keys::HEAD { check_head(world, &mut facts, sender) } else { Ok(()) };
@@ -143,6 +153,9 @@ fn check_head(world: &World, facts: &mut Facts, sender: &str) -> Verdict {
         earlier = page.earlier;
     }
     let was = std::mem::replace(&mut memo.head, head.clone());
+    if let Some(team) = &head.team {
+        memo.bases.entry(team.generation.clone()).or_insert(head.newest.clone());
+    }
     if head.epoch != was.epoch {
         memo.holder = sender.into();
     }

@@ -34,6 +34,8 @@ pub struct Link {
     fuse: Mutex<Option<(u32, Health)>>,
     /// Bytes that read wrong three times count as damaged, so one process gets one corruption at a time.
     corrupted_at: Mutex<Option<Instant>>,
+    /// How long a request may wait before it is sent.
+    pub lag: Mutex<Duration>,
 }
 
 fn unreachable() -> Error {
@@ -50,6 +52,7 @@ impl Link {
             changed: Notify::new(),
             fuse: Mutex::default(),
             corrupted_at: Mutex::default(),
+            lag: Mutex::default(),
         })
     }
 
@@ -104,6 +107,11 @@ impl Link {
     ) -> Result<T> {
         self.step().await;
         let (world, is_write) = (self.world.clone(), !matches!(verb, "GET" | "HEAD" | "LIST"));
+        if !world.is_checked {
+            world.facts.lock().requests.push((Instant::now(), verb, key == keys::HEAD));
+            sleep(up_to(60)).await;
+            return apply(world.store.clone()).await;
+        }
         let fault = self.is_unlucky().then(|| fastrand::u8(..if world.allows_lateness { 5 } else { 4 }));
         if matches!(fault, Some(0 | 1))
             || world.facts.lock().outage_until.is_some_and(|end| Instant::now() < end)
@@ -111,6 +119,11 @@ impl Link {
             world.count("request failed");
             sleep(up_to(50)).await;
             return Err(unreachable());
+        }
+        let lag = *self.lag.lock();
+        if !lag.is_zero() {
+            sleep(lag.mul_f64(fastrand::f64())).await;
+            self.until(|health| health == Health::Running).await;
         }
         let is_data = key.contains("blob-") || key.contains(".index");
         let is_reordered = world.reorders && verb == "PUT" && is_data;

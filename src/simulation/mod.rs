@@ -6,6 +6,7 @@ mod checker;
 mod link;
 mod process;
 mod schedule;
+mod team;
 mod trainer;
 mod world;
 
@@ -21,14 +22,19 @@ fn setting(name: &str, default: u64) -> u64 {
 
 #[test]
 fn the_promises_hold_in_every_schedule() {
+    run_all(|seed| schedule::run(seed, false), 200, world::EVENTS);
+}
+
+/// With as many schedules as are `usual`, each of the `events` must have been met.
+fn run_all(run: impl Fn(u64) -> Outcome + Sync, usual: u64, events: &[&str]) {
     let first = setting("SEED", 0);
-    let (next, end) = (AtomicU64::new(first), first + setting("SCHEDULES", 200));
+    let (next, end) = (AtomicU64::new(first), first + setting("SCHEDULES", usual));
     let (total, failures) = (Mutex::new(Tally::new()), Mutex::new(Vec::new()));
     let work = || {
         while let Some(seed) =
             Some(next.fetch_add(1, Relaxed)).filter(|seed| *seed < end && failures.lock().len() < 20)
         {
-            let Outcome { violation, tally, trace } = schedule::run(seed, false);
+            let Outcome { violation, tally, trace } = run(seed);
             tally.into_iter().for_each(|(event, count)| *total.lock().entry(event).or_default() += count);
             if let Some(violation) = violation {
                 let trace = if end - first == 1 { trace.join("\n") } else { String::new() };
@@ -43,8 +49,9 @@ fn the_promises_hold_in_every_schedule() {
     let (total, failures) = (total.into_inner(), failures.into_inner());
     assert!(failures.is_empty(), "these seeds failed: {failures:?}");
     println!("{} schedules, no violation: {total:#?}", end - first);
-    let unmet: Vec<_> = world::EVENTS.iter().filter(|event| !total.contains_key(*event)).collect();
-    assert!(end - first < 200 || unmet.is_empty(), "no schedule had {unmet:?}");
+    let unmet: Vec<_> =
+        events.iter().filter(|event| total.get(*event).is_none_or(|count| *count == 0)).collect();
+    assert!(end - first < usual || unmet.is_empty(), "no schedule had {unmet:?}");
 }
 
 #[test]

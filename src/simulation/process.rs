@@ -39,7 +39,7 @@ impl Drop for Process {
 }
 
 impl Process {
-    fn spawn<F: Future<Output = Result<()>> + 'static>(
+    pub fn spawn<F: Future<Output = Result<()>> + 'static>(
         world: &Arc<World>,
         role: &str,
         settings: Settings,
@@ -119,29 +119,8 @@ impl Process {
             &role,
             Settings { prefer, ..world.settings.clone() },
             async move |repo, stop, ready| {
-                let (setup, mut held) =
-                    (Setup { state: open(&repo, &dir)?, repo, mode, boot, file_events: false }, None);
-                let started = stop.run_until_cancelled(setup.start(true, &mut held)).await.transpose();
-                let Ok(Some((mut publisher, handle))) = started else {
-                    if let Some(writer) = held {
-                        publish::release(writer).await;
-                    }
-                    return started.map(drop);
-                };
-                ready.notify_one();
-                let drain = async {
-                    stop.cancelled().await;
-                    handle.hurry();
-                    handle.distrust_quiet(true);
-                    handle.flush(Flush { is_last: true, ..Flush::default() }).await.map(drop)
-                };
-                let outcome = tokio::select! {
-                    biased;
-                    drained = drain => drained,
-                    lost = publisher.serve() => lost.map(|never| match never {}),
-                };
-                publisher.close(false).await;
-                outcome
+                lead(Setup { state: open(&repo, &dir)?, repo, mode, boot, file_events: false }, stop, ready)
+                    .await
             },
         )
     }
@@ -172,7 +151,34 @@ impl Process {
     }
 }
 
-fn open(repo: &Repo, dir: &Path) -> Result<Arc<StateDir>> {
+/// The only publisher, or node 0.
+pub async fn lead(setup: Setup, stop: CancellationToken, ready: Arc<Notify>) -> Result<()> {
+    let mut held = None;
+    let started = stop.run_until_cancelled(Box::pin(setup.start(true, &mut held))).await.transpose();
+    let Ok(Some((mut publisher, handle))) = started else {
+        if let Some(writer) = held {
+            publish::release(writer).await;
+        }
+        return started.map(drop);
+    };
+    ready.notify_one();
+    let drain = async {
+        stop.cancelled().await;
+        handle.hurry();
+        handle.distrust_quiet(true);
+        handle.flush(Flush { is_last: true, ..Flush::default() }).await.map(drop)
+    };
+    let outcome = tokio::select! {
+        biased;
+        drained = drain => drained,
+        () = handle.outlived.cancelled() => Err(Error::new(Kind::Outlived, "outlived")),
+        lost = Box::pin(publisher.serve()) => lost.map(|never| match never {}),
+    };
+    publisher.close(false).await;
+    outcome
+}
+
+pub fn open(repo: &Repo, dir: &Path) -> Result<Arc<StateDir>> {
     let spec = SyncSpec {
         direction: Direction::Publish,
         dir: dir.into(),

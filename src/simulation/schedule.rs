@@ -1,5 +1,6 @@
 //! One schedule: a run through a few disasters, then calm, in which it must finish.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,18 +20,27 @@ use crate::publish::Mode;
 use crate::store::memory::Memory;
 use crate::store::{Condition, Payload, Store};
 
-const TTL: Duration = Duration::from_secs(6);
-const SECOND: Duration = Duration::from_secs(1);
+pub const TTL: Duration = Duration::from_secs(6);
+pub const SECOND: Duration = Duration::from_secs(1);
 /// Long enough for the tasks of a dead process to be dropped, and its locks with them.
-const RESTART: Duration = Duration::from_millis(20);
+pub const RESTART: Duration = Duration::from_millis(20);
 
 pub fn run(seed: u64, reorders: bool) -> Outcome {
+    stage(seed, |root| create(root, reorders), direct)
+}
+
+/// Plays one schedule in a world of its own.
+pub fn stage(
+    seed: u64,
+    create: impl FnOnce(&Path) -> World,
+    direct: impl AsyncFnOnce(&Arc<World>),
+) -> Outcome {
     fastrand::seed(seed);
     // Where there is a file system in memory, the syncs cost nothing.
     let root = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-    let world = runtime.block_on(async { Arc::new(create(root.path(), reorders)) });
+    let world = runtime.block_on(async { Arc::new(create(root.path())) });
     let watched = world.clone();
     install::observe_steps(Some(Box::new(move |dir| checker::after_disk_step(&watched, dir))));
     tokio::task::LocalSet::new().block_on(&runtime, direct(&world));
@@ -40,7 +50,7 @@ pub fn run(seed: u64, reorders: bool) -> Outcome {
     Outcome { violation: violation.map(|violation| format!("{:?}: {violation}", world.style)), tally, trace }
 }
 
-fn create(root: &std::path::Path, reorders: bool) -> World {
+pub fn create(root: &Path, reorders: bool) -> World {
     let style = [
         Style::Coach,
         Style::Coach,
@@ -74,6 +84,7 @@ fn create(root: &std::path::Path, reorders: bool) -> World {
         allows_lateness: fastrand::bool(),
         is_foreign: style == Style::Coach && one_in(4),
         reorders,
+        is_checked: true,
         started: Instant::now(),
         facts: Mutex::new(Facts {
             fault_rate: [0.0, 0.02, 0.1, 0.25][fastrand::usize(..4)],
@@ -191,8 +202,11 @@ impl Director {
                 self.stop_publisher().await;
                 self.node = next;
             }
-            9 => self.pin().await,
-            _ => self.roll_back().await,
+            9 => pin(&world).await,
+            _ => {
+                self.stop_publisher().await;
+                roll_back(&world).await;
+            }
         }
     }
 
@@ -201,46 +215,6 @@ impl Director {
         if let Some(publisher) = self.node.publisher.take().filter(|publisher| !publisher.is_over()) {
             publisher.link.set(Health::Running);
             publisher.terminate().await;
-        }
-    }
-
-    fn some_commit(&self) -> Option<String> {
-        let facts = self.world.facts.lock();
-        fastrand::choice(
-            facts
-                .memo
-                .commits
-                .iter()
-                .filter(|commit| commit.is_kept())
-                .map(|commit| commit.id.to_string())
-                .collect::<Vec<_>>(),
-        )
-    }
-
-    async fn pin(&mut self) {
-        let Some(id) = self.some_commit() else { return };
-        self.world.count("pin");
-        Process::command(&self.world, "pin", async move |repo| repo.set_pin(&id, true).await.map(drop))
-            .terminate()
-            .await;
-    }
-
-    async fn roll_back(&mut self) {
-        self.stop_publisher().await;
-        let Some(id) = self.some_commit() else { return };
-        self.world.count("rollback");
-        let command = Process::leased(&self.world, "rollback", async move |writer| {
-            let target = writer.view().resolve(&id)?.clone();
-            writer.roll_back(&target).await
-        });
-        if one_in(3) {
-            command.link.arm(fastrand::u32(15..60), Health::Dead);
-        }
-        let link = command.link.clone();
-        tokio::select! {
-            biased;
-            () = link.until(|health| health == Health::Dead) => {}
-            _ = command.terminate() => {}
         }
     }
 
@@ -270,19 +244,63 @@ impl Director {
             self.pass(SECOND).await;
         }
         self.stop_publisher().await;
-        let verdict = checker::check_plain(&world, &world.facts.lock());
-        world.require(verdict);
-        let prune = Process::leased(&world, "prune", async |writer| {
-            writer.recover().await?;
-            writer.drop_unkept().await?;
-            writer.purge_all().await?;
-            writer.sweep().await
-        });
-        let pruned = prune.terminate().await;
-        world.require(if matches!(pruned, Some(Ok(()))) {
-            checker::check_end(&world)
-        } else {
-            Err(format!("prune gave {pruned:?}"))
-        });
+        prune_and_check(&world).await;
     }
+}
+
+fn some_commit(world: &World) -> Option<String> {
+    let facts = world.facts.lock();
+    fastrand::choice(
+        facts
+            .memo
+            .commits
+            .iter()
+            .filter(|commit| commit.is_kept())
+            .map(|commit| commit.id.to_string())
+            .collect::<Vec<_>>(),
+    )
+}
+
+pub async fn pin(world: &Arc<World>) {
+    let Some(id) = some_commit(world) else { return };
+    world.count("pin");
+    Process::command(world, "pin", async move |repo| repo.set_pin(&id, true).await.map(drop))
+        .terminate()
+        .await;
+}
+
+pub async fn roll_back(world: &Arc<World>) {
+    let Some(id) = some_commit(world) else { return };
+    world.count("rollback");
+    let command = Process::leased(world, "rollback", async move |writer| {
+        let target = writer.view().resolve(&id)?.clone();
+        writer.roll_back(&target).await
+    });
+    if one_in(3) {
+        command.link.arm(fastrand::u32(15..60), Health::Dead);
+    }
+    let link = command.link.clone();
+    tokio::select! {
+        biased;
+        () = link.until(|health| health == Health::Dead) => {}
+        _ = command.terminate() => {}
+    }
+}
+
+/// Once the run has finished, and its publisher has stopped.
+pub async fn prune_and_check(world: &Arc<World>) {
+    let verdict = checker::check_plain(world, &world.facts.lock());
+    world.require(verdict);
+    let prune = Process::leased(world, "prune", async |writer| {
+        writer.recover().await?;
+        writer.drop_unkept().await?;
+        writer.purge_all().await?;
+        writer.sweep().await
+    });
+    let pruned = prune.terminate().await;
+    world.require(if matches!(pruned, Some(Ok(()))) {
+        checker::check_end(world)
+    } else {
+        Err(format!("prune gave {pruned:?}"))
+    });
 }

@@ -222,16 +222,19 @@ impl Trainer {
         (save, version)
     }
 
-    /// The mtime comes from the paused clock, on which every write takes a moment.
     async fn write(&self, path: &str, bytes: &[u8]) {
-        let path = self.dir.join(path);
-        fs::create_dir_all(path.parent().unwrap()).unwrap();
-        fs::write(&path, bytes).unwrap();
-        let ticks = self.world.facts.lock().trace.len() as u64;
-        let mtime = UNIX_EPOCH
-            + Duration::from_secs(1_000_000_000)
-            + self.world.started.elapsed()
-            + Duration::from_nanos(ticks);
-        File::open(&path).unwrap().set_modified(mtime).unwrap();
+        write(&self.world, &self.dir.join(path), bytes);
     }
+}
+
+/// The mtime comes from the paused clock, on which every write takes a moment.
+pub fn write(world: &World, path: &Path, bytes: &[u8]) {
+    fs::create_dir_all(path.parent().unwrap()).unwrap();
+    fs::write(path, bytes).unwrap();
+    let ticks = world.facts.lock().trace.len() as u64;
+    let mtime = UNIX_EPOCH
+        + Duration::from_secs(1_000_000_000)
+        + world.started.elapsed()
+        + Duration::from_nanos(ticks);
+    File::open(path).unwrap().set_modified(mtime).unwrap();
 }

@@ -47,6 +47,8 @@ pub struct Facts {
     pub last: Option<usize>,
     pub running_trainers: BTreeSet<PathBuf>,
     pub wants_finish: bool,
+    /// No more disasters are to come.
+    pub is_calm: bool,
     pub fault_rate: f64,
     pub outage_until: Option<Instant>,
     /// A request that nobody was waiting for any more has touched a plain key. That is the stated limit
@@ -56,6 +58,8 @@ pub struct Facts {
     pub has_stragglers: bool,
     /// Each directory whose process dies after so many more changes to it.
     pub fuses: BTreeMap<PathBuf, (u32, Arc<super::link::Link>)>,
+    /// When each request was sent, its verb, and whether it was for head. Only in a world that is not checked.
+    pub requests: Vec<(Instant, &'static str, bool)>,
     pub memo: Memo,
     pub violation: Option<String>,
     pub tally: Tally,
@@ -73,6 +77,8 @@ pub struct World {
     pub is_foreign: bool,
     /// Acknowledges data before it lands, to show that the checker can fail.
     pub reorders: bool,
+    /// Otherwise requests are only counted, since a check reads the whole store.
+    pub is_checked: bool,
     pub started: Instant,
     pub facts: Mutex<Facts>,
 }

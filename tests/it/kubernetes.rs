@@ -200,6 +200,37 @@ fn a_killed_sidecar_disturbs_no_trainer_and_a_trainer_killed_in_a_save_restarts_
 }
 
 #[test]
+#[ignore = "needs root and a cluster's tools"]
+fn the_indexed_job_loses_a_pod_and_all_its_trainers_resume_from_one_commit() {
+    let tenant = Tenant::new("sed -i 's|../trainer|../indexed|' k8s/dev/kustomization.yaml");
+    // The first attempt never ends, and the second makes three steps.
+    let script = r#"last=${CKPT_SYNC_RESUME_FROM##*-}
+        exec sh /examples/sharded-trainer.sh /checkpoints "$PET_NODE_RANK" "$PET_NNODES" "$(expr "${last:-9999}" + 3)""#;
+    let trainer = set("/spec/template/spec/containers/0/args", json!(["sh", "-c", script]));
+    tenant.apply(&["Job/trainer", "Service/trainer"], &[], &[trainer, no_retry()]);
+    let [first, lost] =
+        ["trainer-0", "trainer-1"].map(|name| tenant.await_pod(name, "it runs", |pod| pod.runs("trainer")));
+    tenant.until("a step is committed", || tenant.ckpt_sync("status")["step"].is_u64());
+    tenant.kubectl(&["delete", "pod", lost.name()]);
+    let second = tenant
+        .await_pod("trainer-1", "it is replaced", |pod| pod.name() != lost.name() && pod.runs("trainer"));
+    let resumptions = |pod: &Pod| -> Vec<u64> {
+        let log = tenant.log(pod, "trainer");
+        log.lines().filter_map(|line| line.split_once("resumed from ")?.1.parse().ok()).collect()
+    };
+    tenant.until("both have resumed", || resumptions(&first).len() == 2 && resumptions(&second).len() == 1);
+    let resumed = resumptions(&second)[0];
+    assert!(resumed > 0 && resumptions(&first) == [0, resumed]);
+    assert_eq!(await_end(&tenant), "Complete");
+    let status = tenant.ckpt_sync("status");
+    assert_eq!(
+        (&status["step"], &status["finished"], &status["newest"]["files"]),
+        (&json!(resumed + 3), &json!(true), &json!(3))
+    );
+    tenant.ckpt_sync("verify");
+}
+
+#[test]
 #[ignore = "needs a cluster's tools"]
 fn each_alert_fires_on_metrics_that_prometheus_accepts() {
     let site = crate::harness::Site::directory();

@@ -74,6 +74,7 @@ pub struct Remote {
     dir: PathBuf,
     settings: Settings,
     was_told: CancellationToken,
+    outlived: CancellationToken,
     has_checkpoints: AtomicBool,
     distrusts_quiet: watch::Sender<bool>,
     leaves: Notify,
@@ -88,6 +89,7 @@ impl Remote {
             dir: dir.into(),
             settings: life.settings.clone(),
             was_told: life.terminated.clone(),
+            outlived: life.outlived.clone(),
             has_checkpoints: true.into(),
             distrusts_quiet: watch::Sender::new(false),
             leaves: Notify::new(),
@@ -160,7 +162,14 @@ impl Remote {
                     let distrusts = *distrusts.borrow_and_update();
                     line.send(&Request::DistrustQuiet(distrusts)).await.is_err()
                 }
-                reply = line.receive() => if let Ok(Reply::Failed(error)) = reply { return Err(error) } else { true },
+                reply = line.receive() => match reply {
+                    Ok(Reply::Failed(error)) => return Err(error),
+                    Ok(Reply::Outlived) => {
+                        self.outlived.cancel();
+                        false
+                    }
+                    _ => true,
+                },
             };
             if is_broken {
                 tracing::warn!("the publisher is gone; the command runs on while it restarts");

@@ -8,12 +8,13 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
 
 use super::{Arrival, EXITED, Remote, Welcome, inode};
 use crate::disk::presence;
 use crate::disk::state_dir::StateDir;
 use crate::error::{Error, Kind, Result};
-use crate::publish::{Flush, Flushed, Handle, Leaseless};
+use crate::publish::{Flush, Flushed, Handle, Leaseless, MemberHandle};
 use crate::repo::Repo;
 
 /// How long the end of one trainer's connection, or our last word on it, may take to arrive.
@@ -25,6 +26,7 @@ const BETWEEN_LOOKS: Duration = Duration::from_millis(100);
 pub enum Flusher {
     Publisher(Handle),
     Leaseless(Leaseless),
+    Member(MemberHandle),
     /// A publisher in another process.
     Remote(Arc<Remote>),
 }
@@ -34,6 +36,7 @@ impl Flusher {
         match self {
             Self::Publisher(handle) => handle.flush(flush).await,
             Self::Leaseless(sync) => sync.flush(flush).await,
+            Self::Member(handle) => handle.flush(flush).await,
             Self::Remote(remote) => remote.last_flush(flush).await,
         }
     }
@@ -42,6 +45,7 @@ impl Flusher {
         match self {
             Self::Publisher(handle) => handle.distrust_quiet(distrusts),
             Self::Leaseless(sync) => sync.distrust_quiet(distrusts),
+            Self::Member(handle) => handle.distrust_quiet(distrusts),
             Self::Remote(remote) => remote.distrust_quiet(distrusts),
         }
     }
@@ -51,15 +55,25 @@ impl Flusher {
         match self {
             Self::Publisher(handle) => handle.await_save(asked_ns).await,
             Self::Leaseless(_) => std::future::pending().await,
+            Self::Member(handle) => handle.await_save(asked_ns).await,
             Self::Remote(remote) => remote.await_save(asked_ns).await,
         }
     }
 
     pub fn has_checkpoints(&self) -> bool {
         match self {
-            Self::Publisher(_) => true,
+            Self::Publisher(_) | Self::Member(_) => true,
             Self::Leaseless(_) => false,
             Self::Remote(remote) => remote.has_checkpoints(),
+        }
+    }
+
+    /// It is cancelled once the other nodes of the job start anew.
+    pub fn outlived(&self) -> CancellationToken {
+        match self {
+            Self::Publisher(handle) => handle.outlived.clone(),
+            Self::Member(handle) => handle.outlived.clone(),
+            Self::Leaseless(_) | Self::Remote(_) => CancellationToken::new(),
         }
     }
 
@@ -157,6 +171,11 @@ impl Desk {
         self.ready.send_replace(Some((flusher, resume_from)));
     }
 
+    /// The publisher is starting anew.
+    pub fn close(&self) {
+        self.ready.send_replace(None);
+    }
+
     pub(super) fn now(&self) -> Option<Flusher> {
         self.ready.borrow().as_ref().map(|(flusher, _)| flusher.clone())
     }
@@ -237,12 +256,12 @@ impl Desk {
         }
         let _held = self.take_seat(arrival.restores).await?;
         *self.ranks.lock() = arrival.ranks;
-        if arrival.restores {
-            self.when_ready().await;
-            self.ready.send_replace(None);
+        if arrival.restores && !self.is_fresh_from_barrier(&self.when_ready().await.0) {
+            self.close();
             self.restores.notify_one();
         }
         let (flusher, resume_from) = self.when_ready().await;
+        self.state.record(|ledger| ledger.seat.iter_mut().for_each(|seat| seat.is_used = true)).await?;
         flusher.note_trainer(true);
         self.distrust_quiet(arrival.distrusts_quiet);
         self.record_attendance(true).await;
@@ -252,6 +271,24 @@ impl Desk {
             unused: self.repo.settings.of_command(),
         };
         Ok((Seat { desk: self, _held, has_left: false }, welcome))
+    }
+
+    /// Whether no trainer has started since all the nodes restored. Another restore would restart the others'.
+    fn is_fresh_from_barrier(&self, flusher: &Flusher) -> bool {
+        self.state.ledger().seat.as_ref().is_some_and(|seat| !seat.is_used)
+            && !flusher.outlived().is_cancelled()
+    }
+
+    /// Resolves once the other nodes of the job start anew.
+    pub(super) async fn outlived(&self) {
+        let mut ready = self.ready.subscribe();
+        loop {
+            let token =
+                ready.borrow_and_update().as_ref().map(|(flusher, _)| flusher.outlived()).unwrap_or_default();
+            if token.run_until_cancelled(ready.changed()).await.is_none() {
+                return;
+            }
+        }
     }
 
     /// A trainer that still runs is either ending, or about to come back for its seat.

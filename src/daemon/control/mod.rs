@@ -81,6 +81,8 @@ enum Reply {
     IsReady(bool),
     Attending(Welcome),
     Saved,
+    /// To an attending `exec`: the other nodes of the job start anew.
+    Outlived,
     Failed(Error),
 }
 

@@ -99,8 +99,13 @@ async fn reply_to(request: Option<Request>, desk: &Desk) -> Result<Reply> {
             desk.note_ending();
             let flusher = flusher().await;
             desk.distrust_quiet(distrusts_quiet);
-            let flush =
-                Flush { finish, finish_anyway, is_last: true, outage_patience: Some(OUTAGE_PATIENCE) };
+            let flush = Flush {
+                finish,
+                finish_anyway,
+                is_last: true,
+                outage_patience: Some(OUTAGE_PATIENCE),
+                has_exited: true,
+            };
             let flushed = tokio::select! {
                 flushed = flusher.flush(flush) => flushed?,
                 error = outage(&desk.repo.transfer.meter), if was_told => return Err(error),
@@ -122,8 +127,13 @@ async fn attend(mut line: Line, desk: &Desk, arrival: Arrival) -> io::Result<()>
         Err(error) => return line.send(&Reply::Failed(error)).await,
     };
     line.send(&Reply::Attending(welcome)).await?;
+    let mut is_outlived = false;
     loop {
         tokio::select! {
+            () = desk.outlived(), if !is_outlived => {
+                is_outlived = true;
+                line.send(&Reply::Outlived).await?;
+            }
             request = line.receive() => match request? {
                 Request::DistrustQuiet(distrusts) => {
                     desk.note_ending();

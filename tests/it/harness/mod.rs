@@ -3,6 +3,7 @@
 
 pub mod cluster;
 pub mod namespaces;
+pub mod nodes;
 mod process;
 pub mod proxy;
 pub mod saves;

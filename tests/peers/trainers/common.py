@@ -12,8 +12,9 @@ WIDTH = 512
 
 
 def pace():
-    """Leaves the test time to kill between saves."""
-    time.sleep(float(os.environ.get("PAUSE", "0")))
+    """Leaves the test time to kill between saves, for as long as the file BRAKE exists."""
+    if "BRAKE" not in os.environ or os.path.exists(os.environ["BRAKE"]):
+        time.sleep(float(os.environ.get("PAUSE", "0")))
 
 
 def resumed(step):

@@ -7,9 +7,10 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
-meeting = os.path.join(tempfile.mkdtemp(), "ranks")
-rank = int(os.fork() == 0)
-dist.init_process_group("gloo", init_method=f"file://{meeting}", rank=rank, world_size=2)
+forks = "RANK" not in os.environ
+meeting = f"file://{tempfile.mkdtemp()}/ranks" if forks else "env://"
+rank = int(os.fork() == 0) if forks else int(os.environ["RANK"])
+dist.init_process_group("gloo", init_method=meeting, rank=rank, world_size=2)
 model = common.torch_model()
 optimizer = torch.optim.Adam(model.parameters())
 
@@ -26,7 +27,7 @@ if start:
     set_state_dict(model, optimizer, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"])
     torch.set_rng_state(loaded["rng"])
 dist.barrier()
-if rank == 0:
+if rank == 0 or not forks:
     common.resumed(start)
 for step in range(start + 1, common.STEPS + 1):
     common.torch_step(model, optimizer)
@@ -34,6 +35,7 @@ for step in range(start + 1, common.STEPS + 1):
         dcp.save(state(), checkpoint_id=f"{common.OUT}/step-{step}")
 dist.barrier()
 dist.destroy_process_group()
-if rank == 0:
+if rank == 0 and forks:
     os.wait()
+if rank == 0 or not forks:
     common.report_torch(model)

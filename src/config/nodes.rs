@@ -1,0 +1,116 @@
+//! A publisher's place in a multi-node job, as it is given or as its launcher says. Nothing is guessed:
+//! `auto` with no launcher is an error.
+
+use std::ffi::OsString;
+
+use super::expand::Lookup;
+use super::{Settings, launcher};
+use crate::error::{Error, Kind, Result};
+use crate::model::limits;
+
+/// Of torchrun's options and Kubeflow, of torchrun's workers, and of Slurm's step and job.
+const COUNTS: [&str; 4] = ["PET_NNODES", "GROUP_WORLD_SIZE", "SLURM_STEP_NUM_NODES", "SLURM_JOB_NUM_NODES"];
+/// The same, and of an Indexed Job, which is also what a JobSet makes.
+const RANKS: [&str; 4] = ["PET_NODE_RANK", "GROUP_RANK", "SLURM_NODEID", "JOB_COMPLETION_INDEX"];
+const TORCHRUN: [&str; 3] = ["torchrun", "torch.distributed.run", "torch.distributed.launch"];
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Number {
+    #[default]
+    Auto,
+    Given(u32),
+}
+
+/// Only of a job with more than one node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    pub nodes: u32,
+    pub rank: u32,
+    /// The nodes below this rank have a share in each checkpoint.
+    pub savers: u32,
+}
+
+pub fn number(text: &str, least: u32) -> Result<Number, String> {
+    let given = text.parse().ok().filter(|number| (least..=limits::NODES).contains(number));
+    (text == "auto")
+        .then_some(Number::Auto)
+        .or(given.map(Number::Given))
+        .ok_or_else(|| format!("expected auto, or a whole number from {least} to {}", limits::NODES))
+}
+
+pub fn place(settings: &Settings, lookup: Lookup, command: &[OsString]) -> Result<Option<Place>> {
+    let usage = |fault: String, remedy: &str| Error::new(Kind::Usage, fault).remedy(remedy);
+    let resolve = |number, (ours, theirs): (&str, &str), variables: [&str; 4], least| {
+        if let Number::Given(given) = number {
+            return Ok(given);
+        }
+        let flag = TORCHRUN.iter().find_map(|name| launcher::flag(command, name, theirs));
+        let variable = || {
+            let set = |name: &&str| Some((name.to_string(), lookup(name).filter(|text| !text.is_empty())?));
+            variables.iter().find_map(set)
+        };
+        let remedy = format!("give {ours} a number");
+        let (source, text) =
+            flag.map(|text| (format!("torchrun's {theirs}"), text)).or_else(variable).ok_or_else(|| {
+                usage(format!("{ours} is auto, and none of {} is set", variables.join(", ")), &remedy)
+            })?;
+        // torchrun takes MIN:MAX, and a job that changes its size has no fixed shares.
+        let fixed =
+            text.trim().split_once(':').filter(|(min, max)| min == max).map_or(text.trim(), |(min, _)| min);
+        match self::number(fixed, least) {
+            Ok(Number::Given(given)) => Ok(given),
+            _ => Err(usage(format!("{ours} is auto, and {source} is {text:?}"), &remedy)),
+        }
+    };
+    let nodes = resolve(settings.nodes, ("--nodes", "--nnodes"), COUNTS, 1)?;
+    if nodes == 1 && settings.node_rank == Number::Auto {
+        return Ok(None);
+    }
+    let rank = resolve(settings.node_rank, ("--node-rank", "--node_rank"), RANKS, 0)?;
+    let savers = settings.savers.unwrap_or(nodes);
+    if rank >= nodes {
+        let remedy = "ranks count from 0; give each node the same --nodes";
+        return Err(usage(format!("--node-rank is {rank}, and --nodes is {nodes}"), remedy));
+    }
+    if savers > nodes {
+        return Err(usage(format!("--savers is {savers}, and --nodes is {nodes}"), "leave --savers out"));
+    }
+    if savers > 1 && !settings.write_once.is_empty() {
+        return Err(usage("--write-once cannot check other nodes' files".into(), "leave it out"));
+    }
+    Ok((nodes > 1).then_some(Place { nodes, rank, savers }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn auto(variables: &[(&str, &str)], line: &str) -> Result<Option<(u32, u32)>> {
+        let settings = Settings { nodes: Number::Auto, ..Settings::standard(&[]) };
+        let lookup =
+            |name: &str| variables.iter().find(|(set, _)| *set == name).map(|(_, text)| text.to_string());
+        let command: Vec<_> = line.split(' ').map(OsString::from).collect();
+        Ok(place(&settings, &lookup, &command)?.map(|place| (place.nodes, place.rank)))
+    }
+
+    #[test]
+    fn auto_reads_each_launcher_and_the_innermost_wins() {
+        let slurm = [("SLURM_JOB_NUM_NODES", "8"), ("SLURM_STEP_NUM_NODES", "4"), ("SLURM_NODEID", "3")];
+        assert_eq!(auto(&slurm, "python train.py").unwrap(), Some((4, 3)));
+        assert_eq!(auto(&slurm, "torchrun --nnodes=2:2 --node-rank 1 train.py").unwrap(), Some((2, 1)));
+        assert_eq!(
+            auto(&[("PET_NNODES", "2"), ("JOB_COMPLETION_INDEX", "1\r\n")], "").unwrap(),
+            Some((2, 1))
+        );
+        assert_eq!(auto(&[("GROUP_WORLD_SIZE", "1")], "").unwrap(), None);
+    }
+
+    #[test]
+    fn auto_never_guesses() {
+        let fault = |variables: &[_], line| auto(variables, line).unwrap_err().to_string();
+        assert!(fault(&[("JOB_COMPLETION_INDEX", "1")], "").contains("give --nodes a number"));
+        assert!(fault(&[("PET_NNODES", "2")], "").contains("give --node-rank a number"));
+        assert!(fault(&[], "torchrun --nnodes 1:4 train.py").contains("\"1:4\""));
+        assert!(fault(&[("PET_NNODES", "2"), ("PET_NODE_RANK", "2")], "").contains("count from 0"));
+    }
+}

@@ -1,0 +1,215 @@
+//! Judges a checkpoint that lies on several disks. One node can vouch only for the files that it has; whether
+//! any is missing is decided over all the shares together, as it would be for one directory.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use super::precedent::{self, Makeup, family};
+use super::units::{self, Unit};
+use super::{Checkpoint, Layout, Scene, Status, Tree, files, shards};
+use crate::config::description::BUILT_IN;
+use crate::error::Result;
+use crate::formats::Shape;
+use crate::model::manifest::Manifest;
+use crate::model::node::{Node, NodeKind};
+use crate::model::path::RelPath;
+
+/// As many as one directory's checkpoint is set against.
+const MODELS: usize = 2;
+
+/// Whether its name says which save each node's files are of. Under a fixed name nothing does.
+pub fn can_be_shared(checkpoint: &Checkpoint) -> bool {
+    let is_its_folder =
+        |node: &Node| node.kind == NodeKind::Directory && node.path.as_str() == checkpoint.name;
+    checkpoint.layout.description().is_some()
+        && checkpoint.step.is_some()
+        && checkpoint.members.iter().any(is_its_folder)
+}
+
+pub fn is_inside(path: &RelPath, folder: &str) -> bool {
+    path.as_str().strip_prefix(folder).is_some_and(|rest| rest.starts_with('/'))
+}
+
+/// What the tree has in the checkpoint's folder, if that is any file at all.
+pub fn find(tree: &dyn Tree, layout: Layout, name: &str) -> Option<Checkpoint> {
+    let is_member = |node: &&Node| node.path.as_str() == name || is_inside(&node.path, name);
+    let (drafts, members): (Vec<_>, Vec<_>) = tree
+        .nodes()
+        .iter()
+        .filter(is_member)
+        .cloned()
+        .partition(|node| node.is_file() && units::is_draft(node));
+    let mut share = Checkpoint::new(layout, name, None, members);
+    share.status = match (drafts.first(), shards::stranger(&share.members)) {
+        (Some(draft), _) => Status::Incomplete(format!("{:?} has not been renamed", draft.path)),
+        (None, Some(fault)) => Status::Incomplete(fault),
+        (None, None) => Status::Current,
+    };
+    share.debris = drafts.iter().map(|node| node.path.clone()).collect();
+    (share.files().next().is_some() || !drafts.is_empty()).then_some(share)
+}
+
+/// The folders with weights that are named as some trainer names its saves. Without node 0's files, a share
+/// may bear no other sign.
+pub fn named_folders(tree: &dyn Tree) -> BTreeSet<RelPath> {
+    let patterns = BUILT_IN.iter().flat_map(|description| description.checkpoint.iter());
+    let patterns: Vec<_> = patterns.filter(|pattern| units::is_telling(pattern)).collect();
+    let is_named = |folder: &RelPath| {
+        let name = folder.file_name();
+        patterns.iter().any(|pattern| pattern.matches(name) && pattern.number("step", name).is_some())
+    };
+    files::weights(tree.nodes()).flat_map(|node| node.path.ancestors()).filter(is_named).collect()
+}
+
+/// Whether both folders are checkpoints of one series.
+pub fn are_kin(name: &str, other: &str) -> bool {
+    family(name) == family(other)
+}
+
+fn numbers(name: &str) -> Vec<u128> {
+    name.split(|c: char| !c.is_ascii_digit()).filter_map(|digits| digits.parse().ok()).collect()
+}
+
+/// The folders of the series that hold a file, by their numbers.
+fn series(tree: &dyn Tree, name: &str) -> BTreeMap<Vec<u128>, RelPath> {
+    let files = tree.nodes().iter().filter(|node| node.is_file());
+    let folders: BTreeSet<_> = files.flat_map(|node| node.path.ancestors()).collect();
+    let kin = folders.into_iter().filter(|folder| are_kin(folder.as_str(), name));
+    kin.map(|folder| (numbers(folder.as_str()), folder)).collect()
+}
+
+pub fn has_later(tree: &dyn Tree, name: &str) -> bool {
+    series(tree, name).last_key_value().is_some_and(|(highest, _)| *highest > numbers(name))
+}
+
+/// A kind of weights that the node's shares before this one ended up with. Those may have been committed too soon,
+/// so no commit can be the model.
+pub fn lacks_usual(tree: &dyn Tree, share: &Checkpoint) -> Option<String> {
+    let (description, series) = (share.layout.description()?, series(tree, &share.name));
+    let makeup = |name: &str| {
+        let weights = files::weights(tree.nodes()).filter(|node| is_inside(&node.path, name));
+        Makeup::of(name, &weights.collect::<Vec<_>>(), description, false)
+    };
+    let before = series.range(..numbers(&share.name)).rev().take(MODELS);
+    let models: Vec<_> = before.map(|(_, folder)| makeup(folder.as_str())).collect();
+    Makeup::of(&share.name, &share.files().collect::<Vec<_>>(), description, false)
+        .lacks(&Vec::from_iter(&models), |_| false)
+}
+
+/// The kind of file that it is, which is the same for each rank's.
+pub fn kind_of(path: &RelPath) -> String {
+    family(path.as_str())
+}
+
+#[derive(Default)]
+pub struct Inspection {
+    /// The paths that a share's indexes list.
+    pub listed: BTreeSet<String>,
+    /// Its files that no format shows to be whole.
+    pub unchecked: BTreeSet<RelPath>,
+}
+
+impl Scene<'_> {
+    /// Or why one of its files is not whole.
+    pub async fn inspect_share(self, share: &Checkpoint) -> Result<Result<Inspection, String>> {
+        if let Some(flaw) = self.first_flaw(share).await? {
+            return Ok(Err(flaw));
+        }
+        let mut inspection = Inspection::default();
+        for node in share.files() {
+            let facts = if self.rules.checks_formats { self.facts(node).await? } else { Default::default() };
+            let folder = units::split(node.path.as_str()).0;
+            inspection.listed.extend(facts.siblings.iter().map(|name| units::join(folder, name)));
+            inspection.unchecked.extend((facts.shape != Shape::Whole).then(|| node.path.clone()));
+        }
+        Ok(Ok(inspection))
+    }
+}
+
+/// All the shares of one checkpoint.
+pub struct Whole<'a> {
+    /// Node 0's, which has the signal.
+    pub checkpoint: &'a Checkpoint,
+    /// Sorted by path.
+    pub files: Vec<Node>,
+    pub listed: BTreeSet<&'a str>,
+}
+
+/// What the latest checkpoints of this many nodes were made of.
+#[derive(Default)]
+pub struct Precedents(VecDeque<Precedent>);
+
+struct Precedent {
+    name: String,
+    makeup: Makeup,
+    is_committed: bool,
+}
+
+impl Precedents {
+    pub fn learn_commit(&mut self, manifest: &Manifest, layout: Layout) {
+        let own = manifest.data_files().filter(|(entry, _)| !entry.shared && !entry.attached);
+        self.learn(&manifest.name, &own.map(|(entry, _)| entry.node()).collect::<Vec<_>>(), layout, true);
+    }
+
+    /// So that a change in what the trainer saves holds back one checkpoint and no more.
+    pub fn learn_short(&mut self, whole: &Whole) {
+        self.learn(&whole.checkpoint.name, &whole.files, whole.checkpoint.layout, false);
+    }
+
+    fn learn(&mut self, name: &str, files: &[Node], layout: Layout, is_committed: bool) {
+        if let Some(description) = layout.description() {
+            let makeup = Makeup::of(name, &Vec::from_iter(files), description, true);
+            self.0.retain(|known| {
+                are_kin(&known.name, name) && (known.name != name || known.is_committed && !is_committed)
+            });
+            self.0.push_front(Precedent { name: name.into(), makeup, is_committed });
+            self.0.truncate(MODELS);
+        }
+    }
+
+    fn models<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a Makeup> {
+        let is_model = move |known: &&Precedent| {
+            are_kin(&known.name, name) && (known.name != name || known.is_committed)
+        };
+        self.0.iter().filter(is_model).map(|known| &known.makeup)
+    }
+
+    pub fn has_model_for(&self, name: &str) -> bool {
+        self.models(name).next().is_some()
+    }
+
+    /// What the checkpoint lacks. It has at least `ranks` ranks, and after a run's good end it may be smaller
+    /// than those before.
+    pub fn shortfall(&self, whole: &Whole, ranks: u64, is_final: bool) -> Option<String> {
+        let Whole { checkpoint, files, listed } = whole;
+        let description = checkpoint.layout.description()?;
+        let has = |path: &str| files.binary_search_by(|node| node.path.as_str().cmp(path)).is_ok();
+        if let Some(absent) = listed.iter().find(|path| !has(path)) {
+            return Some(format!("no node has {absent:?}, which its index lists"));
+        }
+        let is_own = |node: &&Node| {
+            !checkpoint.shared.contains(&node.path) && !checkpoint.attached.contains_key(&node.path)
+        };
+        let unit = Unit::folder(&checkpoint.name, files.iter().filter(is_own).collect());
+        let ranks = precedent::stated_ranks(&unit, description).or(Some(ranks));
+        let indexed: BTreeSet<_> =
+            listed.iter().map(|path| family(units::relative(unit.name, path))).collect();
+        let models: Vec<_> = self.models(unit.name).filter(|_| !is_final).collect();
+        precedent::missing_rank(&unit, description, ranks).or_else(|| {
+            Makeup::of(unit.name, &unit.members, description, false)
+                .lacks(&models, |kind| !indexed.contains(kind))
+        })
+    }
+}
+
+/// The latest weights in a checkpoint's folder: one of the series of `like`, or with none any that has a number.
+/// In a series without weights, it is the latest file that is no log.
+pub fn last_saved<'a>(tree: &'a dyn Tree, like: Option<&str>) -> Option<&'a Node> {
+    let is_checkpoint = |folder: RelPath| match like {
+        Some(like) => are_kin(folder.as_str(), like),
+        None => folder.file_name().contains(|c: char| c.is_ascii_digit()),
+    };
+    let counts =
+        |node: &&Node| node.is_file() && !files::is_log(node) && (like.is_some() || files::is_weights(node));
+    let saved = tree.nodes().iter().filter(counts).filter(|node| node.path.ancestors().any(is_checkpoint));
+    saved.max_by_key(|node| (files::is_weights(node), node.stamp.mtime_ns))
+}

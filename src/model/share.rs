@@ -1,0 +1,113 @@
+//! What the other nodes tell node 0, and the order that it answers their offers with. A report names its
+//! generation and its call, so one that lands late can delay a commit and never joins another.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::commit::CommitId;
+use super::digest::Digest;
+use super::manifest::Entry;
+use super::path::RelPath;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    pub generation: String,
+    /// Unique to each write, so that writing it again shows that the node is alive.
+    pub token: String,
+    pub word: Word,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Word {
+    /// It is at the barrier.
+    Restored,
+    FoundDamage(String),
+    /// Its trainer is about to start anew, so the generation is over.
+    Knocks,
+    /// Its publisher has stopped, and may be back unless its trainer has exited too.
+    Left {
+        has_exited: bool,
+    },
+    Answers(CommitId, Answer),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Answer {
+    /// Why it has no share yet.
+    Waiting(String),
+    /// Why it never will.
+    Passed(String),
+    /// It has one, which has yet to stay unchanged for long enough.
+    Settling,
+    Offers(Offer),
+    Sending,
+    Delivered(Delivery),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Offer {
+    pub fingerprint: Digest,
+    /// Its files and links, with their sizes.
+    pub files: BTreeMap<RelPath, u64>,
+    /// The paths that an index among them lists.
+    pub listed: BTreeSet<String>,
+    /// Where the trainer may have been killed in the save, the files that no format shows to be whole.
+    pub unchecked: Option<BTreeSet<RelPath>>,
+    /// The trainer has gone on to a later checkpoint, or has exited.
+    pub is_closed: bool,
+    /// The trainer has ended well.
+    pub has_finished: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Delivery {
+    pub fingerprint: Digest,
+    pub entries: Vec<Entry>,
+    /// The identity of each file that it holds too, and another node has sent.
+    pub twins: BTreeMap<RelPath, Digest>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Order {
+    /// By rank, the first bytes of the fingerprint of the share that was accepted.
+    pub shares: Vec<u32>,
+    /// For each path that several nodes hold, the lowest of their ranks.
+    pub senders: BTreeMap<RelPath, u32>,
+    pub may_go_plain: bool,
+}
+
+/// Every node reads the whole order. The full fingerprint is compared at the delivery.
+fn abridge(fingerprint: Digest) -> u32 {
+    fingerprint.as_bytes().first_chunk().copied().map_or(0, u32::from_le_bytes)
+}
+
+impl Order {
+    /// `offers` are in the order of their ranks.
+    pub fn of(offers: &[Offer], may_go_plain: bool) -> Self {
+        let (mut first, mut senders) = (BTreeMap::new(), BTreeMap::new());
+        for (rank, offer) in (0..).zip(offers) {
+            for path in offer.files.keys() {
+                let lowest: u32 = *first.entry(path).or_insert(rank);
+                if lowest != rank {
+                    senders.insert(path.clone(), lowest);
+                }
+            }
+        }
+        Self {
+            shares: offers.iter().map(|offer| abridge(offer.fingerprint)).collect(),
+            senders,
+            may_go_plain,
+        }
+    }
+
+    pub fn accepts(&self, rank: u32, fingerprint: Digest) -> bool {
+        self.shares.get(rank as usize) == Some(&abridge(fingerprint))
+    }
+
+    pub fn is_sent_by(&self, rank: u32, path: &RelPath) -> bool {
+        self.senders.get(path).is_none_or(|sender| *sender == rank)
+    }
+}

@@ -1,0 +1,108 @@
+//! What node 0 of a multi-node job tells the others, in head. A generation begins at a barrier where
+//! every node has restored the same commit, and no share outlives its generation.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::commit::{Commit, CommitId};
+use super::document::Link;
+
+/// Keeps head small however the missing ranks are scattered.
+const MOST_RANGES: usize = 32;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Team {
+    pub generation: String,
+    pub nodes: u32,
+    /// The nodes below this rank have a share in each checkpoint.
+    pub savers: u32,
+    /// The launcher's id, which a node must have to join.
+    pub attempt: Option<String>,
+    /// Head's count when it began. A rollback or a reset ends it.
+    pub rewinds: u64,
+    /// What every node restores.
+    pub restore: Option<Commit>,
+    /// With nothing to restore, the checkpoint of `init_from` that every node starts from.
+    pub seed: Option<String>,
+    /// Whether every node has passed the barrier.
+    pub is_running: bool,
+    pub call: Option<Call>,
+    /// The name of the last checkpoint that was called in vain, and why, until the next call.
+    pub refused: Option<(String, String)>,
+    /// Node 0's trainer has exited, and no call will follow.
+    pub has_ended: bool,
+    /// The ranks that the barrier or the call waits for.
+    pub missing: Ranks,
+}
+
+/// The checkpoint that is to be committed next.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Call {
+    /// Of the commit that it would become.
+    pub id: CommitId,
+    pub name: String,
+    pub step: Option<u64>,
+    pub layout: String,
+    /// It has been committed before, so only a share that has been written since counts.
+    pub is_resave: bool,
+    /// Set once all the shares are known to make a whole. Nothing is uploaded before.
+    pub order: Option<Link>,
+}
+
+/// Sorted ranges, each with both its ends. Past `MOST_RANGES` the last one also covers ranks that are not meant.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ranks(Vec<(u32, u32)>);
+
+impl Ranks {
+    pub fn of(ascending: impl IntoIterator<Item = u32>) -> Self {
+        let mut ranges: Vec<(u32, u32)> = Vec::new();
+        for rank in ascending {
+            let is_full = ranges.len() == MOST_RANGES;
+            match ranges.last_mut() {
+                Some((_, last)) if is_full || last.saturating_add(1) == rank => *last = rank,
+                _ => ranges.push((rank, rank)),
+            }
+        }
+        Self(ranges)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn contains(&self, rank: u32) -> bool {
+        self.0.iter().any(|(first, last)| (*first..=*last).contains(&rank))
+    }
+
+    /// Those below `nodes`, which bounds what a damaged head can make of it.
+    pub fn below(&self, nodes: u32) -> impl Iterator<Item = u32> + '_ {
+        (0..nodes.min(super::limits::NODES)).filter(|rank| self.contains(*rank))
+    }
+}
+
+impl fmt::Display for Ranks {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let is_one = matches!(self.0[..], [(first, last)] if first == last);
+        let range = |(first, last): &(u32, u32)| {
+            if first == last { first.to_string() } else { format!("{first}-{last}") }
+        };
+        let ranges: Vec<_> = self.0.iter().map(range).collect();
+        write!(f, "{} {}", if is_one { "node" } else { "nodes" }, ranges.join(", "))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ranks_are_said_in_ranges_and_none_is_lost_to_the_bound() {
+        assert_eq!(Ranks::of([3]).to_string(), "node 3");
+        assert_eq!(Ranks::of([1, 2, 3, 7]).to_string(), "nodes 1-3, 7");
+        let scattered = Ranks::of((0..1000).step_by(2));
+        assert!(
+            scattered.0.len() == MOST_RANGES && (0..1000).step_by(2).all(|rank| scattered.contains(rank))
+        );
+    }
+}

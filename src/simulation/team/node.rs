@@ -1,0 +1,128 @@
+//! One node of the job: a disk, a publisher, and a trainer that starts once the publisher is ready. A publisher
+//! whose generation is over exits, where the daemon would restart its command.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::task::spawn_local;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::job::{self, Job, Trainer};
+use crate::config::Settings;
+use crate::config::nodes::Place;
+use crate::disk::ledger::Ledger;
+use crate::error::{Error, Kind};
+use crate::model::{document, keys};
+use crate::publish::{Flush, Member, Mode, Setup};
+use crate::simulation::process::{self, Process};
+use crate::simulation::world::{World, one_in, up_to};
+
+pub struct Node {
+    pub dir: PathBuf,
+    pub place: Place,
+    restores_share: bool,
+    lag: Duration,
+    boots: u32,
+    pub publisher: Option<Process>,
+    trainer: Option<AbortOnDropHandle<()>>,
+}
+
+pub fn publisher(world: &Arc<World>, dir: PathBuf, settings: Settings, mode: Mode, boot: String) -> Process {
+    let place = settings.place.unwrap();
+    let role = format!("{}{}", if place.rank == 0 { "leader" } else { "member" }, place.rank);
+    Process::spawn(world, &role, settings, async move |repo, stop, ready| {
+        let setup = Setup { state: process::open(&repo, &dir)?, repo, mode, boot, file_events: false };
+        if place.rank == 0 {
+            return Box::pin(process::lead(setup, stop, ready)).await;
+        }
+        let started = stop.run_until_cancelled(Box::pin(Member::start(&setup, place))).await.transpose()?;
+        let Some((mut member, handle)) = started else { return Ok(()) };
+        ready.notify_one();
+        let drain = async {
+            stop.cancelled().await;
+            handle.flush(Flush { is_last: true, ..Flush::default() }).await.map(drop)
+        };
+        let outcome = tokio::select! {
+            biased;
+            drained = drain => drained,
+            () = handle.outlived.cancelled() => Err(Error::new(Kind::Outlived, "outlived")),
+            never = Box::pin(member.serve()) => match never {},
+        };
+        member.close().await;
+        outcome
+    })
+}
+
+impl Node {
+    pub fn new(world: &Arc<World>, job: &Job, place: Place) -> Self {
+        let dir = world.root.join(format!("node{}-{}", place.rank, world.facts.lock().trace.len()));
+        let lag = if one_in(3) { up_to(600) } else { Duration::ZERO };
+        let mut node =
+            Self { dir, place, restores_share: one_in(3), lag, boots: 0, publisher: None, trainer: None };
+        node.boot(world, job);
+        node
+    }
+
+    pub fn power_off(&mut self) {
+        (self.publisher, self.trainer) = (None, None);
+    }
+
+    pub fn stop_trainer(&mut self) {
+        self.trainer = None;
+    }
+
+    pub fn is_training(&self, world: &World) -> bool {
+        self.trainer.is_some() && world.facts.lock().running_trainers.contains(&self.dir)
+    }
+
+    pub fn generation(&self) -> Option<String> {
+        generation_of(&self.dir)
+    }
+
+    /// In the same boot, as a sidecar beside a running trainer would.
+    pub fn start_publisher(&mut self, world: &Arc<World>) {
+        let settings = Settings {
+            place: Some(self.place),
+            restores_share: self.restores_share,
+            ..world.settings.clone()
+        };
+        let publisher = publisher(world, self.dir.clone(), settings, Mode::Sidecar, self.boots.to_string());
+        *publisher.link.lag.lock() = self.lag;
+        self.publisher = Some(publisher);
+    }
+
+    pub fn boot(&mut self, world: &Arc<World>, job: &Job) {
+        self.boots += 1;
+        self.start_publisher(world);
+        let ready = self.publisher.as_ref().unwrap().ready.clone();
+        let (world, job, dir, place, restores_share) =
+            (world.clone(), job.clone(), self.dir.clone(), self.place, self.restores_share);
+        self.trainer = Some(AbortOnDropHandle::new(spawn_local(async move {
+            ready.notified().await;
+            let generation = generation_of(&dir).unwrap();
+            let base = {
+                let facts = world.facts.lock();
+                let commit = facts.memo.bases[&generation].as_ref();
+                commit.and_then(|commit| facts.saves[facts.memo.version_of(commit).unwrap()].clone())
+            };
+            world.note(format_args!(
+                "node {} is ready with {:?}",
+                place.rank,
+                base.as_ref().map(|save| &save.name)
+            ));
+            world.require(job::check_resume(&dir, place, restores_share, base.as_ref()));
+            if restores_share && base.is_some() {
+                world.count("share restored");
+            }
+            Trainer { world, job, dir, place, generation, base: base.map_or(0, |save| save.number) }
+                .run()
+                .await;
+        })));
+    }
+}
+
+fn generation_of(dir: &std::path::Path) -> Option<String> {
+    let bytes = std::fs::read(dir.join(keys::PRIVATE).join("state.json")).ok()?;
+    Some(document::decode::<Ledger>(&bytes, "the ledger").unwrap().seat?.generation)
+}

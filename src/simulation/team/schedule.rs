@@ -1,0 +1,201 @@
+//! One schedule of a job: disasters on any of its nodes, then calm, in which commits must keep coming and the
+//! run must finish.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, timeout};
+
+use super::job::Job;
+use super::node::Node;
+use crate::config::nodes::Place;
+use crate::error::Kind;
+use crate::model::keys;
+use crate::simulation::checker::{STRANGER, ensure};
+use crate::simulation::link::Health;
+use crate::simulation::process::Process;
+use crate::simulation::schedule::{self, RESTART, SECOND, TTL};
+use crate::simulation::trainer::Style;
+use crate::simulation::world::{Outcome, World, one_in, up_to};
+use crate::store::{Condition, Payload, Store};
+
+pub fn run(seed: u64) -> Outcome {
+    let create =
+        |root: &_| World { style: Style::Folder, is_foreign: false, ..schedule::create(root, false) };
+    schedule::stage(seed, create, direct)
+}
+
+struct Director {
+    world: Arc<World>,
+    job: Job,
+    nodes: Vec<Node>,
+    /// Nodes that have been replaced, and may still be running.
+    deposed: Vec<Node>,
+    follower: Option<Process>,
+}
+
+async fn direct(world: &Arc<World>) {
+    world.store.put(STRANGER, Payload::from_bytes("not ours"), Condition::Always).await.unwrap();
+    let (job, count) = (Job::default(), fastrand::u32(2..5));
+    let savers = if one_in(5) { fastrand::u32(1..=count) } else { count };
+    let nodes = (0..count).map(|rank| Node::new(world, &job, Place { nodes: count, rank, savers })).collect();
+    let mut director = Director { world: world.clone(), job, nodes, deposed: Vec::new(), follower: None };
+    for _ in 0..fastrand::u32(1..5) {
+        director.pass(5 * SECOND + up_to(25_000)).await;
+        director.strike().await;
+    }
+    director.finish().await;
+}
+
+impl Director {
+    /// Lets time pass, and restarts what has ended, as an orchestrator would.
+    async fn pass(&mut self, time: Duration) {
+        let end = Instant::now() + time;
+        while Instant::now() < end && self.world.facts.lock().violation.is_none() {
+            if self.follower.as_ref().is_none_or(Process::is_over) {
+                self.follower = None;
+                self.world.facts.lock().fuses.remove(&self.world.worker());
+                sleep(RESTART).await;
+                self.follower = Some(Process::follower(&self.world));
+            }
+            for rank in 0..self.nodes.len() {
+                if self.nodes[rank].publisher.as_ref().is_none_or(Process::is_over) && one_in(3) {
+                    self.recover(rank).await;
+                }
+            }
+            sleep(Duration::from_millis(250)).await;
+        }
+    }
+
+    async fn recover(&mut self, rank: usize) {
+        let (world, node) = (&self.world, &mut self.nodes[rank]);
+        let failure = node.publisher.take().and_then(|mut publisher| publisher.failure());
+        if let Some(error) =
+            failure.as_ref().filter(|error| !matches!(error.kind, Kind::LeaseHeld | Kind::Outlived))
+        {
+            world.require(Err(format!("a publisher exited with: {error}")));
+        }
+        world.facts.lock().fuses.remove(&node.dir);
+        let may_rejoin = failure.as_ref().map_or(!one_in(3), |error| error.kind == Kind::LeaseHeld);
+        if may_rejoin && node.is_training(world) {
+            world.count("sidecar restarted alone");
+            sleep(RESTART).await;
+            return node.start_publisher(world);
+        }
+        node.power_off();
+        sleep(RESTART).await;
+        if one_in(3) {
+            world.count("node replaced");
+            *node = Node::new(world, &self.job, node.place);
+            return;
+        }
+        node.boot(world, &self.job);
+        if let Some(publisher) = node.publisher.as_ref().filter(|_| one_in(8) && !world.facts.lock().is_calm)
+        {
+            world.facts.lock().fuses.insert(node.dir.clone(), (fastrand::u32(1..6), publisher.link.clone()));
+        }
+    }
+
+    async fn strike(&mut self) {
+        let (world, rank, soon) =
+            (self.world.clone(), fastrand::usize(..self.nodes.len()), fastrand::u32(1..40));
+        let Some(link) = self.nodes[rank].publisher.as_ref().map(|publisher| publisher.link.clone()) else {
+            return;
+        };
+        match fastrand::u8(..13) {
+            0..=2 => link.arm(soon, Health::Dead),
+            3 => {
+                if let Some(follower) = &self.follower {
+                    world
+                        .facts
+                        .lock()
+                        .fuses
+                        .insert(world.worker(), (fastrand::u32(1..10), follower.link.clone()));
+                }
+            }
+            4..=6 => {
+                link.arm(soon, Health::Paused);
+                let _ = timeout(20 * SECOND, link.until(|health| health != Health::Running)).await;
+                if one_in(2) {
+                    let next = Node::new(&world, &self.job, self.nodes[rank].place);
+                    self.deposed.push(std::mem::replace(&mut self.nodes[rank], next));
+                }
+                self.pass(TTL + up_to(25_000)).await;
+                link.set(Health::Running);
+                self.pass(8 * SECOND).await;
+                self.deposed.clear();
+            }
+            7 => {
+                world.count("outage");
+                world.facts.lock().outage_until = Some(Instant::now() + up_to(30_000));
+            }
+            8 | 9 => {
+                world.count("trainer killed alone");
+                self.nodes[rank].stop_trainer();
+                self.pass(up_to(15_000)).await;
+                self.nodes[rank].power_off();
+            }
+            10 => {
+                if let Some(publisher) =
+                    self.nodes[rank].publisher.take().filter(|publisher| !publisher.is_over())
+                {
+                    publisher.terminate().await;
+                }
+            }
+            11 => schedule::pin(&world).await,
+            _ => {
+                self.stop_leader().await;
+                schedule::roll_back(&world).await;
+            }
+        }
+    }
+
+    async fn stop_leader(&mut self) {
+        self.nodes[0].stop_trainer();
+        if let Some(publisher) = self.nodes[0].publisher.take().filter(|publisher| !publisher.is_over()) {
+            publisher.link.set(Health::Running);
+            publisher.terminate().await;
+        }
+    }
+
+    async fn pass_until(&mut self, what: &str, holds: impl Fn(&Self) -> bool) {
+        for _ in 0..400 {
+            if holds(self) || self.world.facts.lock().violation.is_some() {
+                break;
+            }
+            self.pass(SECOND).await;
+        }
+        self.world.require(ensure(holds(self), || format!("in the calm, it never came that {what}")));
+    }
+
+    async fn finish(mut self) {
+        let world = self.world.clone();
+        self.pass(5 * SECOND).await;
+        let publishers = self.nodes.iter().filter_map(|node| node.publisher.as_ref());
+        publishers.chain(&self.follower).for_each(|process| process.link.set(Health::Running));
+        {
+            let mut facts = world.facts.lock();
+            (facts.fault_rate, facts.outage_until, facts.is_calm) = (0.0, None, true);
+            facts.fuses.clear();
+        }
+        self.pass(20 * SECOND).await;
+        world.note("calm");
+        let sequence = world.facts.lock().memo.head.sequence;
+        self.pass_until("all nodes train, and commits keep coming", |director| {
+            let head = world.facts.lock().memo.head.clone();
+            let generation = head.live_team().map(|team| team.generation.clone());
+            let is_in = |node: &Node| node.is_training(&world) && node.generation() == generation;
+            head.sequence >= sequence + 2 && director.nodes.iter().all(is_in)
+        })
+        .await;
+        world.facts.lock().wants_finish = true;
+        self.pass_until("the run finishes", |_| {
+            world.worker().join(keys::FINISHED).exists() && world.store.peek(keys::FINISHED).is_some()
+        })
+        .await;
+        self.stop_leader().await;
+        let generations = world.facts.lock().memo.bases.len() as u64;
+        world.facts.lock().tally.insert("generation", generations);
+        schedule::prune_and_check(&world).await;
+    }
+}
