@@ -87,7 +87,7 @@ impl Publisher {
             Muster::Alone => None,
         };
         let (checkpoint, view, ledger) = (&pinned.checkpoint, self.writer.view(), self.state.ledger());
-        let transfer = self.writer.repo.transfer.clone();
+        let (transfer, is_ours) = (self.writer.repo.transfer.clone(), self.speaks_for(checkpoint));
         let (mut difference, mut is_resave) = (Difference::default(), false);
         let known = view
             .commits
@@ -107,6 +107,8 @@ impl Publisher {
                 continue;
             };
             difference = compare(&transfer, ledger.clone(), pinned, &manifest).await?;
+            difference.changed.retain(&is_ours);
+            difference.gained.retain(&is_ours);
             match difference.verdict(pinned, with_logs) {
                 Verdict::Known => {
                     if difference.is_partial && with_logs && checkpoint.layout.is_snapshot() {
@@ -151,7 +153,7 @@ impl Publisher {
         let is_saved = |node: &&Node| !checkpoint.attached.contains_key(&node.path);
         let is_progress = !is_resave || files::holds_more_than_notes(difference.news().filter(is_saved));
         let may_go_plain = self.writer.may_go_plain(&checkpoint.name, checkpoint.step, role);
-        let upload = Upload::plan(&transfer, pinned.clone(), difference.unchanged, may_go_plain);
+        let upload = Upload::plan(&transfer, pinned.clone(), difference.unchanged, may_go_plain, is_ours);
         let journal = journal_of(&self.state, &transfer, &checkpoint.name, &view.head);
         (self.attempt, self.is_in_doubt) = (Some(upload.attempt.clone()), true);
         self.writer.begin(&upload.attempt, role).await?;
@@ -213,6 +215,15 @@ impl Publisher {
         Ok(Outcome::Done)
     }
 
+    /// Whether a file is ours to commit. Node 0 may have restored another node's, which that has since saved again.
+    fn speaks_for<'a>(&self, checkpoint: &'a Checkpoint) -> impl Fn(&Node) -> bool + use<'a> {
+        let (ledger, has_shares) = (self.state.ledger(), self.writer.repo.settings.has_shares());
+        move |node| {
+            let is_found = ledger.seat.as_ref().is_some_and(|seat| has_shares && seat.has_found(node));
+            !is_found || checkpoint.shared.contains(&node.path)
+        }
+    }
+
     /// The blocks of the newest commit.
     async fn donors(&self, checkpoint: &Checkpoint) -> Result<Donors<String>> {
         let (view, transfer, mut donors) =
@@ -268,7 +279,14 @@ impl Publisher {
     ) {
         let news: BTreeSet<_> =
             difference.into_iter().flat_map(Difference::news).map(|node| &node.path).collect();
-        let is_same = |node: &&Node| !news.contains(&node.path);
+        let (is_ours, entries, ledger) =
+            (self.speaks_for(&pinned.checkpoint), manifest.by_path(), self.state.ledger());
+        let is_known = |node: &Node| {
+            let stored = entries.get(&node.path).and_then(|entry| entry.file());
+            stored
+                .is_some_and(|stored| ledger.content(&node.path, node.stamp) == Some(stored.sums.identity()))
+        };
+        let is_same = |node: &&Node| !news.contains(&node.path) && (is_ours(node) || is_known(node));
         let stamps: BTreeMap<_, _> =
             pinned.checkpoint.nodes().filter(is_same).map(|node| (&node.path, node.stamp)).collect();
         let held = Held::new(manifest, |path| stamps.get(path).copied());

@@ -63,11 +63,11 @@ impl Upload {
         pinned: Arc<Pinned>,
         unchanged: BTreeMap<RelPath, Stored>,
         may_go_plain: bool,
+        is_ours: impl Fn(&Node) -> bool,
     ) -> Self {
         let id = CommitId::unique();
-        Self::route(transfer, pinned, id.clone(), unchanged, may_go_plain, |index, _| {
-            Some(Name::blob(&id, index))
-        })
+        let blob = |index, node: &Node| is_ours(node).then(|| Name::blob(&id, index));
+        Self::route(transfer, pinned, id.clone(), unchanged, may_go_plain, blob)
     }
 
     /// For the files that this node sends of a checkpoint that others send to as well.

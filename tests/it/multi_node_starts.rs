@@ -59,6 +59,24 @@ fn a_restored_file_is_no_share_when_its_step_is_saved_again() {
 }
 
 #[test]
+fn a_restored_copy_of_a_share_that_was_saved_again_is_neither_committed_nor_resumed_from() {
+    let site = trained(&[1]);
+    let nodes = site.start_nodes::<2>("--attempt 2");
+    (0..2).for_each(|rank| site.save_share(rank, 1, 7));
+    site.run("flush node1");
+    assert_eq!(shards(&site.node(0), 1, 2), [Some(7), Some(1)]);
+    site.node(0).write("checkpoint-1/eval_results.json", "{}");
+    site.run("flush node0");
+    let pulled = site.pulled();
+    assert!(pulled.has("checkpoint-1/eval_results.json"));
+    assert_eq!(shards(&pulled, 1, 2), [Some(7); 2]);
+
+    drop(nodes.map(Process::terminate));
+    let _nodes = site.start_nodes::<2>("--attempt 3");
+    (0..2).for_each(|rank| assert_eq!(shards(&site.node(rank), 1, 2), [Some(7); 2]));
+}
+
+#[test]
 fn a_restart_on_one_node_restarts_the_others_commands() {
     for victim in [1, 0] {
         let site = Site::directory();

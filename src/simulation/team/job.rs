@@ -68,8 +68,13 @@ pub fn check_resume(dir: &Path, place: Place, restores_share: bool, base: Option
     let wanted: Files = base.files.clone().into_iter().filter(|(path, _)| !is_others(path)).collect();
     let mut files = read_files(dir);
     files.retain(|path, _| path.starts_with(&format!("{}/", base.name)));
-    ensure(files == wanted, || {
-        format!("{dir:?} resumes from {:?}, which is not its part of the commit", files.keys())
+    let wrong = files.keys().chain(wanted.keys()).find(|path| files.get(*path) != wanted.get(*path));
+    ensure(wrong.is_none(), || {
+        let is_wanted = wrong.is_some_and(|path| wanted.contains_key(path));
+        format!(
+            "in {dir:?}, {wrong:?} is {}",
+            if is_wanted { "not the commit's" } else { "not for this node" }
+        )
     })
 }
 
