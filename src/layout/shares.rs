@@ -77,6 +77,11 @@ fn series(tree: &dyn Tree, name: &str) -> BTreeMap<Vec<u128>, RelPath> {
     kin.map(|folder| (numbers(folder.as_str()), folder)).collect()
 }
 
+/// Whether the file is of an earlier checkpoint of the same series.
+pub fn is_before(path: &RelPath, name: &str) -> bool {
+    path.ancestors().any(|folder| are_kin(folder.as_str(), name) && numbers(folder.as_str()) < numbers(name))
+}
+
 pub fn has_later(tree: &dyn Tree, name: &str) -> bool {
     series(tree, name).last_key_value().is_some_and(|(highest, _)| *highest > numbers(name))
 }

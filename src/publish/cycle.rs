@@ -174,6 +174,9 @@ impl Publisher {
         if cycle.pending.is_none() {
             cycle.settled = cycle.sighting.clone();
         }
+        if let Some(checkpoint) = self.lead.as_ref().and_then(|lead| lead.runner_up.clone()) {
+            return self.save_earlier(cycle, checkpoint, Role::Newest).await;
+        }
         let backlog = cycle.backlog.next(&self.writer, &cycle.settled.earlier);
         if backlog.is_none() {
             self.conclude(cycle).await?;
@@ -183,7 +186,7 @@ impl Publisher {
         let takes_backlog =
             cycle.pending.is_none() || (cycle.owes_backlog || is_best) && !self.hurry.is_cancelled();
         if let Some(checkpoint) = backlog.filter(|_| takes_backlog) {
-            return self.save_earlier(cycle, checkpoint).await;
+            return self.save_earlier(cycle, checkpoint, Role::Backlog).await;
         }
         let chores_in = self.do_chores(cycle).await?;
         let Some(pinned) = cycle.pending.clone() else {
@@ -196,7 +199,11 @@ impl Publisher {
             return Ok(self.writer.gap_owed());
         }
         let role = self.writer.role_of(&pinned.checkpoint);
-        match self.save(&pinned, role, !cycle.waiters.is_empty()).await {
+        let saved = self.save(&pinned, role, !cycle.waiters.is_empty()).await;
+        if let (Some(lead), Ok(outcome)) = (&mut self.lead, &saved) {
+            lead.note_outcome(&pinned.checkpoint, outcome, &cycle.sighting.earlier, &self.writer.view().head);
+        }
+        match saved {
             Ok(Outcome::Overtaken) => return Ok(Duration::ZERO),
             Ok(Outcome::Awaiting { why, since }) => {
                 let why = format!("{:?} is incomplete: {why}", pinned.checkpoint.name);
@@ -269,22 +276,29 @@ impl Publisher {
         Ok(())
     }
 
-    async fn save_earlier(&mut self, cycle: &mut Cycle, checkpoint: Checkpoint) -> Result<Duration> {
+    async fn save_earlier(
+        &mut self,
+        cycle: &mut Cycle,
+        checkpoint: Checkpoint,
+        role: Role,
+    ) -> Result<Duration> {
         let (name, was_owed) = (checkpoint.name.clone(), std::mem::take(&mut cycle.owes_backlog));
         let saved = match Pinned::hold(&self.state, checkpoint).await {
-            Ok(Hold::Pinned(pinned)) => self.save(&Arc::new(pinned), Role::Backlog, false).await,
+            Ok(Hold::Pinned(pinned)) => self.save(&Arc::new(pinned), role, false).await,
             Ok(Hold::Busy(why)) => Ok(Outcome::Unvouched(why)),
             Err(error) if error.kind == Kind::Changed => Err(error),
             Err(error) => Ok(Outcome::Unvouched(error.to_string())),
         };
         match saved {
             Ok(Outcome::Overtaken) => return Ok(Duration::ZERO),
-            Ok(Outcome::Awaiting { .. }) => {
+            Ok(Outcome::Awaiting { since, .. })
+                if since.elapsed() < self.writer.repo.settings.node_timeout =>
+            {
                 cycle.owes_backlog = was_owed;
                 return Ok(self.await_nodes(cycle));
             }
             Ok(Outcome::Done) => {}
-            Ok(Outcome::Unvouched(why)) => {
+            Ok(Outcome::Unvouched(why) | Outcome::Awaiting { why, .. }) => {
                 tracing::warn!("leaving out the earlier checkpoint {name:?}: {why}")
             }
             Ok(Outcome::Refused(error)) => {
@@ -294,6 +308,7 @@ impl Publisher {
             Err(error) if error.kind == Kind::Changed => {}
             Err(error) => return Err(error),
         }
+        self.lead.iter_mut().for_each(|lead| lead.runner_up = None);
         cycle.backlog.note_tried(name);
         Ok(Duration::ZERO)
     }

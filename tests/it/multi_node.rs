@@ -112,6 +112,35 @@ fn a_slow_node_is_waited_for_while_later_saves_come_and_one_that_has_passed_is_n
 }
 
 #[test]
+fn a_save_that_was_passed_over_is_committed_when_a_node_exits_without_the_next() {
+    let site = Site::directory();
+    let leader = site.start_node(0, 2, "--alarm-after 100ms");
+    let member = site.start_node(1, 2, "--node-timeout 1h -- until [ -e end ]; do sleep 0.05; done; exit 7");
+    let (leader, member) = (leader.ready(), member.ready());
+    site.save_share(0, 1, 1);
+    leader.await_log("\"checkpoint-1\" is incomplete: it waits for node 1");
+    (2..=3).for_each(|step| site.save_share(0, step, step));
+    (1..=2).for_each(|step| site.save_share(1, step, step));
+    site.await_step(1);
+    site.node(1).write("checkpoint-3/shard_1.pt", &suited_to("shard.pt", 3)[..200]);
+    site.dir("").write("end", "");
+    member.exits(7).said("\"checkpoint-3\" is incomplete");
+    assert_eq!(site.steps(), [2, 1]);
+}
+
+#[test]
+fn a_node_that_has_exited_does_not_wait_for_a_save_that_node_0_has_left_behind() {
+    let site = Site::directory();
+    let leader = site.start_node(0, 2, "");
+    let member = site.start_node(1, 2, "--node-timeout 1h -- until [ -e end ]; do sleep 0.05; done; exit 7");
+    let (_leader, member) = (leader.ready(), member.ready());
+    site.save_share(1, 1, 1);
+    site.save_share(0, 2, 2);
+    site.dir("").write("end", "");
+    member.exits(7).said("\"checkpoint-2\" is incomplete");
+}
+
+#[test]
 fn a_share_that_is_torn_or_short_is_never_committed() {
     let site = Site::directory();
     let [_leader, _member] = site.start_nodes("--node-timeout 1s");

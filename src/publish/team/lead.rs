@@ -15,6 +15,7 @@ use crate::layout::shares::{self, Precedents};
 use crate::layout::{Checkpoint, Layout, files};
 use crate::model::commit::CommitId;
 use crate::model::digest::Digest;
+use crate::model::head::Head;
 use crate::model::manifest::Manifest;
 use crate::model::node::Node;
 use crate::model::share::{Answer, Offer, Word};
@@ -35,6 +36,8 @@ pub struct Lead {
     pub(super) precedents: Precedents,
     open: Option<Open>,
     refused: Option<(String, String)>,
+    /// The save before the one that was refused, which was passed over and may be whole on every node.
+    pub runner_up: Option<Checkpoint>,
     /// The checkpoint whose upload was last given up, and when that first happened.
     pub(super) setback: Option<(Digest, Instant)>,
     /// Whether our own trainer has.
@@ -82,6 +85,7 @@ impl Lead {
             precedents,
             open: None,
             refused: None,
+            runner_up: None,
             setback: None,
             has_exited: false,
         })
@@ -94,6 +98,30 @@ impl Lead {
 
     pub(super) fn set_back_since(&self, pinned: &Pinned) -> Option<Instant> {
         self.setback.filter(|(of, _)| *of == pinned.fingerprint).map(|(_, since)| since)
+    }
+
+    /// Notes what became of the current checkpoint. The `earlier` ones are complete on node 0.
+    pub fn note_outcome(
+        &mut self,
+        current: &Checkpoint,
+        outcome: &Outcome,
+        earlier: &[Checkpoint],
+        head: &Head,
+    ) {
+        self.refused = match outcome {
+            Outcome::Unvouched(why) => {
+                Some((current.name.clone(), why[..why.floor_char_boundary(REASON_BYTES)].into()))
+            }
+            _ => None,
+        };
+        // An earlier save no longer has the files that each save writes over.
+        let may_fall_back = self.refused.is_some()
+            && self.place.savers > 1
+            && current.state.is_empty()
+            && current.shared.is_empty();
+        let is_between =
+            |earlier: &&Checkpoint| head.newest_step() < earlier.step && earlier.step < current.step;
+        self.runner_up = earlier.iter().rfind(is_between).filter(|_| may_fall_back).cloned();
     }
 
     /// Why every trainer must start anew.
@@ -112,9 +140,13 @@ impl Lead {
         if !keeps_call {
             self.open = None;
         }
-        let is_outdated =
-            |team: &Team| team.call.is_some() || self.has_exited && is_flushed && !team.has_ended;
-        if self.open.is_none() && writer.view().head.team.as_ref().is_some_and(is_outdated) {
+        let is_outdated = |team: &Team| {
+            team.call.is_some()
+                || team.refused != self.refused
+                || self.has_exited && is_flushed && !team.has_ended
+        };
+        let is_idle = self.open.is_none() && self.runner_up.is_none();
+        if is_idle && writer.view().head.team.as_ref().is_some_and(is_outdated) {
             self.end_call(writer, is_flushed).await?;
         }
         let pause = self.pause(writer) * if self.open.is_some() { 1 } else { 2 };
@@ -174,12 +206,6 @@ impl Publisher {
         }
         let mut lead = self.lead.take().ok_or_else(|| outlived("an upload was cut short"))?;
         let mustered = Box::pin(self.muster_as(&mut lead, pinned, role)).await;
-        lead.refused = match &mustered {
-            Ok(Muster::Ended(Outcome::Unvouched(why))) => {
-                Some((pinned.checkpoint.name.clone(), why[..why.floor_char_boundary(REASON_BYTES)].into()))
-            }
-            _ => None,
-        };
         self.lead = Some(lead);
         mustered
     }
@@ -218,9 +244,6 @@ impl Publisher {
         };
         self.writer.lease.note_missing(missing);
         let since = lead.set_back_since(pinned).unwrap_or(open.since);
-        if role == Role::Backlog && since.elapsed() >= settings.node_timeout {
-            return Ok(Muster::Ended(Outcome::Unvouched(why)));
-        }
         lead.open = Some(open);
         Ok(Muster::Ended(Outcome::Awaiting { why, since }))
     }
@@ -276,7 +299,11 @@ impl Publisher {
             is_resave: previous.is_some(),
             order: None,
         };
-        self.writer.change_team(|team| (team.call, team.refused) = (Some(call.clone()), None)).await?;
+        let called = self.writer.change_team(|team| {
+            team.refused.take_if(|(name, _)| *name == call.name);
+            team.call = Some(call.clone());
+        });
+        called.await?;
         let own = share::offer(pinned.fingerprint, share.members.iter(), listed);
         lead.open = Some(Open { call, own, since: Instant::now() });
         Ok(None)

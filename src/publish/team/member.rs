@@ -151,7 +151,7 @@ impl Member {
     /// Tells node 0 not to wait, as far as a moment allows.
     pub async fn close(mut self) {
         self.sending = None;
-        let word = Word::Left { has_exited: self.handle.shared.trainer.lock().has_exited };
+        let word = Word::Left { has_exited: self.handle.shared.trainer.lock().exited.is_some() };
         if self.stranded.is_none() {
             drop(timeout(CLOSING_PATIENCE, self.vigil.say(&self.seat.generation, word, false)).await);
         }
@@ -303,13 +303,15 @@ impl Member {
     }
 
     fn answer_flushes(&mut self) {
+        let trainer = *self.handle.shared.trainer.lock();
         let standing = Standing {
             ledger: &self.state.ledger(),
             head: self.vigil.head(),
             stranded: self.stranded.as_ref(),
             failure: self.failure.as_ref(),
             moved: self.moved,
-            was_killed: self.handle.shared.trainer.lock().distrusted.is_some(),
+            was_killed: trainer.distrusted.is_some(),
+            exited: trainer.exited,
             node_timeout: self.repo.settings.node_timeout,
         };
         for waiter in std::mem::take(&mut self.waiters).into_iter().filter(|waiter| !waiter.reply.is_closed())
@@ -339,7 +341,8 @@ impl MemberHandle {
     pub async fn flush(&self, flush: Flush) -> Result<Flushed> {
         if flush.has_exited {
             let mut trainer = self.shared.trainer.lock();
-            (trainer.has_exited, trainer.has_finished) = (true, flush.finish);
+            trainer.exited.get_or_insert_with(Instant::now);
+            trainer.has_finished = flush.finish;
         }
         let (reply, answer) = oneshot::channel();
         self.waiters.send(Waiter::new(flush, reply)).map_err(|_| Flush::cut_short())?;

@@ -29,7 +29,7 @@ use crate::transfer::Transfer;
 /// What is known of the trainer.
 #[derive(Clone, Copy, Default)]
 pub struct Trainer {
-    pub has_exited: bool,
+    pub exited: Option<Instant>,
     pub has_finished: bool,
     /// Since when it has been or may be killed.
     pub distrusted: Option<Instant>,
@@ -110,7 +110,7 @@ impl Share {
         (state, settings, tree): (&StateDir, &Settings, &LocalTree),
         trainer: Trainer,
     ) -> Result<Answer> {
-        let is_closed = trainer.has_exited || shares::has_later(tree, &call.name);
+        let is_closed = trainer.exited.is_some() || shares::has_later(tree, &call.name);
         let lacking = |why: String| Ok(if is_closed { Answer::Passed(why) } else { Answer::Waiting(why) });
         let Some(layout) = Layout::chosen(settings.layout).or(Layout::named(&call.layout)) else {
             return Ok(Answer::Passed(format!(

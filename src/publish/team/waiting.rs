@@ -8,6 +8,7 @@ use tokio::time::Instant;
 
 use crate::disk::ledger::Ledger;
 use crate::error::{Error, Kind, Result};
+use crate::layout::shares;
 use crate::model::head::Head;
 use crate::model::node::Node;
 use crate::model::time::spoken;
@@ -31,6 +32,8 @@ pub struct Standing<'a> {
     /// When an upload was last under way, or the store out of reach.
     pub moved: Instant,
     pub was_killed: bool,
+    /// When the trainer exited. The flushes after that share one wait.
+    pub exited: Option<Instant>,
     pub node_timeout: Duration,
 }
 
@@ -72,10 +75,18 @@ impl Waiter {
             let has_patience = self.flush.outage_patience.is_none_or(|patience| waited < patience);
             return (error.kind != Kind::Unreachable || !has_patience).then(|| Err(error.clone()));
         }
-        let is_overdue = standing.moved.max(self.asked).elapsed() >= standing.node_timeout;
+        let is_overdue =
+            standing.moved.max(standing.exited.unwrap_or(self.asked)).elapsed() >= standing.node_timeout;
         let team = standing.head.and_then(Head::live_team);
         let has_ended = team.is_some_and(|team| team.has_ended);
-        let is_in = |file: &Node, name: &str| crate::layout::shares::is_inside(&file.path, name);
+        let is_lost_with = |file: &Node, refused: &str| {
+            shares::is_inside(&file.path, refused)
+                || standing.exited.is_some() && shares::is_before(&file.path, refused)
+        };
+        let is_calling = |file: &Node| {
+            team.and_then(|team| team.call.as_ref())
+                .is_some_and(|call| shares::is_inside(&file.path, &call.name))
+        };
         let unfinished = match (owed?, standing.stranded, team.and_then(|team| team.refused.as_ref())) {
             // Node 0 may still be saving, which a new start here would cut short, or may call an earlier checkpoint.
             (None, None, _) if self.flush.has_exited && !standing.was_killed && !has_ended && !is_overdue => {
@@ -83,7 +94,7 @@ impl Waiter {
             }
             (None, ..) => None,
             (Some(_), Some(stranded), _) => Some(stranded.to_string()),
-            (Some(file), _, Some((name, why))) if is_in(file, name) => {
+            (Some(file), _, Some((name, why))) if is_lost_with(file, name) && !is_calling(file) => {
                 Some(format!("{name:?} is incomplete: {why}"))
             }
             (Some(file), ..) if has_ended => Some(holdup(file, standing.head)),
