@@ -103,6 +103,9 @@ fn execute(command: Command, overrides: &Layer) -> Result<u8> {
         config.settings.memory.min(cgroup::memory_limit().map_or(u64::MAX, |limit| limit / 4));
     logs::start(&config.settings);
     placed?;
+    if config.syncs.iter().map(|sync| &sync.settings).chain([&config.settings]).any(Settings::has_shares) {
+        nodes::warn_of_hidden_restarts(launched);
+    }
     args::warn_of_misspelt_variables();
     daemon::raise_descriptor_limit();
     let runtime = tokio::runtime::Runtime::new()

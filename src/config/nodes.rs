@@ -81,6 +81,15 @@ pub fn place(settings: &Settings, lookup: Lookup, command: &[OsString]) -> Resul
     Ok((nodes > 1).then_some(Place { nodes, rank, savers }))
 }
 
+pub fn warn_of_hidden_restarts(command: &[OsString]) {
+    let restarts = TORCHRUN.iter().find_map(|name| launcher::flag(command, name, "--max_restarts"));
+    if restarts.is_some_and(|most| most != "0") {
+        tracing::warn!(
+            "torchrun's --max-restarts resumes without a restore, which can mix two saves; set it to 0"
+        );
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

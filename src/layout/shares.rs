@@ -206,15 +206,20 @@ impl Precedents {
     }
 }
 
-/// The latest weights in a checkpoint's folder: one of the series of `like`, or with none any that has a number.
-/// In a series without weights, it is the latest file that is no log.
-pub fn last_saved<'a>(tree: &'a dyn Tree, like: Option<&str>) -> Option<&'a Node> {
-    let is_checkpoint = |folder: RelPath| match like {
+/// The checkpoint that a file is in.
+pub fn folder_of(node: &Node, like: Option<&str>) -> Option<RelPath> {
+    let is_checkpoint = |folder: &RelPath| match like {
         Some(like) => are_kin(folder.as_str(), like),
         None => folder.file_name().contains(|c: char| c.is_ascii_digit()),
     };
+    node.path.ancestors().find(is_checkpoint)
+}
+
+/// The latest weights in a checkpoint's folder: one of the series of `like`, or with none any that has a number.
+/// In a series without weights, it is the latest file that is no log.
+pub fn last_saved<'a>(tree: &'a dyn Tree, like: Option<&str>) -> Option<&'a Node> {
     let counts =
         |node: &&Node| node.is_file() && !files::is_log(node) && (like.is_some() || files::is_weights(node));
-    let saved = tree.nodes().iter().filter(counts).filter(|node| node.path.ancestors().any(is_checkpoint));
+    let saved = tree.nodes().iter().filter(counts).filter(|node| folder_of(node, like).is_some());
     saved.max_by_key(|node| (files::is_weights(node), node.stamp.mtime_ns))
 }

@@ -174,7 +174,7 @@ impl Publisher {
         if cycle.pending.is_none() {
             cycle.settled = cycle.sighting.clone();
         }
-        if let Some(checkpoint) = self.lead.as_ref().and_then(|lead| lead.runner_up.clone()) {
+        if let Some(checkpoint) = self.lead.as_ref().and_then(|lead| lead.runners_up.last().cloned()) {
             return self.save_earlier(cycle, checkpoint, Role::Newest).await;
         }
         let backlog = cycle.backlog.next(&self.writer, &cycle.settled.earlier);
@@ -289,6 +289,7 @@ impl Publisher {
             Err(error) if error.kind == Kind::Changed => Err(error),
             Err(error) => Ok(Outcome::Unvouched(error.to_string())),
         };
+        let tries_another = matches!(saved, Ok(Outcome::Unvouched(_))) && cycle.pending.is_none();
         match saved {
             Ok(Outcome::Overtaken) => return Ok(Duration::ZERO),
             Ok(Outcome::Awaiting { since, .. })
@@ -308,7 +309,9 @@ impl Publisher {
             Err(error) if error.kind == Kind::Changed => {}
             Err(error) => return Err(error),
         }
-        self.lead.iter_mut().for_each(|lead| lead.runner_up = None);
+        if let Some(lead) = &mut self.lead {
+            lead.runners_up.retain(|earlier| tries_another && earlier.name != name);
+        }
         cycle.backlog.note_tried(name);
         Ok(Duration::ZERO)
     }

@@ -119,12 +119,12 @@ fn a_save_that_was_passed_over_is_committed_when_a_node_exits_without_the_next()
     let (leader, member) = (leader.ready(), member.ready());
     site.save_share(0, 1, 1);
     leader.await_log("\"checkpoint-1\" is incomplete: it waits for node 1");
-    (2..=3).for_each(|step| site.save_share(0, step, step));
+    (2..=4).for_each(|step| site.save_share(0, step, step));
     (1..=2).for_each(|step| site.save_share(1, step, step));
     site.await_step(1);
     site.node(1).write("checkpoint-3/shard_1.pt", &suited_to("shard.pt", 3)[..200]);
     site.dir("").write("end", "");
-    member.exits(7).said("\"checkpoint-3\" is incomplete");
+    member.exits(7).said("\"checkpoint-4\" is incomplete");
     assert_eq!(site.steps(), [2, 1]);
 }
 
@@ -223,6 +223,7 @@ fn fixed_names_are_refused_unless_node_0_saves_alone() {
     let nodes = site.start_nodes::<2>("");
     site.node(0).write("ckpt.pt", suited_to("ckpt.pt", 1));
     nodes[0].await_log("set --savers 1");
+    eventually("node 1 is told", || site.start("flush node1").code() == 14);
     assert!(site.listed("name").is_empty());
     drop(nodes);
 
@@ -279,6 +280,31 @@ fn the_share_of_a_killed_trainer_stays_in_doubt_when_its_sidecar_restarts() {
     let _member = site.start_node(1, 2, "").ready();
     eventually("it is refused", || site.fails("flush node0", 14).log().contains("killed or crashed"));
     assert!(site.steps().is_empty());
+}
+
+#[test]
+fn a_file_that_was_open_when_its_trainer_was_killed_is_in_doubt_however_long_it_had_rested() {
+    for (closes, steps) in [("", vec![1]), ("exec 3>&-;", vec![2, 1])] {
+        let site = Site::directory();
+        let script = format!(
+            "mkdir node1/step-1; echo whole >node1/step-1/__1_0.distcp; until [ -e go ]; do sleep 0.05; done; \
+             mkdir node1/step-2; exec 3>node1/step-2/__1_0.distcp; echo half >&3; {closes} sleep 2; kill -9 $$"
+        );
+        let (leader, member) =
+            (site.start_node(0, 2, ""), site.start_node(1, 2, &format!("--scan 100ms -- {script}")));
+        let (_leader, member) = (leader.ready(), member.ready());
+        let save = |step| {
+            site.node(0).write(&format!("step-{step}/__0_0.distcp"), "whole");
+            site.node(0).write(&format!("step-{step}/.metadata"), "lists nothing");
+        };
+        save(1);
+        site.await_step(1);
+        site.dir("").write("go", "");
+        member.await_log("exited with code 137");
+        save(2);
+        site.start("flush node0").code();
+        assert_eq!(site.steps(), steps);
+    }
 }
 
 #[test]

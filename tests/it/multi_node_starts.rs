@@ -217,6 +217,10 @@ fn auto_reads_the_launcher_and_nodes_that_disagree_never_meet() {
     let site = Site::directory();
     site.fails("publish node0 URL --nodes auto", 2).said("give --nodes a number");
     site.fails("publish node0 URL --node-rank 1", 2).said("--nodes is 1");
+    let restarting = "publish node0 URL --nodes 2 --node-rank 0 --timeout 1s";
+    let mut command = site.command(restarting);
+    command.args(["--", "torchrun", "--max-restarts=3"]);
+    Process::start(command).exits(14).said("set it to 0");
     let start = |rank: u32, attempt: &str| {
         let mut command = site.command(&format!("publish node{rank} URL --nodes auto --attempt {attempt}"));
         command.env("SLURM_JOB_NUM_NODES", "2").env("SLURM_NODEID", rank.to_string());

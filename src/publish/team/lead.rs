@@ -36,8 +36,8 @@ pub struct Lead {
     pub(super) precedents: Precedents,
     open: Option<Open>,
     refused: Option<(String, String)>,
-    /// The save before the one that was refused, which was passed over and may be whole on every node.
-    pub runner_up: Option<Checkpoint>,
+    /// The saves before the one that was refused, which were passed over and may be whole on every node.
+    pub runners_up: Vec<Checkpoint>,
     /// The checkpoint whose upload was last given up, and when that first happened.
     pub(super) setback: Option<(Digest, Instant)>,
     /// Whether our own trainer has.
@@ -85,7 +85,7 @@ impl Lead {
             precedents,
             open: None,
             refused: None,
-            runner_up: None,
+            runners_up: Vec::new(),
             setback: None,
             has_exited: false,
         })
@@ -108,12 +108,13 @@ impl Lead {
         earlier: &[Checkpoint],
         head: &Head,
     ) {
-        self.refused = match outcome {
-            Outcome::Unvouched(why) => {
-                Some((current.name.clone(), why[..why.floor_char_boundary(REASON_BYTES)].into()))
-            }
+        let why = match outcome {
+            Outcome::Unvouched(why) => Some(why.clone()),
+            Outcome::Refused(error) => Some(error.to_string()),
             _ => None,
         };
+        self.refused =
+            why.map(|why| (current.name.clone(), why[..why.floor_char_boundary(REASON_BYTES)].into()));
         // An earlier save no longer has the files that each save writes over.
         let may_fall_back = self.refused.is_some()
             && self.place.savers > 1
@@ -121,14 +122,16 @@ impl Lead {
             && current.shared.is_empty();
         let is_between =
             |earlier: &&Checkpoint| head.newest_step() < earlier.step && earlier.step < current.step;
-        self.runner_up = earlier.iter().rfind(is_between).filter(|_| may_fall_back).cloned();
+        self.runners_up = earlier.iter().filter(is_between).filter(|_| may_fall_back).cloned().collect();
     }
 
     /// Why every trainer must start anew.
     pub fn knock(&self) -> Option<Error> {
         let knockers =
             Ranks::of((1..self.place.nodes).filter(|rank| self.roll.word(*rank) == Some(&Word::Knocks)));
-        (!knockers.is_empty()).then(|| outlived(format!("the trainer of {knockers} has restarted")))
+        (!knockers.is_empty()).then(|| {
+            outlived(format!("the trainer of {knockers} has restarted, unless two nodes have one rank"))
+        })
     }
 
     pub fn pause(&self, writer: &Writer) -> Duration {
@@ -145,7 +148,7 @@ impl Lead {
                 || team.refused != self.refused
                 || self.has_exited && is_flushed && !team.has_ended
         };
-        let is_idle = self.open.is_none() && self.runner_up.is_none();
+        let is_idle = self.open.is_none() && self.runners_up.is_empty();
         if is_idle && writer.view().head.team.as_ref().is_some_and(is_outdated) {
             self.end_call(writer, is_flushed).await?;
         }

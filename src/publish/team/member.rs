@@ -21,7 +21,7 @@ use crate::disk::journal::Journal;
 use crate::disk::ledger::Seat;
 use crate::disk::state_dir::StateDir;
 use crate::error::{Error, Kind, Result, Tolerate};
-use crate::layout::{LocalTree, shares};
+use crate::layout::{Layout, LocalTree, shares};
 use crate::model::commit::CommitId;
 use crate::model::head::Head;
 use crate::model::node::Node;
@@ -227,6 +227,12 @@ impl Member {
         let since = self.unprotected.take().map_or_else(Instant::now, |(_, since)| since);
         (self.unprotected, self.scanned) = (owed.map(|file| (file.clone(), since)), Some(Instant::now()));
         self.repo.transfer.vitals.readings().waiting_since = owed.map(|_| since);
+        let folder = owed.and_then(|file| shares::folder_of(file, self.series.as_deref()));
+        if let Some(save) = folder.and_then(|folder| shares::find(&tree, Layout::Files, folder.as_str())) {
+            let mut trainer = *self.handle.shared.trainer.lock();
+            trainer.note_closed(&self.state, save).await.tolerate(Kind::Changed)?;
+            self.handle.shared.trainer.lock().closed = trainer.closed;
+        }
         Ok(tree)
     }
 

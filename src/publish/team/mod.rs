@@ -53,7 +53,7 @@ fn team_of<'a>(head: &'a Head, seat: &Seat) -> Option<&'a Team> {
 
 fn held_back(waits_for: impl std::fmt::Display) -> Error {
     Error::new(Kind::TimedOut, format!("the trainer cannot start: still waiting for {waits_for}"))
-        .remedy("unless a long restore is under way, start every node; one that has exited for good must be started again too")
+        .remedy("unless a long restore is under way, start every node with the same --nodes, --savers and --attempt; one that has exited for good must be started again too")
 }
 
 fn outlived(why: impl std::fmt::Display) -> Error {

@@ -35,6 +35,24 @@ pub struct Trainer {
     pub distrusted: Option<Instant>,
     /// When this process began. It cannot know how soon after an earlier write the trainer died.
     pub watched_ns: i64,
+    /// The last change to its latest save, and since when that has been seen with no file open.
+    pub closed: Option<(i64, Instant)>,
+}
+
+impl Trainer {
+    /// A kill closes files and leaves their times, so those do not show how long a save has been over.
+    pub async fn note_closed(&mut self, state: &StateDir, save: Checkpoint) -> Result<()> {
+        let changed = last_change(&save);
+        if self.closed.is_none_or(|(seen, _)| seen != changed) {
+            let is_closed = matches!(Pinned::hold(state, save).await?, Hold::Pinned(_));
+            self.closed = is_closed.then(|| (changed, Instant::now()));
+        }
+        Ok(())
+    }
+}
+
+fn last_change(save: &Checkpoint) -> i64 {
+    save.members.iter().map(|node| node.stamp.ctime_ns).max().unwrap_or(0)
 }
 
 pub struct Share {
@@ -110,7 +128,8 @@ impl Share {
         (state, settings, tree): (&StateDir, &Settings, &LocalTree),
         trainer: Trainer,
     ) -> Result<Answer> {
-        let is_closed = trainer.exited.is_some() || shares::has_later(tree, &call.name);
+        let has_later = shares::has_later(tree, &call.name);
+        let is_closed = trainer.exited.is_some() || has_later;
         let lacking = |why: String| Ok(if is_closed { Answer::Passed(why) } else { Answer::Waiting(why) });
         let Some(layout) = Layout::chosen(settings.layout).or(Layout::named(&call.layout)) else {
             return Ok(Answer::Passed(format!(
@@ -148,18 +167,28 @@ impl Share {
                     Err(flaw) => return lacking(flaw),
                 };
                 pinned.outwait_clock().await;
-                *kept = Some(Self { pinned, inspection, since: Instant::now(), is_settled: false });
-                return Ok(Answer::Settling);
+                let share =
+                    kept.insert(Self { pinned, inspection, since: Instant::now(), is_settled: false });
+                if !has_later {
+                    return Ok(Answer::Settling);
+                }
+                share
             }
         };
-        share.is_settled |= share.since.elapsed() >= settings.settle;
+        let Pinned { checkpoint, fingerprint, .. } = &*share.pinned;
+        let changed = last_change(checkpoint);
+        let age = if has_later && changed >= trainer.watched_ns {
+            time::known_age(changed)
+        } else {
+            Duration::ZERO
+        };
+        share.is_settled |= share.since.elapsed().max(age) >= settings.settle;
         if !share.is_settled {
             return Ok(Answer::Settling);
         }
-        let Pinned { checkpoint, fingerprint, .. } = &*share.pinned;
-        let latest = checkpoint.members.iter().map(|node| node.stamp.ctime_ns).max().unwrap_or(0);
-        let age = if latest >= trainer.watched_ns { time::known_age(latest) } else { Duration::ZERO };
-        let quiet = share.since.elapsed().max(age);
+        let closed =
+            trainer.closed.filter(|(seen, _)| *seen == changed).map_or(share.since, |(_, since)| since);
+        let quiet = closed.min(share.since).elapsed().max(age);
         let may_be_cut = trainer.distrusted.is_some_and(|since| quiet < since.elapsed() + settings.settle);
         Ok(Answer::Offers(Offer {
             unchecked: may_be_cut.then(|| share.inspection.unchecked.clone()),

@@ -92,6 +92,9 @@ impl Waiter {
             (None, None, _) if self.flush.has_exited && !standing.was_killed && !has_ended && !is_overdue => {
                 return None;
             }
+            (None, _, Some((name, why))) if standing.head.is_some_and(|head| head.newest.is_none()) => {
+                Some(format!("{name:?} is incomplete: {why}"))
+            }
             (None, ..) => None,
             (Some(_), Some(stranded), _) => Some(stranded.to_string()),
             (Some(file), _, Some((name, why))) if is_lost_with(file, name) && !is_calling(file) => {
