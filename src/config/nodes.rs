@@ -38,13 +38,17 @@ pub fn number(text: &str, least: u32) -> Result<Number, String> {
         .ok_or_else(|| format!("expected auto, or a whole number from {least} to {}", limits::NODES))
 }
 
+fn torchrun_flag(command: &[OsString], flag: &str) -> Option<String> {
+    TORCHRUN.iter().find_map(|name| launcher::flag(command, name, flag))
+}
+
 pub fn place(settings: &Settings, lookup: Lookup, command: &[OsString]) -> Result<Option<Place>> {
     let usage = |fault: String, remedy: &str| Error::new(Kind::Usage, fault).remedy(remedy);
     let resolve = |number, (ours, theirs): (&str, &str), variables: [&str; 4], least| {
         if let Number::Given(given) = number {
             return Ok(given);
         }
-        let flag = TORCHRUN.iter().find_map(|name| launcher::flag(command, name, theirs));
+        let flag = torchrun_flag(command, theirs);
         let variable = || {
             let set = |name: &&str| Some((name.to_string(), lookup(name).filter(|text| !text.is_empty())?));
             variables.iter().find_map(set)
@@ -82,7 +86,7 @@ pub fn place(settings: &Settings, lookup: Lookup, command: &[OsString]) -> Resul
 }
 
 pub fn warn_of_hidden_restarts(command: &[OsString]) {
-    let restarts = TORCHRUN.iter().find_map(|name| launcher::flag(command, name, "--max_restarts"));
+    let restarts = torchrun_flag(command, "--max_restarts");
     if restarts.is_some_and(|most| most != "0") {
         tracing::warn!(
             "torchrun's --max-restarts resumes without a restore, which can mix two saves; set it to 0"

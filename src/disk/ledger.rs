@@ -13,6 +13,9 @@ use crate::model::node::{Node, NodeKind, Stamp};
 use crate::model::path::RelPath;
 use crate::model::time::Timestamp;
 
+/// How many commits the ledger describes. More than trainers keep on disk; an older one is only hashed again.
+const HELD: usize = 16;
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Ledger {
     pub url: String,
@@ -168,14 +171,14 @@ impl Ledger {
         }
     }
 
-    /// Notes a commit that was made from here, and forgets all but the last `most`.
-    pub fn hold(&mut self, held: Held, is_newest: bool, most: usize) {
+    /// Notes a commit that was made from here, and forgets all but the last `HELD`.
+    pub fn hold(&mut self, held: Held, is_newest: bool) {
         if is_newest {
             self.continue_from(held);
         } else {
             self.hold_beside(held);
         }
-        self.held.drain(..self.held.len().saturating_sub(most));
+        self.held.drain(..self.held.len().saturating_sub(HELD));
     }
 
     /// Makes `held` the commit that the directory continues from.

@@ -119,13 +119,10 @@ impl Selection {
             )
             .remedy("check --include and --exclude; a pattern without '/' matches a name at any depth"));
         }
-        let is_at_name = |path: &RelPath| {
-            path.as_str()
-                .strip_prefix(&manifest.name)
-                .is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
-        };
-        let is_one_thing =
-            manifest.entries.iter().all(|entry| entry.state || entry.shared || is_at_name(&entry.path));
+        let is_one_thing = manifest
+            .entries
+            .iter()
+            .all(|entry| entry.state || entry.shared || entry.path.is_at_or_inside(&manifest.name));
         if !self.is_linked || is_one_thing && manifest.step.is_some() {
             return Ok((Arc::new(manifest), String::new()));
         }

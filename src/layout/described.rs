@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::order::{await_latest, lowest_scored, read_steps, tie_parts};
-use super::precedent::{self, Makeup, family};
+use super::precedent::{self, MODELS, Makeup, family};
 use super::signals::{self, Pointer};
 use super::units::{self, Unit};
 use super::{Checkpoint, Layout, Scene, Status, Survey, pointers, shards};
@@ -123,7 +123,8 @@ impl<'a> Judge<'a> {
     /// The two checkpoints before it, or for the first the one after, if that has all its files and more.
     fn models(&self, unit: &Unit) -> Vec<&Makeup> {
         let Some(step) = unit.step else { return Vec::new() };
-        let before: Vec<_> = self.makeups.range(..step).rev().take(2).map(|(_, makeup)| makeup).collect();
+        let before: Vec<_> =
+            self.makeups.range(..step).rev().take(MODELS).map(|(_, makeup)| makeup).collect();
         let after = self.makeups.range(step..).find(|(later, _)| **later > step).map(|(_, makeup)| makeup);
         let has_all = |after: &&Makeup| {
             self.makeups.get(&step).is_none_or(|own| after.lacks(&[own], |_| true).is_none())

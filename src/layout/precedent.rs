@@ -12,6 +12,8 @@ use crate::model::node::Node;
 const LATEST_FILE_NS: i64 = 60_000_000_000;
 /// A run of this many hex digits is a random name, as of Orbax's data files.
 const RANDOM_NAME: usize = 16;
+/// How many earlier checkpoints one is set against. With two, a change in what the trainer saves holds back only one.
+pub const MODELS: usize = 2;
 
 /// A name with its numbers left out, so that `rng_state_1.pth` and `rng_state.pth` are of a kind.
 pub fn family(name: &str) -> String {

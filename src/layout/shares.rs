@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use super::precedent::{self, Makeup, family};
+use super::precedent::{self, MODELS, Makeup, family};
 use super::units::{self, Unit};
 use super::{Checkpoint, Layout, Scene, Status, Tree, files, shards};
 use crate::config::description::BUILT_IN;
@@ -12,9 +12,6 @@ use crate::formats::Shape;
 use crate::model::manifest::Manifest;
 use crate::model::node::{Node, NodeKind};
 use crate::model::path::RelPath;
-
-/// As many as one directory's checkpoint is set against.
-const MODELS: usize = 2;
 
 /// Whether its name says which save each node's files are of. Under a fixed name nothing does.
 pub fn can_be_shared(checkpoint: &Checkpoint) -> bool {
@@ -25,13 +22,9 @@ pub fn can_be_shared(checkpoint: &Checkpoint) -> bool {
         && checkpoint.members.iter().any(is_its_folder)
 }
 
-pub fn is_inside(path: &RelPath, folder: &str) -> bool {
-    path.as_str().strip_prefix(folder).is_some_and(|rest| rest.starts_with('/'))
-}
-
 /// What the tree has in the checkpoint's folder, if that is any file at all.
 pub fn find(tree: &dyn Tree, layout: Layout, name: &str) -> Option<Checkpoint> {
-    let is_member = |node: &&Node| node.path.as_str() == name || is_inside(&node.path, name);
+    let is_member = |node: &&Node| node.path.is_at_or_inside(name);
     let (drafts, members): (Vec<_>, Vec<_>) = tree
         .nodes()
         .iter()
@@ -91,7 +84,7 @@ pub fn has_later(tree: &dyn Tree, name: &str) -> bool {
 pub fn lacks_usual(tree: &dyn Tree, share: &Checkpoint) -> Option<String> {
     let (description, series) = (share.layout.description()?, series(tree, &share.name));
     let makeup = |name: &str| {
-        let weights = files::weights(tree.nodes()).filter(|node| is_inside(&node.path, name));
+        let weights = files::weights(tree.nodes()).filter(|node| node.path.is_inside(name));
         Makeup::of(name, &weights.collect::<Vec<_>>(), description, false)
     };
     let before = series.range(..numbers(&share.name)).rev().take(MODELS);

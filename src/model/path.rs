@@ -54,6 +54,14 @@ impl RelPath {
         self.0.match_indices('/').map(|(end, _)| Self(self.0[..end].to_owned()))
     }
 
+    pub fn is_inside(&self, folder: &str) -> bool {
+        self.0.strip_prefix(folder).is_some_and(|rest| rest.starts_with('/'))
+    }
+
+    pub fn is_at_or_inside(&self, name: &str) -> bool {
+        self.0 == name || self.is_inside(name)
+    }
+
     /// Where a symlink here leads, for a target that stays inside.
     pub fn resolve(&self, target: &str) -> String {
         let mut names: Vec<_> = self.0.split('/').collect();

@@ -28,7 +28,7 @@ pub struct Team {
     /// Whether every node has passed the barrier.
     pub is_running: bool,
     pub call: Option<Call>,
-    /// The name of the last checkpoint that was called in vain, and why, until the next call.
+    /// The name of the last checkpoint that was called in vain, and why. It may outlast the call of a later one.
     pub refused: Option<(String, String)>,
     /// Node 0's trainer has exited, and no call will follow.
     pub has_ended: bool,

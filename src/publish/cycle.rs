@@ -166,7 +166,9 @@ impl Publisher {
         if let Some(lead) = &mut self.lead {
             lead.tend(&self.writer, std::mem::take(&mut cycle.awaits_nodes), cycle.waiters.is_empty())
                 .await?;
-            lead.knock().inspect(|_| self.outlived.cancel());
+            if lead.knock().is_some() {
+                self.outlived.cancel();
+            }
         }
         if self.is_in_doubt || cycle.checked.0.elapsed() >= cycle.checked.1 {
             return self.check(cycle).await.map(|()| Duration::ZERO);

@@ -1,5 +1,6 @@
 //! Takes one pinned checkpoint through a commit, if it is news.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -27,9 +28,6 @@ use crate::model::path::RelPath;
 use crate::model::time::Timestamp;
 use crate::repo::{Role, Uploaded, View};
 use crate::transfer::{Donors, Transfer};
-
-/// How many commits the ledger describes. More than trainers keep on disk; an older one is only hashed again.
-pub const HELD: usize = 16;
 
 pub enum Outcome {
     Done,
@@ -269,6 +267,23 @@ impl Publisher {
         self.state.record(|ledger| ledger.finished = Some(marker)).await
     }
 
+    /// The files on disk that are known to be the commit's.
+    fn held_of(&self, manifest: &Manifest, checkpoint: &Checkpoint, difference: Option<&Difference>) -> Held {
+        let news: BTreeSet<_> =
+            difference.into_iter().flat_map(Difference::news).map(|node| &node.path).collect();
+        let (is_ours, ledger) = (self.speaks_for(checkpoint), self.state.ledger());
+        let entries = LazyCell::new(|| manifest.by_path());
+        let is_known = |node: &Node| {
+            let stored = entries.get(&node.path).and_then(|entry| entry.file());
+            stored
+                .is_some_and(|stored| ledger.content(&node.path, node.stamp) == Some(stored.sums.identity()))
+        };
+        let is_same = |node: &&Node| !news.contains(&node.path) && (is_ours(node) || is_known(node));
+        let stamps: BTreeMap<_, _> =
+            checkpoint.nodes().filter(is_same).map(|node| (&node.path, node.stamp)).collect();
+        Held::new(manifest, |path| stamps.get(path).copied())
+    }
+
     /// A ledger that cannot be written costs only time later, so it stops no commit.
     async fn remember(
         &self,
@@ -277,26 +292,14 @@ impl Publisher {
         difference: Option<&Difference>,
         is_newest: bool,
     ) {
-        let news: BTreeSet<_> =
-            difference.into_iter().flat_map(Difference::news).map(|node| &node.path).collect();
-        let (is_ours, entries, ledger) =
-            (self.speaks_for(&pinned.checkpoint), manifest.by_path(), self.state.ledger());
-        let is_known = |node: &Node| {
-            let stored = entries.get(&node.path).and_then(|entry| entry.file());
-            stored
-                .is_some_and(|stored| ledger.content(&node.path, node.stamp) == Some(stored.sums.identity()))
-        };
-        let is_same = |node: &&Node| !news.contains(&node.path) && (is_ours(node) || is_known(node));
-        let stamps: BTreeMap<_, _> =
-            pinned.checkpoint.nodes().filter(is_same).map(|node| (&node.path, node.stamp)).collect();
-        let held = Held::new(manifest, |path| stamps.get(path).copied());
+        let held = self.held_of(manifest, &pinned.checkpoint, difference);
         let recorded: Result<(), Error> = self
             .state
             .record(|ledger| {
                 if ledger.held.iter().any(|known| known.commit == held.commit && known.paths == held.paths) {
                     return;
                 }
-                ledger.hold(held, is_newest, HELD);
+                ledger.hold(held, is_newest);
             })
             .await;
         if let Err(error) = recorded {

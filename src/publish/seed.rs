@@ -10,7 +10,7 @@ use crate::config::StoreUrl;
 use crate::error::{Error, Kind, Result};
 use crate::install::{self, Plan, Selection};
 use crate::model::path::RelPath;
-use crate::repo::{Finder, Latest, Look, Source};
+use crate::repo::{Finder, Latest, Look, Repo, Source};
 
 /// It takes no lease and writes nothing.
 pub async fn refuse_used_prefix(setup: &Setup) -> Result<()> {
@@ -35,13 +35,17 @@ pub async fn refuse_used_prefix(setup: &Setup) -> Result<()> {
     ))
 }
 
+async fn source_of(repo: &Repo, choice: Option<&str>) -> Result<Source> {
+    repo.choose(choice).await?.source.ok_or_else(|| repo.no_checkpoint())
+}
+
 /// Turns `init_checkpoint` into a name that means the same to every node, however far that run goes on.
 pub async fn choose(setup: &Setup) -> Result<Option<String>> {
     let settings = &setup.repo.settings;
     let Some(url) = &settings.init_from else { return Ok(None) };
     let chosen = async {
         let repo = setup.repo.other_run(url).await?;
-        repo.choose(settings.init_checkpoint.as_deref()).await?.source.ok_or_else(|| repo.no_checkpoint())
+        source_of(&repo, settings.init_checkpoint.as_deref()).await
     };
     Ok(Some(match chosen.await.map_err(|error| error.context("cannot start from --init-from"))? {
         Source::Commit(commit) => commit.id.to_string(),
@@ -59,12 +63,13 @@ pub async fn fill(
     let (state, settings, started) = (&setup.state, &setup.repo.settings, Instant::now());
     let fill = async {
         let repo = setup.repo.other_run(url).await?;
-        let choose = async || repo.choose(choice).await?.source.ok_or_else(|| repo.no_checkpoint());
-        let source: Source = choose().await?;
+        let source = source_of(&repo, choice).await?;
         let verified =
             match install::stage_source(&repo, state, &source, &Selection::for_trainer(settings)).await {
                 // That run may be going on, and have pruned it.
-                Err(error) if error.kind == Kind::Damaged && choose().await?.id() != source.id() => {
+                Err(error)
+                    if error.kind == Kind::Damaged && source_of(&repo, choice).await?.id() != source.id() =>
+                {
                     return Err(error.with_kind(Kind::Changed));
                 }
                 staged => staged?,

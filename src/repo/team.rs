@@ -2,7 +2,6 @@
 //! its own report, and node 0 learns which have changed from one listing.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -15,14 +14,14 @@ use crate::model::document::{self, Link};
 use crate::model::keys::{self, Name};
 use crate::model::limits;
 use crate::model::share::{Order, Report, Word};
-use crate::model::team::Team;
+use crate::model::team::{Ranks, Team};
 use crate::store::{Condition, Etag};
 use crate::transfer::Fetched;
 
 struct Heard {
     etag: Etag,
     /// `None` if it is of another generation, or damaged.
-    word: Option<Arc<Word>>,
+    word: Option<Word>,
     at: Instant,
 }
 
@@ -39,7 +38,7 @@ impl Roll {
     }
 
     pub fn word(&self, rank: u32) -> Option<&Word> {
-        self.heard.get(&rank)?.word.as_deref()
+        self.heard.get(&rank)?.word.as_ref()
     }
 
     /// How long its report has stood unchanged.
@@ -60,7 +59,7 @@ impl Roll {
         });
         for (rank, read) in repo.transfer.each(reads).await? {
             if let Some((report, etag)) = read {
-                let word = (report.generation == self.generation).then(|| Arc::new(report.word));
+                let word = (report.generation == self.generation).then_some(report.word);
                 self.heard.insert(rank, Heard { etag, word, at: Instant::now() });
             }
         }
@@ -105,7 +104,7 @@ impl Repo {
         };
         tracing::warn!("node 0 is silent; removing the .lock that it left");
         let tidied = async {
-            writer.lease.note_missing(crate::model::team::Ranks::of([0]));
+            writer.lease.note_missing(Ranks::of([0]));
             writer.change_team(|team| team.call = None).await.tolerate(Kind::Outlived)?;
             writer.survey(None).await?;
             writer.recover().await

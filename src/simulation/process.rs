@@ -112,7 +112,7 @@ impl Process {
     }
 
     pub fn publisher(world: &Arc<World>, node: &Node, prefer: Option<Prefer>) -> Self {
-        let (dir, mode, boot) = (node.dir.clone(), node.mode, node.boots.to_string());
+        let (dir, mode, boot) = (node.machine.dir.clone(), node.mode, node.machine.boots.to_string());
         let role = dir.file_name().unwrap().to_string_lossy().into_owned();
         Self::spawn(
             world,
@@ -189,21 +189,17 @@ pub fn open(repo: &Repo, dir: &Path) -> Result<Arc<StateDir>> {
 }
 
 /// A machine with a disk, a publisher, and a trainer that starts once the publisher is ready.
-pub struct Node {
+pub struct Machine {
     pub dir: PathBuf,
-    pub mode: Mode,
-    boots: u32,
+    pub boots: u32,
     pub publisher: Option<Process>,
-    trainer: Option<AbortOnDropHandle<()>>,
+    pub trainer: Option<AbortOnDropHandle<()>>,
 }
 
-impl Node {
-    pub fn new(world: &Arc<World>) -> Self {
-        let dir = world.root.join(format!("node{}", world.facts.lock().trace.len()));
-        let mode = if fastrand::bool() { Mode::Sidecar } else { Mode::Supervisor };
-        let mut node = Self { dir, mode, boots: 0, publisher: None, trainer: None };
-        node.boot(world, None);
-        node
+impl Machine {
+    pub fn new(world: &World, name: &str) -> Self {
+        let dir = world.root.join(format!("{name}{}", world.facts.lock().trace.len()));
+        Self { dir, boots: 0, publisher: None, trainer: None }
     }
 
     pub fn power_off(&mut self) {
@@ -214,17 +210,41 @@ impl Node {
         self.trainer = None;
     }
 
+    /// In order, as a pod is stopped.
+    pub async fn shut_down(&mut self) {
+        self.stop_trainer();
+        if let Some(publisher) = self.publisher.take().filter(|publisher| !publisher.is_over()) {
+            publisher.link.set(Health::Running);
+            publisher.terminate().await;
+        }
+    }
+
     pub fn is_training(&self, world: &World) -> bool {
         self.trainer.is_some() && world.facts.lock().running_trainers.contains(&self.dir)
     }
+}
+
+/// The machine of a job that has no other.
+pub struct Node {
+    pub machine: Machine,
+    pub mode: Mode,
+}
+
+impl Node {
+    pub fn new(world: &Arc<World>) -> Self {
+        let mode = if fastrand::bool() { Mode::Sidecar } else { Mode::Supervisor };
+        let mut node = Self { machine: Machine::new(world, "node"), mode };
+        node.boot(world, None);
+        node
+    }
 
     pub fn boot(&mut self, world: &Arc<World>, prefer: Option<Prefer>) {
-        self.boots += 1;
+        self.machine.boots += 1;
         let publisher = Process::publisher(world, self, prefer);
         let (ready, link, world, dir) =
-            (publisher.ready.clone(), publisher.link.clone(), world.clone(), self.dir.clone());
-        self.publisher = Some(publisher);
-        self.trainer = Some(AbortOnDropHandle::new(spawn_local(async move {
+            (publisher.ready.clone(), publisher.link.clone(), world.clone(), self.machine.dir.clone());
+        self.machine.publisher = Some(publisher);
+        self.machine.trainer = Some(AbortOnDropHandle::new(spawn_local(async move {
             ready.notified().await;
             let resumed = checker::check_resume(&world, &dir);
             world.note(format_args!("{} is ready with {resumed:?}", link.name));

@@ -15,7 +15,6 @@ use super::world::{Facts, Outcome, World, one_in, up_to};
 use crate::config::{Prefer, Settings};
 use crate::error::Kind;
 use crate::install;
-use crate::model::keys;
 use crate::publish::Mode;
 use crate::store::memory::Memory;
 use crate::store::{Condition, Payload, Store};
@@ -133,14 +132,10 @@ impl Director {
     async fn pass(&mut self, time: Duration) {
         let end = Instant::now() + time;
         while Instant::now() < end && self.world.facts.lock().violation.is_none() {
-            self.deposed.retain(|node| node.publisher.as_ref().is_some_and(|publisher| !publisher.is_over()));
-            if self.follower.as_ref().is_none_or(Process::is_over) {
-                self.follower = None;
-                self.world.facts.lock().fuses.remove(&self.world.worker());
-                sleep(RESTART).await;
-                self.follower = Some(Process::follower(&self.world));
-            }
-            if self.node.publisher.as_ref().is_none_or(Process::is_over) {
+            self.deposed
+                .retain(|node| node.machine.publisher.as_ref().is_some_and(|publisher| !publisher.is_over()));
+            keep_following(&self.world, &mut self.follower).await;
+            if self.node.machine.publisher.as_ref().is_none_or(Process::is_over) {
                 self.recover().await;
             }
             sleep(Duration::from_millis(250)).await;
@@ -149,19 +144,19 @@ impl Director {
 
     async fn recover(&mut self) {
         let (world, node) = (&self.world, &mut self.node);
-        let failure = node.publisher.take().and_then(|mut publisher| publisher.failure());
+        let failure = node.machine.publisher.take().and_then(|mut publisher| publisher.failure());
         if let Some(error) =
             failure.as_ref().filter(|error| !matches!(error.kind, Kind::LeaseHeld | Kind::Usage))
         {
             world.require(Err(format!("a publisher exited with: {error}")));
         }
-        world.facts.lock().fuses.remove(&node.dir);
-        if failure.is_none() && node.mode == Mode::Sidecar && node.is_training(world) && !one_in(3) {
+        world.facts.lock().fuses.remove(&node.machine.dir);
+        if failure.is_none() && node.mode == Mode::Sidecar && node.machine.is_training(world) && !one_in(3) {
             sleep(RESTART + up_to(3000)).await;
-            node.publisher = Some(Process::publisher(world, node, None));
+            node.machine.publisher = Some(Process::publisher(world, node, None));
             return;
         }
-        node.power_off();
+        node.machine.power_off();
         sleep(RESTART).await;
         if one_in(2) {
             *node = Node::new(world);
@@ -172,7 +167,9 @@ impl Director {
 
     async fn strike(&mut self) {
         let world = self.world.clone();
-        let (Some(publisher), Some(follower)) = (&self.node.publisher, &self.follower) else { return };
+        let (Some(publisher), Some(follower)) = (&self.node.machine.publisher, &self.follower) else {
+            return;
+        };
         let (publisher, follower, soon) =
             (publisher.link.clone(), follower.link.clone(), fastrand::u32(1..50));
         match fastrand::u8(..12) {
@@ -194,27 +191,23 @@ impl Director {
             }
             8 => {
                 let next = Node::new(&world);
-                if let Some(link) =
-                    next.publisher.as_ref().map(|publisher| publisher.link.clone()).filter(|_| one_in(2))
+                if let Some(link) = next
+                    .machine
+                    .publisher
+                    .as_ref()
+                    .map(|publisher| publisher.link.clone())
+                    .filter(|_| one_in(2))
                 {
-                    world.facts.lock().fuses.insert(next.dir.clone(), (fastrand::u32(1..6), link));
+                    world.facts.lock().fuses.insert(next.machine.dir.clone(), (fastrand::u32(1..6), link));
                 }
-                self.stop_publisher().await;
+                self.node.machine.shut_down().await;
                 self.node = next;
             }
             9 => pin(&world).await,
             _ => {
-                self.stop_publisher().await;
+                self.node.machine.shut_down().await;
                 roll_back(&world).await;
             }
-        }
-    }
-
-    async fn stop_publisher(&mut self) {
-        self.node.stop_trainer();
-        if let Some(publisher) = self.node.publisher.take().filter(|publisher| !publisher.is_over()) {
-            publisher.link.set(Health::Running);
-            publisher.terminate().await;
         }
     }
 
@@ -222,29 +215,33 @@ impl Director {
         let world = self.world.clone();
         self.pass(5 * SECOND).await;
         self.node
+            .machine
             .publisher
             .iter()
             .chain(&self.follower)
             .for_each(|process| process.link.set(Health::Running));
-        {
-            let mut facts = world.facts.lock();
-            (facts.fault_rate, facts.outage_until) = (0.0, None);
-            facts.fuses.clear();
-        }
+        world.calm();
         // Every request that is still on its way lands, and whatever is going to exit does.
         self.pass(if world.allows_lateness { 14 * SECOND } else { TTL }).await;
         world.note("calm");
         world.facts.lock().wants_finish = true;
         for _ in 0..200 {
-            if world.facts.lock().violation.is_some()
-                || world.worker().join(keys::FINISHED).exists() && world.store.peek(keys::FINISHED).is_some()
-            {
+            if world.facts.lock().violation.is_some() || world.has_finished() {
                 break;
             }
             self.pass(SECOND).await;
         }
-        self.stop_publisher().await;
+        self.node.machine.shut_down().await;
         prune_and_check(&world).await;
+    }
+}
+
+pub async fn keep_following(world: &Arc<World>, follower: &mut Option<Process>) {
+    if follower.as_ref().is_none_or(Process::is_over) {
+        *follower = None;
+        world.facts.lock().fuses.remove(&world.worker());
+        sleep(RESTART).await;
+        *follower = Some(Process::follower(world));
     }
 }
 

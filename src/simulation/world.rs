@@ -11,6 +11,7 @@ use tokio::time::Instant;
 use super::checker::Memo;
 use super::trainer::{Save, Style};
 use crate::config::Settings;
+use crate::model::keys;
 use crate::store::memory::Memory;
 
 /// What the default schedules must between them have met, or they prove less than they claim.
@@ -107,6 +108,17 @@ impl World {
         if let Err(violation) = verdict {
             self.facts.lock().violation.get_or_insert(violation);
         }
+    }
+
+    /// Ends the faults.
+    pub fn calm(&self) {
+        let mut facts = self.facts.lock();
+        (facts.fault_rate, facts.outage_until, facts.is_calm) = (0.0, None, true);
+        facts.fuses.clear();
+    }
+
+    pub fn has_finished(&self) -> bool {
+        self.worker().join(keys::FINISHED).exists() && self.store.peek(keys::FINISHED).is_some()
     }
 
     pub fn worker(&self) -> PathBuf {

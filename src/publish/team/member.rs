@@ -29,7 +29,7 @@ use crate::model::share::{Answer, Delivery, Word};
 use crate::model::team::Call;
 use crate::model::time;
 use crate::publish::alarm::Alarm;
-use crate::publish::save::{HELD, journal_of};
+use crate::publish::save::journal_of;
 use crate::publish::{CLOSING_PATIENCE, Flush, Flushed, Setup, vet};
 use crate::repo::Repo;
 use crate::transfer::Backoff;
@@ -296,7 +296,7 @@ impl Member {
         let Some(held) = delivered.filter(|held| is_committed(&held.commit)) else { return };
         let recorded = self.state.record(|ledger| {
             ledger.seat.iter_mut().for_each(|seat| seat.delivered = None);
-            ledger.hold(held.clone(), head.is_newest(&held.commit), HELD);
+            ledger.hold(held.clone(), head.is_newest(&held.commit));
         });
         recorded.await.unwrap_or_else(|error| tracing::warn!("{error}"));
         if let Some((journal, started)) = self.journal.take() {

@@ -80,12 +80,11 @@ impl Waiter {
         let team = standing.head.and_then(Head::live_team);
         let has_ended = team.is_some_and(|team| team.has_ended);
         let is_lost_with = |file: &Node, refused: &str| {
-            shares::is_inside(&file.path, refused)
+            file.path.is_inside(refused)
                 || standing.exited.is_some() && shares::is_before(&file.path, refused)
         };
         let is_calling = |file: &Node| {
-            team.and_then(|team| team.call.as_ref())
-                .is_some_and(|call| shares::is_inside(&file.path, &call.name))
+            team.and_then(|team| team.call.as_ref()).is_some_and(|call| file.path.is_inside(&call.name))
         };
         let unfinished = match (owed?, standing.stranded, team.and_then(|team| team.refused.as_ref())) {
             // Node 0 may still be saving, which a new start here would cut short, or may call an earlier checkpoint.

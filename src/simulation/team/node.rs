@@ -15,17 +15,14 @@ use crate::disk::ledger::Ledger;
 use crate::error::{Error, Kind};
 use crate::model::{document, keys};
 use crate::publish::{Flush, Member, Mode, Setup};
-use crate::simulation::process::{self, Process};
+use crate::simulation::process::{self, Machine, Process};
 use crate::simulation::world::{World, one_in, up_to};
 
 pub struct Node {
-    pub dir: PathBuf,
+    pub machine: Machine,
     pub place: Place,
     restores_share: bool,
     lag: Duration,
-    boots: u32,
-    pub publisher: Option<Process>,
-    trainer: Option<AbortOnDropHandle<()>>,
 }
 
 pub fn publisher(world: &Arc<World>, dir: PathBuf, settings: Settings, mode: Mode, boot: String) -> Process {
@@ -56,28 +53,15 @@ pub fn publisher(world: &Arc<World>, dir: PathBuf, settings: Settings, mode: Mod
 
 impl Node {
     pub fn new(world: &Arc<World>, job: &Job, place: Place) -> Self {
-        let dir = world.root.join(format!("node{}-{}", place.rank, world.facts.lock().trace.len()));
+        let machine = Machine::new(world, &format!("node{}-", place.rank));
         let lag = if one_in(3) { up_to(600) } else { Duration::ZERO };
-        let mut node =
-            Self { dir, place, restores_share: one_in(3), lag, boots: 0, publisher: None, trainer: None };
+        let mut node = Self { machine, place, restores_share: one_in(3), lag };
         node.boot(world, job);
         node
     }
 
-    pub fn power_off(&mut self) {
-        (self.publisher, self.trainer) = (None, None);
-    }
-
-    pub fn stop_trainer(&mut self) {
-        self.trainer = None;
-    }
-
-    pub fn is_training(&self, world: &World) -> bool {
-        self.trainer.is_some() && world.facts.lock().running_trainers.contains(&self.dir)
-    }
-
     pub fn generation(&self) -> Option<String> {
-        generation_of(&self.dir)
+        generation_of(&self.machine.dir)
     }
 
     /// In the same boot, as a sidecar beside a running trainer would.
@@ -87,18 +71,24 @@ impl Node {
             restores_share: self.restores_share,
             ..world.settings.clone()
         };
-        let publisher = publisher(world, self.dir.clone(), settings, Mode::Sidecar, self.boots.to_string());
+        let publisher = publisher(
+            world,
+            self.machine.dir.clone(),
+            settings,
+            Mode::Sidecar,
+            self.machine.boots.to_string(),
+        );
         *publisher.link.lag.lock() = self.lag;
-        self.publisher = Some(publisher);
+        self.machine.publisher = Some(publisher);
     }
 
     pub fn boot(&mut self, world: &Arc<World>, job: &Job) {
-        self.boots += 1;
+        self.machine.boots += 1;
         self.start_publisher(world);
-        let ready = self.publisher.as_ref().unwrap().ready.clone();
+        let ready = self.machine.publisher.as_ref().unwrap().ready.clone();
         let (world, job, dir, place, restores_share) =
-            (world.clone(), job.clone(), self.dir.clone(), self.place, self.restores_share);
-        self.trainer = Some(AbortOnDropHandle::new(spawn_local(async move {
+            (world.clone(), job.clone(), self.machine.dir.clone(), self.place, self.restores_share);
+        self.machine.trainer = Some(AbortOnDropHandle::new(spawn_local(async move {
             ready.notified().await;
             let generation = generation_of(&dir).unwrap();
             let base = {

@@ -10,7 +10,6 @@ use super::job::Job;
 use super::node::Node;
 use crate::config::nodes::Place;
 use crate::error::Kind;
-use crate::model::keys;
 use crate::simulation::checker::{STRANGER, ensure};
 use crate::simulation::link::Health;
 use crate::simulation::process::Process;
@@ -52,14 +51,9 @@ impl Director {
     async fn pass(&mut self, time: Duration) {
         let end = Instant::now() + time;
         while Instant::now() < end && self.world.facts.lock().violation.is_none() {
-            if self.follower.as_ref().is_none_or(Process::is_over) {
-                self.follower = None;
-                self.world.facts.lock().fuses.remove(&self.world.worker());
-                sleep(RESTART).await;
-                self.follower = Some(Process::follower(&self.world));
-            }
+            schedule::keep_following(&self.world, &mut self.follower).await;
             for rank in 0..self.nodes.len() {
-                if self.nodes[rank].publisher.as_ref().is_none_or(Process::is_over) && one_in(3) {
+                if self.nodes[rank].machine.publisher.as_ref().is_none_or(Process::is_over) && one_in(3) {
                     self.recover(rank).await;
                 }
             }
@@ -69,20 +63,20 @@ impl Director {
 
     async fn recover(&mut self, rank: usize) {
         let (world, node) = (&self.world, &mut self.nodes[rank]);
-        let failure = node.publisher.take().and_then(|mut publisher| publisher.failure());
+        let failure = node.machine.publisher.take().and_then(|mut publisher| publisher.failure());
         if let Some(error) =
             failure.as_ref().filter(|error| !matches!(error.kind, Kind::LeaseHeld | Kind::Outlived))
         {
             world.require(Err(format!("a publisher exited with: {error}")));
         }
-        world.facts.lock().fuses.remove(&node.dir);
+        world.facts.lock().fuses.remove(&node.machine.dir);
         let may_rejoin = failure.as_ref().map_or(!one_in(3), |error| error.kind == Kind::LeaseHeld);
-        if may_rejoin && node.is_training(world) {
+        if may_rejoin && node.machine.is_training(world) {
             world.count("sidecar restarted alone");
             sleep(RESTART).await;
             return node.start_publisher(world);
         }
-        node.power_off();
+        node.machine.power_off();
         sleep(RESTART).await;
         if one_in(3) {
             world.count("node replaced");
@@ -90,16 +84,22 @@ impl Director {
             return;
         }
         node.boot(world, &self.job);
-        if let Some(publisher) = node.publisher.as_ref().filter(|_| one_in(8) && !world.facts.lock().is_calm)
+        if let Some(publisher) =
+            node.machine.publisher.as_ref().filter(|_| one_in(8) && !world.facts.lock().is_calm)
         {
-            world.facts.lock().fuses.insert(node.dir.clone(), (fastrand::u32(1..6), publisher.link.clone()));
+            world
+                .facts
+                .lock()
+                .fuses
+                .insert(node.machine.dir.clone(), (fastrand::u32(1..6), publisher.link.clone()));
         }
     }
 
     async fn strike(&mut self) {
         let (world, rank, soon) =
             (self.world.clone(), fastrand::usize(..self.nodes.len()), fastrand::u32(1..40));
-        let Some(link) = self.nodes[rank].publisher.as_ref().map(|publisher| publisher.link.clone()) else {
+        let Some(link) = self.nodes[rank].machine.publisher.as_ref().map(|publisher| publisher.link.clone())
+        else {
             return;
         };
         match fastrand::u8(..13) {
@@ -131,30 +131,22 @@ impl Director {
             }
             8 | 9 => {
                 world.count("trainer killed alone");
-                self.nodes[rank].stop_trainer();
+                self.nodes[rank].machine.stop_trainer();
                 self.pass(up_to(15_000)).await;
-                self.nodes[rank].power_off();
+                self.nodes[rank].machine.power_off();
             }
             10 => {
                 if let Some(publisher) =
-                    self.nodes[rank].publisher.take().filter(|publisher| !publisher.is_over())
+                    self.nodes[rank].machine.publisher.take().filter(|publisher| !publisher.is_over())
                 {
                     publisher.terminate().await;
                 }
             }
             11 => schedule::pin(&world).await,
             _ => {
-                self.stop_leader().await;
+                self.nodes[0].machine.shut_down().await;
                 schedule::roll_back(&world).await;
             }
-        }
-    }
-
-    async fn stop_leader(&mut self) {
-        self.nodes[0].stop_trainer();
-        if let Some(publisher) = self.nodes[0].publisher.take().filter(|publisher| !publisher.is_over()) {
-            publisher.link.set(Health::Running);
-            publisher.terminate().await;
         }
     }
 
@@ -171,29 +163,22 @@ impl Director {
     async fn finish(mut self) {
         let world = self.world.clone();
         self.pass(5 * SECOND).await;
-        let publishers = self.nodes.iter().filter_map(|node| node.publisher.as_ref());
+        let publishers = self.nodes.iter().filter_map(|node| node.machine.publisher.as_ref());
         publishers.chain(&self.follower).for_each(|process| process.link.set(Health::Running));
-        {
-            let mut facts = world.facts.lock();
-            (facts.fault_rate, facts.outage_until, facts.is_calm) = (0.0, None, true);
-            facts.fuses.clear();
-        }
+        world.calm();
         self.pass(20 * SECOND).await;
         world.note("calm");
         let sequence = world.facts.lock().memo.head.sequence;
         self.pass_until("all nodes train, and commits keep coming", |director| {
             let head = world.facts.lock().memo.head.clone();
             let generation = head.live_team().map(|team| team.generation.clone());
-            let is_in = |node: &Node| node.is_training(&world) && node.generation() == generation;
+            let is_in = |node: &Node| node.machine.is_training(&world) && node.generation() == generation;
             head.sequence >= sequence + 2 && director.nodes.iter().all(is_in)
         })
         .await;
         world.facts.lock().wants_finish = true;
-        self.pass_until("the run finishes", |_| {
-            world.worker().join(keys::FINISHED).exists() && world.store.peek(keys::FINISHED).is_some()
-        })
-        .await;
-        self.stop_leader().await;
+        self.pass_until("the run finishes", |_| world.has_finished()).await;
+        self.nodes[0].machine.shut_down().await;
         let generations = world.facts.lock().memo.bases.len() as u64;
         world.facts.lock().tally.insert("generation", generations);
         schedule::prune_and_check(&world).await;
