@@ -40,6 +40,31 @@ fn one_lock_and_one_marker_cover_every_share_and_readers_see_one_checkpoint(site
 }
 
 #[test]
+fn a_state_file_on_node_0_goes_up_after_every_share_and_comes_back_to_every_node() {
+    let site = Site::in_process();
+    let nodes = site.start_nodes::<2>("");
+    let own = |rank: u32| format!("global_step5/zero_pp_rank_{rank}_mp_rank_00_optim_states.pt");
+    for path in ["global_step5/mp_rank_00_model_states.pt".into(), own(0)] {
+        site.node(0).write(&path, suited_to(&path, 5));
+    }
+    site.node(0).write("latest", "global_step5");
+    site.await_missing(&[1]);
+    assert_eq!(site.plain_writes(), [""; 0]);
+    site.node(1).write(&own(1), suited_to(&own(1), 5));
+    site.await_step(5);
+    let writes = site.plain_writes();
+    for rank in 0..2 {
+        let shard = format!("PUT {}", own(rank));
+        assert_order(&writes, &["PUT .lock", &shard, "PUT latest", "DELETE .lock"]);
+    }
+    drop(nodes.map(|node| node.terminate()));
+    let _nodes = site.start_nodes::<2>("--attempt 2");
+    for node in [site.node(0), site.node(1)] {
+        assert!(node.text("latest") == "global_step5" && node.has(&own(0)) && node.has(&own(1)));
+    }
+}
+
+#[test]
 fn a_file_on_several_nodes_is_sent_once_and_the_lowest_rank_decides() {
     let site = Site::in_process();
     let [leader, _second, _third] = site.start_nodes("");

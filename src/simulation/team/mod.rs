@@ -10,6 +10,7 @@ mod schedule;
 const EVENTS: &[&str] = &[
     "generation",
     "node replaced",
+    "new pod beside the old",
     "sidecar restarted alone",
     "trainer killed alone",
     "saved again",

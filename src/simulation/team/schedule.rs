@@ -102,7 +102,7 @@ impl Director {
         else {
             return;
         };
-        match fastrand::u8(..13) {
+        match fastrand::u8(..15) {
             0..=2 => link.arm(soon, Health::Dead),
             3 => {
                 if let Some(follower) = &self.follower {
@@ -143,6 +143,12 @@ impl Director {
                 }
             }
             11 => schedule::pin(&world).await,
+            12 => self.follower.iter().for_each(|follower| follower.link.arm(soon, Health::Dead)),
+            13 => {
+                world.count("new pod beside the old");
+                let next = Node::new(&world, &self.job, self.nodes[rank].place);
+                std::mem::replace(&mut self.nodes[rank], next).machine.shut_down().await;
+            }
             _ => {
                 self.nodes[0].machine.shut_down().await;
                 schedule::roll_back(&world).await;
