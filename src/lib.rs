@@ -19,6 +19,7 @@ mod repo;
 mod transfer;
 
 mod layout;
+mod patch;
 
 mod disk;
 mod formats;

@@ -76,6 +76,8 @@ pub struct Vitals {
     pub reused_bytes: Count,
     /// Committed or installed.
     pub checkpoints: Count,
+    /// Committed ahead of a full copy.
+    pub deltas: Count,
     /// Passed over for a newer one, or lost to a rewrite.
     pub skipped: Count,
     readings: Mutex<Readings>,

@@ -148,13 +148,15 @@ pub async fn prune(repo: &Repo, dry_run: bool) -> Result<u8> {
 pub async fn verify(repo: &Repo, name: Option<&str>) -> Result<u8> {
     let view = view(repo).await?;
     let commits: Vec<_> = match name {
-        Some(name) => vec![view.resolve(name)?],
-        None => view.kept().rev().collect(),
+        Some(name) => vec![view.resolve_any(name)?],
+        None => view.kept().chain(view.head.ahead().iter().map(|delta| &delta.commit)).rev().collect(),
     };
     if commits.is_empty() {
         return Err(view.gap.unwrap_or_else(|| repo.no_checkpoint()));
     }
-    repo.transfer.meter.plan(commits.iter().fold(0, |total, commit| total.saturating_add(commit.bytes)));
+    let stored =
+        |commit: &&Commit| view.head.delta(&commit.id).map_or(commit.bytes, |delta| delta.stored_bytes);
+    repo.transfer.meter.plan(commits.iter().map(stored).fold(0, u64::saturating_add));
     let progress = Progress::show(repo.transfer.meter.clone());
     let checks = async {
         let mut results = Vec::new();

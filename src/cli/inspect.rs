@@ -70,16 +70,19 @@ pub async fn ls(repo: &Repo, all: bool) -> Result<u8> {
         &view.head,
         Timestamp::now(),
     );
-    for (commit, reasons) in verdicts.into_iter().filter(|(commit, _)| all || commit.is_current()) {
+    let row = |commit: &Commit, why: String| {
         let (files, size) = (commit.files.to_string(), ByteSize(commit.bytes).to_string());
-        rows.push([
-            commit.id.to_string(),
-            commit.name.clone(),
-            files,
-            size,
-            commit.created.to_string(),
-            verdict(commit, &reasons),
-        ]);
+        [commit.id.to_string(), commit.name.clone(), files, size, commit.created.to_string(), why]
+    };
+    for delta in view.head.ahead().iter().rev() {
+        rows.push(row(
+            &delta.commit,
+            format!("a delta of {}, {}", ByteSize(delta.stored_bytes), Reason::Ahead),
+        ));
+        values.push((output::delta(delta), vec![Reason::Ahead]));
+    }
+    for (commit, reasons) in verdicts.into_iter().filter(|(commit, _)| all || commit.is_current()) {
+        rows.push(row(commit, verdict(commit, &reasons)));
         values.push((output::commit(commit), reasons));
     }
     let with_reasons = |(mut value, reasons): (Value, Vec<Reason>)| {

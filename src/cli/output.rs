@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use crate::config::Settings;
 use crate::error::{IoContext, Result};
 use crate::model::commit::Commit;
+use crate::model::delta::Delta;
 use crate::model::text::printable;
 
 /// Returns exit code 0.
@@ -54,4 +55,10 @@ pub fn commit(commit: &Commit) -> Value {
         "files": commit.files,
         "bytes": commit.bytes,
     })
+}
+
+pub fn delta(delta: &Delta) -> Value {
+    let mut value = commit(&delta.commit);
+    value["delta_bytes"] = delta.stored_bytes.into();
+    value
 }

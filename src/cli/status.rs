@@ -11,6 +11,7 @@ use super::inspect::{describe_foreign, read, written};
 use super::once::{limited, persist};
 use super::output;
 use crate::error::{Kind, Result};
+use crate::model::delta::Delta;
 use crate::model::keys;
 use crate::model::team::{Ranks, Team};
 use crate::model::time::{Timestamp, spoken};
@@ -33,8 +34,8 @@ pub async fn status(repo: &Repo, watches: bool) -> Result<u8> {
                 Err(error) if error.kind == Kind::Unreachable => tracing::warn!("{error}"),
                 looked => {
                     let (value, lines) = looked?;
-                    let facts =
-                        ["newest", "safe", "lock", "ready", "finished"].map(|field| value[field].clone());
+                    let facts = ["newest", "delta", "safe", "lock", "ready", "finished"]
+                        .map(|field| value[field].clone());
                     let facts = Some((
                         facts,
                         value["lease"]["epoch"].clone(),
@@ -104,7 +105,8 @@ async fn look(repo: &Repo) -> Result<(Value, Vec<String>)> {
         "step": step,
         "url": repo.url().to_string(),
         "newest": newest.as_ref().map(|(value, ..)| value),
-        "age_seconds": newest.as_ref().map(|(.., created)| created.age().as_secs_f64()),
+        "delta": head.ahead().last().map(output::delta),
+    "age_seconds": newest.as_ref().map(|(.., created)| created.age().as_secs_f64()),
         "commits": commits,
         "best": head.best(),
         "run_id": head.run,
@@ -157,7 +159,22 @@ async fn look(repo: &Repo) -> Result<(Value, Vec<String>)> {
         ("finished", since(finished)),
         ("alarm", alarm.unwrap_or("none".into())),
     ];
-    let rows = rows.into_iter().chain(team.map(|(team, missing)| ("nodes", describe_team(team, &missing))));
+    let delta = head.ahead().last().map(|Delta { commit, .. }| {
+        let ahead = head.ahead().len();
+        (
+            "delta",
+            format!(
+                "{}, commit {}, {}; {ahead} ahead of the full copy, for followers",
+                commit.name,
+                commit.id,
+                ago(commit.created)
+            ),
+        )
+    });
+    let rows = rows
+        .into_iter()
+        .chain(delta)
+        .chain(team.map(|(team, missing)| ("nodes", describe_team(team, &missing))));
     Ok((value, output::table(rows.map(|(label, text)| [format!("{label}:"), text]).collect())))
 }
 

@@ -82,6 +82,12 @@ pub fn place(settings: &Settings, lookup: Lookup, command: &[OsString]) -> Resul
     if savers > 1 && !settings.write_once.is_empty() {
         return Err(usage("--write-once cannot check other nodes' files".into(), "leave it out"));
     }
+    if savers > 1 && settings.delta {
+        return Err(usage(
+            "--delta cannot patch other nodes' files".into(),
+            "leave it out, or add --savers 1 if node 0 saves the whole checkpoint",
+        ));
+    }
     Ok((nodes > 1).then_some(Place { nodes, rank, savers }))
 }
 

@@ -74,6 +74,7 @@ pub struct Settings {
     pub scan: Duration,
     pub alarm_after: Duration,
     pub spool_limit: Option<u64>,
+    pub delta: bool,
     pub prefer: Option<Prefer>,
     pub ready_when: ReadyWhen,
     pub lease_ttl: Duration,

@@ -114,7 +114,9 @@ pub const SETTINGS: &[Setting] = settings! {
         |s, text| s.scan = duration(text, MILLISECOND)?;
     Publishing "alarm_after" <TIME> = "1m", "How long the newest checkpoint may stay incomplete before the alarm goes off",
         |s, text| s.alarm_after = duration(text, MILLISECOND)?;
-    Publishing "spool_limit" <SIZE>, "The most disk for one copy of a checkpoint that is rewritten faster than it uploads [default: a third of the free space]",
+    Publishing "delta" = "false", "Commit each checkpoint first as its difference from the one before, for followers; the full files come after",
+        |s, text| s.delta = switch(text)?;
+    Publishing "spool_limit" <SIZE>, "The most disk for one copy of a checkpoint that is rewritten faster than it uploads, or is the base of a delta [default: a third of the free space]",
         |s, text| s.spool_limit = Some(size(text, 0..=u64::MAX / 2)?);
     Publishing "prefer" <SIDE>, "Which side to continue from when both have advanced: local or bucket",
         |s, text| s.prefer = Some(choice(text, SIDES)?);

@@ -26,9 +26,10 @@ type Count = fn(&Vitals) -> u64;
 type Gauge = fn(&Readings) -> Option<f64>;
 
 #[rustfmt::skip]
-const COUNTERS: [(&str, &str, Count); 7] = [
+const COUNTERS: [(&str, &str, Count); 8] = [
     ("checkpoints", "Checkpoints committed or installed.", |v| v.checkpoints.get()),
-    ("skipped_checkpoints", "Checkpoints passed over for a newer one, or lost to a rewrite.", |v| v.skipped.get()),
+    ("deltas", "Checkpoints committed as a delta.", |v| v.deltas.get()),   
+("skipped_checkpoints", "Checkpoints passed over for a newer one, or lost to a rewrite.", |v| v.skipped.get()),
     ("uploaded_bytes", "Bytes of files sent to the store.", |v| v.uploaded_bytes.get()),
     ("downloaded_bytes", "Bytes of files fetched from the store.", |v| v.downloaded_bytes.get()),
     ("reused_bytes", "Bytes of files taken from an earlier checkpoint.", |v| v.reused_bytes.get()),

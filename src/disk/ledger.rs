@@ -79,6 +79,9 @@ pub struct SeenComplete {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Held {
     pub commit: CommitId,
+    /// If that is a delta: its full copy, once we have heard of one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub full: Option<CommitId>,
     pub name: String,
     pub step: Option<u64>,
     #[serde(default)]
@@ -116,12 +119,17 @@ impl Held {
         });
         Self {
             commit: manifest.id.clone(),
+            full: None,
             name: manifest.name.clone(),
             step: manifest.step,
             layout: manifest.layout.clone(),
             since: Timestamp::now(),
             paths: paths.collect(),
         }
+    }
+
+    pub fn is(&self, id: &CommitId) -> bool {
+        self.commit == *id || self.full.as_ref() == Some(id)
     }
 
     /// Its files, as they were when we knew their bytes.
@@ -141,6 +149,10 @@ impl Held {
 impl Ledger {
     pub fn base(&self) -> Option<&CommitId> {
         self.held.last().map(|held| &held.commit)
+    }
+
+    pub fn continues_from(&self, id: &CommitId) -> bool {
+        self.held.last().is_some_and(|held| held.is(id))
     }
 
     pub fn known(&self, path: &RelPath) -> Option<&HeldPath> {

@@ -97,15 +97,27 @@ impl OpenFile {
     }
 
     fn copy_to(&self, spare: &Path) -> Result<Self> {
-        let mut copy =
+        let (copy, _) = Self::private(spare, |copy| {
+            (&self.file)
+                .rewind()
+                .and_then(|()| io::copy(&mut (&self.file).take(self.size()), copy))
+                .at("write", spare)
+        })?;
+        Ok(Self { path: self.path.clone(), ..copy })
+    }
+
+    /// A file that is made at `spare` and has no name from then on, with what `fill` returns.
+    pub fn private<T>(spare: &Path, fill: impl FnOnce(&mut File) -> Result<T>) -> Result<(Self, T)> {
+        let mut file =
             File::options().read(true).write(true).create_new(true).open(spare).at("create", spare)?;
         std::fs::remove_file(spare).at("unlink", spare)?;
-        (&self.file)
-            .rewind()
-            .and_then(|()| io::copy(&mut (&self.file).take(self.size()), &mut copy))
-            .at("write", spare)?;
-        let stamp = scan::stamp(&copy.metadata().at("inspect", spare)?);
-        Ok(Self { file: copy, path: self.path.clone(), stamp, links: 0, is_private: true })
+        let filled = fill(&mut file)?;
+        let stamp = scan::stamp(&file.metadata().at("inspect", spare)?);
+        Ok((Self { file, path: spare.into(), stamp, links: 0, is_private: true }, filled))
+    }
+
+    pub fn is_private(&self) -> bool {
+        self.is_private
     }
 
     pub fn checksums(&self, block_size: u64) -> Result<Checksums> {
@@ -116,8 +128,11 @@ impl OpenFile {
 
     pub fn read(&self, range: Range<u64>) -> Result<Vec<u8>> {
         let mut bytes = vec![0; (range.end - range.start) as usize];
-        self.whole(self.file.read_exact_at(&mut bytes, range.start))?;
-        Ok(bytes)
+        self.read_into(range.start, &mut bytes).map(|()| bytes)
+    }
+
+    pub fn read_into(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        self.whole(self.file.read_exact_at(buffer, offset))
     }
 
     pub fn hash(&self, range: Range<u64>) -> Result<Digest> {

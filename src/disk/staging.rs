@@ -30,6 +30,11 @@ impl Staging {
         self.0.join(format!("s{}", hasher.finish()))
     }
 
+    /// For something that the file at `path` is made from.
+    pub fn ingredient(&self, path: &RelPath, name: &str) -> PathBuf {
+        self.path(path, Digest::of(name))
+    }
+
     pub async fn open(&self, file: PathBuf, size: u64) -> Result<Arc<Sink>> {
         loop {
             let (folder, file) = (self.0.clone(), file.clone());

@@ -9,9 +9,11 @@ mod pull;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytesize::ByteSize;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::config::StateFormat;
+use crate::disk::ledger::Held;
 use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, durable};
 use crate::error::{Error, Kind, Result, log_error};
@@ -252,15 +254,33 @@ impl Follower {
         }
     }
 
+    /// The full copy of a delta that is installed is no news, but pins go by its id.
+    async fn note_full_copies(&mut self, latest: &Latest) -> Result<()> {
+        if let Some(source) = self.mirrored.as_mut().and_then(|mirrored| mirrored.source.as_mut()) {
+            *source = latest.full_copies.get(source).unwrap_or(source).clone();
+        }
+        let news = |held: &Held| latest.full_copies.get(&held.commit).filter(|full| !held.is(full)).cloned();
+        if self.state.ledger().held.iter().all(|held| news(held).is_none()) {
+            return Ok(());
+        }
+        self.state
+            .record(|ledger| {
+                ledger.held.iter_mut().for_each(|held| held.full = news(held).or(held.full.take()))
+            })
+            .await
+    }
+
     /// Installs what is new, and withdraws a `.finished` that no longer holds.
     async fn bring(&mut self, latest: &Latest) -> Result<()> {
+        self.note_full_copies(latest).await?;
         let source = latest.source.as_ref().map(|source| source.id().clone());
         let is_new = self.mirrored.as_ref().is_none_or(|mirrored| mirrored.source != source);
         if is_new {
             let state = self.state.clone();
             blocking(move || durable::create_directories(&state.dir).and_then(|()| state.reclaim())).await?;
         }
-        let is_held = self.state.ledger().base() == source.as_ref();
+        let ledger = self.state.ledger();
+        let is_held = source.as_ref().map_or(ledger.base().is_none(), |id| ledger.continues_from(id));
         if !latest.finished && (is_new || self.progress.finished) || is_new && !is_held {
             self.progress.finished = false;
             install::withdraw_finished(&self.state).await?;
@@ -319,7 +339,7 @@ impl Follower {
         vitals.readings().newest = Some(source.into());
         vitals.note_waiting();
         let verified = install::stage_source(&self.repo, &self.state, source, &self.selection).await?;
-        let manifest = verified.manifest.clone();
+        let (manifest, downloaded) = (verified.manifest.clone(), verified.downloaded_bytes);
         verified
             .install(
                 &self.state,
@@ -340,7 +360,9 @@ impl Follower {
         vitals.skipped.add(if self.repo.settings.all { 0 } else { between });
         let mut readings = vitals.readings();
         (readings.installed, readings.waiting_since) = (Some(source.into()), None);
-        tracing::info!(commit = %manifest.id, "installed {:?} ({})", manifest.name, manifest.summary(started.elapsed()));
+        let downloaded =
+            downloaded.map(|bytes| format!(" from a download of {}", ByteSize(bytes))).unwrap_or_default();
+        tracing::info!(commit = %manifest.id, "installed {:?}{downloaded} ({})", manifest.name, manifest.summary(started.elapsed()));
         self.unannounced = Some(Installed::of(&manifest, source.step(), &self.state.dir));
         self.progress.installed = Some(manifest);
         Ok(())

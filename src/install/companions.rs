@@ -71,7 +71,7 @@ pub async fn bring_population(
     let (mut damage, keep) = (None, repo.settings.retention.keep.unwrap_or(usize::MAX));
     for source in repo.population(newest).await?.into_iter().take(keep - 1) {
         let is_here = |held: &Held| {
-            held.commit == *source.id()
+            held.is(source.id())
                 && (spare == Spare::Unknown || held.paths.keys().any(|path| path.under(&state.dir).exists()))
         };
         if state.ledger().held.iter().any(is_here) {

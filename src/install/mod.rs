@@ -2,6 +2,7 @@
 //! file goes in last, and nothing is written or deleted through a link.
 
 mod companions;
+mod fetch;
 mod folder;
 mod link;
 mod markers;

@@ -81,7 +81,7 @@ impl Pruner {
         let keep = self.policy.keep.unwrap_or(DEFAULT_KEEP);
         let (earlier, mut due) = (std::mem::take(&mut self.unkept_since), Vec::new());
         for (newer, held) in newest_first.iter().enumerate().skip(keep) {
-            if pins.contains(&held.commit)
+            if pins.iter().any(|pin| held.is(pin))
                 || !self.policy.reasons(newer, held.step.unwrap_or(0), held.since.age()).is_empty()
             {
                 continue;

@@ -1,23 +1,25 @@
 //! Gets every file of a commit onto the disk, checked and synced, without touching the directory.
 //! A file that is already in place with the right bytes is not fetched.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use futures::future::try_join;
 
+use super::fetch::Fetch;
 use super::{Selection, folder};
 use crate::disk::open_file::OpenFile;
 use crate::disk::staging::Staging;
 use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, scan};
-use crate::error::{Error, IoContext, Kind, Result};
+use crate::error::{Error, Kind, Result};
+use crate::model::digest::Digest;
 use crate::model::manifest::{Location, Manifest, Stored};
 use crate::model::node::Stamp;
 use crate::model::path::RelPath;
-use crate::repo::{Repo, Source};
-use crate::transfer::{Donors, Expected, Transfer};
+use crate::repo::{Navigator, Recipe, Repo, Source, Start};
+use crate::transfer::{Donors, Transfer};
 
 pub(super) enum Whereabouts {
     InPlace(Stamp),
@@ -30,6 +32,8 @@ pub struct Verified {
     pub(super) files: BTreeMap<RelPath, Whereabouts>,
     /// It goes beside the checkpoint that the directory continues from, and replaces nothing.
     pub(super) is_companion: bool,
+    /// What it took to get there, if deltas were on offer.
+    pub downloaded_bytes: Option<u64>,
 }
 
 pub async fn stage_source(
@@ -41,15 +45,52 @@ pub async fn stage_source(
     let manifest = async {
         match source {
             Source::Commit(commit) => repo.manifest(commit).await,
+            Source::Chained(chain) if chain.is_ahead() => repo.delta_manifest(chain.commit()).await,
+            Source::Chained(chain) => repo.manifest(&chain.full).await,
             Source::Foreign(foreign) => {
                 foreign.download(Some(&Staging::of(state)), &|path| selection.wants(path)).await.map(Arc::new)
             }
         }
     };
-    let (manifest, donors) = try_join(manifest, async { Ok(donors(repo, state, source).await) }).await?;
-    let (manifest, folder) = selection.apply(manifest, &state.ledger())?;
-    let files = stage(&repo.transfer.reusing_files(donors), state, manifest.clone(), &folder).await?;
-    Ok(Verified { manifest, files, is_companion: selection.is_companion })
+    let (whole, donors) = try_join(manifest, async { Ok(donors(repo, state, source).await) }).await?;
+    let chain = if let Source::Chained(chain) = source { Some((chain, whole.clone())) } else { None };
+    let (manifest, folder) = selection.apply(whole, &state.ledger())?;
+    let transfer = repo.transfer.reusing_files(donors);
+    let stage = |navigator| stage(&transfer, state, manifest.clone(), &folder, navigator);
+    let (files, bytes) = match &chain {
+        None => stage(None).await?,
+        Some((chain, whole)) => {
+            let on_disk = untouched_files(state).await?;
+            let may_do_better = !on_disk.is_empty();
+            match stage(Some(Navigator::new(repo, chain, whole, on_disk))).await {
+                Err(error) if may_do_better && matches!(error.kind, Kind::Damaged | Kind::Changed) => {
+                    tracing::info!("starting from a full copy: {error}");
+                    stage(Some(Navigator::new(repo, chain, whole, HashMap::new()))).await?
+                }
+                staged => staged?,
+            }
+        }
+    };
+    Ok(Verified {
+        manifest,
+        files,
+        is_companion: selection.is_companion,
+        downloaded_bytes: chain.map(|_| bytes),
+    })
+}
+
+/// Where the files that we installed are, by their bytes, unless a worker is known to have written to them.
+async fn untouched_files(state: &Arc<StateDir>) -> Result<HashMap<Digest, PathBuf>> {
+    let state = state.clone();
+    blocking(move || {
+        let ledger = state.ledger();
+        let untouched = ledger.held.iter().flat_map(|held| &held.paths).filter_map(|(path, known)| {
+            let (content, now) = (known.content?, folder::inspect(&state.dir, path).ok()??);
+            scan::stamp(&now).is_same_write(known.stamp).then(|| (content, path.under(&state.dir)))
+        });
+        Ok(untouched.collect())
+    })
+    .await
 }
 
 /// The blocks of the checkpoint that the directory continues from.
@@ -67,13 +108,14 @@ async fn donors(repo: &Repo, state: &StateDir, source: &Source) -> Donors<PathBu
     donors
 }
 
-/// `folder` is what the manifest's paths start with, and their keys do not.
+/// `folder` is what the manifest's paths start with, and their keys do not. Also returns how many bytes it needed.
 async fn stage(
     transfer: &Transfer,
     state: &Arc<StateDir>,
     manifest: Arc<Manifest>,
     folder: &str,
-) -> Result<BTreeMap<RelPath, Whereabouts>> {
+    mut navigator: Option<Navigator<'_, PathBuf>>,
+) -> Result<(BTreeMap<RelPath, Whereabouts>, u64)> {
     if let Some(entry) =
         manifest.entries.iter().find(|entry| entry.path.under(&state.dir).starts_with(&state.path))
     {
@@ -97,30 +139,27 @@ async fn stage(
         })
     });
     let in_place = transfer.each(searches).await?;
-    let (mut files, mut fetches, mut wanted, mut bytes) = (BTreeMap::new(), Vec::new(), HashSet::new(), 0u64);
+    let (mut files, mut fetches) = (BTreeMap::new(), Vec::new());
     for ((entry, stored), stamp) in manifest.files().zip(in_place) {
-        let whereabouts = stamp.map(Whereabouts::InPlace).unwrap_or_else(|| {
-            let in_store = entry.path.as_str().strip_prefix(folder).and_then(|path| RelPath::new(path).ok());
-            let in_store = in_store.unwrap_or_else(|| entry.path.clone());
-            let file = staging.path(&in_store, stored.sums.identity());
-            bytes = bytes.saturating_add(stored.key(&entry.path).map_or(0, |_| stored.sums.size));
-            wanted.insert(file.clone());
-            fetches.push((in_store, stored.clone(), file.clone()));
-            Whereabouts::Staged(file)
-        });
-        files.insert(entry.path.clone(), whereabouts);
+        if let Some(stamp) = stamp {
+            files.insert(entry.path.clone(), Whereabouts::InPlace(stamp));
+            continue;
+        }
+        let in_store = entry.path.as_str().strip_prefix(folder).and_then(|path| RelPath::new(path).ok());
+        let in_store = in_store.unwrap_or_else(|| entry.path.clone());
+        let recipe = match navigator.as_mut().filter(|_| !matches!(stored.at, Location::Inline(_))) {
+            Some(navigator) => navigator.recipe(&in_store, stored).await?,
+            None => Recipe { start: Start::InStore(in_store.clone(), stored.clone()), patches: Vec::new() },
+        };
+        let fetch = fetches.push_mut(Fetch::new(&staging, in_store, &stored.sums, recipe));
+        files.insert(entry.path.clone(), Whereabouts::Staged(fetch.file()));
     }
-    staging.keep_only(wanted).await?;
+    staging.keep_only(fetches.iter().flat_map(Fetch::files).collect()).await?;
+    let bytes = fetches.iter().map(Fetch::bytes).fold(0, u64::saturating_add);
     transfer.meter.plan(bytes);
-    let (shared, staging) = (transfer.clone(), staging.clone());
-    transfer
-        .each(
-            fetches
-                .into_iter()
-                .map(move |(path, stored, file)| fetch(shared.clone(), staging.clone(), path, stored, file)),
-        )
-        .await?;
-    Ok(files)
+    let shared = transfer.clone();
+    transfer.each(fetches.into_iter().map(move |fetch| fetch.run(shared.clone()))).await?;
+    Ok((files, bytes))
 }
 
 fn find_in_place(state: &StateDir, path: &RelPath, stored: &Stored) -> Result<Option<Stamp>> {
@@ -134,29 +173,4 @@ fn find_in_place(state: &StateDir, path: &RelPath, stored: &Stored) -> Result<Op
             .and_then(|file| file.matches(&stored.sums))
             .unwrap_or(false);
     Ok(is_same.then_some(stamp))
-}
-
-async fn fetch(
-    transfer: Transfer,
-    staging: Staging,
-    path: RelPath,
-    stored: Stored,
-    file: PathBuf,
-) -> Result<()> {
-    let sink = staging.open(file, stored.sums.size).await?;
-    if let Some(key) = stored.key(&path) {
-        transfer.download(&key, Expected::Checksums(&stored.sums), Some(sink.clone())).await.map_err(
-            |error| match error.kind {
-                Kind::Other => error.context(format!("cannot download {path:?}")),
-                _ => error,
-            },
-        )?;
-    }
-    blocking(move || {
-        if let Location::Inline(bytes) = &stored.at {
-            sink.write(bytes, 0)?;
-        }
-        sink.file.sync_all().at("write", &sink.path)
-    })
-    .await
 }

@@ -79,6 +79,9 @@ pub struct Commit {
     /// Whether it has a fixed name among its files, whose object a commit of another name may use too.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub shares: bool,
+    /// The delta commit of the same checkpoint, which came first.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub copy_of: Option<CommitId>,
     /// When a rollback or a reset left it behind.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub abandoned: Option<Timestamp>,

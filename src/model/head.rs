@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::commit::{Commit, CommitId};
+use super::delta::Delta;
 use super::digest::Digest;
 use super::document::Link;
 use super::path::RelPath;
@@ -24,7 +25,11 @@ pub struct Head {
     pub surveyed: bool,
     /// Lists the keys that someone else wrote.
     pub found: Option<Link>,
+    /// The newest commit that has all its files whole.
     pub newest: Option<Commit>,
+    /// Oldest first. Each patches the one before.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub deltas: Vec<Delta>,
     /// The latest commit whose plain copies and state file are known to have been written.
     pub plain: Option<Commit>,
     /// A hash of the ETags that its plain copies were given.

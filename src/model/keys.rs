@@ -40,6 +40,10 @@ impl Name {
         Self(format!("blob-{commit}-{}", hex::encode(&Digest::of(path.as_str()).as_bytes()[..16])))
     }
 
+    pub fn piece(commit: &CommitId, index: usize, number: usize) -> Self {
+        Self(format!("blob-{commit}-{index}-{number}"))
+    }
+
     pub fn order(commit: &CommitId) -> Self {
         Self(format!("blob-{commit}-order"))
     }

@@ -10,6 +10,7 @@ use bytesize::ByteSize;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::commit::CommitId;
+use super::delta::Patch;
 use super::digest::{self, Digest, Hasher};
 use super::keys::{self, Name};
 use super::limits;
@@ -101,6 +102,8 @@ pub enum Location {
     Plain,
     Object(Name),
     Inline(#[serde(serialize_with = "to_base64", deserialize_with = "from_base64")] Vec<u8>),
+    /// Only in a delta commit.
+    Patch(Patch),
 }
 
 impl Checksums {
@@ -126,12 +129,12 @@ impl Stored {
         Self { sums: Checksums::of(&bytes), at: Location::Inline(bytes), copied }
     }
 
-    /// The key that holds the bytes, unless the manifest does.
+    /// The key that holds the bytes, if one does.
     pub fn key(&self, path: &RelPath) -> Option<String> {
         match &self.at {
             Location::Plain => Some(path.as_str().into()),
             Location::Object(name) => Some(name.object_key()),
-            Location::Inline(_) => None,
+            Location::Inline(_) | Location::Patch(_) => None,
         }
     }
 
@@ -204,7 +207,10 @@ impl Entry {
                         Err("does not match its SHA-256")
                     }
                     Location::Inline(bytes) if bytes.len() as u64 != sums.size => Err("has the wrong size"),
-                    Location::Plain | Location::Object(_) if self.state => {
+                    Location::Patch(patch) if !patch.fits(sums.size) => {
+                        Err("has a patch that does not fit it")
+                    }
+                    Location::Plain | Location::Object(_) | Location::Patch(_) if self.state => {
                         Err("is a state file that is not inline")
                     }
                     _ => Ok(()),
@@ -236,6 +242,17 @@ impl Manifest {
     pub fn keys(&self) -> impl Iterator<Item = String> + Send {
         let sources = self.data_files().filter_map(|(entry, stored)| stored.key(&entry.path));
         sources.chain(self.plain_copies().map(|(entry, _)| entry.path.as_str().into()))
+    }
+
+    /// The keys under `objects/` that hold its files and the pieces of their patches.
+    pub fn objects(&self) -> impl Iterator<Item = (String, Checksums)> + Send {
+        self.files().flat_map(|(_, stored)| match &stored.at {
+            Location::Object(name) => vec![(name.object_key(), stored.sums.clone())],
+            Location::Patch(patch) => {
+                patch.pieces.iter().map(|piece| (piece.object.object_key(), piece.sums())).collect()
+            }
+            Location::Plain | Location::Inline(_) => Vec::new(),
+        })
     }
 
     /// The plain keys that are written after the commit, each with the bytes that it gets.

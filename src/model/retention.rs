@@ -65,6 +65,8 @@ pub enum Reason {
     Named,
     Halted,
     Abandoned,
+    /// Of a delta, which no rule here applies to.
+    Ahead,
 }
 
 impl fmt::Display for Reason {
@@ -82,6 +84,7 @@ impl fmt::Display for Reason {
             Self::Named => "no retention rule is set",
             Self::Halted => "pruning is halted by a save below the newest",
             Self::Abandoned => "abandoned less than keep-abandoned ago",
+            Self::Ahead => "no full copy yet",
         })
     }
 }
@@ -160,6 +163,7 @@ pub mod tests {
             source: crate::model::keys::token(),
             best: None,
             shares: false,
+            copy_of: None,
             abandoned: None,
             dropped: None,
         }

@@ -9,13 +9,14 @@ use super::decide::{Local, Situation};
 use super::pin::Pinned;
 use super::{Mode, Setup, vet};
 use crate::config::Prefer;
+use crate::disk::ledger::Ledger;
 use crate::disk::{blocking, writers};
 use crate::error::{Kind, Result, Tolerate};
 use crate::layout::{Checkpoint, LocalTree, Status, Survey, Tree, files};
 use crate::model::commit::Commit;
 use crate::model::node::Node;
 use crate::model::{keys, time};
-use crate::repo::Writer;
+use crate::repo::{View, Writer};
 
 pub async fn assess(setup: &Setup, writer: &Writer, tree: &LocalTree, survey: &Survey) -> Result<Situation> {
     let (view, ledger, prefer) = (writer.view(), setup.state.ledger(), setup.repo.settings.prefer);
@@ -33,7 +34,8 @@ pub async fn assess(setup: &Setup, writer: &Writer, tree: &LocalTree, survey: &S
     let mut continues = false;
     if let Some(newest) = &view.head.newest {
         // A crash may have come between the commit and the ledger.
-        continues = ledger.base() == Some(&newest.id)
+        continues = newest.copy_of.iter().chain([&newest.id]).any(|id| ledger.continues_from(id))
+            || holds_delta(&view, &ledger)
             || newest.source == setup.state.id && ledger.rewinds == view.head.rewinds;
         if let Some(base) = survey
             .checkpoints
@@ -69,6 +71,11 @@ pub async fn assess(setup: &Setup, writer: &Writer, tree: &LocalTree, survey: &S
             .current()
             .is_some_and(|c| c.layout.description().is_some() && c.state.is_empty()),
     })
+}
+
+/// Whether `pull` or `follow` has left a checkpoint here that the bucket has only as a delta.
+fn holds_delta(view: &View, ledger: &Ledger) -> bool {
+    view.head.ahead().iter().any(|delta| ledger.continues_from(&delta.commit.id))
 }
 
 /// What the directory's current checkpoint is, and the commit that it equals, if any.
@@ -108,7 +115,12 @@ async fn identify(
         is_unvouched |= matches!(verdict, Verdict::Unvouched(_));
     }
     let local = match () {
-        () if ledger.vouches_for(&checkpoint.members) => Local::Published,
+        () if ledger.vouches_for(&checkpoint.members) => match ledger.held.last() {
+            Some(held) if holds_delta(&view, &ledger) && held.name == checkpoint.name => {
+                Local::Work { was_seen_complete: true }
+            }
+            _ => Local::Published,
+        },
         () if is_unvouched => Local::Nothing,
         () if checkpoint.step < view.head.newest_step() => Local::Behind,
         () => Local::Work { was_seen_complete },

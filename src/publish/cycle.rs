@@ -10,28 +10,25 @@ use tokio::time::{Instant, sleep};
 
 use super::alarm::Alarm;
 use super::backlog::Backlog;
+use super::chores::CHECK_EVERY;
 use super::conclude::Pending;
+
+use super::Publisher;
 use super::detect::Sighting;
 use super::flush::Waiter;
 use super::pin::{Hold, Pinned};
 use super::save::Outcome;
-use super::team::Lead;
-use super::{Mode, Publisher};
 use crate::error::{Error, Kind, Result, log_error};
 use crate::layout::Checkpoint;
 use crate::model::digest::Digest;
 use crate::repo::Role;
 use crate::transfer::Backoff;
 
-/// How often the plain keys are checked against head. It costs about seven requests.
-const CHECK_EVERY: Duration = Duration::from_secs(300);
-/// One upload lost to a rewrite is normal; this many in a row mean that the trainer outruns us.
-const LOST_RACES_FOR_ALARM: u32 = 3;
 /// How often the alarm is looked at while nothing happens.
 const IDLE_PAUSE: Duration = Duration::from_secs(1);
 
 pub(super) struct Cycle {
-    sighting: Arc<Sighting>,
+    pub sighting: Arc<Sighting>,
     pub pending: Option<Arc<Pinned>>,
     /// The latest sighting of which the current checkpoint has been dealt with.
     pub settled: Arc<Sighting>,
@@ -40,14 +37,14 @@ pub(super) struct Cycle {
     pub waiters: VecDeque<Waiter>,
     backlog: Backlog,
     pub unvouched: Option<String>,
-    incomplete_since: Option<Instant>,
-    lost_races: u32,
-    failure: Option<(Error, Instant)>,
+    pub incomplete_since: Option<Instant>,
+    pub lost_races: u32,
+    pub failure: Option<(Error, Instant)>,
     pub damage: Option<Error>,
     backoff: Backoff,
-    chores: Backoff,
+    pub chores: Backoff,
     /// When the prefix was last checked, and how long until the next time.
-    checked: (Instant, Duration),
+    pub checked: (Instant, Duration),
     /// Whether an earlier checkpoint goes before the next new one, so that a flush is not starved.
     owes_backlog: bool,
     /// Whether the last step left a call to the other nodes open.
@@ -70,12 +67,18 @@ impl Cycle {
 impl Publisher {
     /// Ends only when the lease is lost.
     pub async fn serve(&mut self) -> Result<Infallible> {
-        let lease = self.writer.lease.clone();
-        tokio::select! {
-            biased;
-            error = lease.lost() => Err(error),
-            outcome = self.cycle() => outcome,
-        }
+        let (lease, deltas, detector) =
+            (self.writer.lease.clone(), self.deltas.clone(), self.detector.clone());
+        let deltas = async {
+            match deltas {
+                Some(deltas) => deltas.serve(&detector).await,
+                None => std::future::pending().await,
+            }
+        };
+        tokio::select! { biased; error = lease.lost() => Err(error),
+        never = deltas => Ok(never),
+                   outcome = self.cycle() => outcome,
+               }
     }
 
     async fn cycle(&mut self) -> Result<Infallible> {
@@ -152,7 +155,7 @@ impl Publisher {
             let is_passed_over =
                 cycle.pending.as_ref().is_some_and(|old| old.fingerprint != pinned.fingerprint);
             self.writer.repo.transfer.vitals.skipped.add(is_passed_over.into());
-            cycle.pending = Some(Arc::new(pinned));
+            cycle.pending = Some(pinned);
         }
         cycle.sighting = sighting;
         if self.writer.repo.transfer.meter.take_failed() {
@@ -172,6 +175,9 @@ impl Publisher {
         }
         if self.is_in_doubt || cycle.checked.0.elapsed() >= cycle.checked.1 {
             return self.check(cycle).await.map(|()| Duration::ZERO);
+        }
+        if cycle.pending.is_none() && self.copy_last_delta().await? {
+            return Ok(Duration::ZERO);
         }
         if cycle.pending.is_none() {
             cycle.settled = cycle.sighting.clone();
@@ -200,8 +206,7 @@ impl Publisher {
         if is_news && !self.writer.gap_owed().is_zero() && !self.hurry.is_cancelled() {
             return Ok(self.writer.gap_owed());
         }
-        let role = self.writer.role_of(&pinned.checkpoint);
-        let saved = self.save(&pinned, role, !cycle.waiters.is_empty()).await;
+        let saved = self.save_current(&pinned, !cycle.waiters.is_empty()).await;
         if let (Some(lead), Ok(outcome)) = (&mut self.lead, &saved) {
             lead.note_outcome(&pinned.checkpoint, outcome, &cycle.sighting.earlier, &self.writer.view().head);
         }
@@ -257,27 +262,6 @@ impl Publisher {
         self.writer.view().head.newest.as_ref().is_some_and(|newest| self.writer.is_suspect(&newest.id))
     }
 
-    async fn check(&mut self, cycle: &mut Cycle) -> Result<()> {
-        let was_in_doubt = std::mem::replace(&mut self.is_in_doubt, true);
-        match self.writer.recover().await {
-            Err(error) if error.kind == Kind::Damaged => {
-                cycle.damage = Some(error);
-                self.detector.rescan();
-            }
-            outcome => cycle.damage = outcome.map(|()| None)?,
-        }
-        if self.attempt.is_some() {
-            self.writer.abort_unfinished_uploads().await?;
-        }
-        self.wants_sweep |= was_in_doubt;
-        let is_due = cycle.checked.0.elapsed() >= cycle.checked.1;
-        cycle.checked =
-            (Instant::now(), if is_due { CHECK_EVERY.min(cycle.checked.1 * 2) } else { cycle.checked.1 });
-        (self.is_in_doubt, self.attempt) = (false, None);
-        self.wants_sweep |= is_due;
-        Ok(())
-    }
-
     async fn save_earlier(
         &mut self,
         cycle: &mut Cycle,
@@ -286,7 +270,7 @@ impl Publisher {
     ) -> Result<Duration> {
         let (name, was_owed) = (checkpoint.name.clone(), std::mem::take(&mut cycle.owes_backlog));
         let saved = match Pinned::hold(&self.state, checkpoint).await {
-            Ok(Hold::Pinned(pinned)) => self.save(&Arc::new(pinned), role, false).await,
+            Ok(Hold::Pinned(pinned)) => self.save(&Arc::new(pinned), role, false, None).await,
             Ok(Hold::Busy(why)) => Ok(Outcome::Unvouched(why)),
             Err(error) if error.kind == Kind::Changed => Err(error),
             Err(error) => Ok(Outcome::Unvouched(error.to_string())),
@@ -318,36 +302,6 @@ impl Publisher {
         Ok(Duration::ZERO)
     }
 
-    /// Returns how long until there is more to do. A failure here endangers no work, so it raises no alarm.
-    async fn do_chores(&mut self, cycle: &mut Cycle) -> Result<Duration> {
-        if !cycle.chores.left().is_zero() || self.hurry.is_cancelled() || self.mode == Mode::Once {
-            return Ok(Duration::MAX);
-        }
-        // A sweep would delete what a new attempt can still use.
-        let is_idle = cycle.pending.is_none() && cycle.sighting.ticket > 0 && !cycle.sighting.is_settling;
-        match self.tidy(is_idle).await {
-            Ok(()) => cycle.chores.succeed(),
-            Err(error) if error.kind == Kind::LeaseHeld => return Err(error),
-            Err(error) => {
-                tracing::warn!("cannot prune: {error}");
-                cycle.chores.fail();
-                self.is_in_doubt = true;
-                return Err(error.with_kind(Kind::Changed));
-            }
-        }
-        Ok(self.writer.next_purge().unwrap_or(Duration::MAX))
-    }
-
-    pub async fn tidy(&mut self, may_sweep: bool) -> Result<()> {
-        self.writer.drop_unkept().await?;
-        while !self.writer.purge().await?.is_empty() && self.mode == Mode::Once {}
-        if may_sweep && self.wants_sweep {
-            self.writer.sweep().await?;
-            self.wants_sweep = false;
-        }
-        Ok(())
-    }
-
     /// Returns the pause before the next try.
     fn note_failure(&mut self, cycle: &mut Cycle, error: Error) -> Duration {
         if error.kind == Kind::Changed {
@@ -366,35 +320,5 @@ impl Publisher {
         }
         cycle.failure = Some((error, since));
         cycle.backoff.fail()
-    }
-
-    fn alarm_cause(&self, cycle: &mut Cycle) -> Option<Error> {
-        let sighting = cycle.sighting.clone();
-        let incomplete =
-            sighting.unfinished.clone().filter(|_| !sighting.is_between_saves).or(cycle.unvouched.clone());
-        cycle.incomplete_since =
-            incomplete.as_ref().map(|_| cycle.incomplete_since.unwrap_or_else(Instant::now));
-        let is_overdue = cycle
-            .incomplete_since
-            .is_some_and(|since| since.elapsed() >= self.writer.repo.settings.alarm_after);
-        let outrun = || {
-            "the trainer rewrites its files faster than they can be uploaded or copied. To fix: save less often, \
-                         save under new names, or raise --spool-limit".to_owned()
-        };
-        let knock = self.lead.as_ref().and_then(Lead::knock);
-        let failure = knock
-            .as_ref()
-            .or(cycle.failure.as_ref().map(|(error, _)| error))
-            .or(sighting.failure.as_ref())
-            .or(cycle.damage.as_ref())
-            .or(cycle.refusal.as_ref());
-        let trainers =
-            self.writer.view().halt().or_else(|| (cycle.lost_races >= LOST_RACES_FOR_ALARM).then(outrun));
-        let cause = failure.cloned().or(trainers.map(|why| Error::new(Kind::Usage, why)));
-        let cause = cause
-            .or(incomplete.filter(|_| is_overdue).map(|why| Error::new(Kind::TimedOut, why)))
-            .or_else(|| self.side.failure().or(self.writer.bulletin_failure()));
-        // A one-shot command reports the same as its error.
-        cause.filter(|_| self.mode != Mode::Once)
     }
 }

@@ -2,7 +2,7 @@
 //! publisher takes it or a newer one replaces it. Every scan has a ticket, so a caller can wait for
 //! one that began after it asked.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -24,7 +24,7 @@ use crate::error::{Error, Kind, Result};
 use crate::layout::{Checkpoint, Layout, Status};
 use crate::model::digest::Digest;
 use crate::model::keys;
-use crate::model::node::Stamp;
+use crate::model::node::{Node, Stamp};
 use crate::model::time;
 use crate::side::Offer;
 use crate::vitals::Vitals;
@@ -57,7 +57,7 @@ pub struct Sighting {
 struct Board {
     tickets: u64,
     sighting: Arc<Sighting>,
-    slot: Option<Pinned>,
+    slot: Option<Arc<Pinned>>,
     /// The fingerprint that was last put in the slot.
     offered: Option<Digest>,
     offers_again: bool,
@@ -78,6 +78,7 @@ struct Shared {
     answered: Notify,
     /// When the latest checkpoint that was pinned was saved.
     saved_ns: watch::Sender<i64>,
+    latest: watch::Sender<Weak<Pinned>>,
     offer: Arc<Mutex<Offer>>,
 }
 
@@ -118,9 +119,14 @@ impl Detector {
     }
 
     /// `None` if the checkpoint that is pinned must wait, and with it the sighting that showed it.
-    pub fn take(&self, must_wait: impl Fn(&Pinned) -> bool) -> Option<(Arc<Sighting>, Option<Pinned>)> {
+    pub fn take(&self, must_wait: impl Fn(&Pinned) -> bool) -> Option<(Arc<Sighting>, Option<Arc<Pinned>>)> {
         let mut board = self.0.board.lock();
-        (!board.slot.as_ref().is_some_and(must_wait)).then(|| (board.sighting.clone(), board.slot.take()))
+        (!board.slot.as_deref().is_some_and(must_wait)).then(|| (board.sighting.clone(), board.slot.take()))
+    }
+
+    /// Each checkpoint as it is pinned, whether or not it has been taken.
+    pub fn pins(&self) -> watch::Receiver<Weak<Pinned>> {
+        self.0.latest.subscribe()
     }
 
     pub fn has_pinned(&self) -> bool {
@@ -262,7 +268,8 @@ impl Scanner {
     fn post(&self, sighting: Sighting, pinned: Option<Pinned>) {
         let mut board = self.shared.board.lock();
         board.sighting = Arc::new(sighting);
-        if let Some(pinned) = pinned {
+        if let Some(pinned) = pinned.map(Arc::new) {
+            self.shared.latest.send_replace(Arc::downgrade(&pinned));
             self.vitals.note_waiting();
             self.vitals
                 .skipped
@@ -368,8 +375,9 @@ impl Scanner {
         }
         self.has_seen_writer = false;
         pinned.outwait_clock().await;
-        if spools && self.state.is_writable() {
-            pinned = pinned.spool(&self.state, self.settings.spool_limit).await?;
+        pinned.ticket = sighting.ticket;
+        if (spools || self.settings.delta) && self.state.is_writable() {
+            pinned = self.protect(pinned, spools).await?;
         }
         if let Err(error) =
             self.state.record(|ledger| ledger.complete = Some(vet::seen_complete(current))).await
@@ -377,6 +385,18 @@ impl Scanner {
             tracing::warn!("{error}");
         }
         Ok(Some(pinned))
+    }
+
+    /// Copies what a rewrite could take from an upload, or from the next delta.
+    async fn protect(&self, mut pinned: Pinned, spools: bool) -> Result<Pinned> {
+        let (earlier, ledger) = (self.shared.latest.borrow().upgrade(), self.state.ledger());
+        earlier.iter().for_each(|earlier| pinned.inherit_copies(earlier));
+        let at_risk = |Pinned { checkpoint, .. }: &Pinned, node: &Node| {
+            let is_new = ledger.content(&node.path, node.stamp).is_none();
+            let has_fixed_name = checkpoint.step.is_none() || checkpoint.shared.contains(&node.path);
+            spools && is_new || self.settings.delta && has_fixed_name && (is_new || earlier.is_none())
+        };
+        pinned.spool(&self.state, self.settings.spool_limit, at_risk).await
     }
 
     fn settle_left(&mut self, checkpoint: &Checkpoint) -> Duration {

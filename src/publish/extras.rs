@@ -12,7 +12,7 @@ use crate::model::manifest::{Content, Entry, Manifest, Stored};
 use crate::model::path::RelPath;
 
 /// The link that stands for the alias. It is `None` if the checkpoint has no file for it.
-fn alias(manifest: &Manifest, settings: &Settings) -> Option<Entry> {
+pub fn alias(manifest: &Manifest, settings: &Settings) -> Option<Entry> {
     let path =
         settings.alias.as_ref().filter(|alias| manifest.entries.iter().all(|entry| entry.path != **alias))?;
     let is_chosen = |(entry, _): &(&Entry, &Stored)| {

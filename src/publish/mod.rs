@@ -5,10 +5,12 @@ mod alarm;
 mod assess;
 mod attach;
 mod backlog;
+mod chores;
 mod compare;
 mod conclude;
 mod cycle;
 mod decide;
+mod delta;
 mod detect;
 mod explain;
 mod extras;
@@ -47,6 +49,7 @@ use crate::repo::{Attempt, Claim, Repo, Source, View, Writer};
 use crate::side::handshake::{self, Neighbour};
 use crate::side::{Outbox, Rounds};
 use crate::transfer::Backoff;
+use delta::Deltas;
 use detect::Detector;
 pub use explain::{explain, side_files};
 pub use flush::{Flush, Flushed, Handle};
@@ -90,6 +93,8 @@ pub struct Publisher {
     hurry: CancellationToken,
     /// On node 0 of several.
     lead: Option<Lead>,
+    /// With `--delta`.
+    deltas: Option<Deltas>,
     outlived: CancellationToken,
     /// The upload that has been announced and not committed.
     attempt: Option<Attempt>,
@@ -198,6 +203,7 @@ impl Setup {
         };
         let side = Outbox::start(&self.repo, &self.state, Some(lease), detector.offer());
         let (state, mode) = (self.state.clone(), self.mode);
+        let deltas = self.repo.settings.delta.then(|| Deltas::new(&writer, state.clone(), hurry.clone()));
         Ok((
             Publisher {
                 writer,
@@ -209,6 +215,7 @@ impl Setup {
                 waiters,
                 hurry,
                 lead,
+                deltas,
                 outlived,
                 attempt: None,
                 is_in_doubt: false,
@@ -307,7 +314,7 @@ impl Publisher {
                     .as_ref()
                     .filter(|_| recovered.as_ref().is_err_and(|e| e.kind == Kind::LeaseHeld))
                 {
-                    writer.announce(attempt).await?;
+                    writer.repo.announce(attempt).await?;
                 }
                 recovered?;
             }

@@ -22,6 +22,8 @@ use crate::model::time;
 pub struct Pinned {
     pub checkpoint: Checkpoint,
     pub fingerprint: Digest,
+    /// Of the scan that found it.
+    pub ticket: u64,
     root: PathBuf,
     files: BTreeMap<RelPath, Arc<OpenFile>>,
 }
@@ -33,9 +35,9 @@ pub enum Hold {
     Busy(String),
 }
 
-/// Up to three checkpoints are held at once, and sockets and staged files need descriptors too.
+/// Up to five checkpoints are held at once, and sockets and staged files need descriptors too.
 fn descriptor_budget() -> usize {
-    getrlimit(Resource::RLIMIT_NOFILE).map_or(256, |(soft, _)| (soft / 4) as usize)
+    getrlimit(Resource::RLIMIT_NOFILE).map_or(256, |(soft, _)| (soft / 6) as usize)
 }
 
 impl Pinned {
@@ -60,7 +62,13 @@ impl Pinned {
                     files.insert(node.path.clone(), Arc::new(file));
                 }
             }
-            Ok(Hold::Pinned(Self { fingerprint: checkpoint.fingerprint(), checkpoint, root, files }))
+            Ok(Hold::Pinned(Self {
+                fingerprint: checkpoint.fingerprint(),
+                ticket: 0,
+                checkpoint,
+                root,
+                files,
+            }))
         })
         .await
     }
@@ -69,6 +77,7 @@ impl Pinned {
     pub fn unheld(state: &StateDir, checkpoint: Checkpoint) -> Self {
         Self {
             fingerprint: checkpoint.fingerprint(),
+            ticket: 0,
             checkpoint,
             root: state.dir.clone(),
             files: BTreeMap::new(),
@@ -81,6 +90,23 @@ impl Pinned {
         tokio::time::sleep(time::CLOCK_TICKS.saturating_sub(time::known_age(latest))).await;
     }
 
+    pub fn member(&self, path: &RelPath) -> Option<&Node> {
+        let members = &self.checkpoint.members;
+        members.binary_search_by(|node| node.path.cmp(path)).ok().map(|index| &members[index])
+    }
+
+    /// Takes over the private copies that an earlier pin of the same save has.
+    pub fn inherit_copies(&mut self, earlier: &Self) {
+        if earlier.checkpoint.save_fingerprint() != self.checkpoint.save_fingerprint() {
+            return;
+        }
+        for (path, copy) in earlier.files.iter().filter(|(_, file)| file.is_private()) {
+            if self.member(path).is_some_and(|node| Some(node) == earlier.member(path)) {
+                self.files.insert(path.clone(), copy.clone());
+            }
+        }
+    }
+
     /// Blocks, for a file beyond the descriptor budget.
     pub fn open(&self, node: &Node) -> Result<Arc<OpenFile>> {
         match self.files.get(&node.path) {
@@ -89,24 +115,40 @@ impl Pinned {
         }
     }
 
-    /// Swaps each file that the ledger does not vouch for with a private copy, if they fit the limit.
-    pub async fn spool(mut self, state: &Arc<StateDir>, limit: Option<u64>) -> Result<Self> {
-        let state = state.clone();
+    /// Swaps each file that is `at_risk` for a private copy, if they fit the limit.
+    pub async fn spool(
+        mut self,
+        state: &Arc<StateDir>,
+        limit: Option<u64>,
+        at_risk: impl Fn(&Self, &Node) -> bool,
+    ) -> Result<Self> {
+        let is_exposed = |node: &&Node| {
+            self.files.get(&node.path).is_some_and(|file| !file.is_private()) && at_risk(&self, node)
+        };
+        let (state, exposed): (_, Vec<_>) =
+            (state.clone(), self.checkpoint.members.iter().filter(is_exposed).cloned().collect());
+        if exposed.is_empty() {
+            return Ok(self);
+        }
         blocking(move || {
-            let ledger = state.ledger();
-            let is_new = |node: &&Node| self.files.contains_key(&node.path) && ledger.content(&node.path, node.stamp).is_none();
-            let new: Vec<_> = self.checkpoint.members.iter().filter(is_new).collect();
-            let disk = nix::sys::statvfs::statvfs(&state.path).map_err(std::io::Error::from).at("inspect", &state.path)?;
+            let disk = nix::sys::statvfs::statvfs(&state.path)
+                .map_err(std::io::Error::from)
+                .at("inspect", &state.path)?;
             let limit = limit.unwrap_or(disk.blocks_available() as u64 * disk.fragment_size() as u64 / 3);
-            let bytes: u64 = new.iter().map(|node| node.stamp.size).sum();
+            let bytes: u64 = exposed.iter().map(|node| node.stamp.size).sum();
             if bytes > limit {
-                tracing::warn!("{:?} is rewritten faster than it uploads, and a copy of {} would exceed --spool-limit {}", self.checkpoint.name, ByteSize(bytes), ByteSize(limit));
+                tracing::warn!(
+                    "{:?} may be rewritten while we need it, and a copy of {} would exceed --spool-limit {}",
+                    self.checkpoint.name,
+                    ByteSize(bytes),
+                    ByteSize(limit)
+                );
                 return Ok(self);
             }
             let scratch = state.scratch()?;
-            for node in new {
-                let copy = self.open(node)?.duplicate(&scratch.0.join("copy"))?;
-                self.files.insert(node.path.clone(), Arc::new(copy));
+            for node in exposed {
+                let copy = self.open(&node)?.duplicate(&scratch.0.join("copy"))?;
+                self.files.insert(node.path, Arc::new(copy));
             }
             Ok(self)
         })

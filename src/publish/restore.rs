@@ -128,6 +128,10 @@ pub async fn restore(setup: &Setup, writer: &mut Writer) -> Result<Restored> {
             restored = Some(commit);
         }
     }
+    let has_work = action == Action::Continue && matches!(situation.local, Local::Work { .. });
+    if situation.may_change && !has_work {
+        writer.withdraw_deltas().await?;
+    }
     if let Some(url) = seed(&situation, &survey) {
         let is_numbered = |checkpoint: &Checkpoint| checkpoint.step.is_some();
         let aside = leftovers(&tree, &survey, &state.ledger(), |checkpoint| !is_numbered(checkpoint));

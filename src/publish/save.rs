@@ -73,11 +73,13 @@ pub fn is_no_new_save(checkpoint: &Checkpoint, role: Role, ledger: &Ledger, view
 }
 
 impl Publisher {
+    /// `delta` is the same checkpoint, if it has been committed as one.
     pub(super) async fn save(
         &mut self,
         pinned: &Arc<Pinned>,
         role: Role,
         with_logs: bool,
+        delta: Option<&Manifest>,
     ) -> Result<Outcome> {
         let amended = match self.muster(pinned, role).await? {
             Muster::Ended(outcome) => return Ok(outcome),
@@ -146,7 +148,7 @@ impl Publisher {
             return Ok(Outcome::Refused(refusal));
         }
         let started = Instant::now();
-        let transfer = transfer.reusing_keys(self.donors(checkpoint).await?);
+        let transfer = transfer.reusing_keys(self.donors(checkpoint, delta).await?);
         // A log or a result that is written after the end does not open the run again.
         let is_saved = |node: &&Node| !checkpoint.attached.contains_key(&node.path);
         let is_progress = !is_resave || files::holds_more_than_notes(difference.news().filter(is_saved));
@@ -170,7 +172,7 @@ impl Publisher {
             Some(previous) => team::carry_over(manifest, &previous),
             None => manifest,
         };
-        self.seal(manifest, pinned, (role, is_progress), &journal, started).await
+        self.seal(manifest, pinned, (role, is_progress, delta), &journal, started).await
     }
 
     /// Commits a manifest whose bytes are all in the store.
@@ -178,7 +180,7 @@ impl Publisher {
         &mut self,
         manifest: Manifest,
         pinned: &Pinned,
-        (role, is_progress): (Role, bool),
+        (role, is_progress, delta): (Role, bool, Option<&Manifest>),
         journal: &Journal,
         started: Instant,
     ) -> Result<Outcome> {
@@ -189,6 +191,7 @@ impl Publisher {
             role,
             is_progress,
             ready: self.writer.repo.settings.ready_when == ReadyWhen::FirstCommit,
+            copy_of: delta.map(|delta| delta.id.clone()),
         };
         if view.head.finished && is_progress && role == Role::Newest {
             self.outdate_finished(checkpoint).await?;
@@ -222,15 +225,15 @@ impl Publisher {
         }
     }
 
-    /// The blocks of the newest commit.
-    async fn donors(&self, checkpoint: &Checkpoint) -> Result<Donors<String>> {
+    /// The blocks of the newest commit, and of the files that the delta sent whole.
+    async fn donors(&self, checkpoint: &Checkpoint, delta: Option<&Manifest>) -> Result<Donors<String>> {
         let (view, transfer, mut donors) =
             (self.writer.view(), &self.writer.repo.transfer, Donors::default());
         let may_gain = transfer.can_reuse_keys()
             && checkpoint.files().any(|node| transfer.is_worth_reusing(node.stamp.size));
         let Some(newest) = view.head.newest.as_ref().filter(|_| may_gain) else { return Ok(donors) };
         let manifest = self.writer.manifest(newest).await.tolerate(Kind::Damaged)?;
-        for (entry, stored) in manifest.iter().flat_map(|manifest| manifest.data_files()) {
+        for (entry, stored) in manifest.as_deref().into_iter().chain(delta).flat_map(Manifest::data_files) {
             if let Some(key) = stored.key(&entry.path).filter(|_| transfer.is_worth_reusing(stored.sums.size))
             {
                 donors.add(key, &stored.sums);

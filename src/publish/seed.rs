@@ -36,7 +36,11 @@ pub async fn refuse_used_prefix(setup: &Setup) -> Result<()> {
 }
 
 async fn source_of(repo: &Repo, choice: Option<&str>) -> Result<Source> {
-    repo.choose(choice).await?.source.ok_or_else(|| repo.no_checkpoint())
+    match repo.choose(choice).await?.source.ok_or_else(|| repo.no_checkpoint())? {
+        // A delta may be gone before every node has it.
+        Source::Chained(chain) if choice.is_none_or(|choice| choice == "last") => Ok((&chain.full).into()),
+        source => Ok(source),
+    }
 }
 
 /// Turns `init_checkpoint` into a name that means the same to every node, however far that run goes on.
@@ -48,8 +52,8 @@ pub async fn choose(setup: &Setup) -> Result<Option<String>> {
         source_of(&repo, settings.init_checkpoint.as_deref()).await
     };
     Ok(Some(match chosen.await.map_err(|error| error.context("cannot start from --init-from"))? {
-        Source::Commit(commit) => commit.id.to_string(),
-        foreign => foreign.name().into(),
+        foreign @ Source::Foreign(_) => foreign.name().into(),
+        commit => commit.id().to_string(),
     }))
 }
 

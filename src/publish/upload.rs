@@ -25,7 +25,7 @@ const INLINE_BYTES: u64 = 1024 * 1024;
 enum Route {
     /// Not a file.
     Nowhere,
-    /// Not of this node's share.
+    /// Not of this node's share, or sent as a patch.
     Elsewhere,
     Reuse(Stored),
     Inline,
@@ -67,7 +67,22 @@ impl Upload {
     ) -> Self {
         let id = CommitId::unique();
         let blob = |index, node: &Node| is_ours(node).then(|| Name::blob(&id, index));
-        Self::route(transfer, pinned, id.clone(), unchanged, may_go_plain, blob)
+        Self::route(transfer, pinned, id.clone(), unchanged, may_go_plain, false, blob)
+    }
+
+    /// For the files of a delta that get no patch. None goes to a plain key.
+    pub fn plan_delta(
+        transfer: &Transfer,
+        pinned: Arc<Pinned>,
+        unchanged: BTreeMap<RelPath, Stored>,
+        is_whole: impl Fn(&Node) -> bool,
+    ) -> Self {
+        let attempt = Attempt::for_delta();
+        let blob = |index, node: &Node| is_whole(node).then(|| attempt.blob(index));
+        let mut upload = Self::route(transfer, pinned, attempt.id.clone(), unchanged, false, true, blob);
+        let large = upload.attempt.large.into_iter().filter(|key| key.starts_with(keys::OBJECTS)).collect();
+        upload.attempt = Attempt { large, ..attempt };
+        upload
     }
 
     /// For the files that this node sends of a checkpoint that others send to as well.
@@ -79,7 +94,7 @@ impl Upload {
         is_ours: impl Fn(&Node) -> bool,
     ) -> Self {
         let blob = |_, node: &Node| is_ours(node).then(|| Name::blob_of(&id, &node.path));
-        Self::route(transfer, pinned, id.clone(), BTreeMap::new(), may_go_plain, blob)
+        Self::route(transfer, pinned, id.clone(), BTreeMap::new(), may_go_plain, false, blob)
     }
 
     fn route(
@@ -88,6 +103,7 @@ impl Upload {
         id: CommitId,
         mut unchanged: BTreeMap<RelPath, Stored>,
         may_go_plain: bool,
+        inlines_any: bool,
         blob: impl Fn(usize, &Node) -> Option<Name>,
     ) -> Self {
         let checkpoint = &pinned.checkpoint;
@@ -107,7 +123,7 @@ impl Upload {
             if expect(&mut attempt, transfer, (&node.path, size), &blob, may_go_plain && !comes_last) {
                 bytes += size;
                 Route::Plain(blob)
-            } else if (checkpoint.layout.is_snapshot() || comes_last)
+            } else if (inlines_any || checkpoint.layout.is_snapshot() || comes_last)
                 && size <= INLINE_FILE_BYTES
                 && inlined + size <= INLINE_BYTES
             {

@@ -125,12 +125,12 @@ impl Writer {
         let manifest = match is_safe_in_place {
             true => {
                 let attempt = Attempt::new(&manifest.name, manifest.step);
-                self.announce(&attempt).await?;
+                self.repo.announce(&attempt).await?;
                 Arc::new(Manifest { id: attempt.id, ..manifest })
             }
             false => self.move_to_objects(manifest).await?,
         };
-        let mut commit = self.store_manifest(&manifest, Standing::Adopted).await?;
+        let mut commit = self.repo.store_manifest(&self.lease, &manifest, Standing::Adopted).await?;
         commit.source = "adopted".into();
         let entered = self.enter(&manifest, &commit, Role::Newest, |head| {
             (head.surveyed, head.found) = (true, found.clone());

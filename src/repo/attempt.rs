@@ -10,6 +10,7 @@ use super::writer::may_claim_keys;
 use super::{Repo, Writer};
 use crate::error::{Kind, Result, Tolerate};
 use crate::model::commit::CommitId;
+use crate::model::head::Head;
 use crate::model::keys::{self, Name};
 use crate::model::path::RelPath;
 use crate::model::{document, limits};
@@ -37,10 +38,24 @@ impl Attempt {
 }
 
 impl Repo {
-    /// Those that have not ended well, if none is under way.
-    pub(super) async fn list_attempts(&self) -> Result<Vec<Attempt>> {
+    pub async fn announce(&self, attempt: &Attempt) -> Result<()> {
+        self.transfer
+            .write(&keys::attempt(&attempt.id), document::encode_sealed(attempt)?, Condition::Always)
+            .await
+            .map(drop)
+    }
+
+    /// Those that have not ended well, if none is under way, and those of deltas that `head` no longer has.
+    pub(super) async fn list_attempts(&self, head: &Head) -> Result<Vec<Attempt>> {
         let mut attempts = Vec::new();
-        for listed in self.transfer.list(keys::ATTEMPTS).await? {
+        let in_use: BTreeSet<_> = head.deltas.iter().map(|delta| keys::attempt(&delta.commit.id)).collect();
+        for listed in self
+            .transfer
+            .list(keys::ATTEMPTS)
+            .await?
+            .into_iter()
+            .filter(|listed| !in_use.contains(&listed.key))
+        {
             let read = self.read_document::<Attempt>(&listed.key, None, limits::MANIFEST_BYTES).await;
             attempts.extend(
                 read.tolerate(Kind::Damaged)?.filter(|attempt| keys::attempt(&attempt.id) == listed.key),
@@ -51,14 +66,6 @@ impl Repo {
 }
 
 impl Writer {
-    pub async fn announce(&self, attempt: &Attempt) -> Result<()> {
-        self.repo
-            .transfer
-            .write(&keys::attempt(&attempt.id), document::encode_sealed(attempt)?, Condition::Always)
-            .await
-            .map(drop)
-    }
-
     /// Whether an upload of ours that never became a commit may have written the key.
     pub fn is_leftover(&self, path: &RelPath) -> bool {
         let view = self.view();
@@ -89,7 +96,7 @@ impl Writer {
     pub async fn sweep(&mut self) -> Result<()> {
         let ((), attempts, pages) = try_join3(
             self.repo.sweep_probes(),
-            self.repo.list_attempts(),
+            self.repo.list_attempts(&self.view().head),
             self.repo.transfer.list(keys::PAGES),
         )
         .await?;
@@ -116,7 +123,9 @@ impl Writer {
             .transfer
             .delete_all(pages.into_iter().map(|page| page.key).filter(|key| !in_use.contains(key)).collect())
             .await?;
-        for attempt in &attempts {
+        // A delta may have been committed since the listing. After the fence none of these can be.
+        let view = self.view();
+        for attempt in attempts.iter().filter(|attempt| !view.head.has_delta(&attempt.id)) {
             self.collect(attempt).await.tolerate(Kind::Damaged)?;
         }
         Ok(())

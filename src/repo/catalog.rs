@@ -18,6 +18,10 @@ const PAGE_COMMITS: usize = 512;
 /// As git abbreviates.
 const SHORTEST_ID: usize = 7;
 
+fn is_abbreviated(id: &CommitId, text: &str) -> bool {
+    text.len() >= SHORTEST_ID && id.as_str().starts_with(text)
+}
+
 #[derive(Clone, Default)]
 pub struct View {
     pub head: Head,
@@ -46,11 +50,22 @@ impl View {
         commits
     }
 
-    /// By the start of a commit's id, or else by a checkpoint's name, of which the run's latest version wins.
+    /// Like `resolve`, but a delta that has no full copy yet is the latest version of its name.
+    pub fn resolve_any(&self, name: &str) -> Result<&Commit> {
+        self.delta_named(name.trim_end_matches('/')).map_or_else(|| self.resolve(name), Ok)
+    }
+
+    fn delta_named(&self, name: &str) -> Option<&Commit> {
+        let mut ahead = self.head.ahead().iter().map(|delta| &delta.commit);
+        ahead.rfind(|commit| commit.name == name || is_abbreviated(&commit.id, name))
+    }
+
+    /// A full commit: by the start of its id or its delta's, or else by a checkpoint's name, of which the run's latest version wins.
     pub fn resolve(&self, name: &str) -> Result<&Commit> {
         let name = name.trim_end_matches('/');
-        let mut by_id =
-            self.kept().filter(|commit| name.len() >= SHORTEST_ID && commit.id.as_str().starts_with(name));
+        let mut by_id = self
+            .kept()
+            .filter(|commit| commit.copy_of.iter().chain([&commit.id]).any(|id| is_abbreviated(id, name)));
         let by_id = by_id.next().filter(|_| by_id.next().is_none());
         let named = self.kept().filter(|commit| commit.name == name);
         let found = match (by_id, name) {
@@ -61,6 +76,10 @@ impl View {
             _ => by_id.or(named.max_by_key(|c| (self.head.is_newest(&c.id), c.is_resumable(), c.sequence))),
         };
         found.ok_or_else(|| {
+            if self.delta_named(name).is_some() {
+                return Error::new(Kind::NoCheckpoint, format!("{name:?} is in the bucket only as a delta"))
+                    .remedy("`ckpt-sync flush` waits for the newest to be copied in full; or choose a full commit from `ckpt-sync ls`");
+            }
             let guess = text::nearest(
                 name,
                 self.kept()

@@ -100,11 +100,11 @@ impl Repo {
             return Ok(latest);
         }
         let view = self.view().await?.unwrap_or_default();
-        let source = match view.resolve(name) {
+        let source = match view.resolve_any(name) {
             _ if name == "last" || latest.source.is_none() && view.commits.is_empty() => {
                 return Err(self.no_checkpoint());
             }
-            Ok(commit) => commit.into(),
+            Ok(commit) => Source::within(&view.head, commit),
             Err(_) if name == "best" => {
                 let message = format!("the trainer at {} names no checkpoint as its best", self.url());
                 return Err(Error::new(Kind::NoCheckpoint, message)
@@ -132,8 +132,8 @@ impl Repo {
         let mut sources: Vec<Source> = view.resumable().into_iter().map(Source::from).collect();
         match newest {
             Source::Foreign(newest) => sources.extend(newest.others()),
-            Source::Commit(_) if view.head.rewinds == 0 => sources.extend(self.found_sources(&view).await?),
-            Source::Commit(_) => {}
+            _ if view.head.rewinds == 0 => sources.extend(self.found_sources(&view).await?),
+            _ => {}
         }
         let mut names = std::collections::BTreeSet::from([newest.name().to_owned()]);
         let is_earlier = |source: &Source| source.step().is_some() && source.step() <= newest.step();

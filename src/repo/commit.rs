@@ -4,11 +4,11 @@
 use std::sync::Arc;
 
 use super::writer::may_share_keys;
-use super::{Attempt, Writer};
+use super::{Attempt, Lease, Repo, Writer};
 use crate::disk::blocking;
 use crate::error::{Error, Kind, Result};
 use crate::layout::Checkpoint;
-use crate::model::commit::{Commit, Standing};
+use crate::model::commit::{Commit, CommitId, Standing};
 use crate::model::digest::Digest;
 use crate::model::head::Head;
 use crate::model::manifest::Manifest;
@@ -33,6 +33,8 @@ pub struct Uploaded {
     pub is_progress: bool,
     /// Whether `.ready` goes up with it.
     pub ready: bool,
+    /// The delta that it is the full copy of.
+    pub copy_of: Option<CommitId>,
 }
 
 impl Writer {
@@ -64,14 +66,17 @@ impl Writer {
         } else {
             self.lease.confirm().await?;
         }
-        self.announce(attempt).await
+        self.repo.announce(attempt).await
     }
 
     /// Swaps head. `conclude` must follow, and after an error `recover`.
     pub async fn commit(&mut self, uploaded: &Uploaded) -> Result<Commit> {
-        let Uploaded { manifest, role, is_progress, ready } = uploaded;
+        let Uploaded { manifest, role, is_progress, ready, copy_of } = uploaded;
         let standing = if *role == Role::Behind { Standing::Behind } else { Standing::Regular };
-        let commit = self.store_manifest(manifest, standing).await?;
+        let commit = Commit {
+            copy_of: copy_of.clone(),
+            ..self.repo.store_manifest(&self.lease, manifest, standing).await?
+        };
         self.enter(manifest, &commit, *role, |head| {
             head.team.iter_mut().for_each(|team| team.call = None);
             if *role == Role::Newest {
@@ -90,47 +95,6 @@ impl Writer {
             Role::Behind => {}
         }
         self.repo.transfer.delete(&keys::attempt(&uploaded.manifest.id)).await
-    }
-
-    /// The commit that this returns has yet to get its sequence number.
-    pub(super) async fn store_manifest(
-        &self,
-        manifest: &Arc<Manifest>,
-        standing: Standing,
-    ) -> Result<Commit> {
-        let described = manifest.clone();
-        let (bytes, manifest_sha256) = blocking(move || {
-            let refuse = |fault: String| {
-                Error::new(Kind::Other, format!("cannot commit {:?}: {fault}", described.name))
-            };
-            described.validate().map_err(refuse)?;
-            let bytes = document::encode(&*described)?;
-            if bytes.len() as u64 > limits::MANIFEST_BYTES {
-                return Err(refuse("its manifest is larger than 512 MiB".into())
-                    .remedy("pack small files into archives"));
-            }
-            let sha256 = Digest::of(&bytes);
-            Ok((bytes, sha256))
-        })
-        .await?;
-        self.repo.transfer.write(&keys::manifest(&manifest.id), bytes, Condition::Always).await?;
-        Ok(Commit {
-            id: manifest.id.clone(),
-            sequence: 0,
-            name: manifest.name.clone(),
-            step: manifest.step,
-            layout: manifest.layout.clone(),
-            standing,
-            created: Timestamp::now(),
-            files: manifest.files().count() as u64,
-            bytes: manifest.bytes(),
-            manifest_sha256,
-            source: self.lease.id().into(),
-            best: manifest.best.clone(),
-            shares: manifest.entries.iter().any(|entry| entry.shared),
-            abandoned: None,
-            dropped: None,
-        })
     }
 
     /// Adds a commit to the catalog in the same write that displaces those in its way.
@@ -163,5 +127,50 @@ impl Writer {
                 outcome => return outcome.map(|()| self.view().commit(&commit.id).unwrap_or(commit).clone()),
             }
         }
+    }
+}
+
+impl Repo {
+    /// The commit that this returns has yet to get its sequence number.
+    pub(super) async fn store_manifest(
+        &self,
+        lease: &Lease,
+        manifest: &Arc<Manifest>,
+        standing: Standing,
+    ) -> Result<Commit> {
+        let described = manifest.clone();
+        let (bytes, manifest_sha256) = blocking(move || {
+            let refuse = |fault: String| {
+                Error::new(Kind::Other, format!("cannot commit {:?}: {fault}", described.name))
+            };
+            described.validate().map_err(refuse)?;
+            let bytes = document::encode(&*described)?;
+            if bytes.len() as u64 > limits::MANIFEST_BYTES {
+                return Err(refuse("its manifest is larger than 512 MiB".into())
+                    .remedy("pack small files into archives"));
+            }
+            let sha256 = Digest::of(&bytes);
+            Ok((bytes, sha256))
+        })
+        .await?;
+        self.transfer.write(&keys::manifest(&manifest.id), bytes, Condition::Always).await?;
+        Ok(Commit {
+            id: manifest.id.clone(),
+            sequence: 0,
+            name: manifest.name.clone(),
+            step: manifest.step,
+            layout: manifest.layout.clone(),
+            standing,
+            created: Timestamp::now(),
+            files: manifest.files().count() as u64,
+            bytes: manifest.bytes(),
+            manifest_sha256,
+            source: lease.id().into(),
+            best: manifest.best.clone(),
+            shares: manifest.entries.iter().any(|entry| entry.shared),
+            copy_of: None,
+            abandoned: None,
+            dropped: None,
+        })
     }
 }

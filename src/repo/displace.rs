@@ -99,7 +99,7 @@ impl Writer {
 
     async fn relocate(&self, commit: &Commit) -> Result<Commit> {
         let manifest = Manifest::clone(&*self.manifest(commit).await?);
-        self.store_manifest(&self.move_to_objects(manifest).await?, commit.standing).await
+        self.repo.store_manifest(&self.lease, &self.move_to_objects(manifest).await?, commit.standing).await
     }
 
     /// Gives the manifest a new id, and each file that lives at its plain key an object of its own.
@@ -117,7 +117,7 @@ impl Writer {
                 (stored.at, stored.copied) = (Location::Object(name), true);
             }
         }
-        self.announce(&attempt).await?;
+        self.repo.announce(&attempt).await?;
         self.repo.transfer.each(copies).await?;
         Ok(Arc::new(Manifest { id: attempt.id, ..manifest }))
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::foreign::{Foreign, Prospector, Sight};
-use super::{Repo, Version, View};
+use super::{Chain, Repo, Version, View};
 use crate::config::Settings;
 use crate::error::{Kind, Result, Tolerate};
 use crate::layout::{Checkpoint, Layout};
@@ -29,6 +29,8 @@ pub const OTHER_RUN: &str = "no publisher with our run id has started there";
 #[derive(Clone)]
 pub enum Source {
     Commit(Arc<Commit>),
+    /// One that deltas lead to.
+    Chained(Arc<Chain>),
     Foreign(Arc<Foreign>),
 }
 
@@ -42,6 +44,7 @@ impl From<&Source> for vitals::Checkpoint {
     fn from(source: &Source) -> Self {
         let created = match source {
             Source::Commit(commit) => commit.created,
+            Source::Chained(chain) => chain.commit().created,
             Source::Foreign(foreign) => Timestamp::from_nanos(foreign.checkpoint.written().end),
         };
         Self { name: source.name().into(), step: source.step(), created }
@@ -52,6 +55,7 @@ impl Source {
     pub fn id(&self) -> &CommitId {
         match self {
             Self::Commit(commit) => &commit.id,
+            Self::Chained(chain) => &chain.commit().id,
             Self::Foreign(foreign) => &foreign.id,
         }
     }
@@ -59,6 +63,7 @@ impl Source {
     pub fn step(&self) -> Option<u64> {
         match self {
             Self::Commit(commit) => commit.step,
+            Self::Chained(chain) => chain.commit().step,
             Self::Foreign(foreign) => foreign.checkpoint.step,
         }
     }
@@ -66,6 +71,7 @@ impl Source {
     pub fn layout(&self) -> &str {
         match self {
             Self::Commit(commit) => &commit.layout,
+            Self::Chained(chain) => &chain.commit().layout,
             Self::Foreign(foreign) => foreign.checkpoint.layout.name(),
         }
     }
@@ -73,6 +79,7 @@ impl Source {
     pub fn name(&self) -> &str {
         match self {
             Self::Commit(commit) => &commit.name,
+            Self::Chained(chain) => &chain.commit().name,
             Self::Foreign(foreign) => &foreign.checkpoint.name,
         }
     }
@@ -86,8 +93,10 @@ pub struct Latest {
     pub rewinds: u64,
     pub pins: Vec<CommitId>,
     pub best: Option<String>,
-    /// Rises with each commit, also of an earlier checkpoint.
+    /// Rises with each full commit, also of an earlier checkpoint.
     pub sequence: u64,
+    /// The ids of the latest deltas that have been copied in full, each with its copy's.
+    pub full_copies: BTreeMap<CommitId, CommitId>,
 }
 
 #[derive(Clone)]
@@ -248,6 +257,7 @@ impl Finder {
                         pins: Vec::new(),
                         best,
                         sequence,
+                        full_copies: BTreeMap::new(),
                     }))
                 }
             };
@@ -257,7 +267,9 @@ impl Finder {
 }
 
 fn from_head(head: &Head) -> Look {
-    let source = head.newest.as_ref().map(Source::from);
+    let newest = head.ahead().last().map(|delta| &delta.commit).or(head.newest.as_ref());
+    let source = newest.map(|commit| Source::within(head, commit));
+    let full = head.catalog.commits.iter().chain(&head.newest);
     Look::Seen(Latest {
         source,
         ready: head.ready,
@@ -266,6 +278,7 @@ fn from_head(head: &Head) -> Look {
         pins: head.pins.clone(),
         best: head.best().map(String::from),
         sequence: head.sequence,
+        full_copies: full.filter_map(|commit| Some((commit.copy_of.clone()?, commit.id.clone()))).collect(),
     })
 }
 

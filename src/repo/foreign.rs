@@ -181,7 +181,7 @@ async fn is_news(repo: &Repo, view: &View, found: Option<&Checkpoint>) -> Result
         return Ok(is_later && !is_ours);
     }
     // With no state file to go by, it may be what an upload of ours left, or what a rewind passed over.
-    let (attempts, known) = (repo.list_attempts().await?, repo.found(&view.head).await?);
+    let (attempts, known) = (repo.list_attempts(&view.head).await?, repo.found(&view.head).await?);
     let was_passed_over =
         view.head.rewinds > 0 && found.files().all(|node| known.contains(node.path.as_str()));
     Ok(!was_passed_over && attempts.iter().all(|attempt| attempt.name != found.name))

@@ -1,6 +1,7 @@
 //! The right to change head. Each change is a compare-and-swap on a head that names this holder, so
 //! one that has been deposed commits nothing, whatever its clock says.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use tracing::Instrument;
 
 use super::{Repo, Version, View};
 use crate::error::{Error, Kind, Result};
-use crate::model::commit::Commit;
+use crate::model::commit::{Commit, CommitId};
 use crate::model::digest::Digest;
 use crate::model::head::{Head, Holder};
 use crate::model::keys;
@@ -61,6 +62,8 @@ pub struct Lease {
     lost: CancellationToken,
     /// Whether it was taken from a holder that may still be alive.
     pub(super) was_contested: bool,
+    /// The deltas that our writes have taken out of head, and when.
+    pub(super) shed: Mutex<BTreeMap<CommitId, Instant>>,
 }
 
 impl Lease {
@@ -103,6 +106,7 @@ impl Lease {
             confirmed: Mutex::new(sent),
             lost: CancellationToken::new(),
             was_contested,
+            shed: Mutex::default(),
             repo,
         });
         lease.note_vitals();
@@ -170,12 +174,15 @@ impl Lease {
                 });
             }
             change(&mut next.head, &mut next.commits)?;
+            next.head.trim_deltas();
             self.repo.repage(&mut next).await?;
             let sent = Instant::now();
             match self.repo.swap(version.as_ref(), &mut next.head).await? {
                 Some(now) if now.head.token == next.head.token => {
                     let (mut superseded, pages) = (base.page_keys(), next.page_keys());
                     superseded.retain(|key| !pages.contains(key));
+                    let shed = base.head.deltas.iter().filter(|delta| !next.head.has_delta(&delta.commit.id));
+                    self.shed.lock().extend(shed.map(|delta| (delta.commit.id.clone(), Instant::now())));
                     (*version, *self.view.lock(), *self.confirmed.lock()) = (Some(now), Arc::new(next), sent);
                     drop(version);
                     self.note_vitals();

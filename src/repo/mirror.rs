@@ -259,7 +259,7 @@ impl Writer {
                     Location::Plain if original != path.as_str() => {
                         transfer.copy(&original, path.as_str(), size).await?
                     }
-                    Location::Plain => Etag::new(),
+                    Location::Plain | Location::Patch(_) => Etag::new(),
                 };
                 Ok((path, etag))
             }

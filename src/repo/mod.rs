@@ -4,8 +4,10 @@
 mod adopt;
 mod attempt;
 mod catalog;
+mod chain;
 mod choose;
 mod commit;
+mod deltas;
 mod displace;
 mod finder;
 mod foreign;
@@ -37,12 +39,13 @@ use crate::model::document::{self, Link, damaged};
 use crate::model::head::Head;
 use crate::model::keys::{self, Name};
 use crate::model::limits;
-use crate::model::manifest::Manifest;
+use crate::model::manifest::{Location, Manifest};
 use crate::model::path::RelPath;
 use crate::store::{self, Condition, Etag, Store};
 use crate::transfer::{Budget, Fetched, READS, Transfer};
 pub use attempt::Attempt;
 pub use catalog::View;
+pub use chain::{Chain, Navigator, Recipe, Start};
 pub use commit::{Role, Uploaded};
 pub use finder::{Finder, Latest, Look, OTHER_RUN, Source};
 pub use lease::{Claim, Lease};
@@ -149,7 +152,20 @@ impl Repo {
         })
     }
 
+    /// Of a full commit.
     pub async fn manifest(&self, commit: &Commit) -> Result<Arc<Manifest>> {
+        let manifest = self.delta_manifest(commit).await?;
+        if manifest.files().any(|(_, stored)| matches!(stored.at, Location::Patch(_))) {
+            return Err(damaged(
+                &self.url().place(&keys::manifest(&commit.id)),
+                "it has a patch, and no base",
+            ));
+        }
+        Ok(manifest)
+    }
+
+    /// Of a commit that may be a delta.
+    pub async fn delta_manifest(&self, commit: &Commit) -> Result<Arc<Manifest>> {
         let key = keys::manifest(&commit.id);
         let manifest: Manifest =
             self.read_document(&key, Some(commit.manifest_sha256), limits::MANIFEST_BYTES).await?;

@@ -81,7 +81,7 @@ impl Writer {
 
     /// How long until `purge` has something to delete.
     pub fn next_purge(&mut self) -> Option<Duration> {
-        self.graces().into_iter().map(|(_, left)| left).min()
+        self.graces().into_iter().map(|(_, left)| left).chain(self.next_delta_purge()).min()
     }
 
     /// The dropped commits, each with what is left of its grace period.
@@ -117,6 +117,7 @@ impl Writer {
 
     /// Deletes some of the dropped commits whose grace period is over, and returns them.
     pub async fn purge(&mut self) -> Result<Vec<Commit>> {
+        self.purge_deltas().await?;
         if self.next_purge() == Some(Duration::ZERO) {
             self.heed_evaluator().await?;
         }

@@ -64,6 +64,7 @@ impl Writer {
             displaced.iter().try_for_each(|displaced| displaced.apply(head, commits))?;
             change(head, commits);
             head.newest = commits.iter().find(|commit| commit.id == target.id).cloned();
+            head.deltas.clear();
             Ok(())
         });
         moved.await?;

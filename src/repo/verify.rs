@@ -8,9 +8,9 @@ use crate::model::commit::Commit;
 use crate::model::document::damaged;
 use crate::model::head::Head;
 use crate::model::keys;
-use crate::model::manifest::Manifest;
+use crate::model::manifest::{Checksums, Manifest};
 use crate::store::Listed;
-use crate::transfer::Expected;
+use crate::transfer::{Expected, Transfer};
 
 impl Repo {
     /// Fails as `Damaged` unless each object is there with its size. Returns what it found of the
@@ -27,9 +27,15 @@ impl Repo {
         Ok(present)
     }
 
-    /// Reads every byte of a commit, and of the newest also the plain copies and the state file.
+    /// Reads every byte of a commit, and of the newest also the plain copies and the state file. Of a delta it reads what that stores.
     /// Returns each fault, or `None` if the commit has been dropped since `head` was read.
     pub async fn verify(&self, commit: &Commit, head: &Head) -> Result<Option<Vec<Error>>> {
+        if head.has_delta(&commit.id) {
+            let faults = self.read_delta(commit).await?;
+            let is_there =
+                faults.is_empty() || self.head().await?.is_some_and(|now| now.head.has_delta(&commit.id));
+            return Ok(is_there.then_some(faults));
+        }
         let faults = self.read_through(commit, head.is_newest(&commit.id)).await?;
         if faults.is_empty() {
             return Ok(Some(faults));
@@ -60,22 +66,30 @@ impl Repo {
             let copy =
                 (with_plain_copies && (stored.copied || entry.alias)).then(|| entry.path.as_str().to_owned());
             for key in stored.key(&entry.path).filter(|_| !entry.alias).into_iter().chain(copy) {
-                let (transfer, sums) = (self.transfer.clone(), stored.sums.clone());
-                reads.push(async move {
-                    // An empty file has no block whose read would miss it.
-                    if sums.size == 0 && transfer.stat(&key).await?.is_none_or(|listed| listed.size != 0) {
-                        return Ok(Some(damaged(
-                            &transfer.url.place(&key),
-                            "it is missing or has the wrong size",
-                        )));
-                    }
-                    match transfer.download(&key, Expected::Checksums(&sums), None).await {
-                        Err(fault) if fault.kind == Kind::Damaged => Ok(Some(fault)),
-                        outcome => outcome.map(|_| None),
-                    }
-                });
+                reads.push(fault_of(self.transfer.clone(), key, stored.sums.clone()));
             }
         }
         Ok(self.transfer.each(reads).await?.into_iter().flatten().collect())
+    }
+
+    async fn read_delta(&self, commit: &Commit) -> Result<Vec<Error>> {
+        let manifest = match self.delta_manifest(commit).await {
+            Err(fault) if fault.kind == Kind::Damaged => return Ok(vec![fault]),
+            manifest => manifest?,
+        };
+        let reads: Vec<_> =
+            manifest.objects().map(|(key, sums)| fault_of(self.transfer.clone(), key, sums)).collect();
+        Ok(self.transfer.each(reads).await?.into_iter().flatten().collect())
+    }
+}
+
+async fn fault_of(transfer: Transfer, key: String, sums: Checksums) -> Result<Option<Error>> {
+    // An empty file has no block whose read would miss it.
+    if sums.size == 0 && transfer.stat(&key).await?.is_none_or(|listed| listed.size != 0) {
+        return Ok(Some(damaged(&transfer.url.place(&key), "it is missing or has the wrong size")));
+    }
+    match transfer.download(&key, Expected::Checksums(&sums), None).await {
+        Err(fault) if fault.kind == Kind::Damaged => Ok(Some(fault)),
+        outcome => outcome.map(|_| None),
     }
 }

@@ -114,7 +114,7 @@ impl Writer {
     pub async fn recover(&mut self) -> Result<()> {
         self.mirrored = None;
         self.lease.renew().await?;
-        self.attempts = self.repo.list_attempts().await?;
+        self.attempts = self.repo.list_attempts(&self.view().head).await?;
         match self.mirror().await {
             Err(error) if error.kind == Kind::Damaged => {
                 self.suspects.extend(self.view().head.newest.iter().map(|newest| newest.id.clone()));

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
+use super::deltas;
 use super::link::Health;
 use super::trainer::{BEST, EXPORT, Files, LOG, MARKER, Style, export, read_files};
 use super::world::{Facts, World};
@@ -23,7 +24,11 @@ pub struct Memo {
     /// The process that last took the lease.
     holder: String,
     /// Each commit's version, and the keys that hold its bytes.
-    known: BTreeMap<CommitId, (usize, Homes)>,
+    pub known: BTreeMap<CommitId, (usize, Homes)>,
+    /// Each commit's files, for a delta to patch.
+    pub files: BTreeMap<CommitId, Files>,
+    /// Of the lease under which the latest delta was committed.
+    pub delta_epoch: u64,
     /// The newest commit as each generation of a multi-node job began.
     pub bases: BTreeMap<String, Option<Commit>>,
 }
@@ -51,6 +56,13 @@ fn identify(facts: &Facts, files: &Files) -> Verdict<usize> {
             format!("is no save that a trainer completed: {shown:?}")
         },
     )
+}
+
+/// The same for a commit's files, among which are some of no one save.
+pub fn identify_data(facts: &Facts, files: &Files) -> Verdict<usize> {
+    let mut files = files.clone();
+    files.retain(|path, _| ![BEST, LOG].contains(&path.as_str()));
+    identify(facts, &files)
 }
 
 /// What a reader of the state file, or with none of all the files, would load.
@@ -126,14 +138,18 @@ pub fn after_write(world: &World, sender: &str, key: &str, is_late: bool) {
             && (is_late || sender != facts.memo.holder && !is_ordered);
         facts.has_stragglers |= is_straggler;
         facts.is_disturbed |= is_straggler && !key.starts_with(keys::PRIVATE);
+        let was = (key == keys::HEAD).then(|| facts.memo.head.clone());
         let head = if key == keys::HEAD { check_head(world, &mut facts, sender) } else { Ok(()) };
-        head.and_then(|()| check_commits(world, &mut facts)).and_then(|()| {
-            if facts.is_disturbed || key.starts_with(keys::PRIVATE) {
-                Ok(())
-            } else {
-                check_plain(world, &facts)
-            }
-        })
+        head.and_then(|()| check_commits(world, &mut facts))
+            .and_then(|()| deltas::check_bytes(world, &mut facts))
+            .and_then(|()| was.map_or(Ok(()), |was| deltas::check_chain(&mut facts, &was)))
+            .and_then(|()| {
+                if facts.is_disturbed || key.starts_with(keys::PRIVATE) {
+                    Ok(())
+                } else {
+                    check_plain(world, &facts)
+                }
+            })
     };
     world.require(verdict);
 }
@@ -159,7 +175,7 @@ fn check_head(world: &World, facts: &mut Facts, sender: &str) -> Verdict {
     if head.epoch != was.epoch {
         memo.holder = sender.into();
     }
-    let is_same_run = (&head.newest, &head.catalog) == (&was.newest, &was.catalog);
+    let is_same_run = (&head.newest, &head.catalog, &head.deltas) == (&was.newest, &was.catalog, &was.deltas);
     ensure(is_same_run || sender == memo.holder && head.epoch == was.epoch, || {
         format!("{sender} changed commits without the lease")
     })?;
@@ -204,9 +220,9 @@ fn check_commits(world: &World, facts: &mut Facts) -> Verdict {
                 };
                 files.insert(entry.path.as_str().into(), bytes);
             }
-            files.retain(|path, _| ![BEST, LOG].contains(&path.as_str()));
             let version =
-                identify(facts, &files).map_err(|fault| format!("the commit {} {fault}", commit.id))?;
+                identify_data(facts, &files).map_err(|fault| format!("the commit {} {fault}", commit.id))?;
+            facts.memo.files.insert(commit.id.clone(), files);
             facts.memo.known.insert(commit.id.clone(), (version, homes));
         }
         for (key, bytes) in &facts.memo.known[&commit.id].1 {
@@ -338,6 +354,7 @@ pub fn check_end(world: &World) -> Verdict {
         .memo
         .commits
         .iter()
+        .chain(facts.memo.head.deltas.iter().map(|delta| &delta.commit))
         .filter_map(|commit| facts.memo.known.get(&commit.id))
         .flat_map(|(_, homes)| homes);
     let needed: BTreeSet<_> = homes.map(|(key, _)| key).collect();

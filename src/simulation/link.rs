@@ -120,7 +120,7 @@ impl Link {
             sleep(up_to(50)).await;
             return Err(unreachable());
         }
-        let lag = *self.lag.lock();
+        let lag = *self.lag.lock() + if verb == "PART" { world.part_time } else { Duration::ZERO };
         if !lag.is_zero() {
             sleep(lag.mul_f64(fastrand::f64())).await;
             self.until(|health| health == Health::Running).await;
@@ -129,6 +129,12 @@ impl Link {
         let is_reordered = world.reorders && verb == "PUT" && is_data;
         let delay =
             if fault == Some(4) || is_reordered { Duration::from_secs(4) + up_to(9_000) } else { up_to(60) };
+        if verb == "GET"
+            && key.starts_with(keys::OBJECTS)
+            && key.rsplit('/').next().unwrap().matches('-').count() == 3
+        {
+            world.count("piece fetched");
+        }
         let ((reply, answer), key, sender) = (oneshot::channel(), key.to_owned(), self.name.clone());
         let (sent, health) = (Instant::now(), self.health.clone());
         tokio::spawn(async move {

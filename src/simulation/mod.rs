@@ -3,6 +3,7 @@
 //! every change to a directory. `SCHEDULES` sets how many run, and `SEED` the first.
 
 mod checker;
+mod deltas;
 mod link;
 mod process;
 mod schedule;

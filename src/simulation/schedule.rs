@@ -25,7 +25,15 @@ pub const SECOND: Duration = Duration::from_secs(1);
 pub const RESTART: Duration = Duration::from_millis(20);
 
 pub fn run(seed: u64, reorders: bool) -> Outcome {
-    stage(seed, |root| create(root, reorders), direct)
+    let create = |root: &Path| {
+        let mut world = create(root, reorders);
+        world.settings.delta = !reorders && fastrand::bool();
+        if world.settings.delta && !one_in(3) {
+            world.part_time = up_to(2500);
+        }
+        world
+    };
+    stage(seed, create, direct)
 }
 
 /// Plays one schedule in a world of its own.
@@ -81,6 +89,7 @@ pub fn create(root: &Path, reorders: bool) -> World {
         style,
         settings,
         allows_lateness: fastrand::bool(),
+        part_time: Duration::ZERO,
         is_foreign: style == Style::Coach && one_in(4),
         reorders,
         is_checked: true,

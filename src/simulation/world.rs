@@ -30,6 +30,10 @@ pub const EVENTS: &[&str] = &[
     "rollback",
     "pin",
     "outage",
+    "delta",
+    "piece fetched",
+    "full copy skipped",
+    "delta withdrawn",
 ];
 
 pub type Tally = BTreeMap<&'static str, u64>;
@@ -74,6 +78,8 @@ pub struct World {
     pub settings: Settings,
     /// Whether a request may land after its sender has given up on it.
     pub allows_lateness: bool,
+    /// The longest that a part takes to go up. A delta has few, so it can outrun the full copy.
+    pub part_time: Duration,
     /// Whether the prefix starts with another program's checkpoint, which has no SHA-256.
     pub is_foreign: bool,
     /// Acknowledges data before it lands, to show that the checker can fail.

@@ -25,6 +25,8 @@ const MODEST_PLACES: usize = 2;
 
 pub struct Budget {
     units: Arc<Semaphore>,
+    all_units: u64,
+    cores: Arc<Semaphore>,
     modest: Arc<Semaphore>,
     places: Arc<Semaphore>,
     /// With how many places exist. Those beyond the window go as they come back.
@@ -49,8 +51,11 @@ impl Budget {
     pub fn new(settings: &Settings) -> Arc<Self> {
         let window = Window::new(settings.concurrency, settings.stall_timeout / 2);
         let (semaphore, size) = (|permits| Arc::new(Semaphore::new(permits)), window.size());
+        let all_units = settings.memory.max(STREAM_BYTES) / UNIT;
         Arc::new(Self {
-            units: semaphore((settings.memory.max(STREAM_BYTES) / UNIT) as usize),
+            units: semaphore(all_units as usize),
+            all_units,
+            cores: semaphore(std::thread::available_parallelism().map_or(1, usize::from)),
             modest: semaphore(MODEST_PLACES),
             places: semaphore(size),
             window: Mutex::new((window, size)),
@@ -62,6 +67,12 @@ impl Budget {
 
     pub(super) fn window(&self) -> usize {
         self.window.lock().0.size()
+    }
+
+    /// The right to one core, and to that much memory or all that there is.
+    pub(super) async fn take_core(&self, bytes: u64) -> [Option<OwnedSemaphorePermit>; 2] {
+        let core = self.cores.clone().acquire_owned().await.ok();
+        [core, self.units.clone().acquire_many_owned((bytes / UNIT).min(self.all_units) as u32).await.ok()]
     }
 
     pub(super) async fn take(self: &Arc<Self>, bytes: u64, is_modest: bool) -> Share {

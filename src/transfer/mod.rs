@@ -69,7 +69,12 @@ impl Transfer {
 
     /// The same, for work beside the checkpoints: it takes few places in the queue, and has a meter of its own.
     pub fn modest(&self) -> Self {
-        Self { is_modest: true, meter: Arc::default(), ..self.clone() }
+        Self { is_modest: true, ..self.unmetered() }
+    }
+
+    /// The same, with a meter that nobody reads.
+    pub fn unmetered(&self) -> Self {
+        Self { meter: Arc::default(), ..self.clone() }
     }
 
     /// For another prefix, with the same budget, meter and patience.

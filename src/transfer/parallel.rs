@@ -7,6 +7,7 @@ use tokio::task::JoinSet;
 
 use super::Transfer;
 use super::budget::Share;
+use crate::disk::blocking;
 use crate::error::{Error, Kind, Result};
 use crate::model::digest;
 
@@ -30,7 +31,28 @@ impl Transfer {
         running.finish().await
     }
 
-    /// The same for the blocks of a file. Each starts only once it has its share, so a file's length costs no memory.
+    /// Runs work that keeps a core busy and holds that many bytes, once the budget has both.
+    pub fn compute<T, Work>(
+        &self,
+        bytes: u64,
+        work: Work,
+    ) -> impl Future<Output = Result<T>> + Send + use<T, Work>
+    where
+        T: Send + 'static,
+        Work: FnOnce() -> Result<T> + Send + 'static,
+    {
+        let budget = self.budget.clone();
+        async move {
+            let share = budget.take_core(bytes).await;
+            blocking(move || {
+                let _share = share;
+                work()
+            })
+            .await
+        }
+    }
+
+    /// Like `each`, for the blocks of a file. Each starts only once it has its share, so a file's length costs no memory.
     pub(super) async fn each_block<T, Job>(
         &self,
         size: u64,

@@ -8,6 +8,7 @@ mod coach;
 mod command;
 mod configuration;
 mod deepracer;
+mod deltas;
 mod detection;
 mod exec;
 mod failures;

@@ -71,6 +71,7 @@ async fn begin(setup: &Setup, writer: &mut Writer, place: Place) -> Result<Seat>
     if writer.is_new_run() {
         forget_last_run(setup, &view.head, true).await?;
     }
+    writer.withdraw_deltas().await?;
     writer.claim_markers().await?;
     if writer.view().head.finished {
         writer.mark(None, Some(false)).await?;

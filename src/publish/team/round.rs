@@ -74,7 +74,7 @@ impl Publisher {
         lead.precedents.learn_commit(&manifest, checkpoint.layout);
         self.writer.lease.note_missing(Ranks::default());
         transfer.delete(&link.name.object_key()).await?;
-        self.seal(manifest, pinned, (role, true), &journal, started).await
+        self.seal(manifest, pinned, (role, true, None), &journal, started).await
     }
 }
 

@@ -63,3 +63,31 @@ pub fn suited_to(name: &str, step: u64) -> Vec<u8> {
         _ => format!("{name} of step {step}").into(),
     }
 }
+
+/// Bytes that no compression shrinks.
+pub fn noise(seed: u64, size: usize) -> Vec<u8> {
+    let mut bytes = vec![0; size];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}
+
+/// Moves about that many in a hundred of the 16-bit values by a unit or two, as a step of RL does.
+pub fn nudge(values: &[u8], seed: u64, percent: usize) -> Vec<u8> {
+    let (mut bytes, mut random) = (values.to_vec(), fastrand::Rng::with_seed(seed));
+    let words = bytes.as_chunks_mut().0;
+    for _ in 0..words.len() * percent / 100 {
+        let word = &mut words[random.usize(..words.len())];
+        *word =
+            u16::from_le_bytes(*word).wrapping_add_signed([-2, -1, 1, 2][random.usize(..4)]).to_le_bytes();
+    }
+    bytes
+}
+
+/// A safetensors file of these values, whose header is as long as `note` makes it.
+pub fn tensors(note: &str, values: &[u8]) -> Vec<u8> {
+    let (size, count) = (values.len(), values.len() / 2);
+    let header = format!(
+        r#"{{"__metadata__":{{"note":"{note}"}},"w":{{"dtype":"BF16","shape":[{count}],"data_offsets":[0,{size}]}}}}"#
+    );
+    [&(header.len() as u64).to_le_bytes()[..], header.as_bytes(), values].concat()
+}

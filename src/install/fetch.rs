@@ -1,0 +1,143 @@
+//! Fills one file in staging, by download or by patching. Either way each block has matched its SHA-256, and the file is
+//! synced, before it counts.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use crate::disk::blocking;
+use crate::disk::open_file::OpenFile;
+use crate::disk::sink::Sink;
+use crate::disk::staging::Staging;
+use crate::error::{Error, IoContext, Kind, Result};
+use crate::model::delta::Piece;
+use crate::model::manifest::{Checksums, Location, Stored};
+use crate::model::path::RelPath;
+use crate::patch::{self, Layer, Stack};
+use crate::repo::{Recipe, Start};
+use crate::transfer::{Expected, Transfer};
+
+pub struct Fetch {
+    /// As the commit has it.
+    path: RelPath,
+    sums: Checksums,
+    recipe: Recipe<PathBuf>,
+    staging: Staging,
+}
+
+impl Fetch {
+    pub fn new(staging: &Staging, path: RelPath, sums: &Checksums, mut recipe: Recipe<PathBuf>) -> Self {
+        if matches!(&recipe.start, Start::InStore(_, stored) if stored.sums == *sums) {
+            recipe.patches.clear();
+        }
+        Self { path, sums: sums.clone(), recipe, staging: staging.clone() }
+    }
+
+    pub fn file(&self) -> PathBuf {
+        self.staging.path(&self.path, self.sums.identity())
+    }
+
+    /// All that it keeps in staging.
+    pub fn files(&self) -> impl Iterator<Item = PathBuf> {
+        let base = self.is_patched().then(|| self.base_file());
+        self.pieces().map(|piece| self.piece_file(piece)).chain(base).chain([self.file()])
+    }
+
+    /// How many it downloads.
+    pub fn bytes(&self) -> u64 {
+        let start = match &self.recipe.start {
+            Start::InStore(path, stored) => stored.key(path).map_or(0, |_| stored.sums.size),
+            Start::OnDisk(_) => 0,
+        };
+        self.pieces().fold(start, |total, piece| total.saturating_add(piece.size))
+    }
+
+    fn is_patched(&self) -> bool {
+        !matches!(&self.recipe.start, Start::InStore(_, stored) if stored.sums == self.sums)
+    }
+
+    fn pieces(&self) -> impl Iterator<Item = &Piece> + Send {
+        self.recipe.patches.iter().flat_map(|(patch, _)| &patch.pieces)
+    }
+
+    fn piece_file(&self, piece: &Piece) -> PathBuf {
+        self.staging.ingredient(&self.path, &piece.object.object_key())
+    }
+
+    fn base_file(&self) -> PathBuf {
+        match &self.recipe.start {
+            Start::OnDisk(file) => file.clone(),
+            Start::InStore(_, stored) => {
+                self.staging.ingredient(&self.path, &stored.sums.identity().to_string())
+            }
+        }
+    }
+
+    pub async fn run(self, transfer: Transfer) -> Result<()> {
+        let sink = self.staging.open(self.file(), self.sums.size).await?;
+        let filled = match &self.recipe.start {
+            Start::InStore(path, stored) if !self.is_patched() => {
+                download(&transfer, path, stored, &sink).await
+            }
+            _ => Box::pin(self.patch(&transfer, &sink)).await,
+        };
+        filled.map_err(|error| match error.kind {
+            Kind::Other => error.context(format!("cannot download {:?}", self.path)),
+            _ => error,
+        })?;
+        blocking(move || sink.file.sync_all().at("write", &sink.path)).await
+    }
+
+    async fn patch(&self, transfer: &Transfer, sink: &Arc<Sink>) -> Result<()> {
+        // The pieces come first, since they are the first to be pruned.
+        let downloads = self.pieces().map(|piece| {
+            let (transfer, staging, file) = (transfer.clone(), self.staging.clone(), self.piece_file(piece));
+            let (key, sums) = (piece.object.object_key(), piece.sums());
+            async move {
+                transfer
+                    .download(&key, Expected::Checksums(&sums), Some(staging.open(file, sums.size).await?))
+                    .await
+            }
+        });
+        transfer.each(downloads.collect::<Vec<_>>()).await?;
+        let base = self.base_file();
+        if let Start::InStore(path, stored) = &self.recipe.start {
+            download(transfer, path, stored, &self.staging.open(base.clone(), stored.sums.size).await?)
+                .await?;
+        }
+        let layers = self.recipe.patches.iter().map(|(patch, size)| Layer {
+            size: *size,
+            pieces: patch
+                .pieces
+                .iter()
+                .map(|piece| (piece.start..piece.end, self.piece_file(piece)))
+                .collect(),
+        });
+        let base = blocking(move || OpenFile::open_any(&base))
+            .await
+            .map_err(|error| error.with_kind(Kind::Changed))?;
+        let (stack, block_size) = (Arc::new(Stack { base, layers: layers.collect() }), self.sums.block_size);
+        let writes = patch::spans(self.sums.size, block_size).map(|span| {
+            let (stack, sink) = (stack.clone(), sink.clone());
+            transfer.compute(patch::WORKING_BYTES, move || stack.write(&span, block_size, &sink))
+        });
+        let refuse = |fault: Error| fault.context(format!("cannot patch {:?}", self.path));
+        if transfer.each(writes).await.map_err(refuse)?.concat() != self.sums.sha256 {
+            return Err(refuse(Error::new(Kind::Damaged, "the result does not match its SHA-256")));
+        }
+        transfer.vitals.reused_bytes.add(self.sums.size.saturating_sub(self.bytes()));
+        Ok(())
+    }
+}
+
+async fn download(transfer: &Transfer, path: &RelPath, stored: &Stored, sink: &Arc<Sink>) -> Result<()> {
+    match (stored.key(path), &stored.at) {
+        (Some(key), _) => {
+            transfer.download(&key, Expected::Checksums(&stored.sums), Some(sink.clone())).await.map(drop)
+        }
+        (None, Location::Inline(bytes)) => {
+            let (sink, bytes) = (sink.clone(), bytes.clone());
+            blocking(move || sink.write(&bytes, 0)).await
+        }
+        (None, _) => Err(Error::new(Kind::Damaged, format!("{path:?} is a patch with no base"))),
+    }
+}

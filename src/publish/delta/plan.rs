@@ -1,0 +1,152 @@
+//! Finds each file's counterpart in the base, and decides from a sample whether a patch is worth its reading. A wrong
+//! guess here costs bytes or time, and never correctness.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use super::Deltas;
+use super::base::Base;
+use crate::disk::state_dir::StateDir;
+use crate::error::Result;
+use crate::model::delta::Patch;
+use crate::model::manifest::{Entry, Location, Manifest, Stored};
+use crate::model::node::Node;
+use crate::model::path::RelPath;
+use crate::patch::{self, Pair};
+use crate::publish::pin::Pinned;
+
+/// A smaller file takes one round trip, patched or whole.
+const LEAST_PATCHED_BYTES: u64 = 64 * 1024;
+/// A patch may be a third of its file. A file sent whole gets its full copy inside the store, and a patched one does not.
+const LEAST_SHRINKING: u64 = 3;
+/// Patches must spare a tenth of what has changed, as bf16 weights do beside fp32 weights and Adam's two moments.
+const LEAST_SPARED_PART: u64 = 10;
+/// Of the files whose names differ only in their numbers, the latest that are looked at.
+const MOST_CANDIDATES: usize = 64;
+
+#[derive(Default)]
+pub struct Plan {
+    /// The files whose bytes the base has.
+    pub unchanged: BTreeMap<RelPath, Stored>,
+    /// Each with its patch, which has no pieces yet.
+    pub patched: BTreeMap<RelPath, (Arc<Pair>, Patch)>,
+}
+
+enum Choice {
+    Unchanged(Stored),
+    /// With the bytes that it is expected to spare.
+    Patched(Pair, Patch, u64),
+    Whole,
+}
+
+struct Counterparts<'a> {
+    base: &'a Manifest,
+    by_path: HashMap<&'a str, &'a Entry>,
+    /// By the path without its digits, the latest last.
+    by_shape: HashMap<String, Vec<&'a Entry>>,
+}
+
+fn shape(path: &RelPath) -> String {
+    path.as_str().replace(|c: char| c.is_ascii_digit(), "")
+}
+
+fn numbers(path: &RelPath) -> impl Iterator<Item = &str> {
+    path.as_str().split(|c: char| !c.is_ascii_digit()).filter(|digits| !digits.is_empty())
+}
+
+impl<'a> Counterparts<'a> {
+    fn of(base: &'a Manifest) -> Self {
+        let mut files: Vec<_> = base.data_files().map(|(entry, _)| entry).collect();
+        files.sort_by_key(|entry| entry.mtime_ns);
+        let mut by_shape = HashMap::<_, Vec<_>>::new();
+        files.iter().for_each(|entry| by_shape.entry(shape(&entry.path)).or_default().push(*entry));
+        Self {
+            base,
+            by_path: files.into_iter().map(|entry| (entry.path.as_str(), entry)).collect(),
+            by_shape,
+        }
+    }
+
+    /// The same path; the same within the checkpoint called `name`; or else the nearest that differs only in numbers.
+    fn find(&self, name: &str, path: &RelPath) -> Option<&'a Entry> {
+        let renamed =
+            || self.by_path.get(format!("{}{}", self.base.name, path.as_str().strip_prefix(name)?).as_str());
+        let renumbered = || {
+            let alike = self.by_shape.get(&shape(path))?;
+            let likeness =
+                |entry: &&&Entry| numbers(&entry.path).zip(numbers(path)).filter(|(a, b)| a == b).count();
+            alike[alike.len().saturating_sub(MOST_CANDIDATES)..].iter().max_by_key(likeness)
+        };
+        self.by_path.get(path.as_str()).or_else(renamed).or_else(renumbered).copied()
+    }
+}
+
+impl Deltas {
+    /// `None` if a delta does not pay.
+    pub(super) async fn plan(&self, base: &Base, pinned: &Arc<Pinned>) -> Result<Option<Plan>> {
+        let (transfer, checkpoint) = (&self.repo.transfer, &pinned.checkpoint);
+        let (counterparts, least) =
+            (Counterparts::of(&base.manifest), LEAST_PATCHED_BYTES.min(transfer.part_size));
+        let choose = async |files: Vec<&Node>| {
+            let choices = files.iter().map(|node| {
+                let counterpart = counterparts.find(&checkpoint.name, &node.path).cloned();
+                let (state, base, pinned, node) =
+                    (self.state.clone(), base.clone(), pinned.clone(), Node::clone(node));
+                transfer.compute(patch::WORKING_BYTES, move || match counterpart {
+                    Some(old) => choose(&state, &base, &old, &pinned, &node, node.stamp.size >= least),
+                    None => Ok(Choice::Whole),
+                })
+            });
+            let choices = transfer.each(choices.collect::<Vec<_>>()).await?;
+            Ok(files.into_iter().cloned().zip(choices).collect::<Vec<_>>())
+        };
+        let (large, small): (Vec<_>, Vec<_>) = checkpoint.files().partition(|node| node.stamp.size >= least);
+        let (mut changed, mut plan) =
+            (small.iter().map(|node| node.stamp.size).sum::<u64>(), Plan::default());
+        let (mut choices, mut spared) = (choose(large).await?, 0);
+        for (node, choice) in &choices {
+            changed += if matches!(choice, Choice::Unchanged(_)) { 0 } else { node.stamp.size };
+            spared += if let Choice::Patched(.., bytes) = choice { *bytes } else { 0 };
+        }
+        if spared <= changed / LEAST_SPARED_PART {
+            return Ok(None);
+        }
+        choices.extend(choose(small).await?);
+        for (Node { path, .. }, choice) in choices {
+            match choice {
+                Choice::Unchanged(stored) => drop(plan.unchanged.insert(path, stored)),
+                Choice::Patched(pair, patch, _) => drop(plan.patched.insert(path, (Arc::new(pair), patch))),
+                Choice::Whole => {}
+            }
+        }
+        Ok(Some(plan))
+    }
+}
+
+fn choose(
+    state: &StateDir,
+    base: &Base,
+    old: &Entry,
+    pinned: &Pinned,
+    node: &Node,
+    is_large: bool,
+) -> Result<Choice> {
+    let Some(stored) = old.file().filter(|stored| !matches!(stored.at, Location::Inline(_))) else {
+        return Ok(Choice::Whole);
+    };
+    let patch = Patch { base: old.path.clone(), base_content: stored.sums.identity(), pieces: Vec::new() };
+    let (file, was) = (pinned.open(node)?, base.pinned.as_ref().and_then(|pinned| pinned.member(&old.path)));
+    if was.is_some_and(|was| was.stamp == node.stamp) || !is_large && file.matches(&stored.sums)? {
+        return Ok(Choice::Unchanged(Stored {
+            at: Location::Patch(patch),
+            copied: false,
+            sums: stored.sums.clone(),
+        }));
+    }
+    let Some(old_file) = base.open(state, &old.path).filter(|_| is_large) else { return Ok(Choice::Whole) };
+    let pair = Pair::new(old_file.clone(), file)?;
+    let estimate = pair.estimate()?;
+    let pays = estimate <= node.stamp.size / LEAST_SHRINKING
+        && base.vouches_for(state, &old.path, stored, &old_file);
+    Ok(if pays { Choice::Patched(pair, patch, node.stamp.size - estimate) } else { Choice::Whole })
+}
