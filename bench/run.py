@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import deltas
 import rig
 import scenarios
 import transfers
@@ -16,13 +17,14 @@ from link import SHAPES
 from results import Row, medians, number, plot, tables
 from workloads import WORKLOADS
 
-SECTIONS = [*SHAPES, *scenarios.SCENARIOS]
+SCENARIOS = {**scenarios.SCENARIOS, "delta": deltas.delta}
+SECTIONS = [*SHAPES, *SCENARIOS]
 
 
 def measure(site: rig.Rig, section: str, options: argparse.Namespace) -> Iterator[Row]:
-    if section in scenarios.SCENARIOS:
+    if section in SCENARIOS:
         for _ in range(options.rounds):
-            yield from scenarios.SCENARIOS[section](site, options.scale)
+            yield from SCENARIOS[section](site, options.scale)
         return
     for name, workload in WORKLOADS.items():
         if re.search(options.workloads, name):
@@ -34,7 +36,7 @@ def measure(site: rig.Rig, section: str, options: argparse.Namespace) -> Iterato
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary", type=Path, help="a release build of ckpt-sync")
-    parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=["s3", "loopback", *scenarios.SCENARIOS])
+    parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=["s3", "loopback", *SCENARIOS])
     parser.add_argument("--workloads", default="", metavar="REGEX", help=f"among {list(WORKLOADS)}")
     parser.add_argument("--tools", default="", metavar="REGEX", help="such as 'ckpt|tuned'")
     parser.add_argument("--rounds", type=int, default=3)

@@ -4,7 +4,7 @@ import contextlib
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -29,12 +29,14 @@ def await_step(folders: list[Path], step: int) -> None:
 
 
 @contextlib.contextmanager
-def job(rig: Rig, followers: int, link: str | None) -> Iterator[tuple[Path, str, list[Path], list[int]]]:
+def job(
+    rig: Rig, followers: int, link: str | None, flags: Sequence[str] = ()
+) -> Iterator[tuple[Path, str, list[Path], list[int]]]:
     """A trainer's folder, its URL, its workers' folders, and the daemons' ids, once step 1 has arrived."""
     trainer, workers = SMALL.save(rig.folder()), [rig.folder() for _ in range(followers)]
     with rig.bucket() as bucket, contextlib.ExitStack() as stack:
         url = f"s3://{bucket}/run"
-        ids = [stack.enter_context(rig.daemon(["publish", trainer, url], link))]
+        ids = [stack.enter_context(rig.daemon(["publish", trainer, url, *flags], link))]
         ids += [stack.enter_context(rig.daemon(["follow", url, worker], link)) for worker in workers]
         await_step(workers, 1)
         yield trainer, url, workers, ids
@@ -82,6 +84,10 @@ def latency(rig: Rig, scale: float) -> Iterator[Row]:
 def cpu_seconds(process: int) -> float:
     fields = Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def peak_mib(process: int) -> float:
+    return int(Path(f"/proc/{process}/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
 
 
 def idle(rig: Rig, scale: float) -> Iterator[Row]:

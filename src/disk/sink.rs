@@ -7,6 +7,8 @@ use std::ops::Range;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+use parking_lot::Mutex;
+
 use super::open_file::hash_range;
 use crate::error::{Error, IoContext, Result};
 use crate::model::digest::Digest;
@@ -19,6 +21,8 @@ pub struct Sink {
     pub path: PathBuf,
     /// How long the file was when it was opened: what an earlier download may have left.
     inherited: u64,
+    /// The kernel lets one thread write to a file at a time, and the others would spin meanwhile.
+    turn: Mutex<()>,
 }
 
 impl Sink {
@@ -41,10 +45,11 @@ impl Sink {
         if inherited > size {
             file.set_len(size).at("write", path)?;
         }
-        Ok(Some(Self { file, path: path.into(), inherited }))
+        Ok(Some(Self { file, path: path.into(), inherited, turn: Mutex::default() }))
     }
 
     pub fn write(&self, bytes: &[u8], offset: u64) -> Result<()> {
+        let _turn = self.turn.lock();
         self.file.write_all_at(bytes, offset).at("write", &self.path)
     }
 

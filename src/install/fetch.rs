@@ -118,12 +118,19 @@ impl Fetch {
         let (stack, block_size) = (Arc::new(Stack { base, layers: layers.collect() }), self.sums.block_size);
         let writes = patch::spans(self.sums.size, block_size).map(|span| {
             let (stack, sink) = (stack.clone(), sink.clone());
-            transfer.compute(patch::WORKING_BYTES, move || stack.write(&span, block_size, &sink))
+            let blocks = (span.start / block_size) as usize..span.end.div_ceil(block_size) as usize;
+            let expected = self.sums.sha256[blocks].to_vec();
+            transfer.compute(patch::WORKING_BYTES, move || {
+                match stack.write(&span, block_size, &sink)? == expected {
+                    true => Ok(()),
+                    false => Err(Error::new(Kind::Damaged, "the result does not match its SHA-256")),
+                }
+            })
         });
-        let refuse = |fault: Error| fault.context(format!("cannot patch {:?}", self.path));
-        if transfer.each(writes).await.map_err(refuse)?.concat() != self.sums.sha256 {
-            return Err(refuse(Error::new(Kind::Damaged, "the result does not match its SHA-256")));
-        }
+        transfer
+            .each(writes)
+            .await
+            .map_err(|error| error.context(format!("cannot patch {:?}", self.path)))?;
         transfer.vitals.reused_bytes.add(self.sums.size.saturating_sub(self.bytes()));
         Ok(())
     }

@@ -25,6 +25,8 @@ pub const PROBES: &str = ".ckpt-sync/probes/";
 pub const REPORTS: &str = ".ckpt-sync/nodes/node-";
 pub const PAGES: &str = ".ckpt-sync/manifests/page-";
 
+const PIECE: &str = "-piece-";
+
 /// The base name of an immutable key of ours. It cannot hold a slash.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String")]
@@ -41,7 +43,7 @@ impl Name {
     }
 
     pub fn piece(commit: &CommitId, index: usize, number: usize) -> Self {
-        Self(format!("blob-{commit}-{index}-{number}"))
+        Self(format!("blob-{commit}-{index}{PIECE}{number}"))
     }
 
     pub fn order(commit: &CommitId) -> Self {
@@ -95,6 +97,10 @@ pub fn manifest(commit: &CommitId) -> String {
 /// What the keys of all the objects that one attempt uploads start with.
 pub fn blobs(commit: &CommitId) -> String {
     format!("{OBJECTS}blob-{commit}-")
+}
+
+pub fn is_piece(key: &str) -> bool {
+    key.starts_with(OBJECTS) && key.contains(PIECE)
 }
 
 pub fn attempt(commit: &CommitId) -> String {

@@ -27,8 +27,11 @@ pub struct Stack {
     pub layers: Vec<Layer>,
 }
 
-/// With each frame's header, and where its body starts.
-struct OpenPiece(OpenFile, Vec<(Header, u64)>);
+struct OpenPiece {
+    file: OpenFile,
+    /// Each one's header, and where its body starts.
+    frames: Vec<(Header, u64)>,
+}
 
 struct Reader<'a> {
     stack: &'a Stack,
@@ -70,7 +73,7 @@ impl OpenPiece {
                 .ok_or_else(senseless)?;
             headers.push((header, body));
         }
-        Ok(Self(file, headers))
+        Ok(Self { file, frames: headers })
     }
 }
 
@@ -102,16 +105,13 @@ impl Reader<'_> {
         };
         let (frame, skipped) = ((offset - span.start) / FRAME_BYTES, (offset - span.start) % FRAME_BYTES);
         let length = up_to(span.end.min((offset - skipped).saturating_add(FRAME_BYTES)));
-        let shift = match self.open.entry((depth, index)) {
-            Entry::Occupied(open) => open.into_mut(),
-            Entry::Vacant(place) => place.insert(OpenPiece::open(piece)?),
+        if let Entry::Vacant(place) = self.open.entry((depth, index)) {
+            place.insert(OpenPiece::open(piece)?);
         }
-        .1[frame as usize]
-            .0
-            .shift;
+        let shift = self.open[&(depth, index)].frames[frame as usize].0.shift;
         self.read(depth + 1, i128::from(offset) + i128::from(shift), &mut buffer[..length])?;
-        let OpenPiece(file, headers) = &self.open[&(depth, index)];
-        let (header, start) = &headers[frame as usize];
+        let OpenPiece { file, frames } = &self.open[&(depth, index)];
+        let (header, start) = &frames[frame as usize];
         let body = file.read(*start..start + header.body_bytes() as u64)?;
         self.decoder.apply(header, &body, skipped as usize, &mut buffer[..length]).ok_or_else(senseless)?;
         Ok(length)

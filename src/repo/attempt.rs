@@ -94,12 +94,13 @@ impl Writer {
     /// Deletes what failed attempts left. Everything is listed before
     /// the write that proves the lease, so nothing of a later holder can be among it.
     pub async fn sweep(&mut self) -> Result<()> {
-        let ((), attempts, pages) = try_join3(
+        let ((), mut attempts, pages) = try_join3(
             self.repo.sweep_probes(),
             self.repo.list_attempts(&self.view().head),
             self.repo.transfer.list(keys::PAGES),
         )
         .await?;
+        attempts.retain(|attempt| !self.lease.shed.lock().contains_key(&attempt.id));
         let in_use = self.view().page_keys();
         if self.view().gap.is_some()
             || attempts.is_empty() && pages.iter().all(|page| in_use.contains(&page.key))

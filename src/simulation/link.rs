@@ -129,10 +129,7 @@ impl Link {
         let is_reordered = world.reorders && verb == "PUT" && is_data;
         let delay =
             if fault == Some(4) || is_reordered { Duration::from_secs(4) + up_to(9_000) } else { up_to(60) };
-        if verb == "GET"
-            && key.starts_with(keys::OBJECTS)
-            && key.rsplit('/').next().unwrap().matches('-').count() == 3
-        {
+        if verb == "GET" && keys::is_piece(key) {
             world.count("piece fetched");
         }
         let ((reply, answer), key, sender) = (oneshot::channel(), key.to_owned(), self.name.clone());

@@ -307,5 +307,33 @@ fn a_lower_step_is_no_delta_and_does_not_displace_the_last_one() {
     run.gate.cancel();
     publisher.await_log("but not as the newest");
     assert!(run.site.text(STATE) == name(4) && !run.pull("worker", 4));
-    run.site.fails("publish other URL --delta --nodes 2 --node-rank 0", 2).said("--savers 1");
+}
+
+#[test]
+fn a_patch_gets_no_storage_class() {
+    let site = Site::in_process();
+    let (trainer, first) = (site.dir("trainer"), noise(0, 16 * MIB));
+    for (step, values) in [(1, &first), (2, &nudge(&first, 1, 5))] {
+        trainer.write(&file(step), tensors("", values));
+        trainer.write(STATE, name(step));
+        site.run("push trainer URL --delta --storage-class STANDARD_IA");
+    }
+    let mut pieces = site.proxy().take();
+    pieces.retain(|seen| seen.key.contains("-piece-") && seen.bytes >= 128 * 1024);
+    assert!(
+        !pieces.is_empty() && pieces.iter().all(|seen| !seen.headers.contains_key("x-amz-storage-class"))
+    );
+}
+
+#[test]
+fn node_0_of_a_job_sends_deltas_if_it_saves_alone() {
+    let run = Run::new();
+    let line = |dir: &str, rank| format!("publish {dir} URL --delta --nodes 2 --node-rank {rank} --savers 1");
+    let nodes = [("trainer", 0), ("other", 1)].map(|(dir, rank)| run.site.start(&line(dir, rank)));
+    let [first, _second] = nodes.map(Process::ready);
+    run.send(&first, [2, 3]);
+    assert!(!run.pull("worker", 3));
+    run.gate.cancel();
+    run.site.await_text(STATE, &name(3));
+    run.site.fails("publish third URL --delta --nodes 2 --node-rank 0", 2).said("--savers 1");
 }

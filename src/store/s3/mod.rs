@@ -84,6 +84,7 @@ impl S3 {
         // A probe carries the class too, so that one which the store lacks is refused before any commit.
         let is_data = key.starts_with(keys::PROBES)
             || payload.size >= options::CLASSED_BYTES
+                && !keys::is_piece(key)
                 && (key.starts_with(keys::OBJECTS) || !key.starts_with(keys::PRIVATE));
         let request = with_options!(self.client.put_object(), self.options, is_data)
             .bucket(&self.bucket)

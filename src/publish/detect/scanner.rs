@@ -1,21 +1,11 @@
-//! Watches the directory while uploads run, and keeps the newest complete checkpoint pinned until the
-//! publisher takes it or a newer one replaces it. Every scan has a ticket, so a caller can wait for
-//! one that began after it asked.
+//! The scans behind a `Detector`. A checkpoint is offered only if a second look, after it is pinned, finds it the same.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
-use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep};
-use tokio_util::task::AbortOnDropHandle;
-use tracing::Instrument;
 
-use super::explain::side_files;
-use super::fruitless::Fruitless;
-use super::pin::{Hold, Pinned};
-use super::remarks::Remarks;
-use super::vet::{self, Lens};
+use super::{Shared, Sighting};
 use crate::config::Settings;
 use crate::disk::state_dir::StateDir;
 use crate::disk::watch::Hints;
@@ -23,10 +13,13 @@ use crate::disk::{blocking, scan};
 use crate::error::{Error, Kind, Result};
 use crate::layout::{Checkpoint, Layout, Status};
 use crate::model::digest::Digest;
-use crate::model::keys;
 use crate::model::node::{Node, Stamp};
-use crate::model::time;
-use crate::side::Offer;
+use crate::model::{keys, time};
+use crate::publish::explain::side_files;
+use crate::publish::fruitless::Fruitless;
+use crate::publish::pin::{Hold, Pinned};
+use crate::publish::remarks::Remarks;
+use crate::publish::vet::{self, Lens};
 use crate::vitals::Vitals;
 
 /// Gathers the events of one save into one scan, and bounds the scans in a storm of them.
@@ -34,171 +27,7 @@ const LEAST_PAUSE: Duration = Duration::from_millis(5);
 /// How soon to look again at a directory that changed during the look.
 const UNSTEADY_PAUSE: Duration = Duration::from_millis(50);
 
-#[derive(Clone, Default)]
-pub struct Sighting {
-    pub ticket: u64,
-    pub ready: bool,
-    /// The local `.finished`, if it was there before the scan began and is the trainer's last word.
-    pub finished: Option<Stamp>,
-    /// Complete checkpoints before the current one, oldest first.
-    pub earlier: Vec<Checkpoint>,
-    /// Why the newest thing in the directory is not a complete checkpoint.
-    pub unfinished: Option<String>,
-    /// Whether it will be one if it is only left alone.
-    pub is_settling: bool,
-    /// Whether it is meant to be so for hours.
-    pub is_between_saves: bool,
-    /// Changes whenever an unfinished checkpoint does.
-    pub activity: Option<Digest>,
-    pub failure: Option<Error>,
-}
-
-#[derive(Default)]
-struct Board {
-    tickets: u64,
-    sighting: Arc<Sighting>,
-    slot: Option<Arc<Pinned>>,
-    /// The fingerprint that was last put in the slot.
-    offered: Option<Digest>,
-    offers_again: bool,
-    spools: bool,
-    insists: bool,
-    /// How many flushes are under way that say that the trainer has ended well.
-    finishers: usize,
-
-    established: Option<Layout>,
-    command_runs: bool,
-    save_asked_ns: Option<i64>,
-}
-
-#[derive(Default)]
-struct Shared {
-    board: Mutex<Board>,
-    asked: Notify,
-    answered: Notify,
-    /// When the latest checkpoint that was pinned was saved.
-    saved_ns: watch::Sender<i64>,
-    latest: watch::Sender<Weak<Pinned>>,
-    offer: Arc<Mutex<Offer>>,
-}
-
-#[derive(Clone)]
-pub struct Detector(Arc<Shared>);
-
-impl Detector {
-    /// It watches until the handle is dropped.
-    pub fn spawn(
-        state: Arc<StateDir>,
-        vitals: Arc<Vitals>,
-        lens: Lens,
-        events: bool,
-    ) -> (Self, AbortOnDropHandle<()>) {
-        let shared = Arc::new(Shared::default());
-        *shared.board.lock() = Board {
-            established: lens.rules.established,
-            insists: lens.rules.insist,
-            command_runs: lens.command_runs,
-            ..Board::default()
-        };
-        shared.offer.lock().interrupted_ns = lens.was_interrupted.then_some(lens.rules.since_ns);
-        let hints = events.then(|| Hints::new(&state.dir, &state.path));
-        let scanner = Scanner {
-            layout: lens.rules.established,
-            shared: shared.clone(),
-            state,
-            settings: lens.settings.clone(),
-            vitals,
-            lens,
-            hints,
-            quiet: None,
-            has_seen_writer: false,
-            remarks: Remarks::default(),
-            fruitless: Fruitless::default(),
-        };
-        (Self(shared), AbortOnDropHandle::new(tokio::spawn(scanner.run().in_current_span())))
-    }
-
-    /// `None` if the checkpoint that is pinned must wait, and with it the sighting that showed it.
-    pub fn take(&self, must_wait: impl Fn(&Pinned) -> bool) -> Option<(Arc<Sighting>, Option<Arc<Pinned>>)> {
-        let mut board = self.0.board.lock();
-        (!board.slot.as_deref().is_some_and(must_wait)).then(|| (board.sighting.clone(), board.slot.take()))
-    }
-
-    /// Each checkpoint as it is pinned, whether or not it has been taken.
-    pub fn pins(&self) -> watch::Receiver<Weak<Pinned>> {
-        self.0.latest.subscribe()
-    }
-
-    pub fn has_pinned(&self) -> bool {
-        self.0.board.lock().slot.is_some()
-    }
-
-    pub fn has_newer_than(&self, fingerprint: Digest) -> bool {
-        self.0.board.lock().slot.as_ref().is_some_and(|pinned| pinned.fingerprint != fingerprint)
-    }
-
-    /// Asks for a scan that offers the current checkpoint even if it has been offered before, and
-    /// returns its ticket.
-    pub fn rescan(&self) -> u64 {
-        let mut board = self.0.board.lock();
-        board.offers_again = true;
-        self.0.asked.notify_one();
-        board.tickets + 1
-    }
-
-    pub async fn changed(&self) {
-        self.0.answered.notified().await;
-    }
-
-    /// From now on, checkpoints are copied as soon as they are seen.
-    pub fn start_spooling(&self) {
-        self.0.board.lock().spools = true;
-    }
-
-    /// The user has said that there is a checkpoint here.
-    pub fn insist(&self) {
-        self.0.board.lock().insists = true;
-    }
-
-    /// No file is still to come, for as long as the value lives.
-    pub fn finish(&self) -> impl Drop + use<> {
-        struct Finisher(Detector);
-        impl Drop for Finisher {
-            fn drop(&mut self) {
-                self.0.0.board.lock().finishers -= 1;
-            }
-        }
-        self.0.board.lock().finishers += 1;
-        Finisher(self.clone())
-    }
-
-    pub fn distrust_quiet(&self, distrusts: bool) {
-        self.0.offer.lock().distrusts_quiet = distrusts;
-    }
-
-    pub fn note_trainer(&self, runs: bool) {
-        self.0.board.lock().command_runs = runs;
-    }
-
-    /// Resolves once a checkpoint that was saved after that time is complete and pinned.
-    pub async fn await_save(&self, asked_ns: i64) {
-        self.0.board.lock().save_asked_ns = Some(asked_ns);
-        self.0.asked.notify_one();
-        // The sender is ours, so the channel cannot close.
-        let _ = self.0.saved_ns.subscribe().wait_for(|saved| *saved >= asked_ns).await;
-    }
-
-    /// The side files, as of the latest scan that succeeded.
-    pub fn offer(&self) -> Arc<Mutex<Offer>> {
-        self.0.offer.clone()
-    }
-
-    pub fn establish(&self, layout: Layout) {
-        self.0.board.lock().established = Some(layout);
-    }
-}
-
-struct Scanner {
+pub struct Scanner {
     shared: Arc<Shared>,
     state: Arc<StateDir>,
     settings: Arc<Settings>,
@@ -216,7 +45,29 @@ struct Scanner {
 }
 
 impl Scanner {
-    async fn run(mut self) {
+    pub(super) fn new(
+        shared: Arc<Shared>,
+        state: Arc<StateDir>,
+        vitals: Arc<Vitals>,
+        lens: Lens,
+        events: bool,
+    ) -> Self {
+        Self {
+            layout: lens.rules.established,
+            hints: events.then(|| Hints::new(&state.dir, &state.path)),
+            settings: lens.settings.clone(),
+            shared,
+            state,
+            vitals,
+            lens,
+            quiet: None,
+            has_seen_writer: false,
+            remarks: Remarks::default(),
+            fruitless: Fruitless::default(),
+        }
+    }
+
+    pub async fn run(mut self) {
         loop {
             let started = Instant::now();
             let mut sighting = Sighting::default();
@@ -376,7 +227,7 @@ impl Scanner {
         self.has_seen_writer = false;
         pinned.outwait_clock().await;
         pinned.ticket = sighting.ticket;
-        if (spools || self.settings.delta) && self.state.is_writable() {
+        if (spools || self.settings.delta && !self.lens.rules.is_once) && self.state.is_writable() {
             pinned = self.protect(pinned, spools).await?;
         }
         if let Err(error) =
