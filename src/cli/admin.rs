@@ -35,7 +35,7 @@ async fn view(repo: &Repo) -> Result<View> {
 pub async fn rollback(repo: &Repo, name: &str) -> Result<u8> {
     let before = view(repo).await?;
     let name = before.head.best().filter(|_| name == "best").unwrap_or(name);
-    if before.head.is_newest(&before.resolve(name)?.id) {
+    if before.head.is_newest(&before.resolve(name)?.id) && before.head.ahead().is_empty() {
         tracing::warn!(
             "{name:?} is already the newest; for an earlier version of the same name, give its commit id from `ckpt-sync ls`"
         );

@@ -12,6 +12,7 @@ use super::blocking;
 use super::sink::Sink;
 use super::state_dir::StateDir;
 use crate::error::{IoContext, Result};
+use crate::model::delta::Piece;
 use crate::model::digest::{Digest, Hasher};
 use crate::model::path::RelPath;
 
@@ -30,9 +31,8 @@ impl Staging {
         self.0.join(format!("s{}", hasher.finish()))
     }
 
-    /// For something that the file at `path` is made from.
-    pub fn ingredient(&self, path: &RelPath, name: &str) -> PathBuf {
-        self.path(path, Digest::of(name))
+    pub fn piece(&self, piece: &Piece) -> PathBuf {
+        self.0.join(format!("p{}", piece.sha256))
     }
 
     pub async fn open(&self, file: PathBuf, size: u64) -> Result<Arc<Sink>> {

@@ -1,6 +1,7 @@
 //! Keeps a directory at the newest checkpoint: poll, stage, install, side files, `.ready`, `.finished`, hooks, prune.
 //! `.finished` is never in the directory while a checkpoint is still to come.
 
+mod deltas;
 mod gate;
 mod hooks;
 mod post;
@@ -13,10 +14,9 @@ use bytesize::ByteSize;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::config::StateFormat;
-use crate::disk::ledger::Held;
 use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, durable};
-use crate::error::{Error, Kind, Result, log_error};
+use crate::error::{Error, Kind, Result, Tolerate, log_error};
 use crate::install::{self, Plan, Pruner, Selection, Spare};
 use crate::layout::Layout;
 use crate::model::commit::CommitId;
@@ -206,6 +206,9 @@ impl Follower {
                 }
             };
             self.busy = None;
+            if let Some(full) = failed.as_ref().and_then(|_| self.full_before(&latest)) {
+                self.mirror(&full).await.tolerate(Kind::Damaged)?;
+            }
             let id = latest.source.as_ref().map(|source| source.id().clone());
             // Bytes that are gone or different are no damage if their commit has been replaced meanwhile.
             if let Some((id, error)) = failed.take().filter(|(failed, _)| Some(failed) == id.as_ref()) {
@@ -252,22 +255,6 @@ impl Follower {
             Passage::Closed => Ok(()),
             passage => self.mark(latest, passage == Passage::Open).await,
         }
-    }
-
-    /// The full copy of a delta that is installed is no news, but pins go by its id.
-    async fn note_full_copies(&mut self, latest: &Latest) -> Result<()> {
-        if let Some(source) = self.mirrored.as_mut().and_then(|mirrored| mirrored.source.as_mut()) {
-            *source = latest.full_copies.get(source).unwrap_or(source).clone();
-        }
-        let news = |held: &Held| latest.full_copies.get(&held.commit).filter(|full| !held.is(full)).cloned();
-        if self.state.ledger().held.iter().all(|held| news(held).is_none()) {
-            return Ok(());
-        }
-        self.state
-            .record(|ledger| {
-                ledger.held.iter_mut().for_each(|held| held.full = news(held).or(held.full.take()))
-            })
-            .await
     }
 
     /// Installs what is new, and withdraws a `.finished` that no longer holds.

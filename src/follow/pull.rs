@@ -30,6 +30,9 @@ pub async fn pull(repo: &Repo, name: Option<&str>, spec: &SyncSpec) -> Result<Ar
                 error.remedy("`ckpt-sync verify` shows which commits are whole; pull one with --checkpoint")
             );
         }
+        if name.is_none_or(|name| name == "last") {
+            latest = follower.full_before(&latest).unwrap_or(latest);
+        }
     }
     let Brought { damage, .. } = bring_side_files(repo, &follower.state).await?;
     follower.mark(&latest, true).await?;

@@ -1,6 +1,7 @@
 //! Fills one file in staging, by download or by patching. Either way each block has matched its SHA-256, and the file is
 //! synced, before it counts.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -24,6 +25,29 @@ pub struct Fetch {
     staging: Staging,
 }
 
+/// Leaves nothing else in staging, and returns how many bytes it needed from the store.
+pub async fn fetch_all(transfer: &Transfer, staging: &Staging, fetches: Vec<Fetch>) -> Result<u64> {
+    staging.keep_only(fetches.iter().flat_map(Fetch::files).collect()).await?;
+    let bytes = fetches.iter().map(Fetch::bytes).fold(0, u64::saturating_add);
+    transfer.meter.plan(bytes);
+    // All pieces come first, since they are small and the first to be pruned.
+    let pieces: BTreeMap<_, _> =
+        fetches.iter().flat_map(Fetch::pieces).map(|piece| (staging.piece(piece), piece.clone())).collect();
+    let (shared, staging) = (transfer.clone(), staging.clone());
+    let download = move |(file, piece): (PathBuf, Piece)| {
+        let (transfer, staging) = (shared.clone(), staging.clone());
+        async move {
+            let sink = staging.open(file, piece.size).await?;
+            transfer
+                .download(&piece.object.object_key(), Expected::Checksums(&piece.sums()), Some(sink))
+                .await
+        }
+    };
+    transfer.each(pieces.into_iter().map(download)).await?;
+    let shared = transfer.clone();
+    transfer.each(fetches.into_iter().map(move |fetch| fetch.run(shared.clone()))).await.map(|_| bytes)
+}
+
 impl Fetch {
     pub fn new(staging: &Staging, path: RelPath, sums: &Checksums, mut recipe: Recipe<PathBuf>) -> Self {
         if matches!(&recipe.start, Start::InStore(_, stored) if stored.sums == *sums) {
@@ -37,13 +61,13 @@ impl Fetch {
     }
 
     /// All that it keeps in staging.
-    pub fn files(&self) -> impl Iterator<Item = PathBuf> {
+    fn files(&self) -> impl Iterator<Item = PathBuf> {
         let base = self.is_patched().then(|| self.base_file());
-        self.pieces().map(|piece| self.piece_file(piece)).chain(base).chain([self.file()])
+        self.pieces().map(|piece| self.staging.piece(piece)).chain(base).chain([self.file()])
     }
 
     /// How many it downloads.
-    pub fn bytes(&self) -> u64 {
+    fn bytes(&self) -> u64 {
         let start = match &self.recipe.start {
             Start::InStore(path, stored) => stored.key(path).map_or(0, |_| stored.sums.size),
             Start::OnDisk(_) => 0,
@@ -59,20 +83,14 @@ impl Fetch {
         self.recipe.patches.iter().flat_map(|(patch, _)| &patch.pieces)
     }
 
-    fn piece_file(&self, piece: &Piece) -> PathBuf {
-        self.staging.ingredient(&self.path, &piece.object.object_key())
-    }
-
     fn base_file(&self) -> PathBuf {
         match &self.recipe.start {
             Start::OnDisk(file) => file.clone(),
-            Start::InStore(_, stored) => {
-                self.staging.ingredient(&self.path, &stored.sums.identity().to_string())
-            }
+            Start::InStore(path, stored) => self.staging.path(path, stored.sums.identity()),
         }
     }
 
-    pub async fn run(self, transfer: Transfer) -> Result<()> {
+    async fn run(self, transfer: Transfer) -> Result<()> {
         let sink = self.staging.open(self.file(), self.sums.size).await?;
         let filled = match &self.recipe.start {
             Start::InStore(path, stored) if !self.is_patched() => {
@@ -88,17 +106,6 @@ impl Fetch {
     }
 
     async fn patch(&self, transfer: &Transfer, sink: &Arc<Sink>) -> Result<()> {
-        // The pieces come first, since they are the first to be pruned.
-        let downloads = self.pieces().map(|piece| {
-            let (transfer, staging, file) = (transfer.clone(), self.staging.clone(), self.piece_file(piece));
-            let (key, sums) = (piece.object.object_key(), piece.sums());
-            async move {
-                transfer
-                    .download(&key, Expected::Checksums(&sums), Some(staging.open(file, sums.size).await?))
-                    .await
-            }
-        });
-        transfer.each(downloads.collect::<Vec<_>>()).await?;
         let base = self.base_file();
         if let Start::InStore(path, stored) = &self.recipe.start {
             download(transfer, path, stored, &self.staging.open(base.clone(), stored.sums.size).await?)
@@ -109,7 +116,7 @@ impl Fetch {
             pieces: patch
                 .pieces
                 .iter()
-                .map(|piece| (piece.start..piece.end, self.piece_file(piece)))
+                .map(|piece| (piece.start..piece.end, self.staging.piece(piece)))
                 .collect(),
         });
         let base = blocking(move || OpenFile::open_any(&base))

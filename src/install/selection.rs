@@ -10,6 +10,7 @@ use crate::config::{Settings, StateFormat};
 use crate::disk::ledger::Ledger;
 use crate::error::{Error, Kind, Result};
 use crate::layout::Layout;
+use crate::model::commit::CommitId;
 use crate::model::manifest::{Content, Manifest, Stored};
 use crate::model::path::RelPath;
 
@@ -94,8 +95,13 @@ impl Selection {
             && !self.exclude.matches_within(path.as_str())
     }
 
-    /// Also returns what it has put before each path.
-    pub fn apply(&self, whole: Arc<Manifest>, ledger: &Ledger) -> Result<(Arc<Manifest>, String)> {
+    /// Also returns what it has put before each path: a folder named for `id`, or nothing.
+    pub fn apply(
+        &self,
+        whole: Arc<Manifest>,
+        id: &CommitId,
+        ledger: &Ledger,
+    ) -> Result<(Arc<Manifest>, String)> {
         let whole = self.convert(self.narrow(whole))?;
         if self.is_whole() {
             return Ok((whole, String::new()));
@@ -126,7 +132,7 @@ impl Selection {
         if !self.is_linked || is_one_thing && manifest.step.is_some() {
             return Ok((Arc::new(manifest), String::new()));
         }
-        manifest.name = format!("commit-{}", manifest.id);
+        manifest.name = format!("commit-{id}");
         // Versions of a fixed name are ordered as they arrive, so that the last few stay.
         let known = ledger.held.iter().find(|held| held.name == manifest.name).and_then(|held| held.step);
         let next =

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use futures::future::try_join;
 
-use super::fetch::Fetch;
+use super::fetch::{Fetch, fetch_all};
 use super::{Selection, folder};
 use crate::disk::open_file::OpenFile;
 use crate::disk::staging::Staging;
@@ -54,7 +54,7 @@ pub async fn stage_source(
     };
     let (whole, donors) = try_join(manifest, async { Ok(donors(repo, state, source).await) }).await?;
     let chain = if let Source::Chained(chain) = source { Some((chain, whole.clone())) } else { None };
-    let (manifest, folder) = selection.apply(whole, &state.ledger())?;
+    let (manifest, folder) = selection.apply(whole, source.first_id(), &state.ledger())?;
     let transfer = repo.transfer.reusing_files(donors);
     let stage = |navigator| stage(&transfer, state, manifest.clone(), &folder, navigator);
     let (files, bytes) = match &chain {
@@ -154,12 +154,7 @@ async fn stage(
         let fetch = fetches.push_mut(Fetch::new(&staging, in_store, &stored.sums, recipe));
         files.insert(entry.path.clone(), Whereabouts::Staged(fetch.file()));
     }
-    staging.keep_only(fetches.iter().flat_map(Fetch::files).collect()).await?;
-    let bytes = fetches.iter().map(Fetch::bytes).fold(0, u64::saturating_add);
-    transfer.meter.plan(bytes);
-    let shared = transfer.clone();
-    transfer.each(fetches.into_iter().map(move |fetch| fetch.run(shared.clone()))).await?;
-    Ok((files, bytes))
+    fetch_all(transfer, &staging, fetches).await.map(|bytes| (files, bytes))
 }
 
 fn find_in_place(state: &StateDir, path: &RelPath, stored: &Stored) -> Result<Option<Stamp>> {

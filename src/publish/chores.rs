@@ -5,6 +5,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::cycle::Cycle;
+use super::delta::Deltas;
 use super::{Mode, Publisher};
 use crate::error::{Kind, Result};
 
@@ -56,9 +57,14 @@ impl Publisher {
     pub async fn tidy(&mut self, may_sweep: bool) -> Result<()> {
         self.writer.drop_unkept().await?;
         while !self.writer.purge().await?.is_empty() && self.mode == Mode::Once {}
-        if may_sweep && self.wants_sweep {
+        // A sweep would take a delta that is under way for a leftover.
+        if may_sweep
+            && self.wants_sweep
+            && let pause @ (None | Some(Some(_))) = self.deltas.as_ref().map(Deltas::try_pause)
+        {
             self.writer.sweep().await?;
             self.wants_sweep = false;
+            drop(pause);
         }
         Ok(())
     }

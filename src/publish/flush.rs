@@ -132,6 +132,7 @@ impl Handle {
     /// Time is short: from now on a newer checkpoint ends the upload of an older one.
     pub fn hurry(&self) {
         self.hurry.cancel();
+        self.detector.stop_keeping_bases();
     }
 
     /// While the trainer has been or may be killed, files at rest may be half a save.

@@ -35,9 +35,9 @@ pub enum Hold {
     Busy(String),
 }
 
-/// Up to five checkpoints are held at once, and sockets and staged files need descriptors too.
+/// Up to three checkpoints are held at once, and sockets and staged files need descriptors too.
 fn descriptor_budget() -> usize {
-    getrlimit(Resource::RLIMIT_NOFILE).map_or(256, |(soft, _)| (soft / 6) as usize)
+    getrlimit(Resource::RLIMIT_NOFILE).map_or(256, |(soft, _)| (soft / 4) as usize)
 }
 
 impl Pinned {
@@ -95,6 +95,17 @@ impl Pinned {
         members.binary_search_by(|node| node.path.cmp(path)).ok().map(|index| &members[index])
     }
 
+    pub fn holds(&self, path: &RelPath) -> bool {
+        self.files.contains_key(path)
+    }
+
+    /// Lets go of the smallest files, since a delta's base and its successor make five checkpoints of three.
+    pub fn leave_room_for_deltas(&mut self) {
+        let mut largest_first: Vec<_> = std::mem::take(&mut self.files).into_iter().collect();
+        largest_first.sort_by_key(|(_, file)| std::cmp::Reverse(file.size()));
+        self.files.extend(largest_first.into_iter().take(descriptor_budget() * 3 / 5));
+    }
+
     /// Takes over the private copies that an earlier pin of the same save has.
     pub fn inherit_copies(&mut self, earlier: &Self) {
         if earlier.checkpoint.save_fingerprint() != self.checkpoint.save_fingerprint() {
@@ -115,43 +126,38 @@ impl Pinned {
         }
     }
 
-    /// Swaps each file that is `at_risk` for a private copy, if they fit the limit.
+    /// Swaps each file that is `at_risk` for a private copy, if they fit the limit. After an error it holds what it held.
     pub async fn spool(
-        mut self,
+        &mut self,
         state: &Arc<StateDir>,
         limit: Option<u64>,
-        at_risk: impl Fn(&Self, &Node) -> bool,
-    ) -> Result<Self> {
-        let is_exposed = |node: &&Node| {
-            self.files.get(&node.path).is_some_and(|file| !file.is_private()) && at_risk(&self, node)
-        };
+        at_risk: impl Fn(&Checkpoint, &Node) -> bool,
+    ) -> Result<()> {
+        let at_risk = self.checkpoint.files().filter(|node| at_risk(&self.checkpoint, node));
+        let held = at_risk.filter_map(|node| Some((node.path.clone(), self.files.get(&node.path)?.clone())));
         let (state, exposed): (_, Vec<_>) =
-            (state.clone(), self.checkpoint.members.iter().filter(is_exposed).cloned().collect());
+            (state.clone(), held.filter(|(_, file)| !file.is_private()).collect());
         if exposed.is_empty() {
-            return Ok(self);
+            return Ok(());
         }
-        blocking(move || {
+        let copies = blocking(move || {
             let disk = nix::sys::statvfs::statvfs(&state.path)
                 .map_err(std::io::Error::from)
                 .at("inspect", &state.path)?;
             let limit = limit.unwrap_or(disk.blocks_available() as u64 * disk.fragment_size() as u64 / 3);
-            let bytes: u64 = exposed.iter().map(|node| node.stamp.size).sum();
+            let bytes: u64 = exposed.iter().map(|(_, file)| file.size()).sum();
             if bytes > limit {
-                tracing::warn!(
-                    "{:?} may be rewritten while we need it, and a copy of {} would exceed --spool-limit {}",
-                    self.checkpoint.name,
-                    ByteSize(bytes),
-                    ByteSize(limit)
-                );
-                return Ok(self);
+                let fault =
+                    format!("a copy of {} would exceed --spool-limit {}", ByteSize(bytes), ByteSize(limit));
+                return Err(Error::new(Kind::Other, fault));
             }
             let scratch = state.scratch()?;
-            for node in exposed {
-                let copy = self.open(&node)?.duplicate(&scratch.0.join("copy"))?;
-                self.files.insert(node.path, Arc::new(copy));
-            }
-            Ok(self)
-        })
-        .await
+            let copy = |(path, file): (RelPath, Arc<OpenFile>)| {
+                Ok((path, Arc::new(file.duplicate(&scratch.0.join("copy"))?)))
+            };
+            exposed.into_iter().map(copy).collect::<Result<Vec<_>>>()
+        });
+        self.files.extend(copies.await?);
+        Ok(())
     }
 }

@@ -36,11 +36,12 @@ pub async fn refuse_used_prefix(setup: &Setup) -> Result<()> {
 }
 
 async fn source_of(repo: &Repo, choice: Option<&str>) -> Result<Source> {
-    match repo.choose(choice).await?.source.ok_or_else(|| repo.no_checkpoint())? {
-        // A delta may be gone before every node has it.
-        Source::Chained(chain) if choice.is_none_or(|choice| choice == "last") => Ok((&chain.full).into()),
-        source => Ok(source),
-    }
+    let source = repo.choose(choice).await?.source.ok_or_else(|| repo.no_checkpoint())?;
+    // A delta may be gone before every node has it.
+    Ok(source
+        .full_before(|_| false)
+        .filter(|_| choice.is_none_or(|choice| choice == "last"))
+        .unwrap_or(source))
 }
 
 /// Turns `init_checkpoint` into a name that means the same to every node, however far that run goes on.

@@ -124,7 +124,7 @@ impl Writer {
             .transfer
             .delete_all(pages.into_iter().map(|page| page.key).filter(|key| !in_use.contains(key)).collect())
             .await?;
-        // A delta may have been committed since the listing. After the fence none of these can be.
+        // A delta's commit may have landed late. After the fence none can.
         let view = self.view();
         for attempt in attempts.iter().filter(|attempt| !view.head.has_delta(&attempt.id)) {
             self.collect(attempt).await.tolerate(Kind::Damaged)?;

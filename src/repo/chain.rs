@@ -35,6 +35,24 @@ impl Chain {
 }
 
 impl Source {
+    /// The id that the checkpoint first came under, which for a full copy is its delta's.
+    pub fn first_id(&self) -> &CommitId {
+        let commit = match self {
+            Self::Commit(commit) => commit,
+            Self::Chained(chain) => chain.commit(),
+            Self::Foreign(_) => return self.id(),
+        };
+        commit.copy_of.as_ref().unwrap_or(&commit.id)
+    }
+
+    /// For a delta: the full commit that it is ahead of, unless a reader that `has` a commit is there already.
+    pub fn full_before(&self, has: impl Fn(&CommitId) -> bool) -> Option<Self> {
+        let Self::Chained(chain) = self else { return None };
+        let later = chain.deltas.iter().take(chain.ahead).map(|delta| &delta.commit.id);
+        let is_there = later.chain(&chain.full.copy_of).chain([&chain.full.id]).any(has);
+        (chain.is_ahead() && !is_there).then(|| (&chain.full).into())
+    }
+
     /// A full commit, or a delta that is ahead of the newest, with the deltas that lead to it.
     pub fn within(head: &Head, commit: &Commit) -> Self {
         let ahead = head.ahead().iter().position(|delta| delta.commit.id == commit.id).map_or(0, |at| at + 1);

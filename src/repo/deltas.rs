@@ -20,8 +20,7 @@ impl Attempt {
 }
 
 impl Repo {
-    /// `seen` is head as it was before the attempt was announced. Fails as `Changed` if the chain has changed since,
-    /// or if a sweep may have taken what the attempt uploaded.
+    /// Fails as `Changed` if the chain has another end than in `seen`. No sweep may run between the announcement and this.
     pub async fn commit_delta(
         &self,
         lease: &Lease,
@@ -41,10 +40,7 @@ impl Repo {
             if head.has_delta(&attempt.id) {
                 return Ok(());
             }
-            if head.finished
-                || head.sweeps != seen.sweeps
-                || head.chain_end().is_none_or(|end| end.id != base.id)
-            {
+            if head.finished || head.chain_end().is_none_or(|end| end.id != base.id) {
                 return Err(overtaken());
             }
             head.deltas.push(delta.clone());
@@ -73,10 +69,9 @@ impl Writer {
         });
         withdrawn.await?;
         tracing::warn!(
-            "{:?} reached the bucket only as a delta; followers go back to {:?}, commit {}",
+            "withdrawing {:?}, which reached the bucket only as a delta; the last full copy is {:?}",
             last.commit.name,
-            newest.name,
-            newest.id
+            newest.name
         );
         Ok(())
     }

@@ -25,6 +25,9 @@ impl Writer {
         if wanted == (head.ready, head.finished) {
             return Ok(());
         }
+        if wanted.1 {
+            self.withdraw_deltas().await?;
+        }
         let marked = self.lease.update(|head, _| {
             (head.ready, head.finished) = wanted;
             Ok(())

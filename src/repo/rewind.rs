@@ -20,6 +20,7 @@ impl Writer {
         }
         let manifest = self.manifest(target).await?;
         self.repo.check_presence(&manifest).await?;
+        self.withdraw_deltas().await?;
         if !self.view().head.is_newest(&target.id) {
             let saved_ns = manifest.entries.iter().map(|entry| entry.mtime_ns).max();
             self.lease.confirm().await?;

@@ -1,5 +1,5 @@
-//! The queue that all transfers of a process wait in, first come first served: for a place in the window,
-//! and for memory.
+//! The queue that all transfers of a process wait in, for a place in the window and for memory. It is first come first
+//! served, but for deltas.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -22,12 +22,22 @@ const UNIT: u64 = 1024;
 
 /// How many of the queue's places all that must not delay a checkpoint may hold or wait for.
 const MODEST_PLACES: usize = 2;
+/// Beside the window, for deltas alone: as many as a small model's patch has pieces.
+const URGENT_PLACES: usize = 16;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Priority {
+    Modest,
+    Usual,
+    Urgent,
+}
 
 pub struct Budget {
     units: Arc<Semaphore>,
     all_units: u64,
     cores: Arc<Semaphore>,
     modest: Arc<Semaphore>,
+    urgent: Arc<Semaphore>,
     places: Arc<Semaphore>,
     /// With how many places exist. Those beyond the window go as they come back.
     window: Mutex<(Window, usize)>,
@@ -41,6 +51,7 @@ pub struct Budget {
 /// The right to run one transfer.
 pub(super) struct Share {
     budget: Arc<Budget>,
+    priority: Priority,
     place: Option<OwnedSemaphorePermit>,
     _others: [Option<OwnedSemaphorePermit>; 2],
     /// When it began, and the window then.
@@ -57,6 +68,7 @@ impl Budget {
             all_units,
             cores: semaphore(std::thread::available_parallelism().map_or(1, usize::from)),
             modest: semaphore(MODEST_PLACES),
+            urgent: semaphore(URGENT_PLACES.min(settings.concurrency)),
             places: semaphore(size),
             window: Mutex::new((window, size)),
             running: AtomicUsize::new(0),
@@ -75,12 +87,20 @@ impl Budget {
         [core, self.units.clone().acquire_many_owned((bytes / UNIT).min(self.all_units) as u32).await.ok()]
     }
 
-    pub(super) async fn take(self: &Arc<Self>, bytes: u64, is_modest: bool) -> Share {
-        let modest = if is_modest { self.modest.clone().acquire_owned().await.ok() } else { None };
-        let place = self.places.clone().acquire_owned().await.ok();
+    pub(super) async fn take(self: &Arc<Self>, bytes: u64, priority: Priority) -> Share {
+        let acquire = async |semaphore: &Arc<Semaphore>| semaphore.clone().acquire_owned().await.ok();
+        let (own, place) = match priority {
+            Priority::Modest => (acquire(&self.modest).await, acquire(&self.places).await),
+            Priority::Usual => (None, acquire(&self.places).await),
+            Priority::Urgent => tokio::select! {
+                biased;
+                own = acquire(&self.urgent) => (own, None),
+                place = acquire(&self.places) => (None, place),
+            },
+        };
         let units = bytes.saturating_mul(2).min(STREAM_BYTES) / UNIT;
         let units = self.units.clone().acquire_many_owned(units as u32).await.ok();
-        Share { budget: self.clone(), place, _others: [modest, units], since: None }
+        Share { budget: self.clone(), priority, place, _others: [own, units], since: None }
     }
 }
 
@@ -92,14 +112,16 @@ impl Share {
         if bytes > CHUNK_BYTES && self.since.is_none() {
             budget
                 .starts
-                .pass(|| budget.window.lock().0.spacing(way, bytes, budget.running.load(Relaxed)))
+                .pass(self.priority, || {
+                    budget.window.lock().0.spacing(way, bytes, budget.running.load(Relaxed))
+                })
                 .await;
         }
         if self.since.replace((Instant::now(), budget.window())).is_none() {
             budget.running.fetch_add(1, Relaxed);
         }
         if let Some((rate, cap)) = &budget.cap {
-            cap.pass(|| Duration::from_secs_f64(bytes as f64 / *rate as f64)).await;
+            cap.pass(self.priority, || Duration::from_secs_f64(bytes as f64 / *rate as f64)).await;
         }
     }
 
@@ -139,7 +161,7 @@ mod tests {
     async fn run(settings: Settings, transfers: usize) -> (usize, Duration) {
         let (budget, started) = (Budget::new(&settings), Instant::now());
         let transfer = async |_| {
-            let mut share = budget.take(5 * MIB, false).await;
+            let mut share = budget.take(5 * MIB, Priority::Usual).await;
             share.begin(Way::Down, 5 * MIB).await;
             let running = budget.running.load(Relaxed);
             sleep(Duration::from_secs(1)).await;
@@ -147,6 +169,20 @@ mod tests {
             running
         };
         (join_all((0..transfers).map(transfer)).await.into_iter().max().unwrap(), started.elapsed())
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_delta_passes_a_full_upload_that_waits_for_bandwidth() {
+        let (budget, started) =
+            (Budget::new(&Settings { bandwidth: Some(5 * MIB), ..Settings::standard(&[]) }), Instant::now());
+        let send = async |bytes, priority| {
+            budget.take(bytes, priority).await.begin(Way::Up, bytes).await;
+            started.elapsed().as_secs()
+        };
+        let parts = join_all((0..30).map(|_| send(5 * MIB, Priority::Usual)));
+        let (parts, pieces) =
+            tokio::join!(biased; parts, join_all((0..16).map(|_| send(5 * MIB / 16, Priority::Urgent))));
+        assert_eq!((pieces.into_iter().max(), parts.into_iter().max()), (Some(2), Some(30)));
     }
 
     #[tokio::test(start_paused = true)]

@@ -16,7 +16,7 @@ impl Transfer {
     /// A source that is absent fails as `Damaged`.
     pub async fn copy(&self, from: &str, to: &str, size: u64) -> Result<Etag> {
         let outcome = if size <= COPY_PART_BYTES {
-            let _share = self.budget.take(0, self.is_modest).await;
+            let _share = self.budget.take(0, self.priority).await;
             self.retry(to, || self.store.copy(from, to)).await
         } else {
             self.copy_parts(from, to, size, Condition::Always).await
@@ -55,7 +55,7 @@ impl Transfer {
                 let (transfer, upload, from, part) =
                     (self.clone(), upload.clone(), from.to_owned(), Part { number, range });
                 async move {
-                    let _share = transfer.budget.take(0, transfer.is_modest).await;
+                    let _share = transfer.budget.take(0, transfer.priority).await;
                     transfer.retry(&upload.key, || transfer.store.copy_part(&upload, &part, &from)).await
                 }
             },

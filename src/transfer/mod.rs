@@ -24,6 +24,7 @@ use crate::store::Store;
 use crate::vitals::Vitals;
 pub use backoff::Backoff;
 pub use budget::Budget;
+use budget::Priority;
 pub use donors::Donors;
 pub use download::{Expected, READS};
 pub use meter::Meter;
@@ -40,7 +41,7 @@ pub struct Transfer {
     stall: Duration,
     /// False where the user vouches for a single writer: conditions are then checked, not sent.
     sends_conditions: bool,
-    is_modest: bool,
+    priority: Priority,
     known_keys: Arc<Donors<String>>,
     known_files: Arc<Donors<PathBuf>>,
 }
@@ -56,7 +57,7 @@ impl Transfer {
             budget,
             stall: settings.stall_timeout,
             sends_conditions: !settings.single_writer,
-            is_modest: false,
+            priority: Priority::Usual,
             known_keys: Arc::default(),
             known_files: Arc::default(),
         }
@@ -69,12 +70,12 @@ impl Transfer {
 
     /// The same, for work beside the checkpoints: it takes few places in the queue, and has a meter of its own.
     pub fn modest(&self) -> Self {
-        Self { is_modest: true, ..self.unmetered() }
+        Self { priority: Priority::Modest, meter: Arc::default(), ..self.clone() }
     }
 
-    /// The same, with a meter that nobody reads.
-    pub fn unmetered(&self) -> Self {
-        Self { meter: Arc::default(), ..self.clone() }
+    /// The same, for a delta: it passes what waits in the queue, and has a meter of its own.
+    pub fn urgent(&self) -> Self {
+        Self { priority: Priority::Urgent, meter: Arc::default(), ..self.clone() }
     }
 
     /// For another prefix, with the same budget, meter and patience.

@@ -5,21 +5,28 @@ use std::time::Duration;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep_until};
 
+use super::budget::Priority;
+
 /// Idle time earns no burst, but a timer that is late by this much is made up for.
 const TIMER_SLACK: Duration = Duration::from_millis(10);
 
-pub struct Pacer(Mutex<Instant>);
+pub struct Pacer {
+    open_at: Mutex<Instant>,
+    /// Where all but the first caller wait, so that an urgent one can pass them.
+    queue: Mutex<()>,
+}
 
 impl Default for Pacer {
     fn default() -> Self {
-        Self(Mutex::new(Instant::now()))
+        Self { open_at: Mutex::new(Instant::now()), queue: Mutex::default() }
     }
 }
 
 impl Pacer {
     /// `gap` is asked once it is the caller's turn.
-    pub async fn pass(&self, gap: impl FnOnce() -> Duration) {
-        let mut open_at = self.0.lock().await;
+    pub async fn pass(&self, priority: Priority, gap: impl FnOnce() -> Duration) {
+        let _first = if priority == Priority::Urgent { None } else { Some(self.queue.lock().await) };
+        let mut open_at = self.open_at.lock().await;
         if *open_at > Instant::now() {
             sleep_until(*open_at).await;
         } else {

@@ -65,7 +65,7 @@ impl Transfer {
     {
         let mut running = Running::default();
         for (index, range) in digest::blocks(size, block_size).enumerate() {
-            let mut share = pin!(self.budget.take(range.end - range.start, self.is_modest));
+            let mut share = pin!(self.budget.take(range.end - range.start, self.priority));
             let share = loop {
                 tokio::select! {
                     biased;

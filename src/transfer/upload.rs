@@ -77,7 +77,7 @@ impl Transfer {
         block_size: u64,
         condition: Condition,
     ) -> Result<(Vec<Digest>, Etag)> {
-        let share = self.budget.take(file.size(), self.is_modest).await;
+        let share = self.budget.take(file.size(), self.priority).await;
         let payload = Payload::from_file(file.clone(), 0..file.size()).await?;
         // Only a part's copy can be checked before it takes the key.
         if self.known_keys.find(0, payload.sha256).is_some() {

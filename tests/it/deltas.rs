@@ -187,7 +187,7 @@ fn optimizer_state_goes_whole_and_crosses_the_link_once() {
     assert!(site.dir("worker").read("checkpoint-2/model.safetensors") == Some(weights(2)));
     site.run("verify URL");
 
-    save(3, tensors("", &noise(9, SIZE))).said("no delta");
+    save(3, tensors("", &noise(9, SIZE))).said("too little of it");
     assert_eq!(site.proxy().count(|seen| seen.is("PUT", "") && seen.key.contains("blob-")), 0);
     assert_eq!(site.steps(), [3, 2, 1]);
 }
@@ -203,7 +203,7 @@ fn a_publisher_that_restarts_finds_its_base_on_the_disk_unless_that_has_been_alt
     run.trainer.write(&file(3), nudge(&weights(3), 99, 1));
     run.save(4);
     let publisher = run.publish();
-    publisher.await_log("no delta");
+    publisher.await_log("is no longer on the disk");
     run.gate.cancel();
     run.site.run("flush trainer");
     assert!(run.pull("worker", 4));
@@ -244,7 +244,7 @@ fn a_rollback_ends_the_chain_and_the_next_begins_at_its_target() {
     run.pull("worker", 3);
     drop(publisher);
     site.fails(&format!("rollback URL {}", name(2)), 10).said("only as a delta");
-    site.run(&format!("rollback URL {}", name(1)));
+    site.run(&format!("rollback URL {}", name(1))).said(&format!("withdrawing {:?}", name(3)));
     assert_eq!((run.chain().len(), run.pull("worker", 1)), (0, false));
     site.reboot("trainer");
     let publisher = run.publish();
@@ -262,11 +262,11 @@ fn a_chain_stops_at_its_bound_and_pruning_leaves_what_it_needs() {
     run.save(33);
     publisher.await_log("deltas are waiting for a full copy");
     assert!(run.pull("late", 32) && !run.pull("worker", 32));
-    let first = run.chain()[0].clone();
+    let piece = run.objects_of(&run.chain()[0]).remove(0);
     run.gate.cancel();
     run.site.run("flush trainer");
-    eventually("the old deltas are deleted", || run.objects_of(&first).is_empty() && !run.site.has(&file(2)));
-    assert_eq!((run.site.steps(), run.chain().len()), (vec![33], 8));
+    eventually("the old deltas are deleted", || !run.site.has(&piece) && !run.site.has(&file(2)));
+    assert_eq!((run.site.steps(), run.chain().len()), (vec![33, 1], 8), "the trainer started from 1");
     assert!(!run.pull("worker", 33));
 }
 
@@ -281,11 +281,11 @@ fn a_damaged_piece_is_never_installed_and_the_full_copy_mends_it() {
     site.put(&piece, bytes);
     assert!(site.fails("verify URL", 12).out().contains(&piece));
     site.fails("pull URL worker", 12).said("SHA-256");
-    let follower = site.start("follow URL worker");
+    let follower = site.start("follow URL new");
     follower.await_log("SHA-256");
-    run.await_step("worker", 1);
+    run.await_step("new", 1);
     run.gate.cancel();
-    run.await_step("worker", 2);
+    run.await_step("new", 2);
 }
 
 #[test]
@@ -316,7 +316,7 @@ fn a_patch_gets_no_storage_class() {
     for (step, values) in [(1, &first), (2, &nudge(&first, 1, 5))] {
         trainer.write(&file(step), tensors("", values));
         trainer.write(STATE, name(step));
-        site.run("push trainer URL --delta --storage-class STANDARD_IA");
+        site.run("push trainer URL --delta --storage-class REDUCED_REDUNDANCY");
     }
     let mut pieces = site.proxy().take();
     pieces.retain(|seen| seen.key.contains("-piece-") && seen.bytes >= 128 * 1024);
@@ -336,4 +336,98 @@ fn node_0_of_a_job_sends_deltas_if_it_saves_alone() {
     run.gate.cancel();
     run.site.await_text(STATE, &name(3));
     run.site.fails("publish third URL --delta --nodes 2 --node-rank 0", 2).said("--savers 1");
+}
+
+#[test]
+fn a_new_follower_keeps_the_full_copy_that_it_has_fetched_when_the_next_delta_comes() {
+    let run = Run::new();
+    let (site, publisher) = (&run.site, run.publish());
+    run.trainer.write(&format!("{}.notes", name(2)), noise(2, 2000));
+    run.send(&publisher, [2]);
+    let is_notes =
+        |seen: &Seen| seen.method == "GET" && seen.key.contains("blob-") && !seen.key.contains("piece");
+    site.proxy()
+        .spoil(Fault::Hold(run.gate.clone()), move |seen| is_notes(seen) || seen.is("PUT", ".safetensors"));
+    let (first_try, staging) = (site.start("pull URL new"), site.dir("new/.ckpt-sync/staging"));
+    eventually("the weights are staged", || {
+        staging.has("") && staging.names().iter().any(|name| staging.read(name) == Some(weights(2)))
+    });
+    drop(first_try);
+    run.send(&publisher, [3]);
+    assert!(!run.pull("new", 3));
+}
+
+#[test]
+fn a_follower_with_a_link_keeps_its_folder_when_it_restarts_after_the_full_copy() {
+    let run = Run::new();
+    let (site, publisher, served) = (&run.site, run.publish(), run.site.dir("served"));
+    run.send(&publisher, [2]);
+    site.run("pull URL served --link current");
+    let folder = fs::read_link(served.path("current")).unwrap();
+    run.gate.cancel();
+    site.run("flush trainer");
+    site.start("follow URL served --link current").ready();
+    assert_eq!((fs::read_link(served.path("current")).unwrap(), served.aside().len()), (folder, 0));
+}
+
+#[test]
+fn a_log_beside_a_fixed_name_costs_no_new_copy_of_the_weights_and_no_delta_is_lost() {
+    let site = Site::in_process();
+    let trainer = site.dir("trainer");
+    trainer.write("model.safetensors", weights(1));
+    let publisher = site.start("publish trainer URL --delta").ready();
+    site.run("flush trainer");
+    let copy = publisher.deleted_files_of(weights(1).len());
+    for line in 1..=3 {
+        trainer.write("train.log", "loss\n".repeat(line));
+        site.run("flush trainer");
+        site.run("flush trainer");
+        assert_eq!((publisher.deleted_files_of(weights(1).len()), copy.len()), (copy.clone(), 1));
+    }
+    trainer.write("model.safetensors", weights(2));
+    publisher.await_log("as a delta");
+}
+
+#[test]
+fn a_base_that_cannot_be_copied_costs_only_the_delta() {
+    let site = Site::in_process();
+    let (trainer, publisher) = (site.dir("trainer"), site.start("publish trainer URL --delta").ready());
+    let _ = fs::remove_dir(trainer.path(".ckpt-sync/scratch"));
+    trainer.write(".ckpt-sync/scratch", "in the way of any copy");
+    for step in 1..=2 {
+        trainer.write("model.safetensors", weights(step));
+        site.run("flush trainer");
+        assert!(site.get("model.safetensors") == Some(weights(step)));
+    }
+    publisher.said("may be rewritten while we need it").said("no delta");
+}
+
+#[test]
+fn the_collection_of_leftovers_spares_a_delta_that_is_under_way() {
+    let run = Run::new();
+    let (site, [listed, described]) = (&run.site, [Gate::new(), Gate::new()]);
+    let lists_attempts = |seen: &Seen| seen.query.contains("attempts");
+    let is_manifest = |seen: &Seen| seen.method == "PUT" && seen.key.contains("manifests/commit-");
+    let (gates, mut listings) = ([listed.clone(), described.clone(), run.gate.clone()], 0);
+    site.proxy().take();
+    // The first listing is the recovery's, and the second the collection's.
+    site.proxy().rule(move |seen| {
+        listings += usize::from(lists_attempts(seen));
+        let held = [lists_attempts(seen) && listings == 2, is_manifest(seen), seen.is("PUT", ".safetensors")];
+        gates
+            .iter()
+            .zip(held)
+            .find(|(_, holds)| *holds)
+            .map_or(Fault::None, |(gate, _)| Fault::Hold(gate.clone()))
+    });
+    let publisher = run.publish();
+    eventually("the collection begins", || site.proxy().count(lists_attempts) == 2);
+    run.save(2);
+    // Each pause gives a publisher that does not wait the time to do harm.
+    for gate in [listed, described] {
+        std::thread::sleep(std::time::Duration::from_secs(1));
+        gate.cancel();
+    }
+    publisher.await_log("as a delta");
+    assert!(!run.pull("worker", 2));
 }

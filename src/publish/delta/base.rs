@@ -38,7 +38,7 @@ impl Base {
     /// Blocks. `None` if it is gone or has been rewritten.
     pub fn open(&self, state: &StateDir, path: &RelPath) -> Option<Arc<OpenFile>> {
         let file = match &self.pinned {
-            Some(pinned) => pinned.open(pinned.member(path)?),
+            Some(pinned) => pinned.open(pinned.member(path).filter(|_| pinned.holds(path))?),
             None => OpenFile::open_any(&path.under(&state.dir)).map(Arc::new),
         };
         file.ok().filter(|file| file.check_closed().is_ok())

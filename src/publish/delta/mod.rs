@@ -57,6 +57,11 @@ enum Clearance {
     Overtaken,
 }
 
+/// Why a checkpoint gets no delta, where nothing has failed.
+fn declined(why: impl Into<String>) -> Error {
+    Error::new(Kind::Changed, why)
+}
+
 impl Deltas {
     pub fn new(writer: &Writer, state: Arc<StateDir>, hurry: CancellationToken) -> Self {
         Self { repo: writer.repo.clone(), lease: writer.lease.clone(), state, hurry, memory: Arc::default() }
@@ -73,6 +78,11 @@ impl Deltas {
             }
         }
         std::future::pending().await
+    }
+
+    /// Keeps deltas out for as long as the value lives. `None` while one is under way.
+    pub fn try_pause(&self) -> Option<impl Drop + use<>> {
+        self.memory.clone().try_lock_owned().ok()
     }
 
     /// Sends its delta, if that is still to do.
@@ -118,17 +128,17 @@ impl Deltas {
         };
         // One place is for the delta that ties the chain to its full copy.
         if view.head.ahead().len() >= LONGEST_CHAIN - 1 {
-            return Err(Error::new(
-                Kind::Changed,
-                format!("{} deltas are waiting for a full copy", LONGEST_CHAIN - 1),
-            ));
+            return Err(declined(format!("{} deltas are waiting for a full copy", LONGEST_CHAIN - 1)));
         }
         let trial = Some((pinned.fingerprint, base.manifest.id.clone()));
-        if view.head.finished || std::mem::replace(&mut memory.declined, trial.clone()) == trial {
+        if std::mem::replace(&mut memory.declined, trial.clone()) == trial {
             return Ok(relation);
         }
-        let sent = self.hurry.run_until_cancelled(self.send(base, pinned, &view.head)).await.transpose()?;
-        let Some(manifest) = sent.flatten() else { return Ok(relation) };
+        if view.head.finished {
+            return Err(declined("the run had finished"));
+        }
+        let sent = self.hurry.run_until_cancelled(self.send(base, pinned, &view.head)).await;
+        let manifest = sent.ok_or_else(|| declined("we have been told to stop"))??;
         memory.base = Some(Base { manifest, pinned: Some(pinned.clone()), was_tried: false });
         Ok(Relation::Same)
     }

@@ -4,8 +4,8 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use super::Deltas;
 use super::base::Base;
+use super::{Deltas, declined};
 use crate::disk::state_dir::StateDir;
 use crate::error::Result;
 use crate::model::delta::Patch;
@@ -37,6 +37,8 @@ enum Choice {
     /// With the bytes that it is expected to spare.
     Patched(Pair, Patch, u64),
     Whole,
+    /// Whole, since its counterpart has been deleted or rewritten.
+    Baseless,
 }
 
 struct Counterparts<'a> {
@@ -82,8 +84,8 @@ impl<'a> Counterparts<'a> {
 }
 
 impl Deltas {
-    /// `None` if a delta does not pay.
-    pub(super) async fn plan(&self, base: &Base, pinned: &Arc<Pinned>) -> Result<Option<Plan>> {
+    /// Fails as `Changed` if a delta does not pay.
+    pub(super) async fn plan(&self, base: &Base, pinned: &Arc<Pinned>) -> Result<Plan> {
         let (transfer, checkpoint) = (&self.repo.transfer, &pinned.checkpoint);
         let (counterparts, least) =
             (Counterparts::of(&base.manifest), LEAST_PATCHED_BYTES.min(transfer.part_size));
@@ -109,17 +111,23 @@ impl Deltas {
             spared += if let Choice::Patched(.., bytes) = choice { *bytes } else { 0 };
         }
         if spared <= changed / LEAST_SPARED_PART {
-            return Ok(None);
+            let lost = choices.iter().find(|(_, choice)| matches!(choice, Choice::Baseless));
+            return Err(match lost {
+                Some((node, _)) => {
+                    declined(format!("the last commit's version of {:?} is no longer on the disk", node.path))
+                }
+                None => declined("too little of it is as in the commit before"),
+            });
         }
         choices.extend(choose(small).await?);
         for (Node { path, .. }, choice) in choices {
             match choice {
                 Choice::Unchanged(stored) => drop(plan.unchanged.insert(path, stored)),
                 Choice::Patched(pair, patch, _) => drop(plan.patched.insert(path, (Arc::new(pair), patch))),
-                Choice::Whole => {}
+                Choice::Whole | Choice::Baseless => {}
             }
         }
-        Ok(Some(plan))
+        Ok(plan)
     }
 }
 
@@ -143,10 +151,17 @@ fn choose(
             sums: stored.sums.clone(),
         }));
     }
-    let Some(old_file) = base.open(state, &old.path).filter(|_| is_large) else { return Ok(Choice::Whole) };
+    if !is_large || !pinned.holds(&node.path) {
+        return Ok(Choice::Whole);
+    }
+    let Some(old_file) = base.open(state, &old.path) else { return Ok(Choice::Baseless) };
     let pair = Pair::new(old_file.clone(), file)?;
     let estimate = pair.estimate()?;
-    let pays = estimate <= node.stamp.size / LEAST_SHRINKING
-        && base.vouches_for(state, &old.path, stored, &old_file);
-    Ok(if pays { Choice::Patched(pair, patch, node.stamp.size - estimate) } else { Choice::Whole })
+    Ok(match estimate <= node.stamp.size / LEAST_SHRINKING {
+        true if base.vouches_for(state, &old.path, stored, &old_file) => {
+            Choice::Patched(pair, patch, node.stamp.size - estimate)
+        }
+        true => Choice::Baseless,
+        false => Choice::Whole,
+    })
 }

@@ -2,25 +2,29 @@
 //! file's size nor a misleading sample costs memory.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytesize::ByteSize;
 use futures::future::try_join;
 use tokio::time::Instant;
 
-use super::Deltas;
 use super::base::Base;
 use super::plan::Plan;
+use super::{Deltas, declined};
 use crate::disk::open_file::OpenFile;
+use crate::disk::state_dir::StateDir;
 use crate::error::{Error, Kind, Result};
+use crate::layout::Checkpoint;
 use crate::model::commit::CommitId;
 use crate::model::delta::{Patch, Piece};
-use crate::model::digest;
+use crate::model::digest::{self, Digest};
 use crate::model::head::Head;
 use crate::model::keys::Name;
 use crate::model::limits::MAX_PART_BYTES;
-use crate::model::manifest::{Checksums, Content, Location, Manifest, Stored};
+use crate::model::manifest::{Checksums, Content, Entry, Location, Manifest, Stored};
 use crate::model::node::Node;
+use crate::model::path::RelPath;
 use crate::patch::{self, Pair};
 use crate::publish::extras;
 use crate::publish::pin::Pinned;
@@ -29,42 +33,26 @@ use crate::publish::upload::Upload;
 use crate::transfer::Transfer;
 
 impl Deltas {
-    /// `None` if the checkpoint is left to its full upload.
-    pub(super) async fn send(
-        &self,
-        base: &Base,
-        pinned: &Arc<Pinned>,
-        seen: &Head,
-    ) -> Result<Option<Arc<Manifest>>> {
+    pub(super) async fn send(&self, base: &Base, pinned: &Arc<Pinned>, seen: &Head) -> Result<Arc<Manifest>> {
         let (checkpoint, started) = (&pinned.checkpoint, Instant::now());
-        if checkpoint.carries.is_some()
-            || !self.state.is_writable()
-            || self.may_break_write_once(pinned).await?
-        {
-            return Ok(None);
+        if checkpoint.carries.is_some() {
+            return Err(declined("its trainer has removed the resume marker"));
         }
-        let Some(Plan { unchanged, patched }) = self.plan(base, pinned).await? else {
-            tracing::info!("no delta for {:?}: too little of it is as in the commit before", checkpoint.name);
-            return Ok(None);
-        };
-        // The meter is the full upload's.
-        let transfer = self.repo.transfer.unmetered();
+        if !self.state.is_writable() {
+            return Err(declined("the state directory is read-only"));
+        }
+        if self.may_break_write_once(pinned).await? {
+            return Err(declined("one of its write-once keys exists"));
+        }
+        let Plan { unchanged, patched } = self.plan(base, pinned).await?;
+        let transfer = self.repo.transfer.urgent();
         let is_whole = |node: &Node| !patched.contains_key(&node.path);
         let upload = Upload::plan_delta(&transfer, pinned.clone(), unchanged, is_whole);
         self.repo.announce(&upload.attempt).await?;
-        let members = checkpoint.members.iter().enumerate();
-        let patches = members.filter_map(|(index, node)| {
-            let ((pair, patch), id) = (patched.get(&node.path)?.clone(), upload.attempt.id.clone());
-            Some(self.clone().send_patch(transfer.clone(), (id, index), node.stamp.size, pair, patch))
-        });
         let committed = async {
-            let patches = transfer.each(patches.collect::<Vec<_>>());
+            let patches = self.send_patches(&transfer, &upload.attempt.id, &pinned.checkpoint, &patched);
             let (mut manifest, patches) = try_join(upload.send(&transfer, Arc::default()), patches).await?;
-            let patches: BTreeMap<_, _> = patches.into_iter().collect();
-            let entry = |(index, stored): (usize, Stored)| {
-                checkpoint.entry(&checkpoint.members[index], Content::File(stored))
-            };
-            manifest.entries.extend(patches.into_iter().map(entry));
+            manifest.entries.extend(patches);
             manifest.entries.extend(extras::alias(&manifest, &self.repo.settings));
             let manifest = Arc::new(manifest);
             self.repo
@@ -73,8 +61,8 @@ impl Deltas {
                 .map(|delta| (delta, manifest))
         };
         let (delta, manifest) = match committed.await {
-            // A sweep may have taken the record before the last piece landed.
-            Err(error) if error.kind == Kind::LeaseHeld || self.lease.view().head.sweeps != seen.sweeps => {
+            // The new holder may have swept the record before the last piece landed.
+            Err(error) if error.kind == Kind::LeaseHeld => {
                 return self.repo.announce(&upload.attempt).await.and(Err(error));
             }
             committed => committed?,
@@ -87,7 +75,7 @@ impl Deltas {
             ByteSize(delta.stored_bytes),
             manifest.summary(started.elapsed())
         );
-        Ok(Some(manifest))
+        Ok(manifest)
     }
 
     /// Only the full upload can tell a key that holds the same bytes, or a leftover of ours.
@@ -101,45 +89,61 @@ impl Deltas {
         Ok(false)
     }
 
-    /// For the checkpoint's member of that index, which it returns with the result.
-    async fn send_patch(
-        self,
-        transfer: Transfer,
-        (id, index): (CommitId, usize),
-        size: u64,
-        pair: Arc<Pair>,
-        patch: Patch,
-    ) -> Result<(usize, Stored)> {
-        let block_size = digest::block_size_for(size, transfer.part_size);
-        let pieces = patch::spans(size, block_size).enumerate().map(|(number, span)| {
-            let (pair, state, object) = (pair.clone(), self.state.clone(), Name::piece(&id, index, number));
-            let (start, end, mut transfer) = (span.start, span.end, transfer.clone());
-            // One request for each piece leaves no unfinished upload behind.
-            transfer.part_size = MAX_PART_BYTES;
-            let diffed = transfer.compute(patch::WORKING_BYTES, move || {
-                OpenFile::private(&state.scratch()?.0.join("piece"), |piece| {
-                    pair.diff(&span, block_size, piece)
-                })
-            });
-            async move {
-                let (file, diffed) = diffed.await?;
-                if !diffed.differs {
-                    return Ok((diffed.sha256, None));
-                }
-                let (sums, _) = transfer.upload(&Arc::new(file), &object.object_key()).await?;
-                let [sha256] = sums.sha256[..] else {
-                    return Err(Error::new(Kind::Other, "a piece of its patch is larger than 5 GiB")
-                        .remedy("lower --part-size"));
-                };
-                let piece = Piece { start, end, object, size: sums.size, sha256 };
-                Ok((diffed.sha256, Some(piece)))
-            }
-        });
-        let (sha256, pieces): (Vec<_>, Vec<_>) = transfer.each(pieces).await?.into_iter().unzip();
-        let at = Location::Patch(Patch { pieces: pieces.into_iter().flatten().collect(), ..patch });
-        Ok((
-            index,
-            Stored { sums: Checksums { size, block_size, sha256: sha256.concat() }, at, copied: false },
-        ))
+    /// All files' pieces wait in one queue, so that their number does not decide how many are open.
+    async fn send_patches(
+        &self,
+        transfer: &Transfer,
+        id: &CommitId,
+        checkpoint: &Checkpoint,
+        patched: &BTreeMap<RelPath, (Arc<Pair>, Patch)>,
+    ) -> Result<Vec<Entry>> {
+        let (mut jobs, mut files) = (Vec::new(), Vec::new());
+        for (index, node) in checkpoint.members.iter().enumerate() {
+            let Some((pair, patch)) = patched.get(&node.path) else { continue };
+            let block_size = digest::block_size_for(node.stamp.size, transfer.part_size);
+            let before = jobs.len();
+            jobs.extend(
+                patch::spans(node.stamp.size, block_size)
+                    .enumerate()
+                    .map(|(number, span)| (pair.clone(), span, block_size, Name::piece(id, index, number))),
+            );
+            files.push((node, patch, block_size, jobs.len() - before));
+        }
+        let (mut whole, state) = (transfer.clone(), self.state.clone());
+        // One request for each piece leaves no unfinished upload behind.
+        whole.part_size = MAX_PART_BYTES;
+        let jobs = jobs.into_iter().map(move |job| send_piece(whole.clone(), state.clone(), job));
+        let mut sent = transfer.each(jobs).await?.into_iter();
+        let entry = |(node, patch, block_size, spans): (&Node, &Patch, u64, usize)| {
+            let (sha256, pieces): (Vec<_>, Vec<_>) = sent.by_ref().take(spans).unzip();
+            let at =
+                Location::Patch(Patch { pieces: pieces.into_iter().flatten().collect(), ..patch.clone() });
+            let sums = Checksums { size: node.stamp.size, block_size, sha256: sha256.concat() };
+            checkpoint.entry(node, Content::File(Stored { sums, at, copied: false }))
+        };
+        Ok(files.into_iter().map(entry).collect())
     }
+}
+
+/// Gives the hashes of the span's blocks, and its piece if it needs one.
+async fn send_piece(
+    transfer: Transfer,
+    state: Arc<StateDir>,
+    (pair, span, block_size, object): (Arc<Pair>, Range<u64>, u64, Name),
+) -> Result<(Vec<Digest>, Option<Piece>)> {
+    let Range { start, end } = span;
+    let diff = move || {
+        OpenFile::private(&state.scratch()?.0.join("piece"), |piece| pair.diff(&span, block_size, piece))
+    };
+    let (file, diffed) = transfer.compute(patch::WORKING_BYTES, diff).await?;
+    if !diffed.differs {
+        return Ok((diffed.sha256, None));
+    }
+    let (sums, _) = transfer.upload(&Arc::new(file), &object.object_key()).await?;
+    let [sha256] = sums.sha256[..] else {
+        return Err(
+            Error::new(Kind::Other, "a piece of its patch is larger than 5 GiB").remedy("lower --part-size")
+        );
+    };
+    Ok((diffed.sha256, Some(Piece { start, end, object, size: sums.size, sha256 })))
 }

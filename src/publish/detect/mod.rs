@@ -50,6 +50,8 @@ struct Board {
     offered: Option<Digest>,
     offers_again: bool,
     spools: bool,
+    /// Whether a delta may yet be made against what is pinned now.
+    keeps_bases: bool,
     insists: bool,
     /// How many flushes are under way that say that the trainer has ended well.
     finishers: usize,
@@ -85,6 +87,7 @@ impl Detector {
         *shared.board.lock() = Board {
             established: lens.rules.established,
             insists: lens.rules.insist,
+            keeps_bases: lens.settings.delta && !lens.rules.is_once,
             command_runs: lens.command_runs,
             ..Board::default()
         };
@@ -128,6 +131,10 @@ impl Detector {
     /// From now on, checkpoints are copied as soon as they are seen.
     pub fn start_spooling(&self) {
         self.0.board.lock().spools = true;
+    }
+
+    pub fn stop_keeping_bases(&self) {
+        self.0.board.lock().keeps_bases = false;
     }
 
     /// The user has said that there is a checkpoint here.

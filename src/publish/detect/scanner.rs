@@ -1,6 +1,6 @@
 //! The scans behind a `Detector`. A checkpoint is offered only if a second look, after it is pinned, finds it the same.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
@@ -42,6 +42,8 @@ pub struct Scanner {
     has_seen_writer: bool,
     remarks: Remarks,
     fruitless: Fruitless,
+    /// The latest, and those before it that are still in use.
+    pins: Vec<Weak<Pinned>>,
 }
 
 impl Scanner {
@@ -64,6 +66,7 @@ impl Scanner {
             has_seen_writer: false,
             remarks: Remarks::default(),
             fruitless: Fruitless::default(),
+            pins: Vec::new(),
         }
     }
 
@@ -116,11 +119,13 @@ impl Scanner {
         }
     }
 
-    fn post(&self, sighting: Sighting, pinned: Option<Pinned>) {
+    fn post(&mut self, sighting: Sighting, pinned: Option<Pinned>) {
         let mut board = self.shared.board.lock();
         board.sighting = Arc::new(sighting);
         if let Some(pinned) = pinned.map(Arc::new) {
             self.shared.latest.send_replace(Arc::downgrade(&pinned));
+            self.pins.retain(|earlier| earlier.strong_count() > 0);
+            self.pins.push(Arc::downgrade(&pinned));
             self.vitals.note_waiting();
             self.vitals
                 .skipped
@@ -175,10 +180,7 @@ impl Scanner {
         let Some(current) = survey.current() else { return Ok(None) };
         let fingerprint = current.fingerprint();
         let distrusts_quiet = self.shared.offer.lock().distrusts_quiet;
-        let (offered, spools) = {
-            let board = self.shared.board.lock();
-            (board.offered, board.spools)
-        };
+        let offered = self.shared.board.lock().offered;
         if offered == Some(fingerprint) {
             return Ok(None);
         }
@@ -227,8 +229,8 @@ impl Scanner {
         self.has_seen_writer = false;
         pinned.outwait_clock().await;
         pinned.ticket = sighting.ticket;
-        if (spools || self.settings.delta && !self.lens.rules.is_once) && self.state.is_writable() {
-            pinned = self.protect(pinned, spools).await?;
+        if self.state.is_writable() {
+            self.protect(&mut pinned).await?;
         }
         if let Err(error) =
             self.state.record(|ledger| ledger.complete = Some(vet::seen_complete(current))).await
@@ -238,16 +240,30 @@ impl Scanner {
         Ok(Some(pinned))
     }
 
-    /// Copies what a rewrite could take from an upload, or from the next delta.
-    async fn protect(&self, mut pinned: Pinned, spools: bool) -> Result<Pinned> {
-        let (earlier, ledger) = (self.shared.latest.borrow().upgrade(), self.state.ledger());
-        earlier.iter().for_each(|earlier| pinned.inherit_copies(earlier));
-        let at_risk = |Pinned { checkpoint, .. }: &Pinned, node: &Node| {
-            let is_new = ledger.content(&node.path, node.stamp).is_none();
-            let has_fixed_name = checkpoint.step.is_none() || checkpoint.shared.contains(&node.path);
-            spools && is_new || self.settings.delta && has_fixed_name && (is_new || earlier.is_none())
+    /// Copies what a rewrite could take from an upload, or from the next delta. Without a copy both may still succeed.
+    async fn protect(&mut self, pinned: &mut Pinned) -> Result<()> {
+        let (spools, keeps_bases) = {
+            let board = self.shared.board.lock();
+            (board.spools, board.keeps_bases)
         };
-        pinned.spool(&self.state, self.settings.spool_limit, at_risk).await
+        if self.settings.delta {
+            pinned.leave_room_for_deltas();
+        }
+        // The ledger vouches for a restored checkpoint, which the first delta needs all the same.
+        let (is_first, ledger) = (self.pins.is_empty(), self.state.ledger());
+        self.pins.iter().filter_map(Weak::upgrade).for_each(|earlier| pinned.inherit_copies(&earlier));
+        let at_risk = |checkpoint: &Checkpoint, node: &Node| {
+            let is_new = || ledger.content(&node.path, node.stamp).is_none();
+            let has_fixed_name = checkpoint.step.is_none() || checkpoint.shared.contains(&node.path);
+            spools && is_new() || keeps_bases && has_fixed_name && (is_first || is_new())
+        };
+        match pinned.spool(&self.state, self.settings.spool_limit, at_risk).await {
+            Err(error) if error.kind != Kind::Changed => {
+                tracing::warn!("{:?} may be rewritten while we need it: {error}", pinned.checkpoint.name);
+                Ok(())
+            }
+            outcome => outcome,
+        }
     }
 
     fn settle_left(&mut self, checkpoint: &Checkpoint) -> Duration {

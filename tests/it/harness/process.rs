@@ -63,6 +63,15 @@ impl Process {
         self.child.try_wait().unwrap().is_none()
     }
 
+    /// The names that its open files of that size had, of those that have none now.
+    pub fn deleted_files_of(&self, size: usize) -> Vec<String> {
+        let open =
+            fs::read_dir(format!("/proc/{}/fd", self.child.id())).unwrap().flatten().map(|fd| fd.path());
+        let sized = open.filter(|fd| fd.metadata().is_ok_and(|file| file.len() == size as u64));
+        let names = sized.filter_map(|fd| Some(fs::read_link(fd).ok()?.to_string_lossy().into_owned()));
+        names.filter(|name| name.ends_with("(deleted)")).collect()
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill(Pid::from_raw(self.child.id() as i32), signal).unwrap();
     }
