@@ -5,6 +5,7 @@ import random
 import shutil
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from link import MB
@@ -26,9 +27,36 @@ def nudge(workload: Workload, folder: Path, step: int) -> None:
         new.write_bytes(data)
 
 
-def timed(rig: Rig, workload: Workload, flags: list[str], save: Save, overlaps: bool) -> dict[str, float]:
-    """Of the last save. If it `overlaps`, it comes as soon as the follower has the one before."""
-    link, last = rig.links["s3"], 4 if overlaps else 3
+@dataclass(frozen=True)
+class Case:
+    name: str
+    save: Save
+    # Whether the save comes as soon as the follower has the one before.
+    overlaps: bool = False
+    is_warm: bool = True
+
+
+CASES = [
+    Case("1% of the values moved", nudge),
+    Case("the same, with cold memory", nudge, is_warm=False),
+    Case("the same, right after another save", nudge, overlaps=True),
+    Case("every byte new", Workload.write),
+]
+
+
+def warm(files: list[Path], spare_bytes: int) -> None:
+    """Undoes what a virtual machine may do within seconds: drop cached files, and give free memory to its host."""
+    for path in files:
+        with path.open("rb") as file:
+            while file.read(8 * MB):
+                pass
+    spare = b"x" * spare_bytes
+    del spare
+
+
+def timed(rig: Rig, workload: Workload, flags: list[str], case: Case) -> dict[str, float]:
+    """Of the last save."""
+    link, last = rig.links["s3"], 4 if case.overlaps else 3
     with job(rig, 1, "s3", flags) as (trainer, _, workers, ids):
         workload.save(trainer, 2)
         await_step(workers, 2)
@@ -37,11 +65,14 @@ def timed(rig: Rig, workload: Workload, flags: list[str], save: Save, overlaps: 
         for path in workload.paths(trainer, 2):
             shutil.copy(path, draft)
         for step in range(3, last + 1):
-            save(workload, draft, step)
+            case.save(workload, draft, step)
         os.sync()
         # At any point between two polls.
         time.sleep(2 + random.random())
         for step in range(3, last + 1):
+            if case.is_warm:
+                bases = [*workload.paths(trainer, step - 1), *workload.paths(workers[0], step - 1)]
+                warm([*bases, *workload.paths(draft, step)], 2 * workload.size)
             for path in workload.paths(draft, step):
                 path.rename(trainer / path.name)
             link.take()
@@ -58,12 +89,7 @@ def timed(rig: Rig, workload: Workload, flags: list[str], save: Save, overlaps: 
 
 def delta(rig: Rig, scale: float) -> Iterator[Row]:
     workload = Workload(1, 1000 * MB).scaled(scale)
-    cases: list[tuple[str, Save, bool]] = [
-        ("1% of the values moved", nudge, False),
-        ("the same, right after another save", nudge, True),
-        ("every byte new", Workload.write, False),
-    ]
-    for case, save, overlaps in cases:
+    for case in CASES:
         for flags in [], ["--delta"]:
-            figures = timed(rig, workload, flags, save, overlaps)
-            yield Row("delta", f"{workload.size / MB:g} MB, {case}", " ".join(["ckpt-sync", *flags]), figures)
+            figures = timed(rig, workload, flags, case)
+            yield Row("delta", f"{workload.size / MB:g} MB, {case.name}", " ".join(["ckpt-sync", *flags]), figures)

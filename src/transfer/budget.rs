@@ -25,6 +25,9 @@ const MODEST_PLACES: usize = 2;
 /// Beside the window, for deltas alone: as many as a small model's patch has pieces.
 const URGENT_PLACES: usize = 16;
 
+/// So that a core has work while a job waits for the disk.
+const JOBS_PER_CORE: usize = 2;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Priority {
     Modest,
@@ -66,7 +69,7 @@ impl Budget {
         Arc::new(Self {
             units: semaphore(all_units as usize),
             all_units,
-            cores: semaphore(std::thread::available_parallelism().map_or(1, usize::from)),
+            cores: semaphore(JOBS_PER_CORE * std::thread::available_parallelism().map_or(1, usize::from)),
             modest: semaphore(MODEST_PLACES),
             urgent: semaphore(URGENT_PLACES.min(settings.concurrency)),
             places: semaphore(size),
@@ -81,7 +84,7 @@ impl Budget {
         self.window.lock().0.size()
     }
 
-    /// The right to one core, and to that much memory or all that there is.
+    /// The right to work on a core, and to that much memory or all that there is.
     pub(super) async fn take_core(&self, bytes: u64) -> [Option<OwnedSemaphorePermit>; 2] {
         let core = self.cores.clone().acquire_owned().await.ok();
         [core, self.units.clone().acquire_many_owned((bytes / UNIT).min(self.all_units) as u32).await.ok()]
