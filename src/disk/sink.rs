@@ -69,6 +69,16 @@ impl Sink {
             .at("write", &self.path)
     }
 
+    pub fn grow_to(&self, size: u64) -> Result<()> {
+        self.file.set_len(size).at("write", &self.path)
+    }
+
+    /// Has the kernel find pages for a write to come, within the size. A read does that on any number of cores, and a
+    /// write on one at a time. It spoils `buffer`.
+    pub fn prepare(&self, buffer: &mut [u8], offset: u64) -> Result<()> {
+        self.file.read_at(buffer, offset).map(drop).at("read", &self.path)
+    }
+
     pub fn may_hold(&self, block: &Range<u64>) -> bool {
         block.end <= self.inherited
     }

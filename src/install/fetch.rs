@@ -122,6 +122,8 @@ impl Fetch {
         let base = blocking(move || OpenFile::open_any(&base))
             .await
             .map_err(|error| error.with_kind(Kind::Changed))?;
+        let (growing, size) = (sink.clone(), self.sums.size);
+        blocking(move || growing.grow_to(size)).await?;
         let (stack, block_size) = (Arc::new(Stack { base, layers: layers.collect() }), self.sums.block_size);
         let writes = patch::spans(self.sums.size, block_size).map(|span| {
             let (stack, sink) = (stack.clone(), sink.clone());

@@ -53,6 +53,7 @@ impl Stack {
         let (mut hasher, mut bytes) = (BlockHasher::new(block_size), Vec::new());
         for frame in frames(span) {
             bytes.resize((frame.end - frame.start) as usize, 0);
+            sink.prepare(&mut bytes, frame.start)?;
             reader.read(0, frame.start.into(), &mut bytes)?;
             hasher.update(&bytes);
             sink.append(&bytes, frame.start, span.start)?;
