@@ -75,10 +75,12 @@ impl Publisher {
                 None => std::future::pending().await,
             }
         };
-        tokio::select! { biased; error = lease.lost() => Err(error),
-        never = deltas => Ok(never),
-                   outcome = self.cycle() => outcome,
-               }
+        tokio::select! {
+            biased;
+            error = lease.lost() => Err(error),
+            never = deltas => Ok(never),
+            outcome = self.cycle() => outcome,
+        }
     }
 
     async fn cycle(&mut self) -> Result<Infallible> {

@@ -8,6 +8,9 @@ use crate::model::head::Head;
 use crate::model::manifest::{Location, Manifest};
 use crate::model::{document, keys};
 
+/// A job with several savers sends no deltas, so only the schedules of a single node must meet these.
+pub const EVENTS: &[&str] = &["delta", "piece fetched", "full copy skipped", "delta withdrawn"];
+
 /// For a piece of one frame, as all are here.
 fn apply(piece: &[u8], base: &[u8], span: std::ops::Range<usize>) -> Vec<u8> {
     let shift = i64::from_le_bytes(piece[..8].try_into().unwrap());

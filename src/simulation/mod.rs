@@ -23,7 +23,7 @@ fn setting(name: &str, default: u64) -> u64 {
 
 #[test]
 fn the_promises_hold_in_every_schedule() {
-    run_all(|seed| schedule::run(seed, false), 200, world::EVENTS);
+    run_all(|seed| schedule::run(seed, false), 200, &[world::EVENTS, deltas::EVENTS].concat());
 }
 
 /// With as many schedules as are `usual`, each of the `events` must have been met.

@@ -30,10 +30,6 @@ pub const EVENTS: &[&str] = &[
     "rollback",
     "pin",
     "outage",
-    "delta",
-    "piece fetched",
-    "full copy skipped",
-    "delta withdrawn",
 ];
 
 pub type Tally = BTreeMap<&'static str, u64>;

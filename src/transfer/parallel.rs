@@ -22,7 +22,8 @@ impl Transfer {
         Job: Future<Output = Result<T>> + Send + 'static,
     {
         let mut running = Running::default();
-        for job in jobs {
+        // Held inline, a job would add its size to the future of every caller.
+        for job in jobs.into_iter().map(Box::pin) {
             while running.tasks.len() >= self.budget.window() + SPARE_JOBS {
                 running.next().await?;
             }
