@@ -14,6 +14,7 @@ pub mod weights;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use aws_sdk_s3::error::ProvideErrorMetadata;
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -61,6 +62,11 @@ pub fn assert_order(events: &[String], expected: &[&str]) {
         places.iter().all(Option::is_some) && places.is_sorted(),
         "{expected:?} at {places:?} of {events:#?}"
     );
+}
+
+/// s3s-fs finds a file and then looks at it again, and answers 500 if it was deleted in between.
+fn met_a_delete(error: &impl ProvideErrorMetadata) -> bool {
+    error.code() == Some("InternalError")
 }
 
 pub struct Site {
@@ -206,7 +212,7 @@ impl Site {
                     Err(error) if error.as_service_error().is_some_and(|error| error.is_no_such_key()) => {
                         Some(None)
                     }
-                    Err(error) if error.as_service_error().is_none() => None,
+                    Err(error) if error.as_service_error().is_none() || met_a_delete(&error) => None,
                     Err(error) => panic!("{error:?}"),
                 }
             });
@@ -271,15 +277,15 @@ impl Site {
     pub fn keys(&self, start: &str) -> Vec<String> {
         let mut keys: Vec<String> = match &self.s3 {
             Some((server, _)) => {
-                let pages = server
-                    .client()
-                    .list_objects_v2()
-                    .bucket(server.bucket)
-                    .prefix(&self.prefix)
-                    .into_paginator()
-                    .send()
-                    .try_collect();
-                let pages = server.runtime.block_on(pages).unwrap();
+                let request = server.client().list_objects_v2().bucket(server.bucket).prefix(&self.prefix);
+                let mut pages = Vec::new();
+                eventually("the bucket can be listed", || {
+                    match server.runtime.block_on(request.clone().into_paginator().send().try_collect()) {
+                        Err(error) if met_a_delete(&error) => return false,
+                        listed => pages = listed.unwrap(),
+                    }
+                    true
+                });
                 pages
                     .iter()
                     .flat_map(|page| page.contents())
@@ -319,4 +325,16 @@ impl Site {
             trainer::whole(&state, |key| self.get(key)).unwrap(),
         ))
     }
+}
+
+#[test]
+fn the_bucket_can_be_watched_while_its_keys_are_deleted() {
+    let site = Site::in_process();
+    let keys: Vec<String> = (0..200).map(|number| format!("key-{number}")).collect();
+    keys.iter().for_each(|key| site.put(key, "bytes"));
+    std::thread::scope(|scope| {
+        scope.spawn(|| keys.iter().for_each(|key| site.delete(key)));
+        scope.spawn(|| keys.iter().for_each(|key| eventually("the key is gone", || !site.has(key))));
+        eventually("all keys are gone", || site.keys("").is_empty());
+    });
 }
