@@ -76,6 +76,11 @@ impl Head {
         covered.map_or(&[], |covered| &self.deltas[covered..])
     }
 
+    /// The delta that followers would be taken back from by a newest commit of that step, which is off the chain.
+    pub fn delta_beyond(&self, step: Option<u64>) -> Option<&Commit> {
+        self.ahead().last().map(|delta| &delta.commit).filter(|last| step.is_some() && last.step > step)
+    }
+
     /// What the next delta must have as its base.
     pub fn chain_end(&self) -> Option<&Commit> {
         self.deltas.last().map(|delta| &delta.commit).or(self.newest.as_ref())

@@ -45,6 +45,7 @@ use crate::disk::state_dir::StateDir;
 use crate::error::{Kind, Result, Tolerate};
 use crate::install;
 use crate::layout::{Layout, LocalTree, Memory, Rules, Scene};
+use crate::model::commit::CommitId;
 use crate::repo::{Attempt, Claim, Repo, Source, View, Writer};
 use crate::side::handshake::{self, Neighbour};
 use crate::side::{Outbox, Rounds};
@@ -95,6 +96,8 @@ pub struct Publisher {
     lead: Option<Lead>,
     /// With `--delta`.
     deltas: Option<Deltas>,
+    /// The delta for whose sake an upload was given up. That happens once, or endless rewrites would stop all commits.
+    gave_way_for: Option<CommitId>,
     outlived: CancellationToken,
     /// The upload that has been announced and not committed.
     attempt: Option<Attempt>,
@@ -216,6 +219,7 @@ impl Setup {
                 hurry,
                 lead,
                 deltas,
+                gave_way_for: None,
                 outlived,
                 attempt: None,
                 is_in_doubt: false,

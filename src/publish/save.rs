@@ -34,7 +34,7 @@ pub enum Outcome {
     Unvouched(String),
     /// It would put other bytes under a write-once key.
     Refused(Error),
-    /// A newer checkpoint took its place when time was short.
+    /// A newer checkpoint took its place when time was short, or before it could send followers back.
     Overtaken,
     /// Another node's share has been lacking since then, and may yet come.
     Awaiting {
@@ -157,8 +157,15 @@ impl Publisher {
         let journal = journal_of(&self.state, &transfer, &checkpoint.name, &view.head);
         (self.attempt, self.is_in_doubt) = (Some(upload.attempt.clone()), true);
         self.writer.begin(&upload.attempt, role).await?;
+        // A delta's files are being rewritten, so the save before it is current again. The rewrite may end first.
+        let undone =
+            view.head.delta_beyond(checkpoint.step).filter(|_| role == Role::Newest && delta.is_none());
+        let undone = undone.map(|last| last.id.clone());
+        let gives_way = undone.is_some() && undone != self.gave_way_for;
         let overtaken = async {
-            self.hurry.cancelled().await;
+            if !gives_way {
+                self.hurry.cancelled().await;
+            }
             while !self.detector.has_newer_than(pinned.fingerprint) {
                 self.detector.changed().await;
             }
@@ -166,7 +173,10 @@ impl Publisher {
         let manifest = tokio::select! {
             biased;
             sent = upload.send(&transfer, journal.clone()) => sent?,
-            () = overtaken => return Ok(Outcome::Overtaken),
+            () = overtaken => {
+                self.gave_way_for = undone;
+                return Ok(Outcome::Overtaken);
+            }
         };
         let manifest = match amended {
             Some(previous) => team::carry_over(manifest, &previous),
@@ -197,6 +207,15 @@ impl Publisher {
             self.outdate_finished(checkpoint).await?;
         }
         let commit = self.writer.commit(&uploaded).await?;
+        if let Some(last) =
+            view.head.delta_beyond(commit.step).filter(|_| self.writer.view().head.deltas.is_empty())
+        {
+            tracing::warn!(
+                "withdrawing {:?}, which reached the bucket only as a delta; the last whole save on the disk is {:?}",
+                last.name,
+                commit.name
+            );
+        }
         journal.clear();
         self.attempt = None;
         self.detector.establish(checkpoint.layout);

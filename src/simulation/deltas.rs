@@ -96,11 +96,16 @@ pub fn check_chain(facts: &mut Facts, was: &Head) -> Verdict {
     ensure(!head.finished || head.ahead().is_empty(), || "head is finished before a full copy".into())?;
     let followed = |head: &Head| head.chain_end().and_then(|end| memo.version_of(end));
     let goes_back = followed(head) < followed(was) && head.rewinds == was.rewinds;
-    ensure(!goes_back || memo.delta_epoch != head.epoch, || {
+    let is_destroyed = followed(was).is_some_and(|version| facts.destroyed.contains(&version));
+    ensure(!goes_back || memo.delta_epoch != head.epoch || is_destroyed, || {
         "followers were sent back by the publisher that had sent them ahead".into()
     })?;
     let skipped = was.ahead().len().saturating_sub(head.ahead().len() + 1);
-    let events = [("delta withdrawn", goes_back), ("full copy skipped", skipped > 0 && original.is_some())];
+    let events = [
+        ("delta withdrawn", goes_back),
+        ("delta withdrawn after a rewrite", goes_back && memo.delta_epoch == head.epoch),
+        ("full copy skipped", skipped > 0 && original.is_some()),
+    ];
     events
         .into_iter()
         .for_each(|(event, was_met)| *facts.tally.entry(event).or_default() += u64::from(was_met));

@@ -195,6 +195,12 @@ impl Trainer {
             self.dir.file_name().unwrap(),
             save.name
         ));
+        if style == Style::Folder {
+            let mut facts = self.world.facts.lock();
+            let old =
+                facts.saves.iter().position(|old| old.as_ref().is_some_and(|old| old.files == replaced));
+            facts.destroyed.extend(old);
+        }
         let is_new = |(path, bytes): &(&String, &Vec<u8>)| replaced.get(*path) != Some(bytes);
         for (index, (path, bytes)) in save.files.iter().filter(is_new).enumerate() {
             sleep(up_to(100)).await;

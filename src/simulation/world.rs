@@ -44,6 +44,8 @@ pub struct Outcome {
 pub struct Facts {
     /// Every save that was completed, on any node. A version is an index here.
     pub saves: Vec<Option<Save>>,
+    /// The folders that a trainer has begun to write over, which makes the one before them its last whole save.
+    pub destroyed: BTreeSet<usize>,
     /// The save after which a trainer wrote `.finished`.
     pub last: Option<usize>,
     pub running_trainers: BTreeSet<PathBuf>,

@@ -8,6 +8,7 @@ mod coach;
 mod command;
 mod configuration;
 mod deepracer;
+mod delta_rewrites;
 mod deltas;
 mod detection;
 mod exec;

@@ -1,5 +1,6 @@
 //! `--delta`: commits each save as a delta first, also while a full upload runs. A full upload of anything that is not
-//! in the chain keeps deltas out until it ends, so followers never get an older save after a newer one.
+//! in the chain keeps deltas out until it ends, so followers get an older save after a newer one only if the trainer has
+//! destroyed the newer before its full copy.
 
 mod base;
 mod full;
