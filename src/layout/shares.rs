@@ -41,16 +41,26 @@ pub fn find(tree: &dyn Tree, layout: Layout, name: &str) -> Option<Checkpoint> {
     (share.files().next().is_some() || !drafts.is_empty()).then_some(share)
 }
 
-/// The folders with weights that are named as some trainer names its saves. Without node 0's files, a share
-/// may bear no other sign.
-pub fn named_folders(tree: &dyn Tree) -> BTreeSet<RelPath> {
+/// The folders that are named as some trainer names its saves. Without node 0's files, a share may bear no other
+/// sign. One without weights is what a kill left of a save or a rotation, unless it holds an input.
+pub fn named_folders(tree: &dyn Tree, is_input: impl Fn(&Node) -> bool) -> BTreeSet<RelPath> {
     let patterns = BUILT_IN.iter().flat_map(|description| description.checkpoint.iter());
     let patterns: Vec<_> = patterns.filter(|pattern| units::is_telling(pattern)).collect();
     let is_named = |folder: &RelPath| {
         let name = folder.file_name();
         patterns.iter().any(|pattern| pattern.matches(name) && pattern.number("step", name).is_some())
     };
-    files::weights(tree.nodes()).flat_map(|node| node.path.ancestors()).filter(is_named).collect()
+    let (folders, files): (Vec<_>, Vec<_>) =
+        tree.nodes().iter().partition(|node| node.kind == NodeKind::Directory);
+    let with_inputs: BTreeSet<_> =
+        files.into_iter().filter(|node| is_input(node)).flat_map(|node| node.path.ancestors()).collect();
+    let without_inputs =
+        folders.into_iter().map(|node| node.path.clone()).filter(|folder| !with_inputs.contains(folder));
+    files::weights(tree.nodes())
+        .flat_map(|node| node.path.ancestors())
+        .chain(without_inputs)
+        .filter(is_named)
+        .collect()
 }
 
 /// Whether both folders are checkpoints of one series.

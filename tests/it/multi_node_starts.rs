@@ -212,6 +212,49 @@ fn a_restart_before_the_first_commit_moves_a_share_aside_and_leaves_pretrained_w
     assert!(site.node(1).has("gpt2/model.safetensors") && !site.node(1).has("checkpoint-1"));
 }
 
+/// As a trainer leaves them that is killed at the start of a save, or at the end of a rotation.
+fn leave_folders_without_weights(site: &Site) {
+    for rank in 0..2 {
+        std::fs::create_dir_all(site.node(rank).path("checkpoint-7")).unwrap();
+        site.node(rank).write("checkpoint-8/host.json", "{}");
+    }
+}
+
+#[track_caller]
+fn assert_they_are_gone(site: &Site) {
+    let left = [0, 1].map(|rank| ["checkpoint-7", "checkpoint-8"].map(|name| site.node(rank).has(name)));
+    assert_eq!(left, [[false; 2]; 2]);
+}
+
+#[test]
+fn a_restart_before_the_first_commit_moves_aside_a_save_that_has_no_weights() {
+    let site = Site::directory();
+    // One such folder alone would be taken for the start of a save.
+    (8..=9).for_each(|step| site.node(1).write(&format!("results/step_{step}/scores.json"), "{}"));
+    let nodes = site.start_nodes::<2>("--attempt 1");
+    drop(nodes);
+    site.save_shares(2, 1);
+    leave_folders_without_weights(&site);
+    let _nodes = site.start_nodes::<2>("--attempt 2");
+    assert_they_are_gone(&site);
+    assert!(site.node(1).has("results/step_9/scores.json"));
+}
+
+#[test]
+fn a_restore_moves_aside_a_later_save_that_has_no_weights() {
+    for is_replaced in [false, true] {
+        let site = trained(&[1]);
+        if is_replaced {
+            (0..2).for_each(|rank| wipe(&site, rank));
+        }
+        leave_folders_without_weights(&site);
+        site.node(1).write("results/step_9/scores.json", "{}");
+        let _nodes = site.start_nodes::<2>("--attempt 2");
+        assert_they_are_gone(&site);
+        assert!(site.node(1).has("results/step_9/scores.json"));
+    }
+}
+
 #[test]
 fn auto_reads_the_launcher_and_nodes_that_disagree_never_meet() {
     let site = Site::directory();

@@ -123,7 +123,7 @@ fn uncommitted_saves(tree: &LocalTree, survey: &Survey, ledger: &Ledger, place: 
     aside.retain(|path| !kept.contains(path));
     aside.extend(state_files(tree, survey).filter(|_| !survey.checkpoints.iter().any(is_input)));
     if (1..place.savers).contains(&place.rank) {
-        aside.splice(..0, shares::named_folders(tree));
+        aside.splice(..0, shares::named_folders(tree, was_here));
     }
     aside
 }
