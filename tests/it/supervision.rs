@@ -10,6 +10,13 @@ fn await_start(site: &Site) {
     eventually("it starts", || site.dir("").has("started"));
 }
 
+/// With this option of `env`, since which signals are ignored is otherwise inherited from whoever runs the tests.
+fn publish_under(site: &Site, signal_option: &str, script: &str) -> Process {
+    let mut command = site.program("env");
+    command.args([signal_option, BINARY, "publish", "trainer", &site.url, "--", "sh", "-c", script]);
+    Process::start(command)
+}
+
 /// The id that a process of the test has written to this file.
 fn id_in(site: &Site, file: &str) -> String {
     eventually("the id is written", || site.dir("").text(file).ends_with('\n'));
@@ -90,14 +97,25 @@ fn every_users_signal_reaches_the_command_once() {
         Signal::SIGWINCH,
     ];
     let traps = signals.map(|signal| format!("trap 'echo {signal}' {}; ", signal as i32)).concat();
-    let (publisher, mut expected) =
-        (site.start(&format!("publish trainer URL -- {traps}{IDLE}")), String::new());
+    let publisher = publish_under(&site, "--default-signal", &format!("{traps}{IDLE}"));
+    let mut expected = String::new();
     await_start(&site);
     for signal in signals {
         publisher.signal(signal);
         expected += &format!("{signal}\n");
         eventually("it arrives", || publisher.out() == expected);
     }
+}
+
+#[test]
+fn a_job_started_as_by_nohup_outlives_a_hangup() {
+    let site = Site::directory();
+    let publisher =
+        publish_under(&site, "--ignore-signal=HUP", &format!("kill -HUP $$; trap 'exit 0' USR1; {IDLE}"));
+    await_start(&site);
+    publisher.signal(Signal::SIGHUP);
+    publisher.signal(Signal::SIGUSR1);
+    publisher.exits(0);
 }
 
 #[test]
