@@ -1,6 +1,7 @@
 //! `explain`. It needs no store, and is safe beside a running trainer and publisher.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytesize::ByteSize;
@@ -30,7 +31,7 @@ pub async fn explain(dir: &Path, settings: &Settings, syncs: &[SyncSpec]) -> Res
         None if syncs.is_empty() => settings,
         None => return Err(refuse("is in no sync of the file", "name it as the file does, or leave -c out")),
     };
-    let state = StateDir::read_only(dir, settings, None)?;
+    let state = Arc::new(StateDir::read_only(dir, settings, None)?);
     let mut look = publish::explain(&state, settings).await;
     for _ in 1..LOOKS {
         if !look.as_ref().is_err_and(|error| error.kind == Kind::Changed) {
@@ -83,6 +84,10 @@ pub async fn explain(dir: &Path, settings: &Settings, syncs: &[SyncSpec]) -> Res
             .map(|path| format!("in no checkpoint: {} ({})", path.as_str(), fate(path))),
     );
     lines.extend((!side_files.is_empty()).then(|| format!("side files: {}", side_files.len())));
+    let withheld = state.withheld.paths();
+    lines.extend(
+        withheld.iter().map(|(path, reason)| format!("stays on this machine: {} ({reason})", path.as_str())),
+    );
 
     let describe = |checkpoint: &Checkpoint| {
         json!({
@@ -102,6 +107,7 @@ pub async fn explain(dir: &Path, settings: &Settings, syncs: &[SyncSpec]) -> Res
         "trouble": survey.trouble,
         "left_out": left_out,
         "side_files": side_files,
+        "withheld": withheld,
     });
     output::print(settings, value, lines)
 }

@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::json;
@@ -101,7 +102,7 @@ async fn in_prefix(repo: &Repo, finder: &mut Finder, awaited: &Awaited) -> Resul
 }
 
 async fn in_directory(dir: &Path, settings: &Settings, awaited: &Awaited) -> Result<bool> {
-    let state = StateDir::read_only(dir, settings, None)?;
+    let state = Arc::new(StateDir::read_only(dir, settings, None)?);
     Ok(match awaited {
         Awaited::File(path) => path.under(dir).exists(),
         Awaited::Finished => state.marker(keys::FINISHED).exists(),
@@ -123,7 +124,7 @@ async fn in_directory(dir: &Path, settings: &Settings, awaited: &Awaited) -> Res
                 .is_some_and(|files| !files.is_empty() && files.iter().all(is_untouched));
             let is_installing = !StateDir::read_only(dir, settings, None)?.ledger().installing.is_empty();
             let is_quiet = |checkpoint: &layout::Checkpoint| {
-                checkpoint.nodes().all(|node| time::known_age(node.stamp.ctime_ns) >= settings.settle)
+                checkpoint.nodes().all(|node| time::known_age(node.changed_ns) >= settings.settle)
             };
             !is_installing
                 && (is_installed

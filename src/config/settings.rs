@@ -81,6 +81,7 @@ pub struct Settings {
     pub single_writer: bool,
     pub shutdown_timeout: Duration,
 
+    pub also_upload: Patterns,
     pub attach: Vec<Attachment>,
     pub resume_marker: Option<RelPath>,
     pub alias: Option<RelPath>,

@@ -122,6 +122,8 @@ pub const SETTINGS: &[Setting] = settings! {
         |s, text| s.prefer = Some(choice(text, SIDES)?);
     Publishing "ready_when" <EVENT> = "commit", "When .ready goes up: at the first commit, or when the trainer writes it",
         |s, text| s.ready_when = choice(text, READINESS)?;
+    Publishing "also_upload" <GLOBS>, "Upload the paths that match, although they look like credentials or a tool's files",
+        |s, text| s.also_upload = Patterns::parse(text)?;
     Publishing "attach" <PATHS>, "Files with {step} in their name that travel with that checkpoint; from DIR, and they may lie outside it",
         |s, text| s.attach = places::attachments(text)?;
     Publishing "resume_marker" <PATH>, "The file that completes a snapshot, and that the trainer needs to resume and then removes",

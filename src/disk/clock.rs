@@ -5,12 +5,12 @@ use crate::error::Result;
 use crate::model::time;
 
 /// Takes a tick or two. Files written before the call are stamped before the result, and files
-/// written after it are not.
+/// written after it are not. The result is by the steady clock.
 pub async fn watershed_ns() -> Result<i64> {
     let now = time::now_nanos();
     #[cfg(target_os = "linux")]
     super::blocking(move || await_tick(now)).await?;
-    Ok(now)
+    Ok(time::to_steady(now))
 }
 
 #[cfg(target_os = "linux")]

@@ -135,14 +135,7 @@ impl Held {
     /// Its files, as they were when we knew their bytes.
     pub fn files(&self) -> Vec<Node> {
         let files = self.paths.iter().filter(|(_, known)| known.content.is_some());
-        files
-            .map(|(path, known)| Node {
-                path: path.clone(),
-                kind: NodeKind::File,
-                mode: 0,
-                stamp: known.stamp,
-            })
-            .collect()
+        files.map(|(path, known)| Node::new(path.clone(), NodeKind::File, 0, known.stamp)).collect()
     }
 }
 

@@ -12,7 +12,9 @@ pub mod side_ledger;
 pub mod sink;
 pub mod staging;
 pub mod state_dir;
+pub mod timeline;
 pub mod watch;
+pub mod withheld;
 pub mod writers;
 
 use tokio::runtime::{Handle, RuntimeFlavor};

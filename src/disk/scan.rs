@@ -27,31 +27,51 @@ pub fn inspect(path: &Path) -> Result<Option<Metadata>> {
     fs::symlink_metadata(path).if_present("inspect", path)
 }
 
-/// Everything under `root` but `state_dir`, sorted by path. A missing root is empty.
-pub fn scan(root: &Path, state_dir: &Path) -> Result<Vec<Node>> {
+pub enum Visit {
+    Take,
+    /// With all that is inside it.
+    Skip,
+    OnlyEnter,
+}
+
+/// What `visit` takes of everything under `root` but `state_dir`, sorted by path. It sees a folder right before what
+/// is inside. A missing root is empty.
+pub fn scan(
+    root: &Path,
+    state_dir: &Path,
+    mut visit: impl FnMut(&Node) -> Result<Visit>,
+) -> Result<Vec<Node>> {
     if fs::read_dir(root).if_present("list", root)?.is_none() {
         return Ok(Vec::new());
     }
     let is_wanted = |entry: &DirEntry| {
         let name = entry.file_name().as_encoded_bytes();
         let belongs_to_the_volume = entry.depth() == 1 && name == b"lost+found";
-        // NFS renames a deleted file like this for as long as we hold it open.
+        // NFS and libfuse rename a deleted file like this for as long as it is open.
         let is_deleted = name
             .strip_prefix(b".nfs")
+            .or(name.strip_prefix(b".fuse_hidden"))
             .is_some_and(|id| id.len() >= 16 && id.iter().all(u8::is_ascii_hexdigit));
         name != keys::PRIVATE.as_bytes() && entry.path() != state_dir && !belongs_to_the_volume && !is_deleted
     };
-    let mut nodes = Vec::new();
-    for entry in WalkDir::new(root).min_depth(1).into_iter().filter_entry(is_wanted) {
-        match entry.and_then(|entry| Ok((entry.metadata()?, entry.into_path()))) {
-            Ok((metadata, path)) => nodes.push(describe(root, &path, &metadata)?),
+    let (mut nodes, mut entries) =
+        (Vec::new(), WalkDir::new(root).min_depth(1).into_iter().filter_entry(is_wanted));
+    while let Some(entry) = entries.next() {
+        let is_entered = entry.as_ref().is_ok_and(|entry| entry.file_type().is_dir());
+        let node = match entry.and_then(|entry| Ok((entry.metadata()?, entry.into_path()))) {
+            Ok((metadata, path)) => describe(root, &path, &metadata)?,
             Err(failure) => {
                 let path = failure.path().unwrap_or(root).to_owned();
-                if let Err(error) = Err::<(), _>(std::io::Error::from(failure)).if_present("read", &path) {
-                    let kind = NodeKind::Unusable(error.to_string());
-                    nodes.push(Node { path: relative(root, &path)?, kind, mode: 0, stamp: Stamp::default() });
-                }
+                let Err(error) = Err::<(), _>(std::io::Error::from(failure)).if_present("read", &path) else {
+                    continue;
+                };
+                Node::new(relative(root, &path)?, NodeKind::Unusable(error.to_string()), 0, Stamp::default())
             }
+        };
+        match visit(&node)? {
+            Visit::Take => nodes.push(node),
+            Visit::Skip if is_entered => entries.skip_current_dir(),
+            Visit::Skip | Visit::OnlyEnter => {}
         }
     }
     nodes.sort_by(|a, b| a.path.cmp(&b.path));
@@ -79,7 +99,11 @@ fn describe(root: &Path, full: &Path, metadata: &Metadata) -> Result<Node> {
     } else {
         NodeKind::Alien("a socket, pipe or device")
     };
-    Ok(Node { path, kind, mode: metadata.mode() & PERMISSION_BITS, stamp: stamp(metadata) })
+    Ok(node(path, kind, metadata))
+}
+
+pub fn node(path: RelPath, kind: NodeKind, metadata: &Metadata) -> Node {
+    Node::new(path, kind, metadata.mode() & PERMISSION_BITS, stamp(metadata))
 }
 
 /// A link to something inside the directory becomes relative, so that it holds wherever it lands.

@@ -11,11 +11,15 @@ use parking_lot::Mutex;
 
 use super::ledger::Ledger;
 use super::side_ledger::SideLedger;
+use super::timeline::Timeline;
+use super::withheld::Withheld;
 use super::{blocking, durable};
 use crate::config::{Settings, StoreUrl, SyncSpec};
 use crate::error::{Error, IoContext, Kind, Result};
 use crate::model::digest::Digest;
+use crate::model::node::Node;
 use crate::model::path::RelPath;
+use crate::model::time::Reading;
 use crate::model::{document, keys};
 
 const OWNER: &str = "owner";
@@ -32,6 +36,8 @@ pub struct StateDir {
     /// The same after a restart here, and different in a copy of the directory.
     pub id: String,
     pub side: SideLedger,
+    pub withheld: Withheld,
+    timeline: Mutex<Timeline>,
     /// What this directory's programs call `.ready` and `.finished`.
     marker_names: [Option<RelPath>; 2],
     /// The handshake and the alias.
@@ -86,6 +92,8 @@ impl StateDir {
     fn at(dir: PathBuf, path: PathBuf, ledger: Ledger, settings: &Settings, is_writable: bool) -> Self {
         Self {
             side: SideLedger::load(&path, &ledger.url, is_writable),
+            withheld: Withheld::all_but(settings.also_upload.clone()),
+            timeline: Mutex::default(),
             dir,
             path,
             id: keys::token(),
@@ -100,6 +108,14 @@ impl StateDir {
     pub fn marker(&self, usual: &str) -> PathBuf {
         let own = &self.marker_names[usize::from(usual == keys::FINISHED)];
         self.dir.join(own.as_ref().map_or(usual, RelPath::as_str))
+    }
+
+    /// All that may travel, sorted by path.
+    pub fn scan(&self) -> Result<Vec<Node>> {
+        let mut nodes = self.withheld.scan(&self.dir, &self.path)?;
+        nodes.retain(|node| self.signals().all(|signal| *signal != node.path));
+        self.timeline.lock().date(&mut nodes, Reading::now());
+        Ok(nodes)
     }
 
     /// The paths that travel by rules of their own, and never as data.

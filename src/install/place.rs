@@ -23,7 +23,7 @@ use crate::layout::Layout;
 use crate::model::manifest::{Content, Entry, PERMISSION_BITS};
 use crate::model::node::Stamp;
 use crate::model::path::RelPath;
-use crate::model::time;
+use crate::model::{secrets, time};
 
 /// Which of the files in the way are moved aside. The others are replaced or deleted.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -76,6 +76,14 @@ impl Verified {
             let is_abandoned = is_later(held) || held.step.is_some() && self.manifest.step.is_none();
             if is_abandoned { &mut later } else { &mut replaced }.extend(held.paths.keys().cloned());
             gone.push(held.commit.clone());
+        }
+        if plan.spare != Spare::Unknown {
+            // An earlier commit may hold this directory's own `.git`, which a later one lacks without having deleted it.
+            let is_private = |path: &RelPath| {
+                state.withheld.covers(path)
+                    || path.ancestors().chain([path.clone()]).any(|part| secrets::by_name(&part).is_some())
+            };
+            [&mut later, &mut replaced].into_iter().for_each(|paths| paths.retain(|path| !is_private(path)));
         }
         later.extend(plan.aside);
         let is_held = |path: &RelPath| ledger.held.iter().any(|held| held.paths.contains_key(path));

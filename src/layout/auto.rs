@@ -13,7 +13,7 @@ use crate::error::Result;
 use crate::formats::Shape;
 use crate::model::node::Node;
 use crate::model::path::RelPath;
-use crate::model::time::Timestamp;
+use crate::model::time;
 
 /// Enough files to tell a trainer by, at a bounded number of requests.
 const SAMPLED_FILES: usize = 8;
@@ -121,7 +121,7 @@ fn is_outdone(scene: Scene, held: &BTreeSet<&RelPath>, exported: &BTreeSet<Strin
         |node: &&Node| held.contains(&node.path) || !exported.contains(&family(node.path.file_name()));
     let newest = files::weights(scene.tree.nodes())
         .filter(is_telling)
-        .max_by_key(|node| (node.stamp.mtime_ns, held.contains(&node.path)));
+        .max_by_key(|node| (node.written_ns, held.contains(&node.path)));
     scene.tree.is_local() && newest.is_some_and(|newest| !held.contains(&newest.path))
 }
 
@@ -130,7 +130,7 @@ fn is_begun(scene: Scene, description: &'static Description, units: &[Unit]) -> 
     let [unit] = units else { return false };
     let held: BTreeSet<_> = unit.paths().collect();
     let is_alone = files::weights(scene.tree.nodes()).all(|node| held.contains(&node.path));
-    let is_old = |node: &Node| Timestamp::from_nanos(node.stamp.mtime_ns).age() > LONGEST_PAUSE;
+    let is_old = |node: &Node| time::age(node.written_ns) > LONGEST_PAUSE;
     let is_meant = scene.rules.is_final || scene.rules.is_once && unit.files().all(is_old);
     let is_known = scene.rules.established.is_some()
         && unit.files().any(|node| scene.ledger.known(&node.path).is_some());

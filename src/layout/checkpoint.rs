@@ -139,13 +139,13 @@ impl Checkpoint {
     pub fn written(&self) -> Range<i64> {
         let is_own = |node: &&Node| !self.shared.contains(&node.path) || node.path.as_str() == self.name;
         let saved = || self.files().filter(|node| !self.attached.contains_key(&node.path));
-        let times = || saved().filter(is_own).map(|node| node.stamp.mtime_ns);
+        let times = || saved().filter(is_own).map(|node| node.written_ns);
         times().min().unwrap_or(0)..times().max().unwrap_or(0)
     }
 
     /// Why it is no checkpoint yet, while it needs quiet.
     pub fn unsettled(&self, settle: Duration) -> String {
-        let latest = self.nodes().filter(|node| node.is_file()).max_by_key(|node| node.stamp.ctime_ns);
+        let latest = self.nodes().filter(|node| node.is_file()).max_by_key(|node| node.changed_ns);
         let latest = latest.map(|node| format!("; {:?} changed last", node.path)).unwrap_or_default();
         format!("its files have not been left alone for {}{latest}", spoken(settle))
     }

@@ -192,10 +192,10 @@ impl<'a> Judge<'a> {
         {
             return Some(format!("it is being saved again, and {:?} is still the old one", old.path));
         }
-        let written = unit.files().map(|node| node.stamp.ctime_ns).max()?.saturating_add(TIDYING_NS);
+        let written = unit.files().map(|node| node.changed_ns).max()?.saturating_add(TIDYING_NS);
         let mut folders = unit.members.iter().filter(|node| node.kind == NodeKind::Directory);
         let is_exposed = unit.step < self.highest || !self.description.has_signal();
-        let emptied = folders.find(|folder| is_exposed && folder.stamp.mtime_ns > written)?;
+        let emptied = folders.find(|folder| is_exposed && folder.written_ns > written)?;
         Some(format!("files have been deleted from {:?}", emptied.path))
     }
 
@@ -204,7 +204,7 @@ impl<'a> Judge<'a> {
         let own = self.makeup(unit);
         let stated = precedent::stated_ranks(unit, self.description);
         // The launcher's count is that of this run, and an earlier run may have had another.
-        let is_older = unit.files().all(|node| node.stamp.ctime_ns < rules.since_ns);
+        let is_older = unit.files().all(|node| node.changed_ns < rules.since_ns);
         let is_usual =
             is_older && !models.is_empty() && models.iter().all(|model| model.ranks() == own.ranks());
         let given = rules.ranks.filter(|_| self.scene.tree.is_local() && !is_usual);

@@ -84,7 +84,7 @@ pub async fn find<'a>(scene: Scene<'a>, description: &Description) -> Result<Vec
         let is_latest = description.latest.matches(name);
         let is_numbered = node.is_file() && !is_latest && has_number(name);
         let is_fresh =
-            node.stamp.ctime_ns >= scene.rules.since_ns || families.contains(&family(node.path.as_str()));
+            node.changed_ns >= scene.rules.since_ns || families.contains(&family(node.path.as_str()));
         let is_own =
             is_latest || is_numbered && (is_fresh || name.contains("epoch") || name.contains("step"));
         let is_signed = is_own && facts.fields.contains_key(VERSION) || description.signs.matches(name);
@@ -102,17 +102,14 @@ pub async fn find<'a>(scene: Scene<'a>, description: &Description) -> Result<Vec
     }
     // A `latest` whose bytes tell us nothing is of the numbered file that was written before it.
     let written: Vec<_> =
-        files.iter().filter(|f| f.is_numbered).map(|f| (f.node.stamp.mtime_ns, f.step)).collect();
+        files.iter().filter(|f| f.is_numbered).map(|f| (f.node.written_ns, f.step)).collect();
     for file in
         files.iter_mut().filter(|f| f.is_latest && f.step.is_none() && f.facts.shape == Shape::Unknown)
     {
-        file.step = written
-            .iter()
-            .filter(|(at, _)| *at <= file.node.stamp.mtime_ns)
-            .max()
-            .and_then(|(_, step)| *step);
+        file.step =
+            written.iter().filter(|(at, _)| *at <= file.node.written_ns).max().and_then(|(_, step)| *step);
     }
-    files.sort_by_key(|file| (file.step, file.may_resume(), file.node.stamp.mtime_ns));
+    files.sort_by_key(|file| (file.step, file.may_resume(), file.node.written_ns));
     Ok(files)
 }
 
@@ -136,7 +133,7 @@ pub async fn survey(scene: Scene<'_>, description: &'static Description) -> Resu
         .map(describe)
         .collect();
     for (file, fault) in files.iter().filter_map(|file| Some((file, file.fault.clone()?))) {
-        let is_newer = main.is_none_or(|main| file.node.stamp.mtime_ns >= main.node.stamp.mtime_ns);
+        let is_newer = main.is_none_or(|main| file.node.written_ns >= main.node.written_ns);
         let next = step.map_or(0, |step| step.saturating_add(1));
         let place =
             if is_newer || file.is_latest { file.step.max(Some(next)) } else { file.step.or(Some(0)) };
@@ -175,12 +172,11 @@ pub async fn survey(scene: Scene<'_>, description: &'static Description) -> Resu
 fn current_step(scene: Scene, files: &[File]) -> Option<u64> {
     let whole = || files.iter().filter(|file| file.is_whole());
     // A lower step that was saved later, while we watched, shows a trainer that did not resume.
-    let recent = whole().filter(|file| file.is_own).max_by_key(|file| file.node.stamp.mtime_ns);
-    let recent = recent.filter(|file| file.node.stamp.ctime_ns >= scene.rules.since_ns);
+    let recent = whole().filter(|file| file.is_own).max_by_key(|file| file.node.written_ns);
+    let recent = recent.filter(|file| file.node.changed_ns >= scene.rules.since_ns);
     let own = recent.or(whole().rfind(|file| file.is_own));
-    let is_export = |file: &&File| {
-        !file.is_own && own.is_none_or(|own| file.node.stamp.mtime_ns > own.node.stamp.mtime_ns)
-    };
+    let is_export =
+        |file: &&File| !file.is_own && own.is_none_or(|own| file.node.written_ns > own.node.written_ns);
     whole().filter(is_export).chain(own).filter_map(|file| file.step).max()
 }
 

@@ -50,13 +50,13 @@ impl Makeup {
         let relative = |node: &&Node| units::relative(name, node.path.as_str()).to_owned();
         let markers =
             files.iter().filter(|node| only_the_save && description.marker.matches(&relative(node)));
-        let until = markers.map(|node| node.stamp.mtime_ns.saturating_add(LATEST_FILE_NS)).max();
+        let until = markers.map(|node| node.written_ns.saturating_add(LATEST_FILE_NS)).max();
         let mut makeup = Self::default();
         for node in files.iter().filter(|node| !files::is_log(node)) {
             let example = relative(node);
             let is_ranked = description.ranks.matches(&example);
             makeup.ranks += u64::from(is_ranked);
-            if is_ranked || until.is_none_or(|until| node.stamp.mtime_ns <= until) {
+            if is_ranked || until.is_none_or(|until| node.written_ns <= until) {
                 let own_stem = units::stem(units::split(name).1);
                 let kind = family(
                     example

@@ -113,7 +113,7 @@ impl Rhythm {
             kinds.sort();
             kinds
         };
-        let ended = save.iter().max_by_key(|node| node.stamp.mtime_ns);
+        let ended = save.iter().max_by_key(|node| node.written_ns);
         ended.is_some_and(|ended| family(ended.path.as_str()) == family(last.path.as_str()))
             && news.contains(&last)
             && kinds(&mut news.iter().copied()) == kinds(&mut save.iter())

@@ -224,5 +224,5 @@ pub fn last_saved<'a>(tree: &'a dyn Tree, like: Option<&str>) -> Option<&'a Node
     let counts =
         |node: &&Node| node.is_file() && !files::is_log(node) && (like.is_some() || files::is_weights(node));
     let saved = tree.nodes().iter().filter(counts).filter(|node| folder_of(node, like).is_some());
-    saved.max_by_key(|node| (files::is_weights(node), node.stamp.mtime_ns))
+    saved.max_by_key(|node| (files::is_weights(node), node.written_ns))
 }

@@ -37,7 +37,7 @@ pub fn unmarked<'n>(
     let beside: BTreeMap<_, _> =
         markers.iter().map(|node| (units::split(node.path.as_str()).0, *node)).collect();
     let has_true_time = |node: &Node| {
-        let is_seen = node.stamp.ctime_ns >= scene.rules.since_ns || scene.ledger.known(&node.path).is_some();
+        let is_seen = node.changed_ns >= scene.rules.since_ns || scene.ledger.known(&node.path).is_some();
         scene.tree.is_local() && (scene.rules.was_watched || is_seen)
     };
     let mut unknown = written_before.filter(|node| scene.ledger.content(&node.path, node.stamp).is_none());
@@ -45,7 +45,7 @@ pub fn unmarked<'n>(
         // A file that can be checked by itself may be meant to stand alone.
         None if description.is_snapshot() && formats::is_known(node.path.file_name()) => None,
         None => Some(format!("{:?} has no {:?} beside it", node.path, description.marker.iter().next()?)),
-        Some(marker) if node.stamp.mtime_ns > marker.stamp.mtime_ns && has_true_time(node) => {
+        Some(marker) if node.written_ns > marker.written_ns && has_true_time(node) => {
             Some(super::checkpoint::rewritten(node, &marker.path))
         }
         Some(_) => None,
@@ -91,8 +91,7 @@ impl<'a> Pointer<'a> {
         let digits = self.written.trim().rsplit(|c: char| !c.is_ascii_digit()).next();
         let step = self.named.map_or_else(|| digits?.parse().ok(), |(_, step)| step);
         let is_fresh = |file: &Node| {
-            file.stamp.ctime_ns >= since_ns
-                && Some(file.stamp.mtime_ns) > self.node.map(|node| node.stamp.mtime_ns)
+            file.changed_ns >= since_ns && Some(file.written_ns) > self.node.map(|node| node.written_ns)
         };
         let is_earlier = unit.step.is_some() && unit.step < step && !unit.files().all(is_fresh);
         match () {

@@ -54,13 +54,12 @@ async fn flaw(scene: Scene<'_>, layout: Layout, files: &[&Node]) -> Result<Optio
     let flaws = scene.flaws(files.iter().copied().filter(is_unchecked).collect()).await?;
     let is_sound =
         |node: &&&Node| files::is_weights(node) && flaws.iter().all(|flaw| flaw.node.path != node.path);
-    let saved =
-        files.iter().filter(|_| !flaws.is_empty()).filter(is_sound).map(|node| node.stamp.mtime_ns).max();
+    let saved = files.iter().filter(|_| !flaws.is_empty()).filter(is_sound).map(|node| node.written_ns).max();
     let counts = |flaw: &&Flaw| {
         let replaces = scene.ledger.known(&flaw.node.path).is_some_and(|known| {
             known.stamp.size > 0 && !(flaw.is_blank && flaw.node.stamp.size > 0 && layout == Layout::Files)
         });
-        let is_leftover = Some(flaw.node.stamp.mtime_ns.saturating_add(LEFTOVER_NS)) < saved;
+        let is_leftover = Some(flaw.node.written_ns.saturating_add(LEFTOVER_NS)) < saved;
         // Among files of no known trainer, an empty one may be meant so.
         let is_sole = saved.is_none() && flaw.node.stamp.size == 0;
         let is_telling =
@@ -83,7 +82,7 @@ async fn ending(
     if let Some(fault) = signals::unmarked(scene, marked.iter().copied(), &markers, description) {
         return Ok(Err(fault));
     }
-    let Some(last) = files.iter().max_by_key(|node| node.stamp.mtime_ns) else { return Ok(Ok(false)) };
+    let Some(last) = files.iter().max_by_key(|node| node.written_ns) else { return Ok(Ok(false)) };
     let is_checked = scene.rules.checks_formats && scene.facts(last).await?.shape == Shape::Whole;
     let is_sole_marker = markers.len() == 1 && (description.written_before.is_empty() || !marked.is_empty());
     let is_export = is_checked && description.signs.matches(last.path.file_name());

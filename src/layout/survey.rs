@@ -76,8 +76,7 @@ impl Survey {
             || self.checkpoints.iter().enumerate().filter(|(_, c)| c.is_complete() && c.may_resume);
         let Some(highest) = candidates().max_by_key(|(_, c)| (c.step, c.written().end)) else { return };
         let is_restart = |(_, c): &(usize, &Checkpoint)| {
-            c.written().start > highest.1.written().end
-                && c.files().all(|node| node.stamp.ctime_ns >= since_ns)
+            c.written().start > highest.1.written().end && c.files().all(|node| node.changed_ns >= since_ns)
         };
         let (index, _) =
             candidates().filter(is_restart).max_by_key(|(_, c)| c.written().end).unwrap_or(highest);

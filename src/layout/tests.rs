@@ -38,7 +38,7 @@ fn look(names: &str, state: Option<(&str, &[u8])>) -> Survey {
     files.extend(state.map(|(path, bytes)| (path.to_owned(), bytes.to_vec())));
     let node = |(path, bytes): (&String, &Vec<u8>)| {
         let stamp = Stamp { size: bytes.len() as u64, ..Stamp::default() };
-        Some(Node { path: RelPath::new(path.as_str()).ok()?, kind: NodeKind::File, mode: 0o644, stamp })
+        Some(Node::new(RelPath::new(path.as_str()).ok()?, NodeKind::File, 0o644, stamp))
     };
     let tree = Files(files.iter().filter_map(node).collect(), files);
     let rules = Rules::of(&Settings::standard(&[]));

@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use async_trait::async_trait;
 
+use crate::disk::blocking;
 use crate::disk::open_file::OpenFile;
 use crate::disk::state_dir::StateDir;
-use crate::disk::{blocking, scan};
 use crate::error::{Error, Kind, Result};
 use crate::model::limits;
 use crate::model::node::Node;
@@ -61,11 +62,9 @@ impl LocalTree {
         }
     }
 
-    pub async fn scan(state: &StateDir) -> Result<Self> {
-        let (root, private) = (state.dir.clone(), state.path.clone());
-        let mut tree = blocking(move || Ok(Self { nodes: scan::scan(&root, &private)?, root })).await?;
-        tree.nodes.retain(|node| state.signals().all(|signal| *signal != node.path));
-        Ok(tree)
+    pub async fn scan(state: &Arc<StateDir>) -> Result<Self> {
+        let state = state.clone();
+        blocking(move || Ok(Self { nodes: state.scan()?, root: state.dir.clone() })).await
     }
 }
 

@@ -167,12 +167,12 @@ impl Entry {
             Content::Directory => (NodeKind::Directory, 0),
             Content::Symlink { target } => (NodeKind::Symlink(target.clone()), 0),
         };
-        Node {
-            path: self.path.clone(),
+        Node::new(
+            self.path.clone(),
             kind,
-            mode: self.mode,
-            stamp: Stamp { size, mtime_ns: self.mtime_ns, ..Stamp::default() },
-        }
+            self.mode,
+            Stamp { size, mtime_ns: self.mtime_ns, ..Stamp::default() },
+        )
     }
 
     /// The path that a link leads to, or else its own.

@@ -12,6 +12,7 @@ pub mod manifest;
 pub mod node;
 pub mod path;
 pub mod retention;
+pub mod secrets;
 pub mod share;
 pub mod side;
 pub mod team;

@@ -36,10 +36,19 @@ pub struct Node {
     pub path: RelPath,
     pub kind: NodeKind,
     pub mode: u32,
+    /// Tells versions apart. Its times may be of any clock, so they order nothing.
     pub stamp: Stamp,
+    /// The mtime and the ctime by the steady clock, to be set against other files' and our own readings.
+    pub written_ns: i64,
+    pub changed_ns: i64,
 }
 
 impl Node {
+    /// It takes the stamp's times as they are.
+    pub fn new(path: RelPath, kind: NodeKind, mode: u32, stamp: Stamp) -> Self {
+        Self { path, kind, mode, stamp, written_ns: stamp.mtime_ns, changed_ns: stamp.ctime_ns }
+    }
+
     pub fn is_file(&self) -> bool {
         self.kind == NodeKind::File
     }

@@ -28,7 +28,7 @@ impl Record {
     /// As a listing would show the file.
     pub fn node(&self) -> Node {
         let stamp = Stamp { size: self.sums.size, mtime_ns: self.mtime_ns, ..Stamp::default() };
-        Node { path: self.path.clone(), kind: NodeKind::File, mode: self.mode, stamp }
+        Node::new(self.path.clone(), NodeKind::File, self.mode, stamp)
     }
 
     pub fn speaks_for(&self, etag: &str, size: u64) -> bool {

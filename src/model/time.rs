@@ -1,8 +1,11 @@
-//! Wall-clock instants, for people and for courtesy periods. No lease depends on them.
+//! Wall-clock instants, for people and for courtesy periods, and a steady clock that files are ordered by. No lease
+//! depends on either.
 
 use std::fmt;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::sync::LazyLock;
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 /// 9999-12-31T23:59:59Z, the last instant that RFC 3339 can write.
@@ -35,10 +38,56 @@ impl Timestamp {
     }
 }
 
-/// How old a file's stamp is, as a shortcut for watching it that long. Unit tests get no shortcut,
+/// The wall clock has been set if it has moved this far against the monotonic one. ntpd steps from 128 ms on.
+const LEAST_STEP_NS: i64 = 100_000_000;
+
+/// One reading of the steady clock: the wall clock, less every step that it has made since this process began.
+#[derive(Clone, Copy)]
+pub struct Reading {
+    pub steady_ns: i64,
+    /// How far the wall clock is ahead of it.
+    pub stepped_ns: i64,
+}
+
+impl Reading {
+    pub fn now() -> Self {
+        static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+        /// The wall clock less the monotonic one, at the first reading and since the last step.
+        static OFFSETS: Mutex<Option<(i64, i64)>> = Mutex::new(None);
+        loop {
+            let (before, wall_ns, after) = (START.elapsed(), now_nanos(), START.elapsed());
+            // A pause between the readings would pass for a step.
+            if after - before > CLOCK_TICKS {
+                continue;
+            }
+            let (offset, mut offsets) = (wall_ns - before.as_nanos() as i64, OFFSETS.lock());
+            let (first, latest) = offsets.get_or_insert((offset, offset));
+            if (offset - *latest).abs() >= LEAST_STEP_NS {
+                *latest = offset;
+            }
+            return Self { steady_ns: wall_ns - (*latest - *first), stepped_ns: *latest - *first };
+        }
+    }
+}
+
+pub fn steady_ns() -> i64 {
+    Reading::now().steady_ns
+}
+
+/// For a time that the wall clock has given since its last step.
+pub fn to_steady(wall_ns: i64) -> i64 {
+    wall_ns.saturating_sub(Reading::now().stepped_ns)
+}
+
+/// Zero for a time that is still to come.
+pub fn age(steady_ns: i64) -> Duration {
+    Duration::from_nanos(self::steady_ns().saturating_sub(steady_ns).max(0) as u64)
+}
+
+/// The age of a change, as a shortcut for watching the file that long. Unit tests get no shortcut,
 /// since the simulation's timing must not depend on the wall clock.
-pub fn known_age(stamp_ns: i64) -> Duration {
-    if cfg!(test) { Duration::ZERO } else { Timestamp::from_nanos(stamp_ns).age() }
+pub fn known_age(steady_ns: i64) -> Duration {
+    if cfg!(test) { Duration::ZERO } else { age(steady_ns) }
 }
 
 pub fn now_nanos() -> i64 {

@@ -137,7 +137,7 @@ async fn against(
 ) -> Result<Option<(Difference, Verdict)>> {
     let Some(manifest) = writer.manifest(commit).await.tolerate(Kind::Damaged)? else { return Ok(None) };
     let pinned = Arc::new(Pinned::unheld(&setup.state, checkpoint.clone()));
-    let difference = compare(&setup.repo.transfer, setup.state.ledger(), &pinned, &manifest).await?;
+    let difference = compare(&setup.repo.transfer, &setup.state, &pinned, &manifest).await?;
     let verdict = difference.verdict(&pinned, true);
     Ok(Some((difference, verdict)))
 }
@@ -153,9 +153,8 @@ pub async fn is_being_written(setup: &Setup, tree: &LocalTree) -> Result<bool> {
         return Ok(true);
     }
     let unknown = before.iter().filter(|node| ledger.content(&node.path, node.stamp).is_none());
-    let left = unknown
-        .map(|node| setup.repo.settings.settle.saturating_sub(time::known_age(node.stamp.ctime_ns)))
-        .max();
+    let left =
+        unknown.map(|node| setup.repo.settings.settle.saturating_sub(time::known_age(node.changed_ns))).max();
     let Some(left) = left.filter(|left| !left.is_zero()) else { return Ok(false) };
     sleep(left).await;
     Ok(watched(&LocalTree::scan(&setup.state).await?) != before)

@@ -3,17 +3,16 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::vet::{self, Lens};
 use crate::config::places::Attachment;
 use crate::disk::state_dir::StateDir;
+use crate::disk::timeline;
 use crate::disk::{durable, scan, writers};
 use crate::error::{IoContext, Result};
 use crate::layout::{Layout, LocalTree, Scene, Status, Survey, Tree};
 use crate::model::keys;
-use crate::model::manifest::PERMISSION_BITS;
 use crate::model::node::{Node, NodeKind};
 use crate::model::path::RelPath;
 
@@ -42,13 +41,8 @@ fn find(attachment: &Attachment, tree: &LocalTree, root: &Path) -> Result<Vec<(u
             continue;
         };
         let Some(metadata) = scan::inspect(&entry.path())?.filter(fs::Metadata::is_file) else { continue };
-        let node = Node {
-            path,
-            kind: NodeKind::File,
-            mode: metadata.mode() & PERMISSION_BITS,
-            stamp: scan::stamp(&metadata),
-        };
-        if found.get(&node.path).is_none_or(|(copy, _)| copy.stamp.ctime_ns < node.stamp.mtime_ns) {
+        let node = timeline::dated_alone(scan::node(path, NodeKind::File, &metadata));
+        if found.get(&node.path).is_none_or(|(copy, _)| copy.changed_ns < node.written_ns) {
             found.insert(node.path.clone(), (node, entry.path()));
         }
     }
@@ -91,7 +85,7 @@ pub async fn detach_doubtful(survey: &mut Survey, state: &StateDir, lens: &Lens)
     for checkpoint in survey.checkpoints.iter_mut().filter(|checkpoint| !checkpoint.attached.is_empty()) {
         let is_last_save = checkpoint.status == Status::Current && !vet::was_seen(checkpoint, &ledger);
         let is_doubtful = |node: &&Node| {
-            let went_unwatched = lens.was_interrupted && node.stamp.ctime_ns < lens.rules.since_ns;
+            let went_unwatched = lens.was_interrupted && node.changed_ns < lens.rules.since_ns;
             if is_last_save
                 && (went_unwatched || lens.distrusts_quiet && !lens.command_runs)
                 && !state.side.is_suspect(&node.path, node.stamp)

@@ -7,7 +7,7 @@ use super::save::namesake;
 use crate::layout::Checkpoint;
 use crate::model::commit::Standing;
 use crate::model::retention;
-use crate::model::time::Timestamp;
+use crate::model::time;
 use crate::repo::Writer;
 
 pub struct Backlog {
@@ -64,8 +64,7 @@ impl Backlog {
                 .take(policy.keep.unwrap_or(0))
                 .take_while(|step| **step > checkpoint.step)
                 .count();
-            let age =
-                checkpoint.members.iter().map(|node| Timestamp::from_nanos(node.stamp.mtime_ns).age()).min();
+            let age = checkpoint.members.iter().map(|node| time::age(node.written_ns)).min();
             policy.has_no_rule()
                 || !policy.reasons(newer, checkpoint.step.unwrap_or(0), age.unwrap_or_default()).is_empty()
         };

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::pin::Pinned;
 use super::vet;
 use crate::disk::blocking;
-use crate::disk::ledger::Ledger;
+use crate::disk::state_dir::StateDir;
 use crate::error::Result;
 use crate::layout::files;
 use crate::model::manifest::{Content, Entry, Manifest, Stored};
@@ -37,11 +37,12 @@ pub enum Verdict {
 
 pub async fn compare(
     transfer: &Transfer,
-    ledger: Arc<Ledger>,
+    state: &StateDir,
     pinned: &Arc<Pinned>,
     manifest: &Manifest,
 ) -> Result<Difference> {
     let (members, entries) = (&pinned.checkpoint.members, manifest.by_path());
+    let ledger = state.ledger();
     let stored = |node: &Node| {
         entries
             .get(&node.path)
@@ -90,7 +91,9 @@ pub async fn compare(
     let is_lacking = |entry: &&Entry| {
         !entry.state && !entry.alias && members.binary_search_by(|node| node.path.cmp(&entry.path)).is_err()
     };
-    let lacking: Vec<_> = manifest.entries.iter().filter(is_lacking).map(Entry::node).collect();
+    let mut lacking: Vec<_> = manifest.entries.iter().filter(is_lacking).map(Entry::node).collect();
+    // A commit may hold what is here too and no longer travels.
+    lacking.retain(|node| !state.withheld.covers(&node.path));
     (difference.is_partial, difference.lacks_weights) = (!lacking.is_empty(), files::holds_weights(&lacking));
     Ok(difference)
 }

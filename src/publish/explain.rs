@@ -14,13 +14,13 @@ use crate::layout::{LocalTree, Rules, Survey, Tree, files};
 use crate::model::node::Node;
 use crate::model::time;
 
-pub async fn explain(state: &StateDir, settings: &Settings) -> Result<(LocalTree, Survey)> {
+pub async fn explain(state: &Arc<StateDir>, settings: &Settings) -> Result<(LocalTree, Survey)> {
     let ledger = state.ledger();
     let rules = Rules::by_ledger(settings, &ledger);
     let lens = Lens::new(rules, Arc::new(settings.clone()));
     let (tree, mut survey) = vet::look(state, &lens).await?;
     for checkpoint in survey.checkpoints.iter_mut().filter(|checkpoint| checkpoint.is_complete()) {
-        let is_fresh = checkpoint.nodes().any(|node| time::known_age(node.stamp.ctime_ns) < settings.settle);
+        let is_fresh = checkpoint.nodes().any(|node| time::known_age(node.changed_ns) < settings.settle);
         let is_known = vet::was_seen(checkpoint, &ledger) || ledger.vouches_for(&checkpoint.members);
         if let Hold::Busy(reason) = Pinned::hold(state, checkpoint.clone()).await? {
             checkpoint.mark_incomplete(reason);

@@ -12,6 +12,7 @@ use super::detect::{Detector, Sighting};
 use crate::error::{Error, Kind, Result};
 use crate::model::commit::Commit;
 use crate::model::digest::Digest;
+use crate::model::time;
 use crate::side::Ticket;
 
 /// How long an incomplete checkpoint may stand still, beyond `settle`, before a flush gives up on it.
@@ -121,7 +122,7 @@ impl Handle {
 
     /// Resolves once a checkpoint that was saved after that time is complete, and safe from the trainer's exit.
     pub async fn await_save(&self, asked_ns: i64) {
-        self.detector.await_save(asked_ns).await;
+        self.detector.await_save(time::to_steady(asked_ns)).await;
     }
 
     /// For a trainer under `exec`, whose exit we will hear of.

@@ -42,9 +42,9 @@ impl Fruitless {
         };
         let loose: Vec<_> = tree.nodes().iter().filter(counts).collect();
         let mut hasher = Hasher::default();
-        loose.iter().for_each(|node| hasher.update(node.stamp.ctime_ns.to_le_bytes()));
+        loose.iter().for_each(|node| hasher.update(node.changed_ns.to_le_bytes()));
         let digest = hasher.finish();
-        let Some(latest) = loose.iter().max_by_key(|node| node.stamp.ctime_ns) else { return };
+        let Some(latest) = loose.iter().max_by_key(|node| node.changed_ns) else { return };
         if self.loose.replace(digest).is_none_or(|before| before == digest) {
             return;
         }

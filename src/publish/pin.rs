@@ -86,7 +86,7 @@ impl Pinned {
 
     /// Returns once any further write is sure to move a stamp. No byte may be read before.
     pub async fn outwait_clock(&self) {
-        let latest = self.checkpoint.members.iter().map(|node| node.stamp.ctime_ns).max().unwrap_or(0);
+        let latest = self.checkpoint.members.iter().map(|node| node.changed_ns).max().unwrap_or(0);
         tokio::time::sleep(time::CLOCK_TICKS.saturating_sub(time::known_age(latest))).await;
     }
 

@@ -29,6 +29,7 @@ impl Remarks {
         lens: &Lens,
         state: &StateDir,
     ) {
+        state.withheld.log_news();
         let Some(layout) = survey.layout else { return };
         let is_guess = layout == Layout::Files
             && lens.rules.choice == LayoutChoice::Auto

@@ -43,7 +43,7 @@ pub async fn restore(setup: &Setup, writer: &mut Writer) -> Result<Restored> {
     };
     let (action, situation, tree, survey, mut untidy) = loop {
         let (tree, survey) =
-            vet::look(state, &setup.lens(&writer.view(), &state.ledger(), time::now_nanos())).await?;
+            vet::look(state, &setup.lens(&writer.view(), &state.ledger(), time::steady_ns())).await?;
         let situation = assess(setup, writer, &tree, &survey).await?;
         let action = decide(&situation);
         let wants_change =

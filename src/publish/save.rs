@@ -23,9 +23,9 @@ use crate::model::commit::{Commit, Standing};
 use crate::model::head::Head;
 use crate::model::keys;
 use crate::model::manifest::{Location, Manifest, Stored};
-use crate::model::node::Node;
+use crate::model::node::{Node, Stamp};
 use crate::model::path::RelPath;
-use crate::model::time::Timestamp;
+use crate::model::time::{self, Timestamp};
 use crate::repo::{Role, Uploaded, View};
 use crate::transfer::{Donors, Transfer};
 
@@ -106,7 +106,7 @@ impl Publisher {
             let Some(manifest) = self.writer.manifest(commit).await.tolerate(Kind::Damaged)? else {
                 continue;
             };
-            difference = compare(&transfer, ledger.clone(), pinned, &manifest).await?;
+            difference = compare(&transfer, &self.state, pinned, &manifest).await?;
             difference.changed.retain(&is_ours);
             difference.gained.retain(&is_ours);
             match difference.verdict(pinned, with_logs) {
@@ -274,7 +274,7 @@ impl Publisher {
             return Ok(BTreeMap::new());
         };
         let mut unchanged =
-            compare(&self.writer.repo.transfer, self.state.ledger(), pinned, &manifest).await?.unchanged;
+            compare(&self.writer.repo.transfer, &self.state, pinned, &manifest).await?.unchanged;
         unchanged
             .retain(|path, stored| newest.shares && shared.contains(path) && stored.at != Location::Plain);
         Ok(unchanged)
@@ -284,8 +284,9 @@ impl Publisher {
     async fn outdate_finished(&self, checkpoint: &Checkpoint) -> Result<()> {
         let path = self.state.marker(keys::FINISHED);
         let marker = blocking(move || scan::inspect(&path)).await?.map(|marker| scan::stamp(&marker));
-        let saved = checkpoint.nodes().map(|node| node.stamp.mtime_ns).max();
-        let Some(marker) = marker.filter(|marker| Some(marker.mtime_ns) < saved) else { return Ok(()) };
+        let saved = checkpoint.nodes().map(|node| node.written_ns).max();
+        let is_older = |marker: &Stamp| Some(time::to_steady(marker.mtime_ns.min(marker.ctime_ns))) < saved;
+        let Some(marker) = marker.filter(is_older) else { return Ok(()) };
         self.state.record(|ledger| ledger.finished = Some(marker)).await
     }
 

@@ -37,7 +37,7 @@ pub async fn surround(setup: &Setup, view: &View, companions: Option<Vec<String>
 
 /// Hugging Face's Trainer rotates by the folders' mtimes, which a copy or another node's clock may have upset.
 async fn order_folders(setup: &Setup, view: &View) -> Result<()> {
-    let lens = setup.lens(view, &Ledger::default(), time::now_nanos());
+    let lens = setup.lens(view, &Ledger::default(), time::steady_ns());
     if lens.rules.established.is_some_and(|layout| layout.description().is_none()) {
         return Ok(());
     }

@@ -14,7 +14,7 @@ use crate::layout::{Checkpoint, LocalTree, Memory, Rules, Scene, Status, Survey,
 use crate::model::keys;
 use crate::model::node::{Node, Stamp};
 use crate::model::path::RelPath;
-use crate::model::time::Timestamp;
+use crate::model::time;
 
 /// What a look at the directory goes by.
 #[derive(Clone)]
@@ -46,13 +46,13 @@ impl Lens {
     }
 }
 
-pub async fn look(state: &StateDir, lens: &Lens) -> Result<(LocalTree, Survey)> {
+pub async fn look(state: &Arc<StateDir>, lens: &Lens) -> Result<(LocalTree, Survey)> {
     let (tree, mut survey) = look_at_saves(state, lens).await?;
     attach::detach_doubtful(&mut survey, state, lens).await;
     Ok((tree, survey))
 }
 
-async fn look_at_saves(state: &StateDir, lens: &Lens) -> Result<(LocalTree, Survey)> {
+async fn look_at_saves(state: &Arc<StateDir>, lens: &Lens) -> Result<(LocalTree, Survey)> {
     let (tree, ledger, lens) = (LocalTree::scan(state).await?, state.ledger(), lens.clone());
     let scene = Scene { tree: &tree, rules: lens.rules, ledger: &ledger, memory: &lens.memory };
     let mut survey = attach::survey_without(scene, &tree, &lens.settings.attach, &state.dir).await?;
@@ -64,13 +64,12 @@ async fn look_at_saves(state: &StateDir, lens: &Lens) -> Result<(LocalTree, Surv
                 // A log never settles, and must not hold back the weights.
                 let others = checkpoint.members.iter().filter(|node| node.is_file() && !files::is_log(node));
                 let settled_at = others
-                    .map(|node| node.stamp.ctime_ns)
+                    .map(|node| node.changed_ns)
                     .max()
                     .unwrap_or(0)
                     .saturating_add(lens.rules.settle.as_nanos() as i64);
                 let is_busy = |node: &Node| {
-                    node.stamp.ctime_ns > settled_at
-                        && Timestamp::from_nanos(node.stamp.ctime_ns).age() < lens.rules.settle
+                    node.changed_ns > settled_at && time::age(node.changed_ns) < lens.rules.settle
                         || writers::is_open_for_writing(&node.path.under(&root))
                 };
                 checkpoint.members.retain(|node| !files::is_log(node) || !is_busy(node));
@@ -94,7 +93,7 @@ async fn look_at_saves(state: &StateDir, lens: &Lens) -> Result<(LocalTree, Surv
 /// When the trainer last wrote more than notes and logs into it.
 pub fn saved_ns(checkpoint: &Checkpoint) -> i64 {
     let data = checkpoint.files().filter(|node| files::holds_more_than_notes([*node]) && node.stamp.size > 0);
-    data.map(|node| node.stamp.ctime_ns).max().unwrap_or(0)
+    data.map(|node| node.changed_ns).max().unwrap_or(0)
 }
 
 /// A trainer with a resume marker saves as it exits, and may write on after the marker. Only a save that we
@@ -136,8 +135,8 @@ pub fn outlives_state<'a>(
     checkpoint: &Checkpoint,
     mut files: impl Iterator<Item = &'a Node>,
 ) -> Option<String> {
-    let state = checkpoint.signals().max_by_key(|node| node.stamp.mtime_ns)?;
-    files.find(|node| node.stamp.mtime_ns > state.stamp.mtime_ns).map(|node| rewritten(node, &state.path))
+    let state = checkpoint.signals().max_by_key(|node| node.written_ns)?;
+    files.find(|node| node.written_ns > state.written_ns).map(|node| rewritten(node, &state.path))
 }
 
 fn vet(checkpoint: &mut Checkpoint, ledger: &Ledger, lock: Option<&Node>, lens: &Lens) {
@@ -163,7 +162,7 @@ fn vet(checkpoint: &mut Checkpoint, ledger: &Ledger, lock: Option<&Node>, lens: 
 
 fn unwitnessed(checkpoint: &Checkpoint, ledger: &Ledger, lens: &Lens) -> Option<String> {
     let went_unwatched =
-        lens.was_interrupted && checkpoint.files().all(|node| node.stamp.ctime_ns < lens.rules.since_ns);
+        lens.was_interrupted && checkpoint.files().all(|node| node.changed_ns < lens.rules.since_ns);
     (went_unwatched
         && !checkpoint.is_signalled
         && !checkpoint.layout.is_snapshot()
@@ -186,8 +185,8 @@ fn rewritten_since_seen(checkpoint: &Checkpoint, ledger: &Ledger) -> Option<Opti
 
 fn locked(checkpoint: &Checkpoint, ledger: &Ledger, lock: &Node) -> Option<String> {
     // A snapshot is also changed by a deletion, which leaves no time behind.
-    let is_older = !checkpoint.layout.is_snapshot()
-        && checkpoint.nodes().all(|node| node.stamp.ctime_ns < lock.stamp.ctime_ns);
+    let is_older =
+        !checkpoint.layout.is_snapshot() && checkpoint.nodes().all(|node| node.changed_ns < lock.changed_ns);
     (!was_seen(checkpoint, ledger) && !is_older).then(|| format!("the trainer holds {}", keys::LOCK))
 }
 
@@ -201,9 +200,9 @@ fn unvouched(checkpoint: &Checkpoint, ledger: &Ledger, since_ns: i64) -> Option<
     }
     // In a directory that we meet for the first time, the order of mtimes may be that of `cp -r`.
     ledger.boot.as_ref()?;
-    let is_late = |node: &Node| node.stamp.mtime_ns > state.stamp.mtime_ns;
+    let is_late = |node: &Node| node.written_ns > state.written_ns;
     // A writer that puts the state file first leaves all its files late, and we saw it begin.
-    let went_unwatched = ledger.interrupted && state.stamp.ctime_ns < since_ns;
+    let went_unwatched = ledger.interrupted && state.changed_ns < since_ns;
     if checkpoint.vouched().all(is_late) && !went_unwatched {
         return None;
     }

@@ -65,12 +65,7 @@ impl Listing {
             mtime_ns: listed.modified_ns,
             ctime_ns: listed.modified_ns,
         };
-        Some(Node {
-            path: RelPath::new(listed.key.as_str()).ok()?,
-            kind: NodeKind::File,
-            mode: FILE_MODE,
-            stamp,
-        })
+        Some(Node::new(RelPath::new(listed.key.as_str()).ok()?, NodeKind::File, FILE_MODE, stamp))
     }
 
     pub fn without(&self, is_left_out: impl Fn(&RelPath) -> bool) -> Self {

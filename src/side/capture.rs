@@ -52,8 +52,10 @@ pub async fn capture(state: &Arc<StateDir>, node: &Node, caution: Caution) -> Re
     if is_log {
         return Ok(Capture::Taken(file, stamp));
     }
-    let (is_weights, age) =
-        (files::is_weights(&Node { stamp, ..node.clone() }), time::known_age(stamp.ctime_ns));
+    let (is_weights, age) = (
+        files::is_weights(&Node { stamp, ..node.clone() }),
+        time::known_age(time::to_steady(stamp.ctime_ns)),
+    );
     if file.has_writer() {
         return Ok(Capture::Unripe("is open for writing".into()));
     }

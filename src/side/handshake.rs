@@ -18,7 +18,6 @@ use crate::disk::{blocking, scan};
 use crate::error::{Error, Kind, Result};
 use crate::install;
 use crate::model::keys;
-use crate::model::manifest::PERMISSION_BITS;
 use crate::model::node::{Node, NodeKind};
 use crate::model::path::RelPath;
 use crate::model::time::spoken;
@@ -66,12 +65,7 @@ async fn take_down(repo: &Repo, state: &StateDir, marker: &RelPath) -> Result<()
 async fn inspect(state: &StateDir, path: &RelPath) -> Result<Option<Node>> {
     let full = path.under(&state.dir);
     let metadata = blocking(move || scan::inspect(&full)).await?.filter(|metadata| metadata.is_file());
-    Ok(metadata.map(|metadata| Node {
-        path: path.clone(),
-        kind: NodeKind::File,
-        mode: std::os::unix::fs::MetadataExt::mode(&metadata) & PERMISSION_BITS,
-        stamp: scan::stamp(&metadata),
-    }))
+    Ok(metadata.map(|metadata| scan::node(path.clone(), NodeKind::File, &metadata)))
 }
 
 pub(super) struct Announcer {

@@ -15,7 +15,7 @@ use super::rounds::{Chore, Outcome, Rounds};
 use super::send::Sender;
 use crate::config::SideFiles;
 use crate::disk::state_dir::StateDir;
-use crate::disk::{blocking, scan};
+use crate::disk::{blocking, scan, timeline};
 use crate::error::Result;
 use crate::install::Selection;
 use crate::layout::{LocalTree, Territory, Tree, files};
@@ -89,11 +89,15 @@ impl Outbox {
             // A publisher's scans see to this themselves.
             if is_alone {
                 state.reclaim()?;
+                state.withheld.log_news();
             }
             offered.retain_mut(|node| {
                 // The offer may be as old as the last scan. One that cannot be inspected is tried, and so reported.
                 if let Ok(Some(now)) = scan::inspect(&node.path.under(&state.dir)) {
-                    node.stamp = scan::stamp(&now);
+                    let stamp = scan::stamp(&now);
+                    if stamp != node.stamp {
+                        *node = timeline::dated_alone(Node { stamp, ..node.clone() });
+                    }
                 }
                 selection.wants(&node.path) && !state.side.vouches_for(&node.path, node.stamp)
             });
@@ -110,7 +114,7 @@ impl Outbox {
         };
         let side = &self.sender.state.side;
         files::weights(changed)
-            .filter(|node| node.stamp.ctime_ns < before_ns)
+            .filter(|node| node.changed_ns < before_ns)
             .for_each(|node| side.suspect(&node.path, node.stamp));
         side.save().await;
     }
@@ -118,7 +122,7 @@ impl Outbox {
     /// A note may be the first file of the first save, and then stops being offered once the weights follow.
     async fn outwait_first_save(&self, changed: &mut Vec<Node>) {
         let notes = changed.iter().filter(|node| !files::is_log(node));
-        let Some(youngest) = notes.map(|node| time::known_age(node.stamp.ctime_ns)).min() else { return };
+        let Some(youngest) = notes.map(|node| time::known_age(node.changed_ns)).min() else { return };
         tokio::time::sleep(self.sender.repo.settings.settle.saturating_sub(youngest)).await;
         let offer = self.offer.lock();
         changed.retain(|node| offer.files.binary_search_by(|offered| offered.path.cmp(&node.path)).is_ok());

@@ -8,6 +8,7 @@ use tokio::sync::OnceCell;
 
 use super::capture::{Capture, Caution, capture};
 use super::claims::{Claims, unnamed_keys};
+use crate::disk::blocking;
 use crate::disk::open_file::OpenFile;
 use crate::disk::side_ledger::Mirrored;
 use crate::disk::state_dir::StateDir;
@@ -17,6 +18,7 @@ use crate::model::keys;
 use crate::model::manifest::Checksums;
 use crate::model::node::{Node, Stamp};
 use crate::model::path::RelPath;
+use crate::model::secrets;
 use crate::model::side::Record;
 use crate::repo::{Lease, Repo};
 use crate::store::{Etag, Listed};
@@ -63,6 +65,9 @@ impl Sender {
             Capture::Taken(file, stamp) => (file, stamp),
             Capture::Unripe(why) => return Ok(Some(why)),
         };
+        if self.has_become_credential(path, &file).await? {
+            return Ok(Some("holds credentials, and stays on this machine".into()));
+        }
         let known = self.state.side.get(path);
         let is_replaceable = |known: &&Mirrored| known.is_recorded && !self.is_write_once(path);
         if let Some(ours) = known.as_ref().filter(is_replaceable).and_then(|known| known.etag.as_ref())
@@ -96,6 +101,16 @@ impl Sender {
         }
         let sent = self.upload(&file, path, present.as_ref().map(|present| &present.etag)).await?;
         self.record(node, stamp, sent).await.map(|()| None)
+    }
+
+    /// The version that is sent may be later than the one that a scan judged.
+    async fn has_become_credential(&self, path: &RelPath, file: &Arc<OpenFile>) -> Result<bool> {
+        let is_named = self.state.withheld.allows(path) || self.repo.settings.handshake.contains(path);
+        if is_named || !secrets::may_be_credential(path, file.size()) {
+            return Ok(false);
+        }
+        let file = file.clone();
+        Ok(secrets::is_credential(path, &blocking(move || file.read(0..file.size())).await?))
     }
 
     async fn clashes(&self, path: &RelPath) -> Result<bool> {

@@ -74,8 +74,7 @@ impl Deltas {
             return Ok(Relation::NoSuccessor);
         }
         let is_successor = if checkpoint.name == end.name {
-            let difference =
-                compare(&self.repo.transfer, self.state.ledger(), pinned, &base.manifest).await?;
+            let difference = compare(&self.repo.transfer, &self.state, pinned, &base.manifest).await?;
             if difference.news().next().is_none() && !difference.is_partial && checkpoint.step == end.step {
                 base.pinned = Some(pinned.clone());
                 return Ok(Relation::Same);

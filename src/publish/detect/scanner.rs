@@ -36,9 +36,9 @@ pub struct Scanner {
     hints: Option<Hints>,
     /// As of the last scan.
     layout: Option<Layout>,
-    /// Since when the current checkpoint has had this fingerprint.
+    /// Until when the current checkpoint must keep this fingerprint.
     quiet: Option<(Digest, Instant)>,
-    /// Whether a writer has been seen since the last pin. A file's age then says nothing of when it was closed.
+    /// Whether a writer has been seen since the last pin.
     has_seen_writer: bool,
     remarks: Remarks,
     fruitless: Fruitless,
@@ -184,6 +184,7 @@ impl Scanner {
         if offered == Some(fingerprint) {
             return Ok(None);
         }
+        let ticket = sighting.ticket;
         let mut hold_back = |reason: String| {
             sighting.unfinished = Some(format!("{:?} is incomplete: {reason}", current.name))
         };
@@ -192,7 +193,7 @@ impl Scanner {
                 hold_back("the trainer was killed or crashed, perhaps in the middle of a save; one that saves on a signal should exit 0".into());
                 return Ok(None);
             }
-            let left = self.settle_left(current);
+            let left = self.settle_left(current, ticket);
             if !left.is_zero() {
                 // Otherwise the close that ends the wait would find the time already served.
                 if self.has_seen_writer
@@ -266,15 +267,16 @@ impl Scanner {
         }
     }
 
-    fn settle_left(&mut self, checkpoint: &Checkpoint) -> Duration {
+    fn settle_left(&mut self, checkpoint: &Checkpoint, ticket: u64) -> Duration {
         let fingerprint = checkpoint.save_fingerprint();
-        let since = self
-            .quiet
-            .filter(|(before, _)| *before == fingerprint)
-            .map_or_else(Instant::now, |(_, since)| since);
-        self.quiet = Some((fingerprint, since));
-        let latest = checkpoint.nodes().map(|node| node.stamp.ctime_ns).max().unwrap_or(0);
-        let age = if self.has_seen_writer { Duration::ZERO } else { time::known_age(latest) };
-        self.settings.settle.saturating_sub(since.elapsed().max(age))
+        // A file server's clock may be behind ours, so only the first scan goes by the files' age.
+        let age = || match checkpoint.nodes().map(|node| node.changed_ns).max() {
+            Some(latest) if ticket == 1 => time::known_age(latest),
+            _ => Duration::ZERO,
+        };
+        let earlier = self.quiet.filter(|(before, _)| *before == fingerprint).map(|(_, until)| until);
+        let until = earlier.unwrap_or_else(|| Instant::now() + self.settings.settle.saturating_sub(age()));
+        self.quiet = Some((fingerprint, until));
+        until.saturating_duration_since(Instant::now())
     }
 }

@@ -54,7 +54,7 @@ pub async fn open(setup: &Setup, writer: &mut Writer, place: Place) -> Result<(R
     let view = writer.view();
     let team = team_of(&view.head, &seat).ok_or_else(|| outlived(STARTED_ANEW))?;
     let (_, survey) =
-        vet::look(&setup.state, &setup.lens(&view, &setup.state.ledger(), time::now_nanos())).await?;
+        vet::look(&setup.state, &setup.lens(&view, &setup.state.ledger(), time::steady_ns())).await?;
     let inherited = survey.checkpoints.into_iter().map(|checkpoint| checkpoint.name).collect();
     let restored = Restored { resume_from: seat.resume_from.clone(), inherited };
     Ok((restored, Lead::new(writer, place, team, seat).await?))

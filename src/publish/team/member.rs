@@ -86,7 +86,7 @@ impl Member {
         let seat = setup.persist(true, async || join::join(setup, place, &mut vigil).await).await?;
         let (waiters, asked) = mpsc::unbounded_channel();
         let shared = Arc::new(Shared::default());
-        shared.trainer.lock().watched_ns = time::now_nanos();
+        shared.trainer.lock().watched_ns = time::steady_ns();
         let handle = MemberHandle { waiters, shared, outlived: CancellationToken::new() };
         let member = Self {
             repo: setup.repo.clone(),
@@ -164,7 +164,7 @@ impl Member {
         if self.place.rank >= self.place.savers
             && team_of(&head, &self.seat).is_none_or(|team| team.has_ended)
         {
-            self.handle.shared.saved_ns.send_replace(time::now_nanos());
+            self.handle.shared.saved_ns.send_replace(time::steady_ns());
         }
         self.note_commit(&head).await;
         let team = team_of(&head, &self.seat).filter(|_| self.place.rank > 0);
@@ -218,6 +218,7 @@ impl Member {
 
     async fn scan(&mut self) -> Result<LocalTree> {
         let tree = written_since(&self.state, &self.seat).await?;
+        self.state.withheld.log_news();
         let latest = shares::last_saved(&tree, self.series.as_deref());
         let owed = latest
             .filter(|file| self.place.rank < self.place.savers && !is_protected(file, &self.state.ledger()));
@@ -357,6 +358,7 @@ impl MemberHandle {
 
     /// Resolves once this node's share of a save after that time is complete and pinned.
     pub async fn await_save(&self, asked_ns: i64) {
+        let asked_ns = time::to_steady(asked_ns);
         // The sender is ours, so the channel cannot close.
         let _ = self.shared.saved_ns.subscribe().wait_for(|saved| *saved >= asked_ns).await;
     }

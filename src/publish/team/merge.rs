@@ -32,11 +32,8 @@ pub fn shortfall(
         }
     }
     let sizes: BTreeMap<_, _> = offers.iter().rev().flat_map(|offer| &offer.files).collect();
-    let file = |(path, size): (&RelPath, &u64)| Node {
-        path: path.clone(),
-        kind: NodeKind::File,
-        mode: 0,
-        stamp: Stamp { size: *size, ..Stamp::default() },
+    let file = |(path, size): (&RelPath, &u64)| {
+        Node::new(path.clone(), NodeKind::File, 0, Stamp { size: *size, ..Stamp::default() })
     };
     let listed = offers.iter().flat_map(|offer| &offer.listed).map(String::as_str).collect();
     let whole = Whole { checkpoint, files: sizes.into_iter().map(file).collect(), listed };

@@ -27,7 +27,7 @@ use crate::repo::{Source, View};
 pub async fn look(setup: &Setup, view: &View) -> Result<(LocalTree, Survey)> {
     let mut is_announced = false;
     loop {
-        let lens = setup.lens(view, &setup.state.ledger(), time::now_nanos());
+        let lens = setup.lens(view, &setup.state.ledger(), time::steady_ns());
         let (tree, survey) = vet::look(&setup.state, &lens).await?;
         if setup.mode != Mode::Sidecar || !is_being_written(setup, &tree).await? {
             return Ok((tree, survey));

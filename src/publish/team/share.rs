@@ -52,7 +52,7 @@ impl Trainer {
 }
 
 fn last_change(save: &Checkpoint) -> i64 {
-    save.members.iter().map(|node| node.stamp.ctime_ns).max().unwrap_or(0)
+    save.members.iter().map(|node| node.changed_ns).max().unwrap_or(0)
 }
 
 pub struct Share {
@@ -64,7 +64,7 @@ pub struct Share {
 }
 
 /// The directory without what was there at the barrier.
-pub async fn written_since(state: &StateDir, seat: &Seat) -> Result<LocalTree> {
+pub async fn written_since(state: &Arc<StateDir>, seat: &Seat) -> Result<LocalTree> {
     Ok(LocalTree::scan(state).await?.without(|node| seat.has_found(node)))
 }
 
@@ -109,7 +109,7 @@ fn still_old<'a>(share: &'a Checkpoint, state: &StateDir) -> Option<&'a Node> {
 }
 
 /// Fails as `Changed` if the save has gone on, or has begun again.
-pub async fn check_unchanged(state: &StateDir, seat: &Seat, pinned: &Checkpoint) -> Result<()> {
+pub async fn check_unchanged(state: &Arc<StateDir>, seat: &Seat, pinned: &Checkpoint) -> Result<()> {
     check_unchanged_in(&written_since(state, seat).await?, pinned)
 }
 

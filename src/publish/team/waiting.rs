@@ -11,7 +11,7 @@ use crate::error::{Error, Kind, Result};
 use crate::layout::shares;
 use crate::model::head::Head;
 use crate::model::node::Node;
-use crate::model::time::spoken;
+use crate::model::time::{self, spoken};
 use crate::publish::{Flush, Flushed};
 
 pub struct Waiter {
@@ -39,10 +39,12 @@ pub struct Standing<'a> {
 
 pub fn is_protected(file: &Node, ledger: &Ledger) -> bool {
     let mut committed = ledger.held.last().into_iter().flat_map(|base| &base.paths);
-    let folder = file.path.ancestors().last();
+    // A time in the future is from before the clock was set back.
+    let (folder, now_ns) = (file.path.ancestors().last(), time::now_nanos());
     ledger.content(&file.path, file.stamp).is_some()
         || committed.any(|(path, known)| {
-            let is_later = known.content.is_some() && known.stamp.ctime_ns > file.stamp.ctime_ns;
+            let is_later =
+                known.content.is_some() && (file.stamp.ctime_ns + 1..=now_ns).contains(&known.stamp.ctime_ns);
             is_later && (*path == file.path || path.ancestors().last() != folder)
         })
 }

@@ -1,0 +1,193 @@
+//! Tells credentials and other tools' files from a run's own. A file counts by its name, or by being a credential as a
+//! whole. It never counts by holding one somewhere, so no file of a checkpoint is caught.
+
+use std::fmt;
+use std::sync::LazyLock;
+
+use regex::Regex;
+use serde::Serialize;
+
+use super::path::RelPath;
+use super::text;
+
+/// Each is the end of a path, by whole names. They are where these tools' manuals say that they keep a login.
+const CREDENTIALS: &[&str] = &[
+    ".aws",
+    ".azure",
+    ".bash_history",
+    ".boto",
+    ".comet.config",
+    ".config/gcloud",
+    ".config/gh",
+    ".config/rclone",
+    ".databrickscfg",
+    ".docker",
+    ".env",
+    ".envrc",
+    ".git-credentials",
+    ".gnupg",
+    ".huggingface",
+    ".kaggle",
+    ".kube",
+    ".mc",
+    ".modal.toml",
+    ".netrc",
+    ".npmrc",
+    ".oci",
+    ".passwd-s3fs",
+    ".pgpass",
+    ".pypirc",
+    ".python_history",
+    ".s3cfg",
+    ".ssh",
+    ".vault-token",
+    ".zsh_history",
+    "_netrc",
+    "application_default_credentials.json",
+    "huggingface/token",
+    "id_dsa",
+    "id_ecdsa",
+    "id_ed25519",
+    "id_rsa",
+    "kaggle.json",
+    "kubeconfig",
+    "rclone.conf",
+    "stored_tokens",
+];
+const KEY_EXTENSIONS: &[&str] = &["jks", "p12", "pem", "pfx", "ppk"];
+const TOOLS: &[&str] = &[
+    ".cache",
+    ".conda",
+    ".git",
+    ".hg",
+    ".ipynb_checkpoints",
+    ".mypy_cache",
+    ".npm",
+    ".nv",
+    ".pytest_cache",
+    ".ruff_cache",
+    ".svn",
+    ".tox",
+    ".triton",
+    ".venv",
+    "__pycache__",
+    "node_modules",
+];
+/// How the folders of Hugging Face's download cache begin, wherever HF_HOME has put it.
+const DOWNLOADS: &[&str] = &["datasets--", "models--"];
+
+/// The extensions under which people save a credential, beside none at all.
+const READ_EXTENSIONS: &[&str] = &["asc", "cfg", "conf", "env", "ini", "json", "key", "p8", "token", "txt"];
+/// Room for an RSA key of 4,096 bits with a chain of certificates.
+pub const CREDENTIAL_BYTES: u64 = 16 * 1024;
+
+static CREDENTIAL: LazyLock<Option<Regex>> = LazyLock::new(|| {
+    let forms = [
+        r"(?m:^-----BEGIN [A-Z0-9 ]*PRIVATE KEY)",
+        // One token of Hugging Face, GitHub, GitLab or a model API, or one JSON Web Token.
+        r"\A\s*(hf_|gh[opsu]_|github_pat_|glpat-|sk-|eyJ[[:word:]-]+\.eyJ)[[:word:].-]{20,}\s*\z",
+        // AWS's credentials file.
+        r"(?ms:\A\s*[\[\#].*^aws_secret_access_key\s*=)",
+        // Google Cloud's key files.
+        r#"(?s:\A\s*\{[^{]*"type":\s*"(service_account|authorized_user)")"#,
+    ];
+    Regex::new(&forms.join("|")).ok()
+});
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reason {
+    Credentials,
+    ToolFiles,
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Credentials => "credentials",
+            Self::ToolFiles => "a tool's files",
+        })
+    }
+}
+
+fn extension(path: &RelPath) -> Option<&str> {
+    path.file_name().trim_start_matches('.').rsplit_once('.').map(|(_, extension)| extension)
+}
+
+/// By the last names of the path alone. What is inside such a folder is not judged again.
+pub fn by_name(path: &RelPath) -> Option<Reason> {
+    let ends_with = |end: &&str| {
+        path.as_str().strip_suffix(end).is_some_and(|before| before.is_empty() || before.ends_with('/'))
+    };
+    let name = path.file_name();
+    if CREDENTIALS.iter().any(ends_with)
+        || name.starts_with(".env.")
+        || extension(path).is_some_and(|extension| KEY_EXTENSIONS.contains(&extension))
+    {
+        return Some(Reason::Credentials);
+    }
+    (TOOLS.iter().any(ends_with) || DOWNLOADS.iter().any(|start| name.starts_with(start)))
+        .then_some(Reason::ToolFiles)
+}
+
+/// Whether `is_credential` needs to see a file of this name and size.
+pub fn may_be_credential(path: &RelPath, size: u64) -> bool {
+    (1..=CREDENTIAL_BYTES).contains(&size)
+        && extension(path).is_none_or(|extension| READ_EXTENSIONS.contains(&extension))
+}
+
+pub fn is_credential(path: &RelPath, bytes: &[u8]) -> bool {
+    let Some(text) = text::decode(bytes) else { return false };
+    // A pickled RL environment may have this extension too.
+    let is_variable = |line: &str| {
+        let name = line.trim_start_matches("export ").split_once('=').map_or("", |(name, _)| name);
+        !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+    };
+    extension(path) == Some("env") && text.lines().any(is_variable)
+        || CREDENTIAL.as_ref().is_some_and(|forms| forms.is_match(&text))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn is_caught(path: &str, bytes: impl AsRef<[u8]>) -> bool {
+        let (path, bytes) = (RelPath::new(path).unwrap(), bytes.as_ref());
+        by_name(&path).is_some()
+            || may_be_credential(&path, bytes.len() as u64) && is_credential(&path, bytes)
+    }
+
+    #[test]
+    fn a_credential_is_caught_under_any_usual_name_however_it_was_saved() {
+        let token = format!("hf_{}", "x".repeat(34));
+        let files = [
+            ("hf/token", token.as_str()),
+            ("my-token.txt", token.as_str()),
+            ("tls/server.key", "-----BEGIN EC PRIVATE KEY-----\nmade-up\n"),
+            ("deploy", "-----BEGIN OPENSSH PRIVATE KEY-----\nmade-up\n"),
+            ("keys", "[default]\naws_access_key_id = a\naws_secret_access_key = b\n"),
+            ("sa.json", "{\n  \"type\": \"service_account\",\n  \"private_key\": \"made-up\"\n}"),
+            ("prod.env", "# keys\nexport WANDB_API_KEY=made-up"),
+        ];
+        for (path, text) in files {
+            let as_windows_saves_it = format!("\u{FEFF}{}\r\n", text.replace('\n', "\r\n"));
+            assert!(is_caught(path, text) && is_caught(path, as_windows_saves_it), "{path}");
+        }
+    }
+
+    #[test]
+    fn no_file_of_a_checkpoint_is_caught_even_if_it_holds_a_token() {
+        let config = format!("{{\"hub_token\": \"hf_{}\"}}", "x".repeat(34));
+        let files: [(&str, &[u8]); 8] = [
+            ("c-1/tokenizer.json", b"{\"type\": \"BPE\"}"),
+            ("c-1/config.json", config.as_bytes()),
+            ("c-1/rng.key", &[0, 0, 0, 0, 0, 0, 0, 42]),
+            ("c-1/token", b"50256"),
+            ("c-1/vec.env", b"\x80\x04a=1"),
+            ("c-1/special_tokens_map.json", b"{}"),
+            ("c-1/params.cache", b"1"),
+            ("c-1/grid_rsa", b"1"),
+        ];
+        files.into_iter().for_each(|(path, bytes)| assert!(!is_caught(path, bytes), "{path}"));
+    }
+}
