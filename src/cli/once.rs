@@ -61,13 +61,7 @@ pub async fn push(spec: &SyncSpec) -> Result<u8> {
             .with_kind(Kind::Usage)
             .remedy("name the directory that holds the checkpoints"));
     }
-    let writable = spec.settings.state_dir.is_some()
-        || nix::unistd::access(&spec.dir, nix::unistd::AccessFlags::W_OK).is_ok();
-    let state = Arc::new(if writable {
-        StateDir::open(spec)
-    } else {
-        StateDir::read_only(&spec.dir, &spec.settings, Some(&spec.url))
-    }?);
+    let state = Arc::new(StateDir::open_if_possible(spec)?);
     let repo = super::open(&spec.url, &spec.settings).await?;
     let (progress, meter) = (Progress::show(repo.transfer.meter.clone()), repo.transfer.meter.clone());
     let setup = Setup { repo, state, mode: Mode::Once, boot: daemon::boot_and_pod(), file_events: false };

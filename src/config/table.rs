@@ -116,7 +116,7 @@ pub const SETTINGS: &[Setting] = settings! {
         |s, text| s.alarm_after = duration(text, MILLISECOND)?;
     Publishing "delta" = "false", "Commit each checkpoint first as its difference from the one before, for followers; the full files come after",
         |s, text| s.delta = switch(text)?;
-    Publishing "spool_limit" <SIZE>, "The most disk for one copy of a checkpoint that is rewritten faster than it uploads, or is the base of a delta [default: a third of the free space]",
+    Publishing "spool_limit" <SIZE>, "The most disk for one copy of a checkpoint that is rewritten faster than it uploads, or is the base of a delta [default: a third of what is free beyond the next save]",
         |s, text| s.spool_limit = Some(size(text, 0..=u64::MAX / 2)?);
     Publishing "prefer" <SIDE>, "Which side to continue from when both have advanced: local or bucket",
         |s, text| s.prefer = Some(choice(text, SIDES)?);

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::path::Path;
 
+use super::access;
 use crate::error::{IoContext, Result};
 
 pub fn sync_directory(dir: &Path) -> Result<()> {
@@ -11,7 +12,8 @@ pub fn sync_directory(dir: &Path) -> Result<()> {
     match File::open(Path::new(".").join(dir)).and_then(|handle| handle.sync_all()) {
         // Some network and FUSE file systems cannot sync a directory.
         Err(cause) if cause.kind() == std::io::ErrorKind::InvalidInput => Ok(()),
-        other => other.at("sync", dir),
+        // Whoever has removed it syncs the folder above.
+        other => other.if_present("sync", dir).map(drop),
     }
 }
 
@@ -19,13 +21,21 @@ pub fn sync_directory(dir: &Path) -> Result<()> {
 pub fn create_directories(dir: &Path) -> Result<()> {
     let missing: Vec<_> = dir.ancestors().take_while(|ancestor| !ancestor.is_dir()).collect();
     fs::create_dir_all(dir).at("create the directory", dir)?;
+    missing.iter().rev().for_each(|created| access::inherit_owner(created));
     missing.iter().filter_map(|created| created.parent()).try_for_each(sync_directory)
+}
+
+/// For a folder of ours that takes users' files out of the folders whose modes guarded them.
+pub fn create_private_folder(folder: &Path) -> Result<()> {
+    create_directories(folder).and_then(|()| access::close_folder(folder))
 }
 
 /// Only one process may write `path` this way at a time.
 pub fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
     let draft = path.with_extension("new");
-    let mut file = File::create(&draft).at("create", &draft)?;
+    fs::remove_file(&draft).if_present("delete", &draft)?;
+    let mut file = File::create_new(&draft).at("create", &draft)?;
+    access::inherit_owner(&draft);
     file.write_all(bytes).and_then(|()| file.sync_all()).at("write", &draft)?;
     fs::rename(&draft, path).at("replace", path)?;
     path.parent().map_or(Ok(()), sync_directory)

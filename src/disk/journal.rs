@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use super::access;
 use super::state_dir::StateDir;
 use crate::model::manifest::Stored;
 use crate::model::node::Stamp;
@@ -38,7 +39,11 @@ impl Journal {
             .filter_map(|line| serde_json::from_str::<Sent>(line).ok())
             .map(|sent| (sent.path.clone(), sent))
             .collect();
-        let is_usable = state.is_writable() && (!earlier.is_empty() || fs::write(&path, scope).is_ok());
+        let start = || {
+            let _ = fs::remove_file(&path);
+            File::create_new(&path)?.write_all(scope.as_bytes()).map(|()| access::inherit_owner(&path))
+        };
+        let is_usable = state.is_writable() && (!earlier.is_empty() || start().is_ok());
         let file = is_usable.then(|| File::options().append(true).open(&path).ok()).flatten();
         Self { earlier, file: file.map(|file| (Mutex::new(file), path)) }
     }

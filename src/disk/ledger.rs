@@ -132,6 +132,15 @@ impl Held {
         self.commit == *id || self.full.as_ref() == Some(id)
     }
 
+    /// Its paths, and the folders of its own that no entry of its manifest names, as under `--link`.
+    pub fn paths_and_folders(&self) -> BTreeSet<RelPath> {
+        let folders = self.paths.keys().flat_map(RelPath::ancestors);
+        folders
+            .filter(|folder| folder.is_at_or_inside(&self.name))
+            .chain(self.paths.keys().cloned())
+            .collect()
+    }
+
     /// Its files, as they were when we knew their bytes.
     pub fn files(&self) -> Vec<Node> {
         let files = self.paths.iter().filter(|(_, known)| known.content.is_some());

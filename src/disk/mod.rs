@@ -1,12 +1,15 @@
 //! Local files. Functions here block; async callers go through `blocking`.
 
+pub mod access;
 pub mod cgroup;
 pub mod clock;
+pub mod descriptors;
 pub mod durable;
 pub mod journal;
 pub mod ledger;
 pub mod open_file;
 pub mod presence;
+pub mod room;
 pub mod scan;
 pub mod side_ledger;
 pub mod sink;
@@ -14,6 +17,7 @@ pub mod staging;
 pub mod state_dir;
 pub mod timeline;
 pub mod watch;
+pub mod watched;
 pub mod withheld;
 pub mod writers;
 

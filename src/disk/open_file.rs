@@ -1,15 +1,18 @@
-//! One version of a file, held open so that deleting or renaming it takes nothing away. Bytes
-//! read from it are of that version if `check` passes afterwards.
+//! One version of a file. Bytes read from it are of that version if `check` passes afterwards. While it is held open,
+//! deleting or renaming it takes nothing away; once it is let go, each read opens it for a moment.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::{self, Read, Seek};
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use md5::{Digest as _, Md5};
 use nix::libc;
+use parking_lot::Mutex;
 
+use super::access::Readers;
 use super::sink::Sink;
 use super::{scan, writers};
 use crate::error::{Error, IoContext, Kind, Result};
@@ -20,13 +23,32 @@ use crate::model::node::Stamp;
 /// Large enough to make system calls cheap, small enough to stay in the processor's cache.
 pub const CHUNK_BYTES: u64 = 256 * 1024;
 
+/// Enough of a log's end to tell a rewrite from an append, and all of a status file that is rewritten at every step.
+const LOG_END_BYTES: u64 = 64 * 1024;
+
+#[derive(Clone)]
+enum Handle {
+    Original(Arc<File>),
+    /// Of a file that only we have.
+    Private(Arc<File>),
+    LetGo,
+}
+
 pub struct OpenFile {
-    file: File,
+    handle: Mutex<Handle>,
     path: PathBuf,
     stamp: Stamp,
     links: u64,
-    /// A copy that only we have open.
-    is_private: bool,
+    pub readers: Readers,
+    /// Of a log, the last bytes of the part that we read. It may grow behind them.
+    log_end: Option<Vec<u8>>,
+}
+
+fn open_at(path: &Path) -> Result<(File, Metadata)> {
+    let opened = File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path);
+    let file = opened.if_present("read", path)?.ok_or_else(|| changed(path))?;
+    let metadata = file.metadata().at("inspect", path)?;
+    if metadata.is_file() { Ok((file, metadata)) } else { Err(changed(path)) }
 }
 
 impl OpenFile {
@@ -37,19 +59,62 @@ impl OpenFile {
 
     /// Whichever version is there now. Fails as `Changed` if no file is.
     pub fn open_any(path: &Path) -> Result<Self> {
-        let opened = File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path);
-        let file = opened.if_present("read", path)?.ok_or_else(|| changed(path))?;
-        let metadata = file.metadata().at("inspect", path)?;
-        if !metadata.is_file() {
-            return Err(changed(path));
+        let (file, metadata) = open_at(path)?;
+        Ok(Self::of(Handle::Original(file.into()), path, &metadata))
+    }
+
+    fn of(handle: Handle, path: &Path, metadata: &Metadata) -> Self {
+        let (stamp, links, readers) = (scan::stamp(metadata), metadata.nlink(), Readers::of(metadata));
+        Self { handle: handle.into(), path: path.into(), stamp, links, readers, log_end: None }
+    }
+
+    /// As much as a growing file has now. It takes no room on the disk.
+    pub fn open_so_far(path: &Path) -> Result<Self> {
+        let log = Self::open_any(path)?;
+        let end = log.read(log.size().saturating_sub(LOG_END_BYTES)..log.size())?;
+        log.let_go();
+        Ok(Self { log_end: Some(end), ..log })
+    }
+
+    /// A file that is made at `spare` and has no name from then on, with what `fill` returns.
+    pub fn private<T>(spare: &Path, fill: impl FnOnce(&mut File) -> Result<T>) -> Result<(Self, T)> {
+        let mut file =
+            File::options().read(true).write(true).create_new(true).open(spare).at("create", spare)?;
+        std::fs::remove_file(spare).at("unlink", spare)?;
+        let filled = fill(&mut file)?;
+        let metadata = file.metadata().at("inspect", spare)?;
+        Ok((Self::of(Handle::Private(file.into()), spare, &metadata), filled))
+    }
+
+    /// A private copy at `spare`, which no rewrite can reach. It is a reflink where the file system
+    /// has them, and its space is freed when it is dropped or let go.
+    pub fn duplicate(&self, spare: &Path) -> Result<Self> {
+        let (Self { handle, .. }, _) = Self::private(spare, |copy| {
+            let original = &*self.file()?;
+            { original }
+                .rewind()
+                .and_then(|()| io::copy(&mut original.take(self.size()), copy))
+                .at("write", spare)
+        })?;
+        self.check_closed().map(|()| Self { handle, path: self.path.clone(), log_end: None, ..*self })
+    }
+
+    /// Narrows its readers to those who may pass the folders from `root` down to it.
+    pub fn inside(self, root: &Path) -> Result<Self> {
+        Ok(Self { readers: self.readers.and(Readers::reaching(&self.path, root)?), ..self })
+    }
+
+    /// From now on it is read by its path, and so is lost if it is deleted.
+    pub fn let_go(&self) {
+        let _closed_after_the_lock = std::mem::replace(&mut *self.handle.lock(), Handle::LetGo);
+    }
+
+    fn file(&self) -> Result<Arc<File>> {
+        if let Handle::Original(file) | Handle::Private(file) = &*self.handle.lock() {
+            return Ok(file.clone());
         }
-        Ok(Self {
-            file,
-            path: path.into(),
-            stamp: scan::stamp(&metadata),
-            links: metadata.nlink(),
-            is_private: false,
-        })
+        let (file, metadata) = open_at(&self.path)?;
+        if metadata.ino() == self.stamp.inode { Ok(file.into()) } else { Err(changed(&self.path)) }
     }
 
     pub fn stamp(&self) -> Stamp {
@@ -60,64 +125,44 @@ impl OpenFile {
         self.stamp.size
     }
 
+    pub fn is_private(&self) -> bool {
+        matches!(*self.handle.lock(), Handle::Private(_))
+    }
+
+    fn in_memory(&self) -> Option<&[u8]> {
+        self.log_end.as_deref().filter(|end| end.len() as u64 == self.size())
+    }
+
     /// Fails as `Changed` if the file may have been written since it was opened.
     pub fn check(&self) -> Result<()> {
-        let metadata = self.file.metadata().at("inspect", &self.path)?;
+        let handle = self.handle.lock().clone();
+        let metadata = match handle {
+            _ if self.in_memory().is_some() => return Ok(()),
+            Handle::Private(_) => return Ok(()),
+            Handle::Original(file) => file.metadata().at("inspect", &self.path)?,
+            Handle::LetGo => scan::inspect(&self.path)?.ok_or_else(|| changed(&self.path))?,
+        };
         let now = scan::stamp(&metadata);
-        if now == self.stamp {
-            return Ok(());
-        }
-        // Unlinking, linking and renaming move the ctime too, and leave the bytes alone.
-        let was_moved = metadata.nlink() != self.links
-            || scan::inspect(&self.path)?.is_none_or(|at_path| at_path.ino() != self.stamp.inode);
-        if now.is_same_write(self.stamp) && was_moved { Ok(()) } else { Err(changed(&self.path)) }
+        let is_intact = match &self.log_end {
+            _ if now == self.stamp => true,
+            Some(end) => self.read(self.size() - end.len() as u64..self.size())? == *end,
+            // Unlinking, linking and renaming move the ctime too, and leave the bytes alone.
+            None => {
+                now.is_same_write(self.stamp)
+                    && (metadata.nlink() != self.links
+                        || scan::inspect(&self.path)?.is_none_or(|at_path| at_path.ino() != self.stamp.inode))
+            }
+        };
+        if is_intact { Ok(()) } else { Err(changed(&self.path)) }
     }
 
     pub fn has_writer(&self) -> bool {
-        !self.is_private && writers::has_writer(&self.file)
+        !self.is_private() && self.file().is_ok_and(|file| writers::has_writer(&file))
     }
 
     /// Like `check`, and also fails for a writer that has yet to move a timestamp, as mmap allows.
     pub fn check_closed(&self) -> Result<()> {
         if self.has_writer() { Err(changed(&self.path)) } else { self.check() }
-    }
-
-    /// A private copy at `spare` of as much as a growing file has now, and its stamp at that length.
-    pub fn copy_so_far(path: &Path, spare: &Path) -> Result<(Self, Stamp)> {
-        let growing = Self::open_any(path)?;
-        let copy = growing.copy_to(spare)?;
-        if copy.size() == growing.size() { Ok((copy, growing.stamp)) } else { Err(changed(path)) }
-    }
-
-    /// A private copy at `spare`, which no rewrite can reach. It is a reflink where the file system
-    /// has them, and its space is freed when it is dropped.
-    pub fn duplicate(&self, spare: &Path) -> Result<Self> {
-        let copy = self.copy_to(spare)?;
-        self.check_closed().map(|()| copy)
-    }
-
-    fn copy_to(&self, spare: &Path) -> Result<Self> {
-        let (copy, _) = Self::private(spare, |copy| {
-            (&self.file)
-                .rewind()
-                .and_then(|()| io::copy(&mut (&self.file).take(self.size()), copy))
-                .at("write", spare)
-        })?;
-        Ok(Self { path: self.path.clone(), ..copy })
-    }
-
-    /// A file that is made at `spare` and has no name from then on, with what `fill` returns.
-    pub fn private<T>(spare: &Path, fill: impl FnOnce(&mut File) -> Result<T>) -> Result<(Self, T)> {
-        let mut file =
-            File::options().read(true).write(true).create_new(true).open(spare).at("create", spare)?;
-        std::fs::remove_file(spare).at("unlink", spare)?;
-        let filled = fill(&mut file)?;
-        let stamp = scan::stamp(&file.metadata().at("inspect", spare)?);
-        Ok((Self { file, path: spare.into(), stamp, links: 0, is_private: true }, filled))
-    }
-
-    pub fn is_private(&self) -> bool {
-        self.is_private
     }
 
     pub fn checksums(&self, block_size: u64) -> Result<Checksums> {
@@ -132,20 +177,21 @@ impl OpenFile {
     }
 
     pub fn read_into(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
-        self.whole(self.file.read_exact_at(buffer, offset))
+        match self.in_memory().and_then(|bytes| bytes.get(offset as usize..)?.get(..buffer.len())) {
+            Some(bytes) => buffer.copy_from_slice(bytes),
+            None => self.whole(self.file()?.read_exact_at(buffer, offset))?,
+        }
+        Ok(())
     }
 
     pub fn hash(&self, range: Range<u64>) -> Result<Digest> {
-        self.whole(hash_range(&self.file, range))
+        hash_range(range, |chunk, offset| self.read_into(offset, chunk))
     }
 
     /// In hex, as S3 gives it for a part.
     pub fn md5(&self, range: Range<u64>) -> Result<String> {
         let mut hasher = Md5::new();
-        self.whole(read_chunks(&self.file, range, |chunk, _| {
-            hasher.update(chunk);
-            Ok(())
-        }))?;
+        read_chunks(range, |chunk, offset| self.read_into(offset, chunk).map(|()| hasher.update(chunk)))?;
         Ok(hex::encode(hasher.finalize()))
     }
 
@@ -184,26 +230,16 @@ impl OpenFile {
     }
 }
 
-fn read_chunks(
-    file: &File,
-    range: Range<u64>,
-    mut take: impl FnMut(&[u8], u64) -> io::Result<()>,
-) -> io::Result<()> {
+/// Lends a buffer for each chunk of the range, with its offset.
+fn read_chunks(range: Range<u64>, mut read: impl FnMut(&mut [u8], u64) -> Result<()>) -> Result<()> {
     let mut buffer = vec![0; CHUNK_BYTES.min(range.end - range.start) as usize];
-    for offset in range.clone().step_by(CHUNK_BYTES as usize) {
-        let chunk = &mut buffer[..CHUNK_BYTES.min(range.end - offset) as usize];
-        file.read_exact_at(chunk, offset)?;
-        take(chunk, offset)?;
-    }
-    Ok(())
+    let mut offsets = range.clone().step_by(CHUNK_BYTES as usize);
+    offsets.try_for_each(|offset| read(&mut buffer[..CHUNK_BYTES.min(range.end - offset) as usize], offset))
 }
 
-pub fn hash_range(file: &File, range: Range<u64>) -> io::Result<Digest> {
+pub fn hash_range(range: Range<u64>, read: impl Fn(&mut [u8], u64) -> Result<()>) -> Result<Digest> {
     let mut hasher = Hasher::default();
-    read_chunks(file, range, |chunk, _| {
-        hasher.update(chunk);
-        Ok(())
-    })?;
+    read_chunks(range, |chunk, offset| read(chunk, offset).map(|()| hasher.update(chunk)))?;
     Ok(hasher.finish())
 }
 
@@ -234,6 +270,18 @@ mod tests {
         file.check().unwrap();
         fs::remove_file(dir.path().join("w.pt.bak")).unwrap();
         assert!(file.matches(&Checksums::of(b"first")).unwrap());
+    }
+
+    #[test]
+    fn a_log_may_grow_behind_the_part_that_is_read_and_may_not_be_rewritten() {
+        let dir = tempfile::tempdir().unwrap();
+        let (path, start) = (dir.path().join("train.log"), "a line\n".repeat(20_000));
+        fs::write(&path, &start).unwrap();
+        let log = OpenFile::open_so_far(&path).unwrap();
+        fs::write(&path, format!("{start}one more\n")).unwrap();
+        assert!(log.matches(&Checksums::of(start.as_bytes())).unwrap());
+        fs::write(&path, "another run\n".repeat(20_000)).unwrap();
+        assert_eq!(log.check().unwrap_err().kind, Kind::Changed);
     }
 
     #[test]

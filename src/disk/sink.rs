@@ -84,7 +84,7 @@ impl Sink {
     }
 
     pub fn hash(&self, block: Range<u64>) -> Result<Digest> {
-        hash_range(&self.file, block).at("read", &self.path)
+        hash_range(block, |chunk, offset| self.file.read_exact_at(chunk, offset).at("read", &self.path))
     }
 }
 

@@ -8,9 +8,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::blocking;
 use super::sink::Sink;
-use super::state_dir::StateDir;
+use super::state_dir::{STAGING, StateDir};
+use super::{access, blocking, durable};
 use crate::error::{IoContext, Result};
 use crate::model::delta::Piece;
 use crate::model::digest::{Digest, Hasher};
@@ -21,7 +21,7 @@ pub struct Staging(PathBuf);
 
 impl Staging {
     pub fn of(state: &StateDir) -> Self {
-        Self(state.path.join("staging"))
+        Self(state.path.join(STAGING))
     }
 
     pub fn path(&self, path: &RelPath, content: Digest) -> PathBuf {
@@ -39,10 +39,10 @@ impl Staging {
         loop {
             let (folder, file) = (self.0.clone(), file.clone());
             let opened = blocking(move || {
-                fs::create_dir_all(&folder).at("create the directory", &folder)?;
+                durable::create_private_folder(&folder)?;
                 // An earlier run may have got as far as making it read-only.
                 fs::set_permissions(&file, Permissions::from_mode(0o600)).if_present("open", &file)?;
-                Sink::open(&file, size)
+                Sink::open(&file, size).inspect(|_| access::inherit_owner(&file))
             });
             match opened.await? {
                 Some(sink) => return Ok(Arc::new(sink)),

@@ -9,7 +9,9 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::access;
 use super::ledger::Ledger;
+use super::room::Room;
 use super::side_ledger::SideLedger;
 use super::timeline::Timeline;
 use super::withheld::Withheld;
@@ -17,7 +19,7 @@ use super::{blocking, durable};
 use crate::config::{Settings, StoreUrl, SyncSpec};
 use crate::error::{Error, IoContext, Kind, Result};
 use crate::model::digest::Digest;
-use crate::model::node::Node;
+use crate::model::node::{Node, Stamp};
 use crate::model::path::RelPath;
 use crate::model::time::Reading;
 use crate::model::{document, keys};
@@ -25,6 +27,8 @@ use crate::model::{document, keys};
 const OWNER: &str = "owner";
 const LEDGER: &str = "state.json";
 const SCRATCH: &str = "scratch";
+pub const STAGING: &str = "staging";
+pub const ASIDE: &str = "aside";
 /// Accelerate saves into a folder of this name, and fails on any entry there that is no checkpoint. We
 /// start before it does, so the name is all that we can go by.
 const CROWDED: &str = "checkpoints";
@@ -37,6 +41,7 @@ pub struct StateDir {
     pub id: String,
     pub side: SideLedger,
     pub withheld: Withheld,
+    pub room: Arc<Room>,
     timeline: Mutex<Timeline>,
     /// What this directory's programs call `.ready` and `.finished`.
     marker_names: [Option<RelPath>; 2],
@@ -45,6 +50,8 @@ pub struct StateDir {
     ledger: Arc<Mutex<Arc<Ledger>>>,
     /// Absent for a directory that we may only read. Locked while the ledger is being written.
     owner: Option<Arc<Mutex<File>>>,
+    /// Whether the work can go on if the ledger cannot be written.
+    is_optional: bool,
 }
 
 pub fn locate(dir: &Path, setting: Option<&Path>) -> Result<PathBuf> {
@@ -74,10 +81,27 @@ impl StateDir {
     pub fn open(spec: &SyncSpec) -> Result<Self> {
         let (dir, path) = (absolute(&spec.dir)?, locate(&spec.dir, spec.settings.state_dir.as_deref())?);
         durable::create_directories(&dir)?;
-        let (owner, id) = claim(&dir, &path)?;
+        Self::owned(spec, claim(&dir, &path)?, dir, path)
+    }
+
+    /// For one who only reads the directory, and so goes on where the disk is full or closed to writes.
+    pub fn open_if_possible(spec: &SyncSpec) -> Result<Self> {
+        let (dir, path) = (absolute(&spec.dir)?, locate(&spec.dir, spec.settings.state_dir.as_deref())?);
+        match claim(&dir, &path) {
+            Ok(claimed) => Ok(Self { is_optional: true, ..Self::owned(spec, claimed, dir, path)? }),
+            Err(error) if error.kind == Kind::LeaseHeld => Err(error),
+            Err(error) => {
+                tracing::info!("going on without a state directory: {}", error.message());
+                Self::read_only(&dir, &spec.settings, Some(&spec.url))
+            }
+        }
+    }
+
+    fn owned(spec: &SyncSpec, (owner, id): (File, String), dir: PathBuf, path: PathBuf) -> Result<Self> {
         let ledger = load_ledger(&path, Some(&spec.url))?;
         let scratch = path.join(SCRATCH);
         fs::remove_dir_all(&scratch).if_present("clear", &scratch)?;
+        [STAGING, ASIDE].iter().try_for_each(|folder| access::close_folder(&path.join(folder)))?;
         let unowned = Self::at(dir, path, ledger, &spec.settings, true);
         Ok(Self { id, owner: Some(Arc::new(Mutex::new(owner))), ..unowned })
     }
@@ -93,7 +117,9 @@ impl StateDir {
         Self {
             side: SideLedger::load(&path, &ledger.url, is_writable),
             withheld: Withheld::all_but(settings.also_upload.clone()),
+            room: Room::on(&dir),
             timeline: Mutex::default(),
+            is_optional: false,
             dir,
             path,
             id: keys::token(),
@@ -121,6 +147,11 @@ impl StateDir {
     /// The paths that travel by rules of their own, and never as data.
     pub fn signals(&self) -> impl Iterator<Item = &RelPath> {
         self.marker_names.iter().flatten().chain(&self.other_signals)
+    }
+
+    /// Whether the file is as we last published or installed it, with a checkpoint or by itself.
+    pub fn vouches_for(&self, path: &RelPath, stamp: Stamp) -> bool {
+        self.side.vouches_for(path, stamp) || self.ledger().content(path, stamp).is_some()
     }
 
     pub fn is_writable(&self) -> bool {
@@ -157,12 +188,18 @@ impl StateDir {
         }
         let Some(owner) = self.owner.clone() else { return Ok(()) };
         let (path, ledger) = (self.path.join(LEDGER), self.ledger.clone());
-        blocking(move || {
+        let written = blocking(move || {
             let _turn = owner.lock();
             let latest = ledger.lock().clone();
             durable::replace(&path, &document::encode(&*latest)?)
-        })
-        .await
+        });
+        match written.await {
+            Err(error) if self.is_optional => {
+                tracing::info!("going on without a record: {}", error.message())
+            }
+            written => written?,
+        }
+        Ok(())
     }
 
     /// Returns once the disk answers, and no write of the ledger is under way.
@@ -173,7 +210,13 @@ impl StateDir {
 
     /// A new empty directory on the same file system, which goes when the value is dropped.
     pub fn scratch(&self) -> Result<Scratch> {
-        Scratch::at(self.path.join(SCRATCH).join(format!("s{}", keys::token())))
+        Scratch::at(self.spare_path()?)
+    }
+
+    /// A free name on the same file system, which nobody else can reach.
+    pub fn spare_path(&self) -> Result<PathBuf> {
+        let folder = self.path.join(SCRATCH);
+        durable::create_private_folder(&folder).map(|()| folder.join(format!("s{}", keys::token())))
     }
 }
 
@@ -181,6 +224,9 @@ impl StateDir {
 fn claim(dir: &Path, state_dir: &Path) -> Result<(File, String)> {
     durable::create_directories(state_dir)?;
     let path = state_dir.join(OWNER);
+    if File::create_new(&path).is_ok() {
+        access::inherit_owner(&path);
+    }
     let mut owner = File::options().read(true).append(true).create(true).open(&path).at("open", &path)?;
     match owner.try_lock() {
         Ok(()) => {}

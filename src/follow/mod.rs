@@ -84,7 +84,7 @@ impl Follower {
             selection: Selection::of(&repo.settings),
             hooks: None,
             unannounced: None,
-            spare: Spare::Unknown,
+            spare: Spare::Edited,
             progress: Progress::default(),
             mirrored: None,
             gate: None,

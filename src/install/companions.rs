@@ -72,7 +72,7 @@ pub async fn bring_population(
     for source in repo.population(newest).await?.into_iter().take(keep - 1) {
         let is_here = |held: &Held| {
             held.is(source.id())
-                && (spare == Spare::Unknown || held.paths.keys().any(|path| path.under(&state.dir).exists()))
+                && (spare == Spare::Edited || held.paths.keys().any(|path| path.under(&state.dir).exists()))
         };
         if state.ledger().held.iter().any(is_here) {
             continue;

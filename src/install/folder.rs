@@ -2,19 +2,19 @@
 //! real directories, so a link that someone put there is never followed.
 
 use std::collections::BTreeSet;
-use std::fs::{self, Metadata, Permissions};
-use std::os::unix::fs::PermissionsExt;
+use std::fs::{self, DirBuilder, Metadata, Permissions};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::aside::{Batch, Expendable};
 use crate::disk::state_dir::StateDir;
-use crate::disk::{blocking, durable, scan};
+use crate::disk::{access, blocking, durable, scan};
 use crate::error::{Error, IoContext, Kind, Result};
 use crate::layout::{Checkpoint, Layout};
-use crate::model::keys;
+use crate::model::manifest::PERMISSION_BITS;
 use crate::model::node::{Node, NodeKind};
 use crate::model::path::RelPath;
-use crate::model::time::Timestamp;
 
 const OWNER_ACCESS: u32 = 0o700;
 
@@ -39,8 +39,7 @@ pub fn copy(root: &Path, original: &RelPath, to: &Path) -> Result<()> {
 /// One batch of changes. `sync` makes them durable.
 pub struct Folder {
     root: PathBuf,
-    aside: PathBuf,
-    has_set_aside: bool,
+    pub aside: Batch,
     touched: BTreeSet<PathBuf>,
     /// Read-only directories that had to be opened up, with the modes to give back.
     opened: Vec<(PathBuf, Permissions)>,
@@ -48,12 +47,9 @@ pub struct Folder {
 
 impl Folder {
     pub fn of(state: &StateDir) -> Self {
-        let batch = format!("at-{}-{}", Timestamp::now().to_string().replace(':', ""), &keys::token()[..4]);
-        let aside = state.path.join("aside").join(batch);
         Self {
             root: state.dir.clone(),
-            aside,
-            has_set_aside: false,
+            aside: Batch::of(state),
             touched: BTreeSet::new(),
             opened: Vec::new(),
         }
@@ -80,8 +76,24 @@ impl Folder {
 
     pub fn put(&mut self, from: &Path, path: &RelPath) -> Result<()> {
         let to = self.touch(path)?;
+        if nix::unistd::geteuid().is_root() {
+            let made = walkdir::WalkDir::new(from).follow_root_links(false).into_iter().flatten();
+            made.for_each(|made| access::give_to_owner_of(&self.root, made.path()));
+        }
         fs::rename(from, &to).at("install", &to)?;
         self.stepped()
+    }
+
+    /// Makes a folder if it is missing, closed to those whom `mode` keeps out.
+    pub fn create(&mut self, path: &RelPath, mode: Option<u32>) -> Result<()> {
+        if self.inspect(path)?.is_some() {
+            return Ok(());
+        }
+        let (full, mode) =
+            (self.touch(path)?, mode.unwrap_or(PERMISSION_BITS) & PERMISSION_BITS | OWNER_ACCESS);
+        DirBuilder::new().recursive(true).mode(mode).create(&full).at("create the directory", &full)?;
+        access::give_to_owner_of(&self.root, &full);
+        Ok(())
     }
 
     /// A directory goes only if it is empty.
@@ -110,16 +122,8 @@ impl Folder {
     }
 
     fn shelter(&mut self, path: &RelPath) -> Result<PathBuf> {
-        if !std::mem::replace(&mut self.has_set_aside, true) {
-            tracing::warn!(
-                "moving {path:?}, and any other file in the way, to {:?}; delete that when you are sure",
-                self.aside
-            );
-        }
-        let to = path.under(&self.aside);
-        let parent = to.parent().unwrap_or(&self.aside);
-        durable::create_directories(parent)?;
-        self.touched.insert(parent.into());
+        let to = self.aside.place_for(path)?;
+        self.touched.extend(to.parent().map(Into::into));
         Ok(to)
     }
 
@@ -139,13 +143,19 @@ impl Folder {
             .filter(|dir| dir.is_dir())
             .try_for_each(|dir| durable::sync_directory(dir))
     }
+
+    /// The last `sync` of a batch that may have moved files aside.
+    pub fn finish(&mut self) -> Result<()> {
+        self.sync().map(|()| self.aside.close())
+    }
 }
 
-/// Moves paths out of the trainer's sight, state files first, and deletes nothing.
-pub async fn set_aside(state: &Arc<StateDir>, mut paths: Vec<RelPath>) -> Result<()> {
+/// Moves paths out of the trainer's sight, state files first.
+pub async fn set_aside(state: &Arc<StateDir>, mut paths: Vec<RelPath>, expendable: Expendable) -> Result<()> {
     paths.sort_by_key(|path| !Layout::is_state(path));
     let mut folder = Folder::of(state);
-    blocking(move || paths.iter().try_for_each(|path| folder.move_aside(path)).and_then(|()| folder.sync()))
+    folder.aside.expendable = expendable;
+    blocking(move || paths.iter().try_for_each(|path| folder.move_aside(path)).and_then(|()| folder.finish()))
         .await
 }
 
@@ -171,7 +181,7 @@ pub async fn point_at(state: &Arc<StateDir>, checkpoint: &Checkpoint) -> Result<
             durable::replace(&draft, &file.bytes)?;
             folder.put(&draft, &file.node.path)?;
         }
-        folder.sync()
+        folder.finish()
     })
     .await
 }

@@ -4,7 +4,7 @@
 use std::fs;
 use std::path::{Component, Path, PathBuf};
 
-use crate::disk::{durable, scan};
+use crate::disk::{access, durable, scan};
 use crate::error::{Error, IoContext, Kind, Result};
 use crate::model::keys;
 
@@ -34,6 +34,7 @@ pub fn point(link: &Path, name: &str, dir: &Path, scratch: &Path) -> Result<()> 
     let draft =
         if from.starts_with(&root) { scratch } else { &from }.join(format!(".link-{}", keys::token()));
     std::os::unix::fs::symlink(&target, &draft).at("create the link", &draft)?;
+    access::give_to_owner_of(folder, &draft);
     fs::rename(&draft, &link).at("replace", &link)?;
     durable::sync_directory(folder)
 }

@@ -4,7 +4,7 @@
 use std::fs::{self, File};
 
 use crate::disk::state_dir::StateDir;
-use crate::disk::{blocking, durable, scan};
+use crate::disk::{access, blocking, durable, scan};
 use crate::error::{IoContext, Result};
 use crate::model::keys;
 
@@ -15,9 +15,10 @@ pub async fn set_marker(state: &StateDir, marker: &'static str, is_up: bool) -> 
             return Ok(None);
         }
         let made = match is_up {
-            true => Some(scan::stamp(
-                &File::create_new(&path).and_then(|file| file.metadata()).at("create", &path)?,
-            )),
+            true => {
+                let marker = File::create_new(&path).inspect(|_| access::inherit_owner(&path));
+                Some(scan::stamp(&marker.and_then(|file| file.metadata()).at("create", &path)?))
+            }
             false => fs::remove_file(&path).if_present("delete", &path).map(|_| None)?,
         };
         durable::sync_directory(&dir).map(|()| Some(made))

@@ -1,6 +1,7 @@
 //! Puts a commit into a directory: stage, verify, rename. Only `Verified` can be installed, the state
 //! file goes in last, and nothing is written or deleted through a link.
 
+mod aside;
 mod companions;
 mod fetch;
 mod folder;
@@ -15,6 +16,7 @@ mod stage;
 use std::path::{Path, PathBuf};
 
 use crate::layout::files;
+pub use aside::Expendable;
 pub use companions::{bring_companions, bring_population, order_in_time, warn_if_moved};
 #[cfg(test)]
 pub use folder::observe_steps;
@@ -23,7 +25,7 @@ pub use markers::{set_marker, withdraw_finished};
 pub use place::{Plan, Spare};
 pub use prune::Pruner;
 pub use selection::Selection;
-pub use single::{Arrival, has_room_for, put_file, remove_file};
+pub use single::{Arrival, has_room_for, remove_file, same_file};
 pub use stage::{Verified, stage_source};
 
 /// The path that a trainer loads a checkpoint by.

@@ -11,10 +11,12 @@ use nix::fcntl::AT_FDCWD;
 use nix::sys::stat::{UtimensatFlags, utimensat};
 use nix::sys::time::TimeSpec;
 
+use super::aside::Expendable;
 use super::folder::{self, Folder};
 use super::link;
 use super::stage::{Verified, Whereabouts};
-use crate::disk::ledger::{Held, Ledger};
+use crate::disk::ledger::{Held, HeldPath, Ledger};
+use crate::disk::open_file::OpenFile;
 use crate::disk::staging::Staging;
 use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, durable, scan};
@@ -23,14 +25,14 @@ use crate::layout::Layout;
 use crate::model::manifest::{Content, Entry, PERMISSION_BITS};
 use crate::model::node::Stamp;
 use crate::model::path::RelPath;
-use crate::model::{secrets, time};
+use crate::model::{digest, limits, secrets, time};
 
 /// Which of the files in the way are moved aside. The others are replaced or deleted.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Spare {
-    /// Those that we never installed: a worker may rewrite ours.
-    Unknown,
-    /// Also those that have changed since we installed or published them.
+    /// Those that we never installed, and those whose bytes a worker has changed.
+    Edited,
+    /// Those that we do not know, or that have been touched since we installed or published them.
     #[default]
     Changed,
     /// Every one, where the bucket cannot be counted on to have it.
@@ -46,6 +48,7 @@ pub struct Plan {
     pub link: Option<PathBuf>,
     /// More to move aside, once the state file no longer names it.
     pub aside: Vec<RelPath>,
+    pub expendable: Expendable,
 }
 
 impl Verified {
@@ -66,7 +69,7 @@ impl Verified {
         };
         let is_replaced = |held: &Held| {
             // A worker may still be reading a rival.
-            let is_rival = plan.spare != Spare::Unknown
+            let is_rival = plan.spare != Spare::Edited
                 && layout.is_some_and(|layout| layout.are_rivals(&held.name, &self.manifest.name));
             held.name == self.manifest.name || held.step.is_none() || self.manifest.step.is_none() || is_rival
         };
@@ -74,10 +77,10 @@ impl Verified {
         let mut gone = Vec::new();
         for held in ledger.held.iter().filter(|held| !is_companion && (is_later(held) || is_replaced(held))) {
             let is_abandoned = is_later(held) || held.step.is_some() && self.manifest.step.is_none();
-            if is_abandoned { &mut later } else { &mut replaced }.extend(held.paths.keys().cloned());
+            if is_abandoned { &mut later } else { &mut replaced }.extend(held.paths_and_folders());
             gone.push(held.commit.clone());
         }
-        if plan.spare != Spare::Unknown {
+        if plan.spare != Spare::Edited {
             // An earlier commit may hold this directory's own `.git`, which a later one lacks without having deleted it.
             let is_private = |path: &RelPath| {
                 state.withheld.covers(path)
@@ -93,13 +96,14 @@ impl Verified {
                 ledger.installing.extend(self.manifest.entries.iter().map(|entry| entry.path.clone()))
             })
             .await?;
-        let installer = Installer {
-            folder: Folder::of(state),
-            state: state.clone(),
-            ledger,
-            spare: plan.spare,
-            link: plan.link,
-        };
+        let mut folder = Folder::of(state);
+        folder.aside.expendable = plan.expendable;
+        if plan.spare == Spare::Edited {
+            let installed = ledger.held.iter().flat_map(|held| &held.paths);
+            folder.aside.expendable.extend(installed.map(|(path, known)| (path.clone(), known.stamp)));
+        }
+        let installer =
+            Installer { folder, state: state.clone(), ledger, spare: plan.spare, link: plan.link };
         let held = blocking(move || installer.run(&self, replaced, later)).await?;
         held.paths.keys().for_each(|path| state.side.forget(path));
         state
@@ -193,7 +197,7 @@ impl Installer {
         }
         later.extract_if(.., is_marker).try_for_each(|path| self.abandon(&path))?;
         later.iter().rev().try_for_each(|path| self.abandon(path))?;
-        self.folder.sync()?;
+        self.folder.finish()?;
 
         for entry in entries.iter().rev().filter(|entry| entry.content == Content::Directory) {
             if self.folder.inspect(&entry.path)?.is_some_and(|metadata| metadata.is_dir()) {
@@ -258,7 +262,7 @@ impl Installer {
                 fs::rename(staged, &draft).at("rename", staged)?;
                 set_attributes(&draft, entry, shift)?;
             }
-            (Content::Symlink { target }, None) if entry.stands_in && self.spare != Spare::Unknown => {
+            (Content::Symlink { target }, None) if entry.stands_in && self.spare != Spare::Edited => {
                 let original = RelPath::new(entry.path.resolve(target))
                     .map_err(|fault| Error::new(Kind::Damaged, fault))?;
                 let is_drafted = folder::inspect(scratch, &original)?.is_some();
@@ -304,7 +308,7 @@ impl Installer {
         match (self.spare, self.ledger.known(path)) {
             _ if self.state.side.vouches_for(path, scan::stamp(present)) => false,
             (Spare::All, _) | (_, None) => true,
-            (Spare::Unknown, Some(_)) => false,
+            (Spare::Edited, Some(known)) => is_edited(&path.under(&self.state.dir), present, known),
             (Spare::Changed, Some(known)) => known.stamp != scan::stamp(present),
         }
     }
@@ -323,6 +327,17 @@ impl Installer {
             _ => self.folder.move_aside(path),
         }
     }
+}
+
+/// A state file outside the checkpoint only names one, and Coach's workers write theirs anew after each load.
+fn is_edited(file: &Path, present: &Metadata, known: &HeldPath) -> bool {
+    if !present.is_file() || known.state && known.outside || known.stamp.is_same_write(scan::stamp(present)) {
+        return false;
+    }
+    let block_size = digest::block_size_for(present.len(), limits::MIN_PART_BYTES);
+    let content =
+        || OpenFile::open_any(file).and_then(|file| file.checksums(block_size)).map(|sums| sums.identity());
+    present.len() != known.stamp.size || content().ok() != known.content
 }
 
 enum Prepared {

@@ -2,6 +2,7 @@
 //! and never the checkpoint that the state file names.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs::Metadata;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -53,15 +54,19 @@ impl Pruner {
                 ledger.held.iter().partition(|held| doomed.contains(&held.commit));
             let shared: BTreeSet<_> = staying.iter().flat_map(|held| held.paths.keys()).collect();
             for held in doomed {
-                let mut paths: Vec<_> =
-                    held.paths.iter().rev().filter(|(path, _)| !shared.contains(path)).collect();
-                paths.sort_by_key(|(_, known)| !known.state);
-                for (path, known) in paths {
-                    if folder
-                        .inspect(path)?
-                        .is_some_and(|now| now.is_dir() || scan::stamp(&now).is_same_write(known.stamp))
-                    {
-                        folder.remove(path)?;
+                let mut paths: Vec<_> = held
+                    .paths_and_folders()
+                    .into_iter()
+                    .rev()
+                    .filter(|path| !shared.contains(path))
+                    .collect();
+                paths.sort_by_key(|path| !held.paths.get(path).is_some_and(|known| known.state));
+                for path in paths {
+                    let is_unchanged = |now: &Metadata| {
+                        held.paths.get(&path).is_some_and(|known| scan::stamp(now).is_same_write(known.stamp))
+                    };
+                    if folder.inspect(&path)?.is_some_and(|now| now.is_dir() || is_unchanged(&now)) {
+                        folder.remove(&path)?;
                     }
                 }
                 tracing::debug!("deleted {:?} from the directory", held.name);

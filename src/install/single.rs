@@ -1,15 +1,16 @@
 //! One file that belongs to no commit. It appears by one rename, and never through a link.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{File, Metadata, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use super::folder::{self, Folder};
+use crate::disk::open_file::OpenFile;
 use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, durable, scan};
 use crate::error::{Error, IoContext, Kind, Result};
-use crate::model::manifest::PERMISSION_BITS;
+use crate::model::manifest::{Checksums, PERMISSION_BITS};
 use crate::model::node::Stamp;
 use crate::model::path::RelPath;
 
@@ -17,6 +18,8 @@ use crate::model::path::RelPath;
 pub struct Arrival {
     pub draft: PathBuf,
     pub mode: u32,
+    /// For those of the folders on its way that have to be made, outermost first.
+    pub folder_modes: Vec<u32>,
     pub mtime_ns: i64,
 }
 
@@ -31,6 +34,34 @@ impl Arrival {
         });
         prepared.at("set the mode and time of", &self.draft).map(|metadata| scan::stamp(&metadata))
     }
+
+    /// Renames it in, and returns its stamp. A file that is in the way is moved aside, unless we left it so or it has
+    /// these same bytes.
+    pub fn install(&self, state: &StateDir, path: &RelPath, sums: &Checksums) -> Result<Stamp> {
+        let (mut folder, full) = (Folder::of(state), path.under(&state.dir));
+        if !has_room_for(&state.dir, path)? {
+            return Err(Error::new(
+                Kind::Usage,
+                format!("a folder, a link or a file is in the way of {full:?}"),
+            )
+            .remedy("move it away"));
+        }
+        durable::create_directories(&state.dir)?;
+        for (index, ancestor) in path.ancestors().enumerate() {
+            folder.create(&ancestor, self.folder_modes.get(index).copied())?;
+        }
+        let stamp = self.prepare()?;
+        let is_unknown = |present: Metadata| !state.vouches_for(path, scan::stamp(&present));
+        if folder.inspect(path)?.is_some_and(is_unknown) && same_file(&full, sums).is_none() {
+            folder.link_aside(path)?;
+        }
+        folder.put(&self.draft, path).and_then(|()| folder.finish()).map(|()| stamp)
+    }
+}
+
+/// The file, if it has these bytes.
+pub fn same_file(path: &Path, sums: &Checksums) -> Option<OpenFile> {
+    OpenFile::open_any(path).ok().filter(|file| file.matches(sums).unwrap_or(false))
 }
 
 /// Whether the path is free or a file, and all that leads to it is free or a real directory.
@@ -41,20 +72,6 @@ pub fn has_room_for(root: &Path, path: &RelPath) -> Result<bool> {
         }
     }
     Ok(folder::inspect(root, path)?.is_none_or(|present| present.is_file()))
-}
-
-/// `spares` moves a file that is in the way aside.
-pub fn put_file(state: &StateDir, draft: &Path, path: &RelPath, spares: bool) -> Result<()> {
-    let (mut folder, full) = (Folder::of(state), path.under(&state.dir));
-    if !has_room_for(&state.dir, path)? {
-        return Err(Error::new(Kind::Usage, format!("a folder, a link or a file is in the way of {full:?}"))
-            .remedy("move it away"));
-    }
-    durable::create_directories(full.parent().unwrap_or(&state.dir))?;
-    if spares && fs::exists(&full).at("inspect", &full)? {
-        folder.link_aside(path)?;
-    }
-    folder.put(draft, path).and_then(|()| folder.sync())
 }
 
 pub async fn remove_file(state: &StateDir, path: &RelPath) -> Result<()> {

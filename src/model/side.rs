@@ -15,6 +15,9 @@ pub struct Record {
     #[serde(flatten)]
     pub sums: Checksums,
     pub mode: u32,
+    /// The modes of the folders that lead to it, outermost first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub folder_modes: Vec<u32>,
     pub mtime_ns: i64,
     /// It belongs to work that a rollback or a reset has left behind, and does not come back with a checkpoint.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use super::frame::{Encoder, HEADER_BYTES};
 use super::{BlockHasher, frames, read_file_padded};
+use crate::disk::access::Readers;
 use crate::disk::open_file::OpenFile;
 use crate::error::{Error, Kind, Result};
 use crate::model::digest::Digest;
@@ -42,6 +43,11 @@ fn failed(cause: io::Error) -> Error {
 }
 
 impl Pair {
+    /// A patch tells of both versions.
+    pub fn readers(&self) -> Readers {
+        self.new.readers.and(self.base.readers)
+    }
+
     pub fn new(base: Arc<OpenFile>, new: Arc<OpenFile>) -> Result<Self> {
         let after_headers = header_length(&base)?.zip(header_length(&new)?).map(|(old, new)| old - new);
         let mut shifts = vec![0];

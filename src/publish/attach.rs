@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use super::vet::{self, Lens};
 use crate::config::places::Attachment;
 use crate::disk::state_dir::StateDir;
-use crate::disk::timeline;
+use crate::disk::{access, timeline};
 use crate::disk::{durable, scan, writers};
 use crate::error::{IoContext, Result};
 use crate::layout::{Layout, LocalTree, Scene, Status, Survey, Tree};
@@ -139,6 +139,7 @@ pub fn copy_out(attachments: &[Attachment], tree: &LocalTree, root: &Path) -> Re
                 let copy = fs::File::open(&draft)?;
                 copy.set_modified(fs::metadata(&from)?.modified()?).and_then(|()| copy.sync_all())
             });
+            access::inherit_owner(&draft);
             copied.and_then(|()| fs::rename(&draft, &to)).at("write", &to)?;
         }
     }

@@ -2,7 +2,10 @@
 
 use std::collections::BTreeSet;
 
+use super::{Setup, vet};
 use crate::disk::ledger::Ledger;
+use crate::disk::watched;
+use crate::install::Expendable;
 use crate::layout::{Checkpoint, Layout, LocalTree, Survey, Tree, files};
 use crate::model::keys;
 use crate::model::node::Node;
@@ -61,4 +64,28 @@ pub fn leftovers(
             .filter_map(|path| Some(tree.file(path)?.path.clone())),
     );
     paths
+}
+
+/// The data of the saves that a trainer left unfinished while we watched it.
+pub fn half_saves(setup: &Setup, tree: &LocalTree, survey: &Survey) -> Expendable {
+    let (ledger, Some(watched)) = (setup.state.ledger(), watched::span(&setup.state)) else {
+        return Expendable::new();
+    };
+    let has_ended =
+        |save: &Checkpoint| save.is_complete() && (save.is_signalled || vet::was_seen(save, &ledger));
+    let mut files = Vec::new();
+    for save in survey.checkpoints.iter().filter(|save| !has_ended(save)) {
+        let drafts = save.debris.iter().filter_map(|path| tree.file(path.as_str()));
+        let is_data = |node: &&Node| match save.layout.is_snapshot() {
+            true => files::is_weights(node),
+            false => files::holds_more_than_notes([*node]),
+        };
+        files.extend(save.files().chain(drafts).filter(is_data));
+    }
+    // One node's share is never a whole save.
+    files.extend(files::weights(tree.nodes()).filter(|_| setup.repo.settings.has_shares()));
+    files.retain(|node| {
+        watched.contains(&node.stamp.ctime_ns) && ledger.content(&node.path, node.stamp).is_none()
+    });
+    files.into_iter().map(|node| (node.path.clone(), node.stamp)).collect()
 }

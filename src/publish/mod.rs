@@ -38,10 +38,10 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::disk::clock;
 use crate::disk::ledger::Ledger;
 use crate::disk::staging::Staging;
 use crate::disk::state_dir::StateDir;
+use crate::disk::{blocking, clock, watched};
 use crate::error::{Kind, Result, Tolerate};
 use crate::install;
 use crate::layout::{Layout, LocalTree, Memory, Rules, Scene};
@@ -183,6 +183,7 @@ impl Setup {
             error = lease.lost() => return Err(error),
             restored = prepared => restored?,
         };
+        self.begin_watching().await?;
         // The trainer may save the moment that we are ready.
         let since_ns = clock::watershed_ns().await?;
         let Some(writer) = held.take() else { return Err(lease.lost().await) };
@@ -229,6 +230,15 @@ impl Setup {
             },
             handle,
         ))
+    }
+
+    async fn begin_watching(&self) -> Result<()> {
+        let state = (self.mode != Mode::Once).then(|| self.state.clone());
+        blocking(move || {
+            state.iter().for_each(|state| watched::begin(state));
+            Ok(())
+        })
+        .await
     }
 
     fn neighbour(&self) -> Neighbour {
@@ -301,6 +311,9 @@ impl Publisher {
     /// says that no save can have been cut short.
     pub async fn close(mut self, is_at_rest: bool) {
         drop((self._scanner, self.side));
+        if self.mode != Mode::Once {
+            watched::end_in(&self.state, Duration::ZERO);
+        }
         if is_at_rest && self.mode != Mode::Once {
             let _ = self.state.record(|ledger| ledger.interrupted = false).await;
         }

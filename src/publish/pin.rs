@@ -1,17 +1,17 @@
-//! A complete checkpoint with its files held open, so that rotation cannot take them. A rewrite in
-//! place still can, and is then noticed; against a trainer that always wins that race, they are copied.
+//! A complete checkpoint with its files held open, as far as the disk allows, so that rotation cannot take them. A rewrite
+//! in place still can, and is then noticed; against a trainer that always wins that race, they are copied.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use bytesize::ByteSize;
-use nix::sys::resource::{Resource, getrlimit};
 
-use crate::disk::blocking;
 use crate::disk::open_file::OpenFile;
+use crate::disk::room::Room;
 use crate::disk::state_dir::StateDir;
-use crate::error::{Error, IoContext, Kind, Result};
+use crate::disk::{blocking, descriptors};
+use crate::error::{Error, Kind, Result};
 use crate::layout::Checkpoint;
 use crate::model::digest::Digest;
 use crate::model::limits;
@@ -25,6 +25,7 @@ pub struct Pinned {
     /// Of the scan that found it.
     pub ticket: u64,
     root: PathBuf,
+    room: Arc<Room>,
     files: BTreeMap<RelPath, Arc<OpenFile>>,
 }
 
@@ -35,11 +36,6 @@ pub enum Hold {
     Busy(String),
 }
 
-/// Up to three checkpoints are held at once, and sockets and staged files need descriptors too.
-fn descriptor_budget() -> usize {
-    getrlimit(Resource::RLIMIT_NOFILE).map_or(256, |(soft, _)| (soft / 4) as usize)
-}
-
 impl Pinned {
     /// Fails as `Changed` if a file is no longer as it was scanned.
     pub async fn hold(state: &StateDir, checkpoint: Checkpoint) -> Result<Hold> {
@@ -48,27 +44,23 @@ impl Pinned {
             return Err(Error::new(Kind::Other, message)
                 .remedy("check that this is the checkpoint directory, or pack small files into archives"));
         }
-        let root = state.dir.clone();
+        state.room.note_save(checkpoint.bytes());
+        let mut pinned = Self::unheld(state, checkpoint);
         blocking(move || {
-            let mut largest_first: Vec<_> = checkpoint.members.iter().filter(|node| node.is_file()).collect();
+            let mut largest_first: Vec<_> = pinned.checkpoint.files().collect();
             largest_first.sort_by_key(|node| std::cmp::Reverse(node.stamp.size));
-            let (mut files, budget) = (BTreeMap::new(), descriptor_budget());
+            let (mut files, budget) = (BTreeMap::new(), descriptors::per_checkpoint());
             for node in largest_first {
-                let file = OpenFile::open(&checkpoint.place(node, &root), node.stamp)?;
+                let file = pinned.open(node)?;
                 if file.has_writer() {
                     return Ok(Hold::Busy(format!("{:?} is open for writing", node.path)));
                 }
                 if files.len() < budget {
-                    files.insert(node.path.clone(), Arc::new(file));
+                    files.insert(node.path.clone(), file);
                 }
             }
-            Ok(Hold::Pinned(Self {
-                fingerprint: checkpoint.fingerprint(),
-                ticket: 0,
-                checkpoint,
-                root,
-                files,
-            }))
+            pinned.files = files;
+            Ok(Hold::Pinned(pinned))
         })
         .await
     }
@@ -80,6 +72,7 @@ impl Pinned {
             ticket: 0,
             checkpoint,
             root: state.dir.clone(),
+            room: state.room.clone(),
             files: BTreeMap::new(),
         }
     }
@@ -99,13 +92,6 @@ impl Pinned {
         self.files.contains_key(path)
     }
 
-    /// Lets go of the smallest files, since a delta's base and its successor make five checkpoints of three.
-    pub fn leave_room_for_deltas(&mut self) {
-        let mut largest_first: Vec<_> = std::mem::take(&mut self.files).into_iter().collect();
-        largest_first.sort_by_key(|(_, file)| std::cmp::Reverse(file.size()));
-        self.files.extend(largest_first.into_iter().take(descriptor_budget() * 3 / 5));
-    }
-
     /// Takes over the private copies that an earlier pin of the same save has.
     pub fn inherit_copies(&mut self, earlier: &Self) {
         if earlier.checkpoint.save_fingerprint() != self.checkpoint.save_fingerprint() {
@@ -122,7 +108,10 @@ impl Pinned {
     pub fn open(&self, node: &Node) -> Result<Arc<OpenFile>> {
         match self.files.get(&node.path) {
             Some(file) => Ok(file.clone()),
-            None => OpenFile::open(&self.checkpoint.place(node, &self.root), node.stamp).map(Arc::new),
+            None => {
+                let file = OpenFile::open(&self.checkpoint.place(node, &self.root), node.stamp)?;
+                Ok(self.room.hold(file.inside(&self.root)?))
+            }
         }
     }
 
@@ -141,19 +130,18 @@ impl Pinned {
             return Ok(());
         }
         let copies = blocking(move || {
-            let disk = nix::sys::statvfs::statvfs(&state.path)
-                .map_err(std::io::Error::from)
-                .at("inspect", &state.path)?;
-            let limit = limit.unwrap_or(disk.blocks_available() as u64 * disk.fragment_size() as u64 / 3);
-            let bytes: u64 = exposed.iter().map(|(_, file)| file.size()).sum();
-            if bytes > limit {
-                let fault =
-                    format!("a copy of {} would exceed --spool-limit {}", ByteSize(bytes), ByteSize(limit));
-                return Err(Error::new(Kind::Other, fault));
+            let spare = state.room.spare_bytes();
+            let (limit, bytes) =
+                (limit.unwrap_or(spare / 3), exposed.iter().map(|(_, file)| file.size()).sum());
+            if bytes > limit.min(spare) {
+                let fault = match bytes > spare {
+                    true => "take the room for the next save".into(),
+                    false => format!("exceed --spool-limit {}", ByteSize(limit)),
+                };
+                return Err(Error::new(Kind::Other, format!("a copy of {} would {fault}", ByteSize(bytes))));
             }
-            let scratch = state.scratch()?;
             let copy = |(path, file): (RelPath, Arc<OpenFile>)| {
-                Ok((path, Arc::new(file.duplicate(&scratch.0.join("copy"))?)))
+                Ok((path, state.room.hold(file.duplicate(&state.spare_path()?)?)))
             };
             exposed.into_iter().map(copy).collect::<Result<Vec<_>>>()
         });

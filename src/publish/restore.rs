@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep};
 
 use super::assess::{assess, is_being_written};
 use super::decide::{Action, Local, Situation, decide};
-use super::leftovers::{is_at_rest, leftovers, state_files};
+use super::leftovers::{half_saves, is_at_rest, leftovers, state_files};
 use super::surroundings::{forget_last_run, surround};
 use super::{Mode, Setup, seed, vet};
 use crate::config::LayoutChoice;
@@ -92,7 +92,7 @@ pub async fn restore(setup: &Setup, writer: &mut Writer) -> Result<Restored> {
             if is_headless {
                 untidy.extend(state_files(&tree, &survey));
             }
-            install::set_aside(state, untidy).await?;
+            install::set_aside(state, untidy, half_saves(setup, &tree, &survey)).await?;
             if let Some(earlier) = survey.newest_complete().filter(|_| is_headless) {
                 tracing::warn!("the latest save did not end; resuming from {:?}", earlier.name);
                 install::point_at(state, earlier).await?;
@@ -117,7 +117,7 @@ pub async fn restore(setup: &Setup, writer: &mut Writer) -> Result<Restored> {
                 .filter(|path| !state.side.is_input(path))
                 .for_each(|path| state.side.forget(path));
             install::set_marker(state, keys::READY, false).await?;
-            install::set_aside(state, aside).await?;
+            install::set_aside(state, aside, half_saves(setup, &tree, &survey)).await?;
             state.record(|ledger| ledger.held.clear()).await?;
             (resumed, companions) = (None, Vec::new());
         }
@@ -323,6 +323,7 @@ pub async fn install_over(
             Plan {
                 spare: if base_is_safe { Spare::Changed } else { Spare::All },
                 aside,
+                expendable: half_saves(setup, tree, survey),
                 keeps_twins: setup.repo.settings.all,
                 ..Plan::default()
             },

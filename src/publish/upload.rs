@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::pin::Pinned;
+use crate::disk::access::Readers;
 use crate::disk::blocking;
 use crate::disk::journal::{Journal, Sent};
 use crate::error::{Error, Kind, Result};
@@ -28,7 +29,8 @@ enum Route {
     /// Not of this node's share, or sent as a patch.
     Elsewhere,
     Reuse(Stored),
-    Inline,
+    /// In the manifest, or to the object if the manifest has more readers than the file.
+    Inline(Name),
     /// To the plain key, or to the object if that key turns out to be taken.
     Plain(Name),
     Object(Name),
@@ -128,7 +130,7 @@ impl Upload {
                 && inlined + size <= INLINE_BYTES
             {
                 inlined += size;
-                Route::Inline
+                Route::Inline(blob)
             } else {
                 bytes += size;
                 Route::Object(blob)
@@ -191,6 +193,9 @@ async fn send_file(
             outcome => (outcome?, Location::Plain),
         },
         Route::Object(blob) => to_object(blob).await?,
+        Route::Inline(blob) if transfer.keeps_modes() && file.readers != Readers::Anyone => {
+            to_object(blob).await?
+        }
         _ => {
             let read =
                 move || file.read(0..file.size()).and_then(|bytes| file.check_closed().map(|()| bytes));

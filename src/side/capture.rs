@@ -10,7 +10,7 @@ use crate::disk::state_dir::StateDir;
 use crate::error::{Kind, Result};
 use crate::formats::Shape;
 use crate::layout::{ESCAPE, files, shape_of};
-use crate::model::node::{Node, NodeKind, Stamp};
+use crate::model::node::{Node, NodeKind};
 use crate::model::time;
 
 #[derive(Clone, Copy, Default)]
@@ -23,8 +23,7 @@ pub struct Caution {
 }
 
 pub enum Capture {
-    /// With the stamp that the file had for these bytes.
-    Taken(Arc<OpenFile>, Stamp),
+    Taken(Arc<OpenFile>),
     /// Completes "the file …".
     Unripe(String),
 }
@@ -36,21 +35,19 @@ pub async fn capture(state: &Arc<StateDir>, node: &Node, caution: Caution) -> Re
     }
     let (path, owner) = (node.path.under(&state.dir), state.clone());
     let is_log = files::only_grows(node);
-    let opened = blocking(move || {
-        if is_log && owner.is_writable() {
-            return OpenFile::copy_so_far(&path, &owner.scratch()?.0.join("copy"));
-        }
-        OpenFile::open_any(&path).map(|file| (file.stamp(), file)).map(|(stamp, file)| (file, stamp))
+    let opened = blocking(move || match is_log {
+        true => OpenFile::open_so_far(&path)?.inside(&owner.dir).map(Arc::new),
+        false => Ok(owner.room.hold(OpenFile::open_any(&path)?.inside(&owner.dir)?)),
     });
-    let (file, stamp) = match opened.await {
+    let file = match opened.await {
         Err(error) if error.kind != Kind::Changed => {
             return Ok(Capture::Unripe(format!("cannot be taken: {error}")));
         }
         opened => opened?,
     };
-    let file = Arc::new(file);
+    let stamp = file.stamp();
     if is_log {
-        return Ok(Capture::Taken(file, stamp));
+        return Ok(Capture::Taken(file));
     }
     let (is_weights, age) = (
         files::is_weights(&Node { stamp, ..node.clone() }),
@@ -80,6 +77,6 @@ pub async fn capture(state: &Arc<StateDir>, node: &Node, caution: Caution) -> Re
                     .into(),
             )
         }
-        _ => Capture::Taken(file, stamp),
+        _ => Capture::Taken(file),
     })
 }

@@ -229,7 +229,7 @@ impl Listener {
             }
             install::remove_file(state, marker).await?;
             for ((path, version), (sums, draft)) in versions.iter().zip(drafts) {
-                version.install(state, path, draft, sums, state.side.get(path).is_none()).await?;
+                version.install(state, path, draft, sums).await?;
             }
             state.side.save().await;
             tracing::info!("the handshake {marker:?} has arrived");

@@ -217,6 +217,16 @@ impl Fetcher {
                     tracing::warn!("going on without a file that another program wrote: {error}");
                     return Ok(false);
                 }
+                Err(error)
+                    if error.kind == Kind::Refused
+                        && self.manner == Manner::Follow
+                        && self.repo.transfer.keeps_modes() =>
+                {
+                    if self.is_first {
+                        tracing::warn!("going on without a private file: {error}");
+                    }
+                    return Ok(false);
+                }
                 outcome => return outcome,
             }
         }
@@ -243,11 +253,7 @@ impl Fetcher {
             Ok((is_blocked || is_open, scan::inspect(&place.under(&owner.dir))?.as_ref().map(scan::stamp)))
         })
         .await?;
-        let is_ours = present.is_none_or(|stamp| {
-            state.side.vouches_for(path, stamp)
-                || state.ledger().content(path, stamp).is_some()
-                || self.manner == Manner::Follow && state.side.get(path).is_some()
-        });
+        let is_ours = present.is_none_or(|stamp| state.vouches_for(path, stamp));
         let is_later = present.is_some_and(|stamp| stamp.mtime_ns >= version.mtime_ns());
         let is_input = state.side.is_input(path) && present.is_some();
         if is_blocked || is_input || !is_ours && is_later && self.manner == Manner::Restore {
@@ -257,6 +263,6 @@ impl Fetcher {
         let scratch = state.scratch()?;
         let draft = scratch.0.join("file");
         let sums = version.download(&self.repo.transfer, &draft).await?;
-        version.install(state, path, draft, sums, !is_ours).await.map(|()| true)
+        version.install(state, path, draft, sums).await.map(|()| true)
     }
 }

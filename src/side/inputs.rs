@@ -6,13 +6,14 @@ use std::sync::Arc;
 
 use tokio::time::sleep;
 
-use super::receive::{Version, same_file};
+use super::receive::Version;
 use crate::config::Settings;
 use crate::config::places::Input;
 use crate::disk::side_ledger::Mirrored;
 use crate::disk::state_dir::{self, Scratch, StateDir};
-use crate::disk::{blocking, durable};
+use crate::disk::{access, blocking, durable};
 use crate::error::{Error, IoContext, Kind, Result};
+use crate::install::{has_room_for, same_file};
 use crate::model::keys;
 use crate::model::path::RelPath;
 use crate::store::Listed;
@@ -119,15 +120,22 @@ async fn install(version: Version, path: &Path, transfer: &Transfer, synced: &[A
     blocking(move || {
         // Left alone, it gives a snapshot no cause for a new commit.
         let same = same_file(&path, &sums).map(|file| file.stamp());
-        let stamp = same.map_or_else(|| arrival.prepare(), Ok)?;
-        if let Some(state) = owner
-            && let Some(Ok(inside)) =
-                path.strip_prefix(&state.dir).ok().and_then(Path::to_str).map(RelPath::new)
-        {
+        let inside = owner.as_ref().and_then(|state| {
+            Some((state, RelPath::new(path.strip_prefix(&state.dir).ok()?.to_str()?).ok()?))
+        });
+        let stamp = match (same, &inside) {
+            (Some(stamp), _) => stamp,
+            (None, Some((state, inside))) if has_room_for(&state.dir, inside)? => {
+                arrival.install(state, inside, &sums)?
+            }
+            (None, _) => {
+                access::give_to_owner_of(&folder, &arrival.draft);
+                let stamp = arrival.prepare()?;
+                std::fs::rename(&arrival.draft, &path).at("install", &path).map(|()| stamp)?
+            }
+        };
+        if let Some((state, inside)) = inside {
             state.side.note(&inside, Mirrored { stamp, etag: None, is_recorded: false });
-        }
-        if same.is_none() {
-            std::fs::rename(&arrival.draft, &path).at("install", &path)?;
         }
         durable::sync_directory(&folder)
     })

@@ -5,12 +5,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::disk::blocking;
-use crate::disk::open_file::OpenFile;
 use crate::disk::side_ledger::Mirrored;
 use crate::disk::sink::Sink;
 use crate::disk::state_dir::StateDir;
 use crate::error::{Error, IoContext, Kind, Result};
-use crate::install::{self, Arrival};
+use crate::install::Arrival;
 use crate::model::manifest::Checksums;
 use crate::model::path::RelPath;
 use crate::model::side::Record;
@@ -73,32 +72,25 @@ impl Version {
 
     pub fn arrival(&self, draft: PathBuf) -> Arrival {
         let mode = self.record.as_ref().map_or(FILE_MODE, |record| record.mode);
-        Arrival { draft, mode, mtime_ns: self.mtime_ns() }
+        let folder_modes = self.record.iter().flat_map(|record| record.folder_modes.clone()).collect();
+        Arrival { draft, mode, folder_modes, mtime_ns: self.mtime_ns() }
     }
 
-    /// Renames the draft in. `spares` moves a file that is in the way aside, unless it has the same bytes.
+    /// Renames the draft in.
     pub async fn install(
         &self,
         state: &Arc<StateDir>,
         path: &RelPath,
         draft: PathBuf,
         sums: Checksums,
-        spares: bool,
     ) -> Result<()> {
         let (owner, place, arrival) = (state.clone(), path.clone(), self.arrival(draft));
         let (etag, is_recorded) = (Some(self.listed.etag.clone()), self.is_recorded);
         blocking(move || {
-            let spares = spares && same_file(&place.under(&owner.dir), &sums).is_none();
-            let stamp = arrival.prepare()?;
-            install::put_file(&owner, &arrival.draft, &place, spares)?;
+            let stamp = arrival.install(&owner, &place, &sums)?;
             owner.side.note(&place, Mirrored { stamp, etag, is_recorded });
             Ok(())
         })
         .await
     }
-}
-
-/// The file, if it has these bytes.
-pub fn same_file(path: &Path, sums: &Checksums) -> Option<OpenFile> {
-    OpenFile::open_any(path).ok().filter(|file| file.matches(sums).unwrap_or(false))
 }

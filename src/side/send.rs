@@ -2,20 +2,22 @@
 //! and bytes that this directory never had are saved before they are replaced.
 
 use std::collections::BTreeSet;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use tokio::sync::OnceCell;
 
 use super::capture::{Capture, Caution, capture};
 use super::claims::{Claims, unnamed_keys};
-use crate::disk::blocking;
 use crate::disk::open_file::OpenFile;
 use crate::disk::side_ledger::Mirrored;
 use crate::disk::state_dir::StateDir;
+use crate::disk::{blocking, scan};
 use crate::error::{Kind, Result, Tolerate};
 use crate::layout::Territory;
 use crate::model::keys;
-use crate::model::manifest::Checksums;
+use crate::model::manifest::{Checksums, PERMISSION_BITS};
 use crate::model::node::{Node, Stamp};
 use crate::model::path::RelPath;
 use crate::model::secrets;
@@ -62,7 +64,7 @@ impl Sender {
             return Ok(Some("has a name that cannot be a key; rename it".into()));
         }
         let (file, stamp) = match capture(&self.state, node, self.caution).await? {
-            Capture::Taken(file, stamp) => (file, stamp),
+            Capture::Taken(file) => (file.clone(), file.stamp()),
             Capture::Unripe(why) => return Ok(Some(why)),
         };
         if self.has_become_credential(path, &file).await? {
@@ -168,8 +170,21 @@ impl Sender {
 
     async fn record(&self, node: &Node, stamp: Stamp, (sums, etag): (Checksums, Etag)) -> Result<()> {
         let (path, run) = (node.path.clone(), self.repo.settings.run_id.clone());
-        let record =
-            Record { path, etag, sums, mode: node.mode, mtime_ns: stamp.mtime_ns, abandoned: false, run };
+        let folders: Vec<_> = path.ancestors().map(|folder| folder.under(&self.state.dir)).collect();
+        let folder_modes = blocking(move || {
+            let mode = |folder| Ok(scan::inspect(folder)?.map_or(0o700, |now| now.mode() & PERMISSION_BITS));
+            folders.iter().map(PathBuf::as_path).map(mode).collect()
+        });
+        let record = Record {
+            path,
+            etag,
+            sums,
+            mode: node.mode,
+            folder_modes: folder_modes.await?,
+            mtime_ns: stamp.mtime_ns,
+            abandoned: false,
+            run,
+        };
         // Until the record is written, the key must not pass for another program's.
         let unfinished =
             Mirrored { stamp: Stamp::default(), etag: Some(record.etag.clone()), is_recorded: true };

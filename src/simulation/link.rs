@@ -12,8 +12,10 @@ use tokio::time::{Instant, sleep};
 
 use super::checker;
 use super::world::{World, one_in, up_to};
+use crate::disk::access::Readers;
 use crate::error::{Error, Kind, Result};
 use crate::model::keys;
+use crate::store::Origin;
 use crate::store::memory::Memory;
 use crate::store::{Condition, Etag, ListPage, Listed, Object, Part, Payload, Read, Store, Upload};
 
@@ -235,9 +237,12 @@ impl Store for Link {
         self.request("DELETE", key, async move |store| store.delete(&owned).await).await
     }
 
-    async fn start_upload(&self, key: &str) -> Result<Upload> {
+    async fn start_upload(&self, key: &str, _: Origin<'_>) -> Result<Upload> {
         let owned = key.to_owned();
-        self.request("START", key, async move |store| store.start_upload(&owned).await).await
+        self.request("START", key, async move |store| {
+            store.start_upload(&owned, Origin::File(Readers::Anyone)).await
+        })
+        .await
     }
 
     async fn put_part(&self, upload: &Upload, part: &Part, payload: Payload) -> Result<Etag> {

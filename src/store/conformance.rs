@@ -5,11 +5,13 @@ use std::sync::Arc;
 use futures::TryStreamExt;
 use futures::future::join_all;
 
+use super::Origin;
 use super::directory::Directory;
 use super::memory::Memory;
 use super::s3::S3;
 use super::{Condition, Etag, Part, Payload, Read, Store};
 use crate::config::Settings;
+use crate::disk::access::Readers;
 use crate::error::{Kind, Result};
 use crate::model::digest::Digest;
 use crate::model::limits::MIN_PART_BYTES;
@@ -84,8 +86,10 @@ async fn parts_join_in_order_and_appear_at_once(store: &dyn Store) {
         Part { number: 1, range: 0..MIN_PART_BYTES },
         Part { number: 2, range: MIN_PART_BYTES..MIN_PART_BYTES + 7 },
     ];
-    let (upload, copy) =
-        (store.start_upload("large").await.unwrap(), store.start_upload("large-copy").await.unwrap());
+    let (upload, copy) = (
+        store.start_upload("large", Origin::File(Readers::Anyone)).await.unwrap(),
+        store.start_upload("large-copy", Origin::File(Readers::Anyone)).await.unwrap(),
+    );
     let mut etags = Vec::new();
     for part in parts.iter().rev() {
         let payload = Payload::from_bytes(bytes[part.range.start as usize..part.range.end as usize].to_vec());
@@ -134,7 +138,7 @@ async fn conforms_fully(store: Arc<dyn Store>) {
         etag = winners.remove(0);
     }
 
-    let upload = store.start_upload("race").await.unwrap();
+    let upload = store.start_upload("race", Origin::File(Readers::Anyone)).await.unwrap();
     let part =
         store.put_part(&upload, &Part { number: 1, range: 0..1 }, Payload::from_bytes("x")).await.unwrap();
     assert_eq!(

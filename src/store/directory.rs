@@ -1,7 +1,8 @@
 //! A directory as a store: a key is a file. Each write is synced under a private name and then
-//! renamed, and conditional writes take turns under one flock, also across NFS clients.
+//! renamed, and conditional writes take turns under one flock, also across NFS clients. A user's file is as private here
+//! as it was, also as a draft and as a copy.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File, Metadata, TryLockError};
 use std::io::{self, Read as _, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -13,7 +14,9 @@ use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use walkdir::WalkDir;
 
+use super::Origin;
 use super::{Condition, Etag, ListPage, Listed, Object, Part, Payload, Read, Store, Upload, missing};
+use crate::disk::access::Readers;
 use crate::disk::open_file::CHUNK_BYTES;
 use crate::disk::{blocking, durable, scan};
 use crate::error::{Error, IoContext, Kind, Result, Tolerate};
@@ -25,6 +28,9 @@ use crate::model::keys;
 const HASHED_ETAG_BYTES: u64 = 16 * 1024;
 /// The lock is held for one rename; longer means that its holder is paused.
 const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+
+/// Each try loses only to another delete in the same few microseconds.
+const FOLDER_TRIES: usize = 5;
 
 /// A draft that nobody has written to for this long was left by a crash.
 const DRAFT_LIFETIME: Duration = Duration::from_secs(24 * 3600);
@@ -80,20 +86,33 @@ impl Directory {
     }
 
     /// An upload in one part. Its draft goes when the guard does, also if the caller is cancelled.
-    async fn start_whole(&self, key: &str) -> Result<Draft> {
-        let owned = key.to_owned();
-        self.run(key, |store, _| {
-            store.create_draft(owned).map(|upload| Draft(store.drafts().join(&upload.id), upload))
-        })
-        .await
+    async fn start_whole(&self, key: &str, origin: Origin<'_>) -> Result<Draft> {
+        self.start(key, origin, |store, upload| Draft(store.drafts().join(&upload.id), upload)).await
     }
 
-    fn create_draft(&self, key: String) -> Result<Upload> {
+    async fn start<T: Send + 'static>(
+        &self,
+        key: &str,
+        origin: Origin<'_>,
+        wrap: fn(&Self, Upload) -> T,
+    ) -> Result<T> {
+        let readers = match origin {
+            Origin::File(readers) => readers,
+            Origin::Key(from) => {
+                self.run(from, |_, path| inspect(path).map(|metadata| Readers::of(&metadata))).await?
+            }
+        };
+        let owned = key.to_owned();
+        self.run(key, move |store, _| store.create_draft(owned, readers).map(|upload| wrap(store, upload)))
+            .await
+    }
+
+    fn create_draft(&self, key: String, readers: Readers) -> Result<Upload> {
         durable::create_directories(&self.drafts())?;
         self.swept.get_or_init(|| self.sweep_drafts());
         let upload = Upload { id: Self::draft_prefix(&key) + &keys::token(), key };
         let draft = self.drafts().join(&upload.id);
-        File::create_new(&draft).at("create", &draft).map(|_| upload)
+        readers.create(&draft).at("create", &draft).map(|_| upload)
     }
 
     /// Does what a lifecycle rule does for a bucket.
@@ -124,27 +143,42 @@ fn as_store_error(error: Error) -> Error {
     if error.kind == Kind::Other { error.with_kind(Kind::Refused) } else { error }
 }
 
+fn inspect(path: &Path) -> Result<Metadata> {
+    present(path, fs::metadata(path).map(|metadata| metadata.is_file().then_some(metadata)))
+}
+
+/// Not `if_present`: a file where the store's directory should be is no empty store.
+fn present<T>(path: &Path, found: io::Result<Option<T>>) -> Result<T> {
+    let found =
+        found.or_else(|cause| if cause.kind() == io::ErrorKind::NotFound { Ok(None) } else { Err(cause) });
+    found.at("read", path)?.ok_or_else(|| missing(&format!("{path:?}")))
+}
+
+fn listed(metadata: &Metadata) -> Listed {
+    let stamp = scan::stamp(metadata);
+    let etag = format!("{:x}-{:x}-{:x}", stamp.inode, stamp.size, stamp.mtime_ns);
+    Listed { key: String::new(), size: stamp.size, etag, modified_ns: stamp.mtime_ns }
+}
+
 fn open(path: &Path) -> Result<(File, Listed)> {
-    let absent = || missing(&format!("{path:?}"));
-    // Not `if_present`: a file where the store's directory should be is no empty store.
-    let opened = match fs::metadata(path) {
-        Ok(metadata) if !metadata.is_file() => return Err(absent()),
-        Ok(_) => File::open(path),
-        Err(cause) => Err(cause),
-    };
-    let file = match opened {
-        Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Err(absent()),
-        other => other.at("read", path)?,
-    };
-    let stamp = scan::stamp(&file.metadata().at("inspect", path)?);
-    let etag = if stamp.size <= HASHED_ETAG_BYTES {
+    let file = inspect(path).and_then(|_| present(path, File::open(path).map(Some)))?;
+    let mut listed = listed(&file.metadata().at("inspect", path)?);
+    if listed.size <= HASHED_ETAG_BYTES {
         let mut bytes = Vec::new();
-        (&file).take(stamp.size).read_to_end(&mut bytes).at("read", path)?;
-        Digest::of(bytes).to_string()
-    } else {
-        format!("{:x}-{:x}-{:x}", stamp.inode, stamp.size, stamp.mtime_ns)
-    };
-    Ok((file, Listed { key: String::new(), size: stamp.size, etag, modified_ns: stamp.mtime_ns }))
+        (&file).take(listed.size).read_to_end(&mut bytes).at("read", path)?;
+        listed.etag = Digest::of(bytes).to_string();
+    }
+    Ok((file, listed))
+}
+
+/// Another user's private file is listed too, and fails only when it is read.
+fn describe(path: &Path) -> Result<Listed> {
+    open(path).map(|(_, listed)| listed).or_else(|error| match File::open(path) {
+        Err(cause) if error.kind != Kind::Missing && cause.kind() == io::ErrorKind::PermissionDenied => {
+            inspect(path).map(|metadata| listed(&metadata))
+        }
+        _ => Err(error),
+    })
 }
 
 #[async_trait]
@@ -172,7 +206,7 @@ impl Store for Directory {
     }
 
     async fn stat(&self, key: &str) -> Result<Listed> {
-        let (_, listed) = self.run(key, |_, path| open(path)).await?;
+        let listed = self.run(key, |_, path| describe(path)).await?;
         Ok(Listed { key: key.into(), ..listed })
     }
 
@@ -190,7 +224,7 @@ impl Store for Directory {
                 let Some(entry) = entry.map_err(io::Error::from).if_present("list", folder)? else {
                     continue;
                 };
-                if let Some((_, listed)) = open(entry.path()).tolerate(Kind::Missing)? {
+                if let Some(listed) = describe(entry.path()).tolerate(Kind::Missing)? {
                     objects.push(Listed { key: key_of(entry.path()), ..listed });
                 }
             }
@@ -200,13 +234,16 @@ impl Store for Directory {
     }
 
     async fn put(&self, key: &str, payload: Payload, condition: Condition) -> Result<Etag> {
-        let (draft, part) = (self.start_whole(key).await?, Part { number: 1, range: 0..payload.size });
+        let (draft, part) = (
+            self.start_whole(key, Origin::File(payload.readers)).await?,
+            Part { number: 1, range: 0..payload.size },
+        );
         self.finish_upload(&draft.1, &[self.put_part(&draft.1, &part, payload).await?], condition).await
     }
 
     async fn copy(&self, from: &str, to: &str) -> Result<Etag> {
         let part = Part { number: 1, range: 0..self.stat(from).await?.size };
-        let draft = self.start_whole(to).await?;
+        let draft = self.start_whole(to, Origin::Key(from)).await?;
         self.finish_upload(&draft.1, &[self.copy_part(&draft.1, &part, from).await?], Condition::Always).await
     }
 
@@ -220,17 +257,13 @@ impl Store for Directory {
             let stays = |folder: &&Path| {
                 **folder == *store.root || folder.starts_with(&private) || fs::remove_dir(folder).is_err()
             };
-            match path.ancestors().skip(1).find(stays) {
-                Some(folder) if folder.exists() => durable::sync_directory(folder),
-                _ => Ok(()),
-            }
+            path.ancestors().skip(1).find(stays).map_or(Ok(()), durable::sync_directory)
         })
         .await
     }
 
-    async fn start_upload(&self, key: &str) -> Result<Upload> {
-        let owned = key.to_owned();
-        self.run(key, |store, _| store.create_draft(owned)).await
+    async fn start_upload(&self, key: &str, origin: Origin<'_>) -> Result<Upload> {
+        self.start(key, origin, |_, upload| upload).await
     }
 
     async fn put_part(&self, upload: &Upload, part: &Part, payload: Payload) -> Result<Etag> {
@@ -278,7 +311,10 @@ impl Store for Directory {
             draft.sync_all().at("write", &draft_path)?;
             let etag = open(&draft_path)?.1.etag;
             let folder = path.parent().unwrap_or(&store.root);
-            durable::create_directories(folder)?;
+            // A delete of the last key in a folder removes it, also between the steps that make one inside it.
+            (1..FOLDER_TRIES).fold(durable::create_directories(folder), |made, _| {
+                made.or_else(|_| durable::create_directories(folder))
+            })?;
             let turn = (condition != Condition::Always).then(|| store.take_turn()).transpose()?;
             if turn.is_some() {
                 let current = open(path).tolerate(Kind::Missing)?.map(|(_, listed)| listed.etag);
@@ -298,6 +334,10 @@ impl Store for Directory {
         let draft = self.drafts().join(&upload.id);
         self.run(&upload.key, move |_, _| fs::remove_file(&draft).if_present("delete", &draft).map(drop))
             .await
+    }
+
+    fn keeps_modes(&self) -> bool {
+        true
     }
 
     async fn uploads(&self, key: &str) -> Result<Vec<Upload>> {

@@ -8,6 +8,7 @@ use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 
+use super::Origin;
 use super::{Condition, Etag, ListPage, Listed, Object, Part, Payload, Read, Store, Upload, missing};
 use crate::error::{Error, Kind, Result};
 use crate::model::digest::Digest;
@@ -114,7 +115,7 @@ impl Store for Memory {
         Ok(())
     }
 
-    async fn start_upload(&self, key: &str) -> Result<Upload> {
+    async fn start_upload(&self, key: &str, _: Origin<'_>) -> Result<Upload> {
         let upload = Upload { key: key.into(), id: keys::token() };
         self.0.lock().uploads.insert(upload.id.clone(), (key.into(), BTreeMap::new()));
         Ok(upload)

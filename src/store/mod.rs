@@ -17,6 +17,7 @@ use bytes::Bytes;
 use futures::stream::BoxStream;
 
 use crate::config::{Settings, StoreUrl};
+use crate::disk::access::Readers;
 use crate::error::{Error, Kind, Result};
 pub use payload::{Payload, Pulse};
 
@@ -65,6 +66,13 @@ pub struct Upload {
     pub id: String,
 }
 
+/// Where an object's bytes come from. In a store that keeps modes, it is open to no more people than they were.
+#[derive(Clone, Copy)]
+pub enum Origin<'a> {
+    File(Readers),
+    Key(&'a str),
+}
+
 #[derive(Clone, Debug)]
 pub struct Part {
     /// Counted from 1.
@@ -87,7 +95,7 @@ pub trait Store: Send + Sync {
     /// Deleting an absent key succeeds.
     async fn delete(&self, key: &str) -> Result<()>;
 
-    async fn start_upload(&self, key: &str) -> Result<Upload>;
+    async fn start_upload(&self, key: &str, origin: Origin<'_>) -> Result<Upload>;
     async fn put_part(&self, upload: &Upload, part: &Part, payload: Payload) -> Result<Etag>;
     /// Takes the part's bytes from the same range of `from`.
     async fn copy_part(&self, upload: &Upload, part: &Part, from: &str) -> Result<Etag>;
@@ -96,6 +104,11 @@ pub trait Store: Send + Sync {
     async fn abort_upload(&self, upload: &Upload) -> Result<()>;
     /// The unfinished uploads to exactly this key.
     async fn uploads(&self, key: &str) -> Result<Vec<Upload>>;
+
+    /// Whether each object has readers of its own.
+    fn keeps_modes(&self) -> bool {
+        false
+    }
 
     /// Whether a part's ETag may be the MD5 of its bytes, and finishing an upload checks the ETags.
     fn tags_parts_with_md5(&self) -> bool {

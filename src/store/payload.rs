@@ -9,6 +9,7 @@ use bytes::Bytes;
 use futures::{StreamExt, stream};
 
 use super::Body;
+use crate::disk::access::Readers;
 use crate::disk::blocking;
 use crate::disk::open_file::{CHUNK_BYTES, OpenFile};
 use crate::error::Result;
@@ -39,6 +40,7 @@ pub struct Payload {
     source: Source,
     pub size: u64,
     pub sha256: Digest,
+    pub readers: Readers,
     pulse: Pulse,
 }
 
@@ -46,18 +48,25 @@ impl Payload {
     pub fn from_bytes(bytes: impl Into<Bytes>) -> Self {
         let bytes = bytes.into();
         let (size, sha256) = (bytes.len() as u64, Digest::of(&bytes));
-        Self { source: Source::Memory(bytes), size, sha256, pulse: Pulse::default() }
+        Self {
+            source: Source::Memory(bytes),
+            size,
+            sha256,
+            readers: Readers::Anyone,
+            pulse: Pulse::default(),
+        }
     }
 
     /// Reads the range once, to hash it. One that fits a chunk is kept, and not read again.
     pub async fn from_file(file: Arc<OpenFile>, range: Range<u64>) -> Result<Self> {
         let (start, size) = (range.start, range.end - range.start);
+        let readers = file.readers;
         blocking(move || {
             if size <= CHUNK_BYTES {
-                return Ok(Self::from_bytes(file.read(range)?));
+                return Ok(Self { readers, ..Self::from_bytes(file.read(range)?) });
             }
             let sha256 = file.hash(range)?;
-            Ok(Self { source: Source::File { file, start }, size, sha256, pulse: Pulse::default() })
+            Ok(Self { source: Source::File { file, start }, size, sha256, readers, pulse: Pulse::default() })
         })
         .await
     }

@@ -7,7 +7,7 @@ use crate::error::{Error, Kind, Result};
 use crate::model::digest;
 use crate::model::document::damaged;
 use crate::model::limits::MIB;
-use crate::store::{Condition, Etag, Part};
+use crate::store::{Condition, Etag, Origin, Part};
 
 /// A copy shows no progress until it ends, so one request moves no more than fits a timeout.
 const COPY_PART_BYTES: u64 = 256 * MIB;
@@ -49,7 +49,7 @@ impl Transfer {
     }
 
     async fn copy_parts(&self, from: &str, to: &str, size: u64, condition: Condition) -> Result<Etag> {
-        let upload = Arc::new(self.retry(to, || self.store.start_upload(to)).await?);
+        let upload = Arc::new(self.retry(to, || self.store.start_upload(to, Origin::Key(from))).await?);
         let parts = digest::blocks(size, digest::block_size_for(size, COPY_PART_BYTES)).zip(1..).map(
             |(range, number)| {
                 let (transfer, upload, from, part) =

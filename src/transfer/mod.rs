@@ -78,6 +78,10 @@ impl Transfer {
         Self { priority: Priority::Urgent, meter: Arc::default(), ..self.clone() }
     }
 
+    pub fn keeps_modes(&self) -> bool {
+        self.store.keeps_modes()
+    }
+
     /// For another prefix, with the same budget, meter and patience.
     pub async fn to(&self, url: &StoreUrl, settings: &Settings) -> Result<Self> {
         Ok(Self {

@@ -14,7 +14,7 @@ use crate::disk::open_file::OpenFile;
 use crate::error::{Error, Kind, Result};
 use crate::model::digest::{self, Digest};
 use crate::model::manifest::Checksums;
-use crate::store::{Condition, Etag, Listed, Part, Payload, Upload};
+use crate::store::{Condition, Etag, Listed, Origin, Part, Payload, Upload};
 
 enum Destination {
     Whole(String, Condition),
@@ -96,7 +96,11 @@ impl Transfer {
         block_size: u64,
         condition: Condition,
     ) -> Result<(Vec<Digest>, Etag)> {
-        let (present, upload) = join(self.stat(key), self.retry(key, || self.store.start_upload(key))).await;
+        let (present, upload) = join(
+            self.stat(key),
+            self.retry(key, || self.store.start_upload(key, Origin::File(file.readers))),
+        )
+        .await;
         let upload = Arc::new(upload?);
         let part = |index: usize, range, share| {
             let part = Part { number: index as u32 + 1, range };

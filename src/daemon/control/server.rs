@@ -14,6 +14,7 @@ use tracing::Instrument;
 
 use super::{Arrival, Desk, Line, Reply, Request, SOCKET, with_socket_path};
 use crate::daemon::drain::{OUTAGE_PATIENCE, outage};
+use crate::disk::access;
 use crate::disk::state_dir::StateDir;
 use crate::error::{Error, Kind, Result};
 use crate::publish::Flush;
@@ -27,6 +28,7 @@ fn bind(state: &StateDir) -> io::Result<UnixListener> {
         &path,
         fs::Permissions::from_mode(fs::metadata(&state.dir)?.permissions().mode() & 0o666 | 0o600),
     )?;
+    access::inherit_owner(&path);
     Ok(listener)
 }
 

@@ -39,7 +39,8 @@ impl Base {
     pub fn open(&self, state: &StateDir, path: &RelPath) -> Option<Arc<OpenFile>> {
         let file = match &self.pinned {
             Some(pinned) => pinned.open(pinned.member(path).filter(|_| pinned.holds(path))?),
-            None => OpenFile::open_any(&path.under(&state.dir)).map(Arc::new),
+            None => OpenFile::open_any(&path.under(&state.dir))
+                .and_then(|file| Ok(state.room.hold(file.inside(&state.dir)?))),
         };
         file.ok().filter(|file| file.check_closed().is_ok())
     }

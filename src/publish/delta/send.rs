@@ -133,7 +133,10 @@ async fn send_piece(
 ) -> Result<(Vec<Digest>, Option<Piece>)> {
     let Range { start, end } = span;
     let diff = move || {
-        OpenFile::private(&state.scratch()?.0.join("piece"), |piece| pair.diff(&span, block_size, piece))
+        let (mut file, diffed) =
+            OpenFile::private(&state.spare_path()?, |piece| pair.diff(&span, block_size, piece))?;
+        file.readers = pair.readers();
+        Ok((file, diffed))
     };
     let (file, diffed) = transfer.compute(patch::WORKING_BYTES, diff).await?;
     if !diffed.differs {

@@ -9,10 +9,11 @@ use super::{Shared, Sighting};
 use crate::config::Settings;
 use crate::disk::state_dir::StateDir;
 use crate::disk::watch::Hints;
-use crate::disk::{blocking, scan};
+use crate::disk::{blocking, scan, watched};
 use crate::error::{Error, Kind, Result};
 use crate::layout::{Checkpoint, Layout, Status};
 use crate::model::digest::Digest;
+use crate::model::limits::MIB;
 use crate::model::node::{Node, Stamp};
 use crate::model::{keys, time};
 use crate::publish::explain::side_files;
@@ -26,6 +27,8 @@ use crate::vitals::Vitals;
 const LEAST_PAUSE: Duration = Duration::from_millis(5);
 /// How soon to look again at a directory that changed during the look.
 const UNSTEADY_PAUSE: Duration = Duration::from_millis(50);
+/// A few seconds of a file server's time. Larger checkpoints are saved so seldom that an upload rarely meets their deletion.
+const QUICK_COPY_BYTES: u64 = 1024 * MIB;
 
 pub struct Scanner {
     shared: Arc<Shared>,
@@ -138,8 +141,10 @@ impl Scanner {
     }
 
     async fn scan(&mut self, sighting: &mut Sighting, pause: &mut Duration) -> Result<Option<Pinned>> {
-        let state = self.state.clone();
+        let (state, next_scan) =
+            (self.state.clone(), (!self.lens.rules.is_once).then_some(self.settings.scan));
         let (was_replaced, finished, is_ready) = blocking(move || {
+            next_scan.inspect(|time| watched::end_in(&state, *time));
             let marker = |usual| scan::inspect(&state.marker(usual));
             Ok((
                 state.reclaim()?,
@@ -247,9 +252,12 @@ impl Scanner {
             let board = self.shared.board.lock();
             (board.spools, board.keeps_bases)
         };
-        if self.settings.delta {
-            pinned.leave_room_for_deltas();
-        }
+        // The trainer is furthest from deleting a checkpoint right after it has saved it, so it is read now.
+        let spools = spools
+            || self.state.room.open_files_block_deletion()
+                && pinned.checkpoint.bytes() <= QUICK_COPY_BYTES
+                && !self.lens.rules.is_once
+                && !self.lens.rules.is_final;
         // The ledger vouches for a restored checkpoint, which the first delta needs all the same.
         let (is_first, ledger) = (self.pins.is_empty(), self.state.ledger());
         self.pins.iter().filter_map(Weak::upgrade).for_each(|earlier| pinned.inherit_copies(&earlier));

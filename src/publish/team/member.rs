@@ -4,6 +4,7 @@
 use std::convert::Infallible;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
@@ -20,6 +21,7 @@ use crate::config::nodes::Place;
 use crate::disk::journal::Journal;
 use crate::disk::ledger::Seat;
 use crate::disk::state_dir::StateDir;
+use crate::disk::watched;
 use crate::error::{Error, Kind, Result, Tolerate};
 use crate::layout::{Layout, LocalTree, shares};
 use crate::model::commit::CommitId;
@@ -84,6 +86,7 @@ impl Member {
     pub async fn start(setup: &Setup, place: Place) -> Result<(Self, MemberHandle)> {
         let mut vigil = Vigil::new(&setup.repo, place);
         let seat = setup.persist(true, async || join::join(setup, place, &mut vigil).await).await?;
+        setup.begin_watching().await?;
         let (waiters, asked) = mpsc::unbounded_channel();
         let shared = Arc::new(Shared::default());
         shared.trainer.lock().watched_ns = time::steady_ns();
@@ -151,6 +154,7 @@ impl Member {
     /// Tells node 0 not to wait, as far as a moment allows.
     pub async fn close(mut self) {
         self.sending = None;
+        watched::end_in(&self.state, Duration::ZERO);
         let word = Word::Left { has_exited: self.handle.shared.trainer.lock().exited.is_some() };
         if self.stranded.is_none() {
             drop(timeout(CLOSING_PATIENCE, self.vigil.say(&self.seat.generation, word, false)).await);
@@ -219,6 +223,7 @@ impl Member {
     async fn scan(&mut self) -> Result<LocalTree> {
         let tree = written_since(&self.state, &self.seat).await?;
         self.state.withheld.log_news();
+        watched::end_in(&self.state, self.repo.settings.scan);
         let latest = shares::last_saved(&tree, self.series.as_deref());
         let owed = latest
             .filter(|file| self.place.rank < self.place.savers && !is_protected(file, &self.state.ledger()));

@@ -17,7 +17,7 @@ use crate::model::path::RelPath;
 use crate::model::team::Team;
 use crate::model::{keys, time};
 use crate::publish::assess::is_being_written;
-use crate::publish::leftovers::{leftovers, state_files};
+use crate::publish::leftovers::{half_saves, leftovers, state_files};
 use crate::publish::restore::install_over;
 use crate::publish::surroundings::surround;
 use crate::publish::{Mode, Setup, seed, vet};
@@ -80,7 +80,8 @@ pub async fn restore(setup: &Setup, place: Place, team: &Team, view: &View) -> R
         companions = Some(manifest.companions().cloned().collect());
     } else {
         install::set_marker(state, keys::READY, false).await?;
-        install::set_aside(state, uncommitted_saves(&tree, &survey, &state.ledger(), place)).await?;
+        let aside = uncommitted_saves(&tree, &survey, &state.ledger(), place);
+        install::set_aside(state, aside, half_saves(setup, &tree, &survey)).await?;
         state.record(|ledger| ledger.held.clear()).await?;
         if let Some((url, choice)) = repo.settings.init_from.as_ref().zip(team.seed.as_deref()) {
             resume_from = Some(seed::fill(setup, url, Some(choice), Vec::new()).await?);
@@ -154,8 +155,8 @@ pub async fn leave_team(setup: &Setup, view: &View) -> Result<()> {
         let (tree, survey) = look(setup, view).await?;
         let is_restored = |checkpoint: &Checkpoint| checkpoint.files().all(|node| seat.has_found(node));
         let is_committed = |checkpoint: &Checkpoint| ledger.vouches_for(&checkpoint.members);
-        install::set_aside(state, leftovers(&tree, &survey, &ledger, |c| is_restored(c) || is_committed(c)))
-            .await?;
+        let aside = leftovers(&tree, &survey, &ledger, |c| is_restored(c) || is_committed(c));
+        install::set_aside(state, aside, half_saves(setup, &tree, &survey)).await?;
     }
     state.record(|ledger| ledger.seat = None).await
 }

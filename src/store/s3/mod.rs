@@ -15,6 +15,7 @@ use aws_sdk_s3::primitives::DateTime;
 use aws_sdk_s3::types::{CompletedMultipartUpload, CompletedPart, CreateBucketConfiguration, EncodingType};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 
+use super::Origin;
 use super::{Condition, Etag, ListPage, Listed, Object, Part, Payload, Read, Store, Upload};
 use crate::config::Settings;
 use crate::error::{Error, Kind, Result, Tolerate};
@@ -263,7 +264,7 @@ impl Store for S3 {
         request.send().await.map_err(self.failed("delete", key)).tolerate(Kind::Missing).map(drop)
     }
 
-    async fn start_upload(&self, key: &str) -> Result<Upload> {
+    async fn start_upload(&self, key: &str, _: Origin<'_>) -> Result<Upload> {
         let request = with_options!(self.client.create_multipart_upload(), self.options, true)
             .bucket(&self.bucket)
             .key(self.full(key));
