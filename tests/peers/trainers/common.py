@@ -1,5 +1,6 @@
 """What the trainers share. None of them knows of ckpt-sync: each resumes as its library's manual says."""
 
+import gc
 import hashlib
 import os
 import sys
@@ -10,6 +11,17 @@ STEPS = int(os.environ.get("STEPS", "40"))
 SAVE_EVERY = 2
 WIDTH = 512
 
+# A run is mostly its imports. A library would import these only because another trainer has installed them.
+STRANGERS = {
+    "with_huggingface.py": ["kernels", "scipy"],
+    "with_keras.py": ["jax", "scipy"],
+    "with_lightning.py": ["scipy", "transformers"],
+    "with_tensorflow.py": ["jax", "scipy"],
+}
+sys.modules.update(dict.fromkeys(STRANGERS.get(os.path.basename(sys.argv[0]), [])))
+# Imports make millions of objects that stay, so the collector is off until the training starts.
+gc.disable()
+
 
 def pace():
     """Leaves the test time to kill between saves, for as long as the file BRAKE exists."""
@@ -18,6 +30,8 @@ def pace():
 
 
 def resumed(step):
+    gc.freeze()
+    gc.enable()
     print(f"resumed from {int(step)}", flush=True)
 
 
