@@ -16,6 +16,8 @@ pub enum Kind {
     Damaged,
     /// The store failed in a way that may pass.
     Unreachable,
+    /// The store asks for fewer requests. `transfer` waits that out, so no caller of it sees this.
+    Throttled,
     /// The store said no, and will again until someone acts.
     Refused,
     TimedOut,
@@ -96,7 +98,7 @@ impl Error {
             Kind::NoCheckpoint => 10,
             Kind::LeaseHeld | Kind::Outlived => 11,
             Kind::Damaged => 12,
-            Kind::Unreachable | Kind::Refused => 13,
+            Kind::Unreachable | Kind::Throttled | Kind::Refused => 13,
             Kind::TimedOut => 14,
             Kind::Missing | Kind::Conflict | Kind::Changed | Kind::Other => 1,
         }

@@ -61,6 +61,8 @@ pub struct Readings {
     pub bytes_per_second: f64,
     pub lease: LeaseState,
     pub alarm: Option<String>,
+    /// The alarm for a request that is stuck, which the sync cannot raise while it waits for that.
+    pub stall: Option<String>,
     pub finished: bool,
     /// The nodes that a barrier or a checkpoint waits for.
     pub missing: Ranks,

@@ -1,6 +1,8 @@
 //! Commands that check or change the commits of a prefix. Those that take the lease give it back
 //! however they end, and fail at once where there is nothing to act on, so a mistyped URL gets no head.
 
+use std::time::Duration;
+
 use serde_json::json;
 
 use super::logs::Progress;
@@ -8,7 +10,7 @@ use super::once::{limited, persist};
 use super::{inspect, output};
 use crate::error::{Error, Kind, Result};
 use crate::model::commit::Commit;
-use crate::model::time::Timestamp;
+use crate::model::time::{Timestamp, spoken};
 use crate::model::{keys, retention};
 use crate::publish;
 use crate::repo::{Claim, Repo, View, Writer};
@@ -103,12 +105,14 @@ pub async fn pin(repo: &Repo, name: &str, is_pinned: bool) -> Result<u8> {
 pub async fn prune(repo: &Repo, dry_run: bool) -> Result<u8> {
     let mut view = view(repo).await?;
     let mut removed: Vec<Commit> = Vec::new();
+    // No publisher can start while we hold the lease, so a long grace period of the run's is not waited out.
+    let patience = repo.settings.grace.unwrap_or(retention::DEFAULT_GRACE);
     if !dry_run {
         let pruned = with_lease(repo, async |writer| {
             writer.survey(None).await?;
             writer.recover().await?;
             writer.drop_unkept().await?;
-            removed = writer.purge_all().await?;
+            removed = writer.purge_within(patience).await?;
             writer.sweep().await.map(|()| writer.view())
         });
         view = View::clone(&*pruned.await?);
@@ -121,13 +125,12 @@ pub async fn prune(repo: &Repo, dry_run: bool) -> Result<u8> {
     );
     let (going, kept): (Vec<_>, Vec<_>) =
         verdicts.into_iter().partition(|(_, reasons)| dry_run && reasons.is_empty());
-    removed.extend(
-        going
-            .into_iter()
-            .map(|(commit, _)| commit)
-            .chain(view.commits.iter().filter(|commit| dry_run && !commit.is_kept()))
-            .cloned(),
-    );
+    let grace = view.head.grace(repo.settings.grace);
+    let left = |commit: &Commit| grace.saturating_sub(commit.dropped.map_or(Duration::ZERO, Timestamp::age));
+    let unkept =
+        going.into_iter().map(|(commit, _)| commit).chain(view.commits.iter().filter(|c| !c.is_kept()));
+    let (due, waiting): (Vec<_>, Vec<_>) = unkept.partition(|commit| dry_run && left(commit) <= patience);
+    removed.extend(due.into_iter().cloned());
     let row = |action: &str, commit: &Commit, why: String| {
         [action.into(), commit.id.to_string(), commit.name.clone(), why]
     };
@@ -137,11 +140,14 @@ pub async fn prune(repo: &Repo, dry_run: bool) -> Result<u8> {
             .iter()
             .map(|commit| row(if dry_run { "would remove" } else { "removed" }, commit, String::new())),
     );
+    let rows = rows.chain(waiting.iter().map(|commit| {
+        row("waiting", commit, format!("for its readers; a prune after {} removes it", spoken(left(commit))))
+    }));
     let kept_values: Vec<_> = kept
         .iter()
         .map(|(commit, reasons)| json!({ "commit": output::commit(commit), "reasons": reasons }))
         .collect();
-    let value = json!({ "dry_run": dry_run, "kept": kept_values, "removed": removed.iter().map(output::commit).collect::<Vec<_>>() });
+    let value = json!({ "dry_run": dry_run, "kept": kept_values, "removed": removed.iter().map(output::commit).collect::<Vec<_>>(), "waiting": waiting.iter().map(|commit| output::commit(commit)).collect::<Vec<_>>() });
     output::print(&repo.settings, value, output::table(rows.collect()))
 }
 

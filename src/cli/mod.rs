@@ -51,7 +51,8 @@ pub fn main() -> ExitCode {
 
 fn follow_tether(arguments: &[OsString]) -> Result<u8, (u8, Error)> {
     let tether = Tether::parse(arguments.first()).map_err(|error| (error.exit_code(), error))?;
-    tether.follow(&arguments[1..]).inspect_err(|_| start_logs_as(tether.log_format))
+    start_logs_as(tether.log_format);
+    tether.follow(&arguments[1..])
 }
 
 fn start_logs_as(log_format: LogFormat) {

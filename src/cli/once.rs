@@ -16,7 +16,7 @@ use crate::error::{Error, Kind, Result, Tolerate};
 use crate::model::time::spoken;
 use crate::publish::{self, Flush, Flushed, Leaseless, Mode, Setup};
 use crate::repo::Repo;
-use crate::transfer::{Backoff, Meter};
+use crate::transfer::{Backoff, Meter, OnOutage};
 use crate::{follow, install};
 
 /// Runs `work` until `--timeout` or a signal ends it. If the store was failing by then, that is the error.
@@ -66,7 +66,8 @@ pub async fn push(spec: &SyncSpec) -> Result<u8> {
     let (progress, meter) = (Progress::show(repo.transfer.meter.clone()), repo.transfer.meter.clone());
     let setup = Setup { repo, state, mode: Mode::Once, boot: daemon::boot_and_pod(), file_events: false };
     let (keeps_trying, mut held, mut running) = (spec.settings.timeout.is_some(), None, None);
-    let flush = Flush { outage_patience: (!keeps_trying).then_some(Duration::ZERO), ..Flush::default() };
+    let flush =
+        Flush { on_outage: if keeps_trying { OnOutage::Wait } else { OnOutage::Fail }, ..Flush::default() };
     let work = async {
         if !spec.settings.has_checkpoints() {
             return Leaseless::start(&setup).await?.flush(flush).await;

@@ -63,6 +63,7 @@ pub struct Description {
 impl Description {
     /// A user's, from a YAML or JSON mapping.
     pub fn parse(text: &str) -> Result<Self, String> {
+        super::depth::check(text)?;
         let fields = serde_yaml::from_str(text).map_err(|cause| {
             format!("expected a mapping such as {{checkpoint: \"step-{{step}}\", marker: DONE}}: {cause}")
         })?;

@@ -29,6 +29,7 @@ pub fn parse(bytes: &[u8], file_name: &str, lookup: Lookup, overrides: &Layer) -
     }
     let text = text::decode(bytes)
         .ok_or_else(|| refuse("the file is not UTF-8".into()).remedy("save it as UTF-8"))?;
+    super::depth::check(&text).map_err(refuse)?;
     let top = Mapping { lookup, is_sync: false }.deserialize(serde_yaml::Deserializer::from_str(&text));
     let top = top.map_err(|cause| refuse(with_line_first(&cause, &text)))?;
     let spec = |(direction, dir, url, own): SyncBlock| SyncSpec {

@@ -1,6 +1,7 @@
 //! Settings, URLs and sidecar.yaml. Bad input is refused here, before anything is touched.
 
 mod compound;
+mod depth;
 pub mod description;
 mod expand;
 pub mod file;

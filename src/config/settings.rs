@@ -79,7 +79,7 @@ pub struct Settings {
     pub ready_when: ReadyWhen,
     pub lease_ttl: Duration,
     pub single_writer: bool,
-    pub shutdown_timeout: Duration,
+    pub shutdown_timeout: Option<Duration>,
 
     pub also_upload: Patterns,
     pub attach: Vec<Attachment>,
@@ -101,7 +101,7 @@ pub struct Settings {
     pub place: Option<Place>,
     pub attempt: Option<String>,
     pub restores_share: bool,
-    pub node_timeout: Duration,
+    pub node_timeout: Option<Duration>,
 
     pub side_files: SideFiles,
     pub side_interval: Duration,
@@ -120,11 +120,11 @@ pub struct Settings {
     pub optional_inputs: Vec<Input>,
     pub rerun_on: Vec<u8>,
     pub save_signal: Option<Signal>,
-    pub save_timeout: Duration,
+    pub save_timeout: Option<Duration>,
     pub finish_on_any_exit: bool,
 
     pub retention: Policy,
-    pub grace: Duration,
+    pub grace: Option<Duration>,
 
     pub poll: Duration,
     pub exit_on_finished: bool,
@@ -176,6 +176,11 @@ impl Settings {
     /// Whether the directory holds only a part of each checkpoint.
     pub fn has_shares(&self) -> bool {
         self.place.is_some_and(|place| place.savers > 1)
+    }
+
+    /// How long to wait for a node's share.
+    pub fn node_patience(&self) -> Duration {
+        self.node_timeout.unwrap_or(Duration::from_secs(60))
     }
 
     pub fn has_checkpoints(&self) -> bool {

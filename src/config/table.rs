@@ -112,7 +112,7 @@ pub const SETTINGS: &[Setting] = settings! {
         |s, text| s.settle = duration(text, ZERO)?;
     Publishing "scan" <TIME> = "5s", "How often to scan the directory when no file event arrives",
         |s, text| s.scan = duration(text, MILLISECOND)?;
-    Publishing "alarm_after" <TIME> = "1m", "How long the newest checkpoint may stay incomplete before the alarm goes off",
+    Publishing "alarm_after" <TIME> = "1m", "How long the newest checkpoint may stay incomplete, or a request unanswered, before the alarm goes off",
         |s, text| s.alarm_after = duration(text, MILLISECOND)?;
     Publishing "delta" = "false", "Commit each checkpoint first as its difference from the one before, for followers; the full files come after",
         |s, text| s.delta = switch(text)?;
@@ -151,8 +151,8 @@ pub const SETTINGS: &[Setting] = settings! {
         |s, text| s.attempt = Some(run_id(text)?);
     Nodes "restore" <WHAT> = "whole", "What a node restores: the whole checkpoint, or its own share and the common files",
         |s, text| s.restores_share = choice(text, &[("whole", false), ("share", true)])?;
-    Nodes "node_timeout" <TIME> = "1m", "How long a flush or the last upload waits for a node that has no share yet",
-        |s, text| s.node_timeout = duration(text, MILLISECOND)?;
+    Nodes "node_timeout" <TIME>, "How long a flush or the last upload waits for a node that has no share yet [default: 1m, but the last upload waits while that node is heard from]",
+        |s, text| s.node_timeout = Some(duration(text, MILLISECOND)?);
 
     Writing "lease_ttl" <TIME> = "15s", "How long a silent publisher keeps the lease",
         |s, text| s.lease_ttl = duration(text, SECOND)?;
@@ -175,8 +175,8 @@ pub const SETTINGS: &[Setting] = settings! {
         |s, text| s.retention.keep_within = Some(duration(text, MILLISECOND)?);
     Retention "keep_abandoned" <TIME>, "How long commits stay after a rollback or a reset has left them behind [default: 7d]",
         |s, text| s.retention.keep_abandoned = Some(duration(text, ZERO)?);
-    Retention "grace" <TIME> = "30s", "How long a checkpoint that is no longer kept stays for its readers",
-        |s, text| s.grace = duration(text, ZERO)?;
+    Retention "grace" <TIME>, "How long a checkpoint that is no longer kept stays for its readers [default: what a publisher of the run last set, else 30s]",
+        |s, text| s.grace = Some(duration(text, ZERO)?);
 
     Files "side_files" <MODE> = "mirror", "What happens to files that are in no checkpoint: mirror, upload (they never come down) or off",
         |s, text| s.side_files = switch(text).map_or_else(|_| choice(text, SIDE_FILES), |on| Ok(if on { SideFiles::Mirror } else { SideFiles::Off }))?;
@@ -246,8 +246,8 @@ pub const SETTINGS: &[Setting] = settings! {
         |s, text| s.listen = Some(address(text)?);
     Daemon "stuck_after" <TIME> = "5m", "How long the disk may not answer before /livez and systemd's watchdog fail",
         |s, text| s.stuck_after = duration(text, SECOND)?;
-    Command "shutdown_timeout" <TIME> = "5m", "How long the last upload may take after SIGTERM",
-        |s, text| s.shutdown_timeout = duration(text, ZERO)?;
+    Command "shutdown_timeout" <TIME>, "Give up on the last upload this long after SIGTERM [default: never]",
+        |s, text| s.shutdown_timeout = Some(duration(text, ZERO)?);
     Daemon "inputs" <PAIRS>, "Objects to fetch before we are ready, each as PATH=URL; a missing one is an error",
         |s, text| s.inputs = places::inputs(text)?;
     Daemon "optional_inputs" <PAIRS>, "The same, for objects that may be missing",
@@ -257,11 +257,11 @@ pub const SETTINGS: &[Setting] = settings! {
         |s, text| s.rerun_on = exit_codes(text)?;
     Command "save_signal" <SIGNAL>, "On SIGTERM, first send CMD this signal and wait for the save that it causes",
         |s, text| s.save_signal = Some(signal(text)?);
-    Command "save_timeout" <TIME> = "20s", "How long to wait for that save before CMD gets SIGTERM",
-        |s, text| s.save_timeout = duration(text, MILLISECOND)?;
+    Command "save_timeout" <TIME>, "Give up on that save, or on a trainer that outlives its wrapper script, after this long [default: never]",
+        |s, text| s.save_timeout = Some(duration(text, MILLISECOND)?);
     Command "finish_on_any_exit" = "false", "Put .finished up however CMD ends, unless we were told to stop",
         |s, text| s.finish_on_any_exit = switch(text)?;
-    Command "preempted_exit_code" <CODE>, "Exit with this when a signal ends CMD and its work is uploaded [default: CMD's code]",
+    Command "preempted_exit_code" <CODE>, "Exit with this when a signal ends CMD and its work is uploaded [default: CMD's code, or 128 + the signal in place of 0]",
         |s, text| s.preempted_exit_code = Some(count(text, 255)? as u8);
 
     General "timeout" <TIME>, "Give up after this long; for a daemon, the limit on getting ready and on the last upload",

@@ -54,7 +54,7 @@ pub struct Tether {
     parent: u32,
     is_keeper: bool,
     descriptors: Option<u64>,
-    save_timeout: Duration,
+    save_timeout: Option<Duration>,
     rerun_on: Vec<u8>,
     state_dirs: Vec<OsString>,
     pub log_format: LogFormat,
@@ -157,9 +157,13 @@ impl Child {
         Exit { code, was_killed: matches!(code, 1 | 129..=192) }
     }
 
-    /// Ends the command and all that it has started.
-    pub async fn stop(&mut self) {
+    /// Has the keeper end the command and all that it has started, whether or not we stay.
+    pub fn begin_to_stop(&self) {
         self.signal(keeper::END_ALL);
+    }
+
+    pub async fn stop(&mut self) {
+        self.begin_to_stop();
         self.wait().await;
     }
 }

@@ -1,34 +1,41 @@
-//! The last upload. It waits for the end, gives up on a store that stays away, and finishes the run only
-//! as the command's exit says.
+//! The last upload. It waits for the end, goes on until the work is safe or a limit of the user's is reached, and
+//! finishes the run only as the command's exit says.
 
+use std::convert::Infallible;
 use std::pin::pin;
 use std::time::Duration;
 
+use bytesize::ByteSize;
 use tokio::time::sleep;
 
 use super::control::{Desk, Flusher};
 use super::lifecycle::{Ending, Lifecycle};
-use crate::error::{Error, Kind, Result};
+use crate::error::Result;
+use crate::model::time::spoken;
 use crate::publish::Flush;
-use crate::transfer::Meter;
+use crate::transfer::Transfer;
 
-/// How long the last upload sits out an outage when nobody has asked us to stop.
-pub const OUTAGE_PATIENCE: Duration = Duration::from_secs(600);
-/// The same after SIGTERM: within Kubernetes's default 30 seconds, so that the exit code says why.
-const OUTAGE_PATIENCE_WHEN_TOLD: Duration = Duration::from_secs(20);
+/// A wait that is shorter than this needs no explanation.
+const FIRST_LINE_AFTER: Duration = Duration::from_secs(3);
+const LINE_EVERY: Duration = Duration::from_secs(10);
+
+/// Logs what we are waiting for, for as long as it is polled.
+pub async fn keep_saying(awaited: impl Fn() -> String) -> Infallible {
+    sleep(FIRST_LINE_AFTER).await;
+    loop {
+        tracing::info!("still waiting for {}", awaited());
+        sleep(LINE_EVERY).await;
+    }
+}
 
 pub struct Drain<'a> {
     pub life: &'a Lifecycle,
     pub index: usize,
     pub flusher: &'a Flusher,
-    pub meter: &'a Meter,
+    /// `None` where the publisher is another process.
+    pub transfer: Option<&'a Transfer>,
     /// What is known of a trainer that is not our command.
     pub desk: Option<&'a Desk>,
-}
-
-fn late() -> Error {
-    Error::new(Kind::TimedOut, "time ran out")
-        .remedy("raise --shutdown-timeout, and the grace period of the pod or unit")
 }
 
 impl Drain<'_> {
@@ -54,7 +61,8 @@ impl Drain<'_> {
             tokio::select! {
                 biased;
                 () = desk.outlast_ending_trainer() => {}
-                () = &mut deadline => return Err(late().context("the trainer under `exec` has not stopped")),
+                never = keep_saying(|| "the trainer under `exec` to stop".into()) => match never {},
+                late = &mut deadline => return Err(late.context("the trainer under `exec` has not stopped")),
             }
         }
         let was_killed = ending == Ending::Killed || distrusts_quiet();
@@ -67,14 +75,14 @@ impl Drain<'_> {
             finish: ending == Ending::Succeeded,
             finish_anyway: life.settings.finish_on_any_exit && is_commands_end,
             is_last: true,
-            outage_patience: Some(OUTAGE_PATIENCE),
             has_exited: ending != Ending::Stopped,
+            ..Flush::default()
         };
         let flushed = tokio::select! {
             biased;
             flushed = flusher.flush(flush) => flushed,
-            error = self.hopeless() => Err(error),
-            () = deadline => Err(late()),
+            never = keep_saying(|| format!("the last upload: {}", self.holdup())) => match never {},
+            late = deadline => Err(self.transfer.and_then(|transfer| transfer.meter.blame()).unwrap_or(late)),
         };
         let flushed = flushed.map_err(|error| error.context("the last upload failed"))?;
         if ending == Ending::Succeeded {
@@ -87,19 +95,18 @@ impl Drain<'_> {
         Ok(!was_killed && flushed.unfinished.is_none())
     }
 
-    async fn hopeless(&self) -> Error {
-        self.life.terminated.cancelled().await;
-        outage(self.meter).await
-    }
-}
-
-/// Resolves once the store has been failing for as long as we wait after SIGTERM, counted from this call.
-pub async fn outage(meter: &Meter) -> Error {
-    sleep(OUTAGE_PATIENCE_WHEN_TOLD).await;
-    loop {
-        match meter.failing() {
-            Some((since, error)) if since >= OUTAGE_PATIENCE_WHEN_TOLD => return error,
-            _ => sleep(Duration::from_millis(250)).await,
+    fn holdup(&self) -> String {
+        let Some(transfer) = self.transfer else { return "see the publisher's log".into() };
+        let (stall, missing) = (transfer.longest_stall(), transfer.vitals.readings().missing.clone());
+        match (transfer.meter.failing(), transfer.vitals.readings().alarm.clone(), transfer.bytes_left()) {
+            (Some((_, error)), ..) => error.to_string(),
+            (_, Some(alarm), _) => alarm,
+            _ if stall >= FIRST_LINE_AFTER => format!("the store has not answered for {}", spoken(stall)),
+            (.., left @ 1..) => format!("{} left to send", ByteSize(left)),
+            _ if !missing.is_empty() => format!("it needs the share of {missing}"),
+            _ => {
+                "a save is still being written, or side files or another node's share are on their way".into()
+            }
         }
     }
 }

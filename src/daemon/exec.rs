@@ -14,9 +14,8 @@ use super::supervisor::Supervisor;
 use super::{Reruns, Signals};
 use crate::config::Settings;
 use crate::disk::state_dir;
-use crate::error::{Kind, Result};
+use crate::error::Result;
 use crate::side::inputs::Inputs;
-use crate::transfer::Meter;
 
 pub async fn exec(settings: &Settings, dir: &Path, command: &[OsString]) -> Result<u8> {
     let (mut signals, mut reruns, inputs) = (Signals::listen()?, Reruns::default(), Inputs::default());
@@ -45,12 +44,12 @@ async fn attend(life: &Lifecycle, dir: &Path, remote: Arc<Remote>) -> Result<()>
     let dir = state_dir::absolute(dir)?;
     life.report_state_dir(0, remote.state_dir()?);
     life.report_ready(0, welcome.resume_from.map(|inside| dir.join(inside).components().collect()));
-    let (flusher, meter) = (Flusher::Remote(remote.clone()), Meter::default());
+    if !welcome.has_checkpoints {
+        life.report_side_files_only(0);
+    }
+    let flusher = Flusher::Remote(remote.clone());
     let drained = async {
-        let drained = Drain { life, index: 0, flusher: &flusher, meter: &meter, desk: None }.run().await;
-        if drained.as_ref().is_err_and(|error| error.kind == Kind::TimedOut) {
-            remote.note_unheard_exit();
-        }
+        let drained = Drain { life, index: 0, flusher: &flusher, transfer: None, desk: None }.run().await;
         remote.leave();
         drained.map(drop)
     };

@@ -4,11 +4,11 @@
 use std::sync::Arc;
 
 use tokio::sync::Notify;
-use tokio::time::timeout;
 
+use super::drain::keep_saying;
 use super::lifecycle::Lifecycle;
 use crate::disk::state_dir::StateDir;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, Result};
 use crate::follow::{Follower, Progress};
 use crate::install;
 use crate::repo::Repo;
@@ -46,10 +46,9 @@ pub async fn follow(life: &Lifecycle, index: usize, repo: Repo, state: Arc<State
             biased;
             () = life.failed() => Ok(false),
             () = life.terminated.cancelled() => Ok(false),
-            rested = timeout(life.settings.shutdown_timeout, between_polls.notified()) => match life.runs_again() {
-                true => Ok(false),
-                false => rested.map(|()| true).map_err(|_| late()),
-            },
+            () = between_polls.notified() => Ok(!life.runs_again()),
+            never = keep_saying(|| "the last checkpoint to be installed".into()) => match never {},
+            late = life.deadline() => if life.runs_again() { Ok(false) } else { Err(uninstalled(late)) },
         }
     };
     let catches_up = tokio::select! {
@@ -67,12 +66,11 @@ pub async fn follow(life: &Lifecycle, index: usize, repo: Repo, state: Arc<State
         },
         Some(true) => tokio::select! {
             caught_up = async { follower.catch_up().await.and(follower.finish_hooks().await) } => caught_up,
-            () = life.deadline() => Err(late()),
+            late = life.deadline() => Err(uninstalled(late)),
         },
     }
 }
 
-fn late() -> Error {
-    Error::new(Kind::TimedOut, "time ran out before the last checkpoint was installed")
-        .remedy("see the log, or raise --shutdown-timeout")
+fn uninstalled(late: Error) -> Error {
+    late.context("the last checkpoint was not installed")
 }

@@ -13,14 +13,17 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{Pid, getpid, getppid};
 
-use super::signals::{exit_code_for, is_stop};
+use super::signals::{exit_code_for, is_ignored_by, is_stop};
 use crate::config::SIGNALS;
 use crate::error::{Error, Kind, Result};
+use crate::model::time::spoken;
 
 /// Tells the keeper to end everything. The kernel sends it when we die, and no user has a use for it.
 pub const END_ALL: Signal = Signal::SIGPWR;
 /// How long what we stop has between SIGTERM and SIGKILL: Docker's default.
 const STOP_PATIENCE: Duration = Duration::from_secs(10);
+/// A wait that is shorter than this needs no explanation.
+const QUIET_WAIT: Duration = Duration::from_secs(1);
 const BETWEEN_LOOKS: Duration = Duration::from_millis(10);
 
 struct Keeper {
@@ -78,15 +81,54 @@ impl Keeper {
         None
     }
 
-    fn end_all(&mut self, patience: Duration) {
-        let started = Instant::now();
+    fn end_all(&mut self) {
         self.signal_all(Signal::SIGTERM);
+        self.kill_all_after(STOP_PATIENCE);
+    }
+
+    fn kill_all_after(&mut self, patience: Duration) {
+        let started = Instant::now();
         while self.reap() && started.elapsed() < patience + STOP_PATIENCE {
             if started.elapsed() >= patience {
                 self.signal_all(Signal::SIGKILL);
             }
             std::thread::sleep(BETWEEN_LOOKS);
         }
+    }
+
+    /// Tells what the command has left behind to stop, and gives it all the time that it takes to save, unless
+    /// there is a limit or we are told to end everything.
+    fn outwait_all(&mut self, limit: Option<Duration>) -> Result<()> {
+        let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
+        let orders = SignalFd::with_flags(&END_ALL.into(), flags).map_err(failed)?;
+        let (started, mut is_announced) = (Instant::now(), false);
+        // A command that has handled the signal itself may leave a helper that never will.
+        let mut awaited = descendants().filter(|_| !self.died_of_signal);
+        awaited.iter_mut().for_each(|ids| ids.retain(|id| !is_ignored_by(id, Signal::SIGTERM)));
+        self.signal_all(Signal::SIGTERM);
+        while self.reap() && awaited.as_ref().is_none_or(|ids| ids.iter().any(|id| kill(*id, None).is_ok())) {
+            if orders.read_signal().is_ok_and(|order| order.is_some()) {
+                self.kill_all_after(STOP_PATIENCE);
+                break;
+            }
+            if let Some(limit) = limit.filter(|limit| started.elapsed() >= *limit) {
+                tracing::warn!(
+                    "killing what the command started, after {}. To fix: raise or remove --save-timeout",
+                    spoken(limit)
+                );
+                self.kill_all_after(Duration::ZERO);
+                break;
+            }
+            if started.elapsed() >= QUIET_WAIT && !std::mem::replace(&mut is_announced, true) {
+                let ids: Vec<_> = descendants().iter().flatten().map(Pid::to_string).collect();
+                tracing::info!(
+                    "the command has ended; waiting for the processes that it started ({})",
+                    ids.join(", ")
+                );
+            }
+            std::thread::sleep(BETWEEN_LOOKS);
+        }
+        Ok(())
     }
 
     fn signal_all(&self, signal: Signal) {
@@ -135,27 +177,35 @@ pub fn is_tied_to(keeper: Pid) -> bool {
     getppid() == keeper
 }
 
-/// Runs the command for `parent`, and returns its exit code. If it dies of the signal to stop, as a shell does,
-/// the trainer under it gets `save_patience` to save.
-pub fn keep_command(command: Command, parent: Pid, save_patience: Duration, rerun_on: &[u8]) -> Result<u8> {
+/// Runs the command for `parent`, and returns its exit code. If a signal of ours ends it, as it does a shell,
+/// the trainer under it is waited for.
+pub fn keep_command(
+    command: Command,
+    parent: Pid,
+    save_timeout: Option<Duration>,
+    rerun_on: &[u8],
+) -> Result<u8> {
     prctl::set_child_subreaper(true).and(prctl::set_pdeathsig(END_ALL)).map_err(failed)?;
     if getppid() != parent {
         return Err(Error::new(Kind::Other, "ckpt-sync ended before the command could start"));
     }
-    let (mut keeper, mut was_stopped) = (Keeper::start(command)?, false);
+    let (mut keeper, mut was_stopped, mut was_signalled) = (Keeper::start(command)?, false, false);
     while let Some((signal, sender)) = keeper.next() {
         was_stopped |= is_stop(signal);
+        was_signalled |= signal != Signal::SIGWINCH && signal != END_ALL;
         // One that was sent to the whole process group has reached both of them already.
         match sender {
-            _ if signal == END_ALL => keeper.end_all(STOP_PATIENCE),
+            _ if signal == END_ALL => keeper.end_all(),
             Some(sender) if sender == parent => drop(kill(keeper.child, signal)),
             Some(sender) if sender == keeper.child => drop(kill(parent, signal)),
             _ => {}
         }
     }
     let code = keeper.code.unwrap_or(1);
-    if keeper.died_of_signal || rerun_on.contains(&code) && !was_stopped {
-        keeper.end_all(if was_stopped { save_patience } else { STOP_PATIENCE });
+    if was_stopped || was_signalled && keeper.died_of_signal {
+        keeper.outwait_all(save_timeout)?;
+    } else if keeper.died_of_signal || rerun_on.contains(&code) {
+        keeper.end_all();
     }
     Ok(code)
 }

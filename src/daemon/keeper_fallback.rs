@@ -18,7 +18,7 @@ pub fn is_tied_to(_: Pid) -> bool {
     true
 }
 
-pub fn keep_command(command: Command, _: Pid, _: Duration, _: &[u8]) -> Result<u8> {
+pub fn keep_command(command: Command, _: Pid, _: Option<Duration>, _: &[u8]) -> Result<u8> {
     keep_as_init(command)
 }
 

@@ -6,10 +6,14 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use tokio::sync::watch;
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use crate::config::{Direction, Settings, SyncSpec};
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
+
+/// Wrappers such as `timeout` and `uv run` pass on a Ctrl-C that the terminal has also sent us.
+const ECHO_TIME: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
@@ -44,6 +48,10 @@ struct Facts {
     has_inputs: bool,
     /// When the command was told to save.
     save_asked_ns: Option<i64>,
+    /// The latest signal that may have made the command end.
+    signal: Option<Signal>,
+    /// When we were first told to stop.
+    terminated_at: Option<Instant>,
     ending: Option<Ending>,
     runs_again: bool,
     failure: Option<Error>,
@@ -97,6 +105,8 @@ impl Lifecycle {
             may_start: false,
             has_inputs: settings.inputs.is_empty() && settings.optional_inputs.is_empty(),
             save_asked_ns: None,
+            signal: None,
+            terminated_at: None,
             ending: None,
             runs_again: false,
             failure: None,
@@ -195,10 +205,29 @@ impl Lifecycle {
         self.until(|facts| savers(facts) == Some(true)).await;
     }
 
+    pub fn report_side_files_only(&self, index: usize) {
+        self.facts.send_modify(|facts| facts.members[index].commits = false);
+    }
+
+    pub fn publishes_checkpoints(&self) -> bool {
+        self.facts.borrow().members.iter().any(|member| member.commits)
+    }
+
+    pub fn note_signal(&self, signal: Signal) {
+        self.facts.send_modify(|facts| facts.signal = Some(signal));
+    }
+
+    pub fn signal(&self) -> Option<Signal> {
+        self.facts.borrow().signal
+    }
+
     pub fn terminate(&self, signal: Signal) {
-        if self.terminated.is_cancelled() && signal == Signal::SIGINT {
-            self.aborted.cancel();
-        }
+        self.facts.send_modify(|facts| {
+            let first = *facts.terminated_at.get_or_insert_with(Instant::now);
+            if signal == Signal::SIGINT && first.elapsed() >= ECHO_TIME {
+                self.aborted.cancel();
+            }
+        });
         self.terminated.cancel();
     }
 
@@ -267,16 +296,18 @@ impl Lifecycle {
         self.facts.borrow().ending.unwrap_or(Ending::Stopped)
     }
 
-    /// Resolves when the time for last work is up, counted from this call.
-    pub async fn deadline(&self) {
+    /// Resolves when the user's limit on last work is reached, counted from this call, or the user quits.
+    pub async fn deadline(&self) -> Error {
         let after_signal = async {
             self.terminated.cancelled().await;
-            tokio::time::sleep(self.settings.shutdown_timeout).await;
+            expiry(self.settings.shutdown_timeout).await
         };
+        let late =
+            |flag: &str| Error::new(Kind::TimedOut, "time ran out").remedy(format!("raise or remove {flag}"));
         tokio::select! {
-            () = after_signal => {}
-            () = self.aborted.cancelled() => {}
-            _ = expiry(self.settings.timeout) => {}
+            _ = after_signal => late("--shutdown-timeout"),
+            () = self.aborted.cancelled() => Error::new(Kind::TimedOut, "stopped by a second Ctrl-C"),
+            _ = expiry(self.settings.timeout) => late("--timeout"),
         }
     }
 }
@@ -292,5 +323,26 @@ impl Facts {
 
     fn are_ready(&self) -> bool {
         self.members.iter().all(|member| member.is_ready || member.is_fed_here)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::{sleep, timeout};
+
+    use super::*;
+
+    const WEEK: Duration = Duration::from_secs(7 * 24 * 3600);
+
+    #[tokio::test(start_paused = true)]
+    async fn by_default_only_a_second_ctrl_c_ends_the_last_upload() {
+        let life = Lifecycle::for_exec(&Settings::standard(&[]));
+        // One key press may reach us twice.
+        [Signal::SIGINT; 2].into_iter().for_each(|signal| life.terminate(signal));
+        sleep(ECHO_TIME).await;
+        life.terminate(Signal::SIGTERM);
+        assert!(timeout(WEEK, life.deadline()).await.is_err());
+        life.terminate(Signal::SIGINT);
+        assert!(timeout(WEEK, life.deadline()).await.is_ok());
     }
 }

@@ -50,7 +50,7 @@ const GAUGES: [(&str, &str, Option<Direction>, Gauge); 9] = [
     ("follower_poll_age_seconds", "Time since the store last answered a poll.", Some(Direction::Follow), |r| Some(r.polled?.elapsed().as_secs_f64())),
     ("installed_step", "Step of the installed checkpoint.", Some(Direction::Follow), |r| Some(r.installed.as_ref()?.step? as f64)),
     ("throughput_bytes_per_second", "Size over time of the last commit or install.", None, |r| Some(r.bytes_per_second).filter(|rate| *rate > 0.0)),
-    ("alarm", "1 while work is not reaching the bucket, or the directory is not being updated.", None, |r| Some(r.alarm.is_some().into())),
+    ("alarm", "1 while work is not reaching the bucket, or the directory is not being updated.", None, |r| Some((r.alarm.is_some() || r.stall.is_some()).into())),
     ("finished", "1 once the run has finished.", None, |r| Some(r.finished.into())),
 ];
 

@@ -14,6 +14,7 @@ mod metrics;
 mod probes;
 mod publishing;
 mod signals;
+mod stalls;
 mod supervisor;
 mod systemd;
 
@@ -23,6 +24,7 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::{join, join_all};
+use nix::sys::signal::Signal;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 use tracing::{Instrument, Span};
@@ -40,6 +42,7 @@ use lifecycle::{Ending, Lifecycle};
 use probes::Probe;
 pub use publishing::boot_and_pod;
 pub use signals::Signals;
+use signals::exit_code_for;
 use supervisor::Supervisor;
 
 /// A command that asks to run again sooner than this after its start gets a pause, which grows to this.
@@ -52,9 +55,9 @@ pub async fn run(settings: &Settings, syncs: &[SyncSpec], command: &[OsString]) 
     let new_life = || Arc::new(Lifecycle::new(settings, syncs, !command.is_empty()));
     let lives = watch::Sender::new(new_life());
 
-    let (budget, mut repos, mut states) = (Budget::new(settings), Vec::new(), Vec::new());
-    for sync in syncs {
-        let mut repo = Repo::open(&sync.url, &sync.settings, budget.clone()).await?;
+    let (mut repos, mut states) = (Vec::new(), Vec::new());
+    for (sync, budget) in syncs.iter().zip(Budget::for_syncs(settings, syncs.len())) {
+        let mut repo = Repo::open(&sync.url, &sync.settings, budget).await?;
         repo.share_locks_with(&repos);
         repos.push(repo);
         states.push(Arc::new(StateDir::open(sync)?));
@@ -86,7 +89,12 @@ pub async fn run(settings: &Settings, syncs: &[SyncSpec], command: &[OsString]) 
             inputs: &inputs,
             command,
         };
+        let stalls = syncs
+            .iter()
+            .zip(&repos)
+            .map(|(sync, repo)| stalls::watch(repo, sync.direction).instrument(span(sync, syncs)));
         let code = tokio::select! {
+            _ = join_all(stalls) => None,
             (_, code) = join(join_all(jobs), supervisor.run()) => code,
             _ = join_all(probes.iter().map(Probe::keep_testing)) => None,
         };
@@ -140,7 +148,11 @@ impl Reruns {
             let was_preempted = life.has_command
                 && life.ended().await != Ending::Succeeded
                 && (code == 0 || life.terminated.is_cancelled());
-            return Ok(Some(life.settings.preempted_exit_code.filter(|_| was_preempted).unwrap_or(code)));
+            // To a scheduler 0 means that the job is done, although this trainer has only saved and stopped.
+            let in_place_of_0 = (code == 0 && life.publishes_checkpoints())
+                .then(|| exit_code_for(life.signal().unwrap_or(Signal::SIGTERM)));
+            let preempted = life.settings.preempted_exit_code.or(in_place_of_0);
+            return Ok(Some(preempted.filter(|_| was_preempted).unwrap_or(code)));
         }
         tracing::info!("running the command again");
         self.started = Instant::now();

@@ -74,8 +74,12 @@ impl Probe {
         };
         let moving = if readings.waiting_since.is_some() { ", a newer one is on its way" } else { "" };
         let finished = if readings.finished { ", finished" } else { "" };
-        let alarm =
-            self.stuck().or(readings.alarm).map(|alarm| format!("ALARM: {alarm}; ")).unwrap_or_default();
+        let alarm = self
+            .stuck()
+            .or(readings.alarm)
+            .or(readings.stall)
+            .map(|alarm| format!("ALARM: {alarm}; "))
+            .unwrap_or_default();
         format!("{alarm}{state}{moving}{finished}")
     }
 }

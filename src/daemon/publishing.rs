@@ -5,18 +5,18 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::FutureExt;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::control::{self, Desk, Flusher};
-use super::drain::Drain;
+use super::drain::{Drain, keep_saying};
 use super::lifecycle::Lifecycle;
 use crate::config::Settings;
 use crate::config::nodes::Place;
 use crate::disk::state_dir::StateDir;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Kind, Result};
+use crate::model::head::Holder;
 use crate::publish::{self, Leaseless, Member, Mode, Setup};
-use crate::repo::Repo;
+use crate::repo::{RankClaim, Repo};
 use crate::side;
 
 /// What is not pruned by then is left to the next publisher.
@@ -35,12 +35,38 @@ pub async fn publish(life: &Lifecycle, index: usize, repo: Repo, state: Arc<Stat
     life.report_state_dir(index, state.path.clone());
     let _control = control::serve(desk.clone());
     let mode = if life.has_command { Mode::Supervisor } else { Mode::Sidecar };
-    let mut setup = Setup { repo, state, mode, boot, file_events: true };
+    let claim = settings.place.map(|place| RankClaim::new(&repo, place.rank, &state.id));
+    let turns =
+        take_turns(life, index, Setup { repo, state, mode, boot, file_events: true }, &desk, claim.as_ref());
+    let Some(claim) = &claim else { return turns.await };
+    let defended = async {
+        life.may_start().await;
+        let conflict = claim.keep(|| life.is_stopping()).await;
+        desk.fail(&conflict).await;
+        life.fail(conflict);
+        std::future::pending().await
+    };
+    let outcome = tokio::select! {
+        outcome = turns => outcome,
+        never = defended => never,
+    };
+    claim.release().await;
+    outcome
+}
+
+async fn take_turns(
+    life: &Lifecycle,
+    index: usize,
+    mut setup: Setup,
+    desk: &Desk,
+    claim: Option<&RankClaim>,
+) -> Result<()> {
+    let settings = setup.repo.settings.clone();
     let (mut require_empty, mut rejoins) = (settings.require_empty, false);
     loop {
         let ranks = settings.ranks.or(desk.ranks());
         setup.repo.settings = Arc::new(Settings { require_empty, ranks, ..Settings::clone(&settings) });
-        let turn = Turn { life, index, setup: &setup, desk: &desk, rejoins };
+        let turn = Turn { life, index, setup: &setup, desk, claim, rejoins };
         let end = match settings.place {
             _ if !settings.has_checkpoints() => turn.without_lease().await,
             Some(place) if place.rank > 0 => turn.as_member(place).await,
@@ -84,6 +110,7 @@ struct Turn<'a> {
     index: usize,
     setup: &'a Setup,
     desk: &'a Desk,
+    claim: Option<&'a RankClaim>,
     /// The trainer has started under an earlier turn, and its last upload is still owed.
     rejoins: bool,
 }
@@ -130,7 +157,14 @@ impl Turn<'_> {
     }
 
     async fn as_member(&self, place: Place) -> Result<End> {
-        let Some((mut member, handle)) = self.unless_ended(Member::start(self.setup, place)).await? else {
+        // Node 0 needs no such wait: the lease holds a second one back.
+        let start = async {
+            if let Some(claim) = self.claim {
+                claim.settled().await;
+            }
+            Member::start(self.setup, place).await
+        };
+        let Some((mut member, handle)) = self.unless_ended(start).await? else {
             return Ok(End::default());
         };
         let served = self.serve(Flusher::Member(handle), member.resume_from.clone());
@@ -158,13 +192,32 @@ impl Turn<'_> {
             }
             start.await
         };
+        let stopped = async {
+            self.life.ended().await;
+            if !self.rejoins && (self.life.failure().is_some() || !self.setup.holds_unsent_checkpoint().await)
+            {
+                return Ok(None);
+            }
+            tokio::select! {
+                late = self.life.deadline() => Err(late.context("the last upload could not begin")),
+                () = self.lease_held_elsewhere(), if !self.rejoins => Ok(None),
+                never = keep_saying(|| "the store and the lease, for the last upload".into()) => match never {},
+            }
+        };
         tokio::select! {
             biased;
             started = started => started.map(Some),
-            _ = self.life.ended(), if !self.rejoins => Ok(None),
-            () = self.life.ended().then(|_| self.life.deadline()), if self.rejoins => {
-                Err(Error::new(Kind::TimedOut, "time ran out before the lease was back").remedy("raise --shutdown-timeout"))
-            }
+            stopped = stopped => stopped,
+        }
+    }
+
+    async fn lease_held_elsewhere(&self) {
+        let is_others = |holder: &Holder| holder.id != self.setup.state.id;
+        let Setup { repo, .. } = self.setup;
+        while !repo.head().await.is_ok_and(|now| {
+            now.is_some_and(|now| now.head.team.is_none() && now.head.lease.as_ref().is_some_and(is_others))
+        }) {
+            sleep(repo.settings.poll).await;
         }
     }
 
@@ -181,7 +234,7 @@ impl Turn<'_> {
             }
         };
         let drain =
-            Drain { life, index, flusher: &flusher, meter: &setup.repo.transfer.meter, desk: Some(desk) };
+            Drain { life, index, flusher: &flusher, transfer: Some(&setup.repo.transfer), desk: Some(desk) };
         let outlived = async {
             if life.has_command {
                 flusher.outlived().cancelled().await;

@@ -23,9 +23,10 @@ impl Signals {
     pub fn listen() -> Result<Self> {
         let listen =
             |signal: Signal| unix::signal(SignalKind::from_raw(signal as i32)).map(|stream| (signal, stream));
+        // Under nohup, a handler of ours would take that protection from the command.
         let streams = SIGNALS
             .into_iter()
-            .filter(|signal| *signal != Signal::SIGHUP || !hangups_are_ignored())
+            .filter(|signal| *signal != Signal::SIGHUP || !is_ignored_by("self", *signal))
             .map(listen);
         let streams = streams.collect::<std::io::Result<_>>();
         streams
@@ -54,10 +55,10 @@ impl Signals {
     }
 }
 
-/// As under nohup. A handler of ours would take that protection from the command.
-fn hangups_are_ignored() -> bool {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+/// `process` is an id, or `self`.
+pub fn is_ignored_by(process: impl std::fmt::Display, signal: Signal) -> bool {
+    let status = std::fs::read_to_string(format!("/proc/{process}/status")).unwrap_or_default();
     let mask =
         status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
-    mask.is_some_and(|mask| mask & 1 << (Signal::SIGHUP as u64 - 1) != 0)
+    mask.is_some_and(|mask| mask & 1 << (signal as u64 - 1) != 0)
 }

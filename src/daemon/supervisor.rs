@@ -2,12 +2,14 @@
 //! in, and a stop that the command can save for is put off until that save is complete.
 
 use std::ffi::OsString;
+use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use nix::sys::signal::Signal;
-use tokio::time::{Instant, sleep_until};
 
 use super::child::Child;
+use super::drain::keep_saying;
 use super::lifecycle::{self, Ending, Lifecycle};
 use super::signals::{self, Signals, exit_code_for};
 use crate::disk::state_dir::StateDir;
@@ -15,6 +17,9 @@ use crate::error::{Error, Kind};
 use crate::model::time::{self, spoken};
 use crate::repo::Repo;
 use crate::side::inputs::Inputs;
+
+/// How long the command has to save where no sync could see that save, and `save_timeout` is not set.
+const UNSEEN_SAVE_TIME: Duration = Duration::from_secs(20);
 
 pub struct Supervisor<'a> {
     pub life: &'a Lifecycle,
@@ -100,29 +105,27 @@ impl Supervisor<'_> {
                 return (None, Ending::Stopped);
             }
         };
-        // Schedulers announce a preemption with other signals than SIGTERM too.
-        let (mut was_signalled, mut saving_until) = (false, None);
+        let mut is_saving = false;
+        let mut saved = pin!(await_save(life));
+        let mut waiting = pin!(async {
+            life.stopping.cancelled().await;
+            keep_saying(|| "the command and all that it started to exit; Ctrl-C quits".into()).await
+        });
         loop {
-            let saved = async {
-                tokio::select! {
-                    () = life.all_saved() => tracing::info!("the command has saved; stopping it"),
-                    () = sleep_until(saving_until.unwrap_or_else(Instant::now)) => tracing::warn!(
-                        "no save came within {}; stopping the command. To fix: raise --save-timeout, and the grace period",
-                        spoken(settings.save_timeout)
-                    ),
-                }
-            };
             tokio::select! {
                 biased;
                 signal = self.signals.next() => {
-                    was_signalled |= signal != Signal::SIGWINCH;
+                    // Schedulers announce a preemption with other signals than SIGTERM too.
+                    if signal != Signal::SIGWINCH {
+                        life.note_signal(signal);
+                    }
                     match settings.save_signal.filter(|_| signal == Signal::SIGTERM) {
                         // A scheduler that repeats itself must not cut the save short.
-                        Some(_) if saving_until.is_some() => {}
+                        Some(_) if is_saving => {}
                         Some(save) if !life.terminated.is_cancelled() => {
                             tracing::info!("sending {save}, and waiting for the command to save");
                             life.ask_for_save(time::now_nanos() - time::CLOCK_TICKS.as_nanos() as i64);
-                            saving_until = Some(Instant::now() + settings.save_timeout);
+                            is_saving = true;
                             child.signal(save);
                         }
                         _ => {
@@ -133,13 +136,17 @@ impl Supervisor<'_> {
                         }
                     }
                     if signals::is_stop(signal) {
-                        life.terminated.cancel();
+                        life.terminate(signal);
                     }
+                }
+                () = life.aborted.cancelled() => {
+                    child.begin_to_stop();
+                    return (Some(exit_code_for(Signal::SIGINT)), Ending::Killed);
                 }
                 exit = child.wait() => {
                     let ending = match exit {
                         _ if exit.was_killed => Ending::Killed,
-                        _ if exit.code == 0 && !was_signalled => Ending::Succeeded,
+                        _ if exit.code == 0 && life.signal().is_none() => Ending::Succeeded,
                         _ => Ending::Exited,
                     };
                     tracing::info!("the command exited with code {}", exit.code);
@@ -155,12 +162,26 @@ impl Supervisor<'_> {
                     child.stop().await;
                     return (None, Ending::Killed);
                 }
-                () = saved, if saving_until.is_some() => {
-                    saving_until = None;
+                () = &mut saved, if is_saving => {
+                    is_saving = false;
                     life.stopping.cancel();
                     child.signal(Signal::SIGTERM);
                 }
+                never = &mut waiting => match never {},
             }
         }
+    }
+}
+
+/// Resolves when the command, which has just been told to save, is to be stopped.
+async fn await_save(life: &Lifecycle) {
+    let limit = life.settings.save_timeout.or((!life.publishes_checkpoints()).then_some(UNSEEN_SAVE_TIME));
+    tokio::select! {
+        () = life.all_saved() => tracing::info!("the command has saved; stopping it"),
+        never = keep_saying(|| "the command to save; --save-timeout sets a limit".into()) => match never {},
+        waited = lifecycle::expiry(limit) => tracing::warn!(
+            "no save came within {}; stopping the command. To fix: raise --save-timeout, and the grace period",
+            spoken(waited)
+        ),
     }
 }

@@ -38,6 +38,7 @@ impl Room {
     }
 
     /// The free space beyond what the next save needs, if that save grows by a quarter. It blocks.
+    #[allow(clippy::unnecessary_cast, reason = "macOS counts blocks in 32 bits")]
     pub fn spare_bytes(&self) -> u64 {
         let disk = nix::sys::statvfs::statvfs(&self.dir).ok().filter(|disk| disk.blocks() > 0);
         // Some FUSE file systems state no size.

@@ -25,7 +25,7 @@ use crate::model::manifest::Manifest;
 use crate::repo::{Finder, Latest, Look, OTHER_RUN, Repo, Source};
 use crate::side::handshake::Listener;
 use crate::side::{self, Inbox, Manner};
-use crate::transfer::Backoff;
+use crate::transfer::{Backoff, OnOutage};
 use gate::{Gate, Passage};
 use hooks::{Hooks, Installed};
 pub use pull::{pull, pull_side_files};
@@ -167,7 +167,7 @@ impl Follower {
         self.finder.forget();
         self.poll().await?;
         let Some(gate) = &self.gate else { return Ok(()) };
-        gate.rounds.complete(Some(Duration::ZERO)).await?;
+        gate.rounds.complete(OnOutage::Fail).await?;
         self.poll().await
     }
 

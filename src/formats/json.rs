@@ -45,6 +45,7 @@ pub async fn inspect(name: &str, source: &dyn Source, wanted: &[&str]) -> Result
     let files: Option<BTreeMap<String, String>> =
         weight_map.and_then(|map| serde_json::from_str(map.get()).ok());
     Ok(Facts {
+        is_unreadable: false,
         shape: Shape::Whole,
         siblings: files.unwrap_or_default().into_values().collect(),
         fields: wanted.iter().filter_map(field).collect(),

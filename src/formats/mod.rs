@@ -48,6 +48,8 @@ pub struct Facts {
     pub siblings: BTreeSet<String>,
     /// The wanted fields that it has. One that is no text or number is empty.
     pub fields: BTreeMap<String, String>,
+    /// Nothing is known of it, since reading it failed.
+    pub is_unreadable: bool,
 }
 
 impl From<Shape> for Facts {

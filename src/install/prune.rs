@@ -15,7 +15,7 @@ use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, scan};
 use crate::error::Result;
 use crate::model::commit::CommitId;
-use crate::model::retention::Policy;
+use crate::model::retention::{DEFAULT_GRACE, Policy};
 use crate::repo::Latest;
 
 /// From the design: the checkpoints that a follower keeps when `keep` is not set.
@@ -31,7 +31,7 @@ impl Pruner {
     pub fn new(settings: &Settings) -> Self {
         let usual = if settings.all { usize::MAX } else { DEFAULT_KEEP };
         let policy = Policy { keep: settings.retention.keep.or(Some(usual)), ..settings.retention };
-        Self { policy, grace: settings.grace, unkept_since: BTreeMap::new() }
+        Self { policy, grace: settings.grace.unwrap_or(DEFAULT_GRACE), unkept_since: BTreeMap::new() }
     }
 
     /// `in_use` is a commit that a hook is working on.

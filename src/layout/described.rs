@@ -172,8 +172,11 @@ impl<'a> Judge<'a> {
         }
         let is_read = |node: &Node| self.description.best_file.as_deref() == Some(node.path.file_name());
         for node in markers.iter().filter(|node| is_read(node) && self.scene.rules.checks_formats) {
-            let is_small = node.stamp.size <= limits::STATE_FILE_BYTES;
-            if is_small && self.scene.facts(node).await?.shape == Shape::Unknown {
+            if node.stamp.size <= limits::STATE_FILE_BYTES
+                && let facts = self.scene.facts(node).await?
+                && facts.shape == Shape::Unknown
+                && !facts.is_unreadable
+            {
                 return Ok(Some(format!("{:?} does not parse", node.path)));
             }
         }

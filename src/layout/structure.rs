@@ -47,7 +47,9 @@ impl Scene<'_> {
         let wanted: Vec<_> = fields.map(String::as_str).chain(lightning::FIELDS).collect();
         let facts = match formats::inspect(node.path.file_name(), &File(self.tree, node), &wanted).await {
             // Whoever goes on to upload the file reports this, and other checkpoints are not held up.
-            Err(error) if self.tree.is_local() && error.kind != Kind::Changed => return Ok(Arc::default()),
+            Err(error) if self.tree.is_local() && error.kind != Kind::Changed => {
+                return Ok(Arc::new(Facts { is_unreadable: true, ..Facts::default() }));
+            }
             facts => Arc::new(facts?),
         };
         self.memory.lock().facts.insert(node.path.clone(), (node.stamp, facts.clone()));

@@ -10,7 +10,7 @@ use super::delta::Delta;
 use super::digest::Digest;
 use super::document::Link;
 use super::path::RelPath;
-use super::retention::Policy;
+use super::retention::{DEFAULT_GRACE, Policy};
 use super::team::Team;
 use super::time::Timestamp;
 
@@ -52,6 +52,9 @@ pub struct Head {
     pub pins: Vec<CommitId>,
     /// The rules of the latest publisher.
     pub retention: Policy,
+    /// The `grace` that a publisher last set.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub grace_ms: Option<u64>,
     /// A DELETE may still be on its way to the plain keys of any step up to this one.
     pub retired_step: Option<u64>,
     /// The sequence number of the latest commit.
@@ -81,6 +84,11 @@ impl Head {
         self.best.as_deref().or(self.newest.as_ref()?.best.as_deref())
     }
 
+    /// The one that is given, or else the run's.
+    pub fn grace(&self, given: Option<Duration>) -> Duration {
+        given.or(self.grace_ms.map(Duration::from_millis)).unwrap_or(DEFAULT_GRACE)
+    }
+
     pub fn is_newest(&self, id: &CommitId) -> bool {
         self.newest.as_ref().is_some_and(|newest| newest.id == *id)
     }
@@ -92,6 +100,13 @@ impl Head {
 }
 
 impl Holder {
+    /// This process.
+    pub fn here(id: &str, ttl: Duration) -> Self {
+        let host = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
+        let (pid, ttl_ms) = (std::process::id(), ttl.as_millis() as u64);
+        Self { id: id.into(), host, pid, ttl_ms, renewed: Timestamp::now(), alarm: None }
+    }
+
     /// Capped at a day, so that no head can make a contender wait for ever.
     pub fn ttl(&self) -> Duration {
         Duration::from_millis(self.ttl_ms).min(Duration::from_secs(24 * 3600))

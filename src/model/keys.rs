@@ -111,6 +111,10 @@ pub fn report(rank: u32) -> String {
     format!("{REPORTS}{rank}.json")
 }
 
+pub fn rank_claim(rank: u32) -> String {
+    format!("{PRIVATE}/ranks/rank-{rank}.json")
+}
+
 /// Where the bytes that someone else wrote at a plain key go before a plain copy takes that key.
 pub fn rescue(key: &str) -> String {
     format!("{OBJECTS}found-{}", Digest::of(key))

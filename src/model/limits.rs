@@ -14,6 +14,8 @@ pub const STATE_FILE_BYTES: u64 = 4 * MIB;
 /// Sixteen times the largest job that we simulate.
 pub const NODES: u32 = 16_384;
 pub const CONFIG_BYTES: u64 = MIB;
+/// A configuration needs five levels, and a hook's body a few more.
+pub const YAML_DEPTH: usize = 32;
 /// Linux's PATH_MAX, less the terminator.
 pub const PATH_BYTES: usize = 4095;
 /// Linux's NAME_MAX, which is also MinIO's limit on a key's segment.

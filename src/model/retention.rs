@@ -25,6 +25,9 @@ pub struct Policy {
     pub keep_abandoned: Option<Duration>,
 }
 
+/// Long enough for a reader that has seen a checkpoint's name to open its files.
+pub const DEFAULT_GRACE: Duration = Duration::from_secs(30);
+
 impl Policy {
     /// For a command that is not the publisher: where it gives no rule, the publisher's hold.
     pub fn or_recorded(self, head: &Head) -> Self {

@@ -13,13 +13,23 @@ use crate::error::{Error, Kind, log_error};
 
 const REMINDER: Duration = Duration::from_secs(60);
 
-#[derive(Default)]
 pub struct Alarm {
+    effect: &'static str,
     /// The cause, and when it was last logged.
     raised: Option<(String, Instant)>,
 }
 
+impl Default for Alarm {
+    fn default() -> Self {
+        Self::saying("work is not reaching the bucket")
+    }
+}
+
 impl Alarm {
+    pub fn saying(effect: &'static str) -> Self {
+        Self { effect, raised: None }
+    }
+
     pub fn set(&mut self, cause: Option<Error>, note: impl FnOnce(Option<&str>)) {
         let kind = cause.as_ref().map_or(Kind::Other, |error| error.kind);
         let cause = cause.map(|error| error.to_string());
@@ -29,7 +39,7 @@ impl Alarm {
                 Some((old, logged))
             }
             (_, Some(cause)) => {
-                log_error!(kind, alarm = true, "work is not reaching the bucket: {cause}");
+                log_error!(kind, alarm = true, "{}: {cause}", self.effect);
                 Some((cause, Instant::now()))
             }
             (old, None) => old.inspect(|_| tracing::info!(alarm = false, "the alarm is over")).and(None),
@@ -57,7 +67,7 @@ impl Publisher {
         let knock = self.lead.as_ref().and_then(Lead::knock);
         let failure = knock
             .as_ref()
-            .or(cycle.failure.as_ref().map(|(error, _)| error))
+            .or(cycle.failure.as_ref())
             .or(sighting.failure.as_ref())
             .or(cycle.damage.as_ref())
             .or(cycle.refusal.as_ref());

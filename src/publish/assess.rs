@@ -7,7 +7,7 @@ use tokio::time::sleep;
 use super::compare::{Difference, Verdict, compare};
 use super::decide::{Local, Situation};
 use super::pin::Pinned;
-use super::{Mode, Setup, vet};
+use super::{Mode, Setup, seed, vet};
 use crate::config::Prefer;
 use crate::disk::ledger::Ledger;
 use crate::disk::{blocking, writers};
@@ -54,11 +54,12 @@ pub async fn assess(setup: &Setup, writer: &Writer, tree: &LocalTree, survey: &S
     let is_first_start = ledger.boot.as_ref() != Some(&setup.boot) || is_blank || is_mixture;
     let is_rewound = view.head.rewinds > ledger.rewinds && descends_from_the_run;
     let is_told_to_restore = prefer == Some(Prefer::Bucket) && (!continues || is_rewound);
+    let starts_a_fork = seed::is_due(setup, &view) && !ledger.attended;
     Ok(Situation {
         mode: setup.mode,
         prefer,
         may_change: setup.mode == Mode::Supervisor
-            || setup.mode == Mode::Sidecar && (is_first_start || is_told_to_restore),
+            || setup.mode == Mode::Sidecar && (is_first_start || is_told_to_restore || starts_a_fork),
         has_newest: view.head.newest.is_some(),
         is_named: view.head.newest_step().is_some(),
         local,

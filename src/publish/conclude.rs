@@ -5,10 +5,12 @@ use tokio::time::Instant;
 
 use super::Publisher;
 use super::cycle::Cycle;
+use super::detect::Concluded;
 use super::flush::{Flushed, Waiter};
 use crate::error::{Kind, Result};
 use crate::model::node::Stamp;
 use crate::side::{MARKER_PATIENCE, Ticket};
+use crate::transfer::OnOutage;
 
 /// The rounds of side files that markers are waiting for.
 #[derive(Default)]
@@ -24,7 +26,8 @@ impl Publisher {
             return Ok(());
         }
         let damage = cycle.damage.as_ref().or(cycle.refusal.as_ref()).map(ToString::to_string);
-        let unfinished = settled.unfinished.clone().or(cycle.unvouched.clone()).or(damage);
+        let trouble = cycle.unvouched.clone().or(damage);
+        let unfinished = settled.unfinished.clone().or(trouble.clone());
         let mut answers: Vec<_> =
             (0..cycle.waiters.len()).map(|index| self.side_files_for(cycle, index)).collect();
         let view = self.writer.view();
@@ -54,18 +57,27 @@ impl Publisher {
         if owes_marker && self.side.failure().is_none() {
             answers.fill(None);
         }
+        let flushed = |left_out| Flushed {
+            newest: view.head.newest.clone(),
+            finished: view.head.finished,
+            unfinished: unfinished.clone(),
+            warning: view.halt().or(self.writer.bulletin_failure().map(|error| error.to_string())),
+            left_out,
+        };
+        if cycle.pending.is_none() {
+            let is_all_in = !owes_marker && trouble.is_none();
+            self.detector.note_concluded(is_all_in.then(|| Concluded {
+                sighting: settled.clone(),
+                fingerprint: cycle.saved,
+                flushed: flushed(Vec::new()),
+            }));
+        }
         for (waiter, answer) in std::mem::take(&mut cycle.waiters).into_iter().zip(answers) {
             let Some(left_out) = answer else {
                 cycle.waiters.push_back(waiter);
                 continue;
             };
-            let flushed = left_out.map(|left_out| Flushed {
-                newest: view.head.newest.clone(),
-                finished: view.head.finished,
-                unfinished: unfinished.clone(),
-                warning: view.halt().or(self.writer.bulletin_failure().map(|error| error.to_string())),
-                left_out,
-            });
+            let flushed = left_out.map(flushed);
             drop(waiter.reply.send(settled.failure.clone().or(cycle.refusal.clone()).map_or(flushed, Err)));
         }
         Ok(())
@@ -73,9 +85,14 @@ impl Publisher {
 
     /// Answers those that have waited `node_timeout` for a node that has been missing since then.
     pub(super) fn turn_away_flushes(&self, cycle: &mut Cycle, why: &str, since: Instant) {
-        let (view, limit) = (self.writer.view(), self.writer.repo.settings.node_timeout);
+        let (view, settings) = (self.writer.view(), &self.writer.repo.settings);
+        let limit = settings.node_patience();
+        // After a crash here the other trainers only hang, and a wait would put off the restart.
+        let may_yet_save = settings.node_timeout.is_none()
+            && !self.detector.offer().lock().distrusts_quiet
+            && self.lead.as_ref().is_some_and(|lead| lead.hears_missing_nodes(limit));
         for waiter in std::mem::take(&mut cycle.waiters) {
-            if waiter.asked.max(since).elapsed() < limit {
+            if waiter.asked.max(since).elapsed() < limit || waiter.flush.is_last && may_yet_save {
                 cycle.waiters.push_back(waiter);
                 continue;
             }
@@ -97,13 +114,14 @@ impl Publisher {
         let is_due = settled.ticket >= waiter.ticket
             && (!(waiter.flush.finish || waiter.flush.finish_anyway) || cycle.pending.is_none())
             && (waiter.side.is_some()
-                || waiter.patience(settled, self.writer.repo.settings.settle).is_zero());
+                || waiter
+                    .patience(settled, self.writer.repo.settings.settle, self.writer.view().head.sequence)
+                    .is_zero());
         let ticket = is_due.then(|| *waiter.side.get_or_insert_with(|| self.side.ask()))?;
-        let has_patience =
-            waiter.flush.outage_patience.is_none_or(|patience| waiter.asked.elapsed() < patience);
-        self.side.outcome(ticket).filter(|outcome| {
-            !outcome.as_ref().is_err_and(|error| error.kind == Kind::Unreachable && has_patience)
-        })
+        let waits = waiter.flush.on_outage == OnOutage::Wait;
+        self.side
+            .outcome(ticket)
+            .filter(|outcome| !outcome.as_ref().is_err_and(|error| error.kind == Kind::Unreachable && waits))
     }
 
     fn is_all_up(&self, cycle: &mut Cycle, marker: Stamp) -> bool {

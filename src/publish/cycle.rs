@@ -39,7 +39,7 @@ pub(super) struct Cycle {
     pub unvouched: Option<String>,
     pub incomplete_since: Option<Instant>,
     pub lost_races: u32,
-    pub failure: Option<(Error, Instant)>,
+    pub failure: Option<Error>,
     pub damage: Option<Error>,
     backoff: Backoff,
     pub chores: Backoff,
@@ -54,7 +54,7 @@ pub(super) struct Cycle {
     pub refusal: Option<Error>,
     pub markers: Pending,
     /// The fingerprint of the last checkpoint that was committed, or found to be.
-    saved: Option<Digest>,
+    pub saved: Option<Digest>,
 }
 
 impl Cycle {
@@ -281,7 +281,7 @@ impl Publisher {
         match saved {
             Ok(Outcome::Overtaken) => return Ok(Duration::ZERO),
             Ok(Outcome::Awaiting { since, .. })
-                if since.elapsed() < self.writer.repo.settings.node_timeout =>
+                if since.elapsed() < self.writer.repo.settings.node_patience() =>
             {
                 cycle.owes_backlog = was_owed;
                 return Ok(self.await_nodes(cycle));
@@ -309,18 +309,13 @@ impl Publisher {
         if error.kind == Kind::Changed {
             return Duration::ZERO;
         }
-        let since = cycle.failure.as_ref().map_or_else(Instant::now, |(_, since)| *since);
         for waiter in std::mem::take(&mut cycle.waiters) {
-            let has_patience = waiter
-                .flush
-                .outage_patience
-                .is_none_or(|patience| since.max(waiter.asked).elapsed() < patience);
-            match matches!(error.kind, Kind::Unreachable | Kind::Conflict) && has_patience {
+            match waiter.flush.outlasts(&error) {
                 true => cycle.waiters.push_back(waiter),
                 false => drop(waiter.reply.send(Err(error.clone()))),
             }
         }
-        cycle.failure = Some((error, since));
+        cycle.failure = Some(error);
         cycle.backoff.fail()
     }
 }

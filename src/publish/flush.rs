@@ -1,24 +1,30 @@
 //! Requests to a running publisher. A flush is answered only from a scan that began after it was
 //! made, and only once all that the scan found is in the bucket.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot};
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
 use super::detect::{Detector, Sighting};
+use crate::config::Settings;
+use crate::disk::state_dir::StateDir;
 use crate::error::{Error, Kind, Result};
 use crate::model::commit::Commit;
 use crate::model::digest::Digest;
 use crate::model::time;
-use crate::side::Ticket;
+use crate::side::{self, Ticket};
+use crate::transfer::OnOutage;
 
 /// How long an incomplete checkpoint may stand still, beyond `settle`, before a flush gives up on it.
 const STILL_PATIENCE: Duration = Duration::from_secs(2);
 /// How long a flush waits for one that keeps changing.
 const BUSY_PATIENCE: Duration = Duration::from_secs(60);
+/// How long a last flush is left to the publisher, before we ask whether it needs the store at all.
+const ANSWER_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Default)]
 pub struct Flush {
@@ -26,15 +32,23 @@ pub struct Flush {
     pub finish: bool,
     /// Puts it up after the last complete checkpoint, whatever is left.
     pub finish_anyway: bool,
-    /// Waits only for files to settle, not for a save to end: the trainer is gone, or about to be.
+    /// Nothing else will upload what this leaves, so it has no limit of its own.
     pub is_last: bool,
-    /// How long an unreachable store may fail it. `None` waits for ever.
-    pub outage_patience: Option<Duration>,
+    pub on_outage: OnOutage,
     /// The trainer is known to be gone.
     pub has_exited: bool,
 }
 
 impl Flush {
+    /// Whether it goes on waiting after this failure. Someone may yet mend what a store refuses, such as expired keys.
+    pub(super) fn outlasts(&self, failure: &Error) -> bool {
+        match failure.kind {
+            Kind::Unreachable | Kind::Conflict => self.on_outage == OnOutage::Wait,
+            Kind::Refused => self.is_last,
+            _ => false,
+        }
+    }
+
     pub(super) fn cut_short() -> Error {
         Error::new(Kind::Changed, "the publisher stopped before the flush was done").remedy("see its log")
     }
@@ -72,15 +86,19 @@ pub(super) struct Waiter {
     pub side: Option<Ticket>,
     /// The incomplete checkpoint that it waits for, and since when that has stood still.
     still: Option<(Option<Digest>, Instant)>,
+    /// Head's count of commits when it began to wait for that.
+    sequence: Option<u64>,
 }
 
 impl Waiter {
     /// How much longer the incomplete checkpoint in this sighting is worth waiting for.
-    pub fn patience(&mut self, sighting: &Sighting, settle: Duration) -> Duration {
+    pub fn patience(&mut self, sighting: &Sighting, settle: Duration, sequence: u64) -> Duration {
+        // A trainer that runs on has another save under way after each that we wait for.
+        let has_had_its_save = *self.sequence.get_or_insert(sequence) < sequence;
         if sighting.unfinished.is_none()
             || sighting.failure.is_some()
             || sighting.is_between_saves
-            || self.flush.is_last && !sighting.is_settling
+            || self.flush.is_last && (has_had_its_save || self.flush.has_exited && !sighting.is_settling)
         {
             return Duration::ZERO;
         }
@@ -89,10 +107,11 @@ impl Waiter {
             .filter(|(before, _)| *before == sighting.activity)
             .map_or_else(Instant::now, |(_, since)| since);
         self.still = Some((sighting.activity, since));
-        let busy_patience = if self.flush.is_last { STILL_PATIENCE } else { BUSY_PATIENCE };
-        (settle + STILL_PATIENCE)
-            .saturating_sub(since.elapsed())
-            .min((settle + busy_patience).saturating_sub(self.asked.elapsed()))
+        let left = (settle + STILL_PATIENCE).saturating_sub(since.elapsed());
+        match self.flush.is_last {
+            true => left,
+            false => left.min((settle + BUSY_PATIENCE).saturating_sub(self.asked.elapsed())),
+        }
     }
 }
 
@@ -100,6 +119,8 @@ impl Waiter {
 pub struct Handle {
     pub(super) waiters: mpsc::UnboundedSender<Waiter>,
     pub(super) detector: Detector,
+    pub(super) state: Arc<StateDir>,
+    pub(super) settings: Arc<Settings>,
     pub(super) hurry: CancellationToken,
     /// Another node's trainer has restarted, so ours must.
     pub outlived: CancellationToken,
@@ -115,9 +136,36 @@ impl Handle {
         }
         let _finisher = flush.finish.then(|| self.detector.finish());
         let (reply, answer) = oneshot::channel();
-        let waiter = Waiter { flush, ticket: 0, reply, asked: Instant::now(), side: None, still: None };
+        let waiter = Waiter {
+            flush,
+            ticket: 0,
+            reply,
+            asked: Instant::now(),
+            side: None,
+            still: None,
+            sequence: None,
+        };
         self.waiters.send(waiter).map_err(|_| Flush::cut_short())?;
-        answer.await.map_err(|_| Flush::cut_short())?
+        tokio::select! {
+            biased;
+            answer = answer => answer.map_err(|_| Flush::cut_short())?,
+            flushed = self.nothing_to_send(flush), if flush.is_last && !flush.finish && !flush.finish_anyway => Ok(flushed),
+        }
+    }
+
+    /// Resolves if a new scan shows nothing that the bucket lacks. The publisher may be stuck on the store meanwhile.
+    async fn nothing_to_send(&self, flush: Flush) -> Flushed {
+        sleep(ANSWER_PATIENCE).await;
+        let ticket = self.detector.look_again();
+        loop {
+            sleep(ANSWER_PATIENCE / 10).await;
+            if let Some((sighting, flushed)) = self.detector.unchanged_since_concluded(ticket)
+                && (sighting.unfinished.is_none() || flush.has_exited && !sighting.is_settling)
+                && !side::has_unsent(&self.detector.offer().lock(), &self.state, &self.settings)
+            {
+                return Flushed { unfinished: sighting.unfinished.clone(), ..flushed };
+            }
+        }
     }
 
     /// Resolves once a checkpoint that was saved after that time is complete, and safe from the trainer's exit.
@@ -130,7 +178,7 @@ impl Handle {
         self.detector.note_trainer(runs);
     }
 
-    /// Time is short: from now on a newer checkpoint ends the upload of an older one.
+    /// Time is short: from now on a newer checkpoint ends the upload of an older one that is not nearly done.
     pub fn hurry(&self) {
         self.hurry.cancel();
         self.detector.stop_keeping_bases();

@@ -48,7 +48,7 @@ impl Leaseless {
     }
 
     pub async fn flush(&self, flush: Flush) -> Result<Flushed> {
-        let left_out = self.rounds.complete(flush.outage_patience).await?;
+        let left_out = self.rounds.complete(flush.on_outage).await?;
         Ok(Flushed { newest: None, finished: false, unfinished: None, warning: None, left_out })
     }
 }

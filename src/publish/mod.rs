@@ -46,10 +46,12 @@ use crate::error::{Kind, Result, Tolerate};
 use crate::install;
 use crate::layout::{Layout, LocalTree, Memory, Rules, Scene};
 use crate::model::commit::CommitId;
+use crate::model::time;
 use crate::repo::{Attempt, Claim, Repo, Source, View, Writer};
 use crate::side::handshake::{self, Neighbour};
 use crate::side::{Outbox, Rounds};
 use crate::transfer::Backoff;
+pub use alarm::Alarm;
 use delta::Deltas;
 use detect::Detector;
 pub use explain::{explain, side_files};
@@ -144,6 +146,19 @@ impl Setup {
         Ok(survey.is_none_or(|survey| !survey.checkpoints.is_empty() || survey.trouble.is_some()))
     }
 
+    /// Whether a publisher that was stopped here since the boot has left a checkpoint that it had not committed.
+    pub async fn holds_unsent_checkpoint(&self) -> bool {
+        let ledger = self.state.ledger();
+        if self.mode != Mode::Sidecar || ledger.boot.as_ref() != Some(&self.boot) || !ledger.interrupted {
+            return false;
+        }
+        let lens = self.lens(&View::default(), &ledger, time::steady_ns());
+        match vet::look(&self.state, &lens).await {
+            Ok((_, survey)) => survey.current().is_some_and(|current| !ledger.vouches_for(&current.members)),
+            Err(error) => error.kind == Kind::Changed,
+        }
+    }
+
     /// The lease lives in `held` until the publisher exists, so that a caller who gives up can release it.
     async fn try_start(&self, held: &mut Option<Writer>) -> Result<(Publisher, Handle)> {
         let is_retry = held.is_some();
@@ -202,6 +217,8 @@ impl Setup {
         let handle = Handle {
             waiters: requests,
             detector: detector.clone(),
+            state: self.state.clone(),
+            settings: self.repo.settings.clone(),
             hurry: hurry.clone(),
             outlived: outlived.clone(),
         };

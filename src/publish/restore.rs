@@ -35,10 +35,11 @@ pub async fn restore(setup: &Setup, writer: &mut Writer) -> Result<Restored> {
     check_layout(setup, writer)?;
     let (state, mut is_announced) = (&setup.state, false);
     let settings = &setup.repo.settings;
+    let is_fork = seed::is_due(setup, &writer.view());
     let seed = |situation: &Situation, survey: &Survey| {
         let is_blank = situation.local == Local::Nothing
             && survey.newest_complete().is_none_or(|c| c.layout.is_snapshot());
-        let starts_over = is_blank || situation.is_mixture || decide(situation) == Action::Abandon;
+        let starts_over = is_fork || is_blank || situation.is_mixture || decide(situation) == Action::Abandon;
         settings.init_from.as_ref().filter(|_| situation.may_change && !situation.has_newest && starts_over)
     };
     let (action, situation, tree, survey, mut untidy) = loop {
@@ -133,8 +134,10 @@ pub async fn restore(setup: &Setup, writer: &mut Writer) -> Result<Restored> {
         writer.withdraw_deltas().await?;
     }
     if let Some(url) = seed(&situation, &survey) {
-        let is_numbered = |checkpoint: &Checkpoint| checkpoint.step.is_some();
-        let aside = leftovers(&tree, &survey, &state.ledger(), |checkpoint| !is_numbered(checkpoint));
+        // Where no publisher has run, weights under a fixed name are more likely an input than another run's save.
+        let ledger = state.ledger();
+        let is_input = |checkpoint: &Checkpoint| checkpoint.step.is_none() && ledger.complete.is_none();
+        let aside = leftovers(&tree, &survey, &ledger, is_input);
         state.record(|ledger| ledger.rewinds = view.head.rewinds).await?;
         (resumed, companions) =
             (Some(seed::fill(setup, url, settings.init_checkpoint.as_deref(), aside).await?), Vec::new());
@@ -151,6 +154,7 @@ pub async fn restore(setup: &Setup, writer: &mut Writer) -> Result<Restored> {
     writer.claim_markers().await?;
     let starts_anew = setup.mode == Mode::Supervisor
         || matches!(action, Action::Install { .. } | Action::Abandon)
+        || seed(&situation, &survey).is_some()
         || situation.may_change && view.head.finished;
     if starts_anew {
         install::withdraw_finished(state).await?;
@@ -167,7 +171,8 @@ pub async fn restore(setup: &Setup, writer: &mut Writer) -> Result<Restored> {
     }
     let accepted = survey
         .current()
-        .filter(|c| action == Action::Continue && situation.local != Local::Nothing && c.is_signalled);
+        .filter(|c| action == Action::Continue && situation.local != Local::Nothing && c.is_signalled)
+        .filter(|_| seed(&situation, &survey).is_none());
     let accepted = accepted.map(vet::seen_complete);
     if state.is_writable() {
         Staging::of(state).clear().await?;

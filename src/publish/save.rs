@@ -166,7 +166,10 @@ impl Publisher {
             if !gives_way {
                 self.hurry.cancelled().await;
             }
-            while !self.detector.has_newer_than(pinned.fingerprint) {
+            // Nobody tells us how much time is left. An upload that is nearly done costs the newer one little,
+            // and may be all that there is time for.
+            let is_worth_it = |newer: u64| gives_way || transfer.bytes_left() > newer / 2;
+            while !self.detector.bytes_of_newer(pinned.fingerprint).is_some_and(is_worth_it) {
                 self.detector.changed().await;
             }
         };

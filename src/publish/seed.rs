@@ -6,11 +6,11 @@ use std::path::PathBuf;
 use tokio::time::Instant;
 
 use super::{Mode, Setup};
-use crate::config::StoreUrl;
+use crate::config::{Prefer, StoreUrl};
 use crate::error::{Error, Kind, Result};
 use crate::install::{self, Plan, Selection};
 use crate::model::path::RelPath;
-use crate::repo::{Finder, Latest, Look, Repo, Source};
+use crate::repo::{Finder, Latest, Look, Repo, Source, View};
 
 /// It takes no lease and writes nothing.
 pub async fn refuse_used_prefix(setup: &Setup) -> Result<()> {
@@ -33,6 +33,15 @@ pub async fn refuse_used_prefix(setup: &Setup) -> Result<()> {
     Err(Error::new(Kind::Usage, format!("{} already holds a run ({held}), and require_empty is set", repo.url())).remedy(
         "use another prefix, or `ckpt-sync reset`; to let a job resume its own run, give it a --run-id that it keeps",
     ))
+}
+
+/// Whether the run is to start from `init_from` whatever the directory holds, which is then another run's.
+pub fn is_due(setup: &Setup, view: &View) -> bool {
+    let settings = &setup.repo.settings;
+    settings.init_from.is_some()
+        && settings.prefer != Some(Prefer::Local)
+        && view.head.newest.is_none()
+        && setup.state.ledger().base().is_none()
 }
 
 async fn source_of(repo: &Repo, choice: Option<&str>) -> Result<Source> {

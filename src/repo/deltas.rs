@@ -78,17 +78,12 @@ impl Writer {
 
     /// How long until `purge_deltas` has something to delete.
     pub(super) fn next_delta_purge(&self) -> Option<Duration> {
-        self.lease
-            .shed
-            .lock()
-            .values()
-            .map(|since| self.repo.settings.grace.saturating_sub(since.elapsed()))
-            .min()
+        self.lease.shed.lock().values().map(|since| self.grace().saturating_sub(since.elapsed())).min()
     }
 
     /// Deletes the deltas that left head a grace period ago. None ever returns to it, so this needs no fence.
     pub(super) async fn purge_deltas(&self) -> Result<()> {
-        let grace = self.repo.settings.grace;
+        let grace = self.grace();
         let due: Vec<_> =
             self.lease.shed.lock().extract_if(.., |_, since| since.elapsed() >= grace).collect();
         self.repo

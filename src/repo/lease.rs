@@ -74,17 +74,17 @@ impl Lease {
             transfer: repo.transfer.hurried(LEAST_PATIENCE.max(ttl / RENEWALS_PER_TTL)),
             ..repo.clone()
         };
-        let host = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
-        let (pid, ttl_ms) = (std::process::id(), ttl.as_millis() as u64);
-        let holder =
-            Holder { id: claim.id.clone(), host, pid, ttl_ms, renewed: Timestamp::now(), alarm: None };
+        let holder = Holder::here(&claim.id, ttl);
         repo.transfer.vitals.readings().lease = LeaseState::Waiting;
         let (version, sent, was_contested) = loop {
             let base = await_vacancy(&repo, claim).await?;
             let mut head = base.as_ref().map(|base| base.head.clone()).unwrap_or_default();
             let previous = head.lease.replace(Holder { renewed: Timestamp::now(), ..holder.clone() });
             head.epoch = head.epoch.saturating_add(1);
-            head.retention = claim.retention.unwrap_or(head.retention);
+            if let Some(retention) = claim.retention {
+                let grace_ms = repo.settings.grace.map(|grace| grace.as_millis() as u64);
+                (head.retention, head.grace_ms) = (retention, grace_ms.or(head.grace_ms));
+            }
             let sent = Instant::now();
             if let Some(won) =
                 repo.swap(base.as_ref(), &mut head).await?.filter(|now| now.head.token == head.token)
@@ -169,7 +169,7 @@ impl Lease {
                 next.head.team.iter_mut().for_each(|team| team.missing = notes.missing.clone());
                 next.head.lease = Some(Holder {
                     renewed: Timestamp::now(),
-                    alarm: notes.alarm.clone(),
+                    alarm: notes.alarm.clone().or_else(|| self.repo.transfer.vitals.readings().stall.clone()),
                     ..self.holder.clone()
                 });
             }

@@ -19,6 +19,7 @@ mod mirror;
 mod pins;
 mod probe;
 mod prune;
+mod rank;
 mod rewind;
 mod side_records;
 mod team;
@@ -51,6 +52,7 @@ pub use finder::{Finder, Latest, Look, OTHER_RUN, Source};
 pub use lease::{Claim, Lease};
 pub use listing::Listing;
 use lock::Latch;
+pub use rank::RankClaim;
 pub use team::Roll;
 pub use writer::Writer;
 

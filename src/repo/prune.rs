@@ -19,6 +19,9 @@ use crate::model::time::{Timestamp, spoken};
 /// A few seconds of requests, so that a new rule on a long run does not hold up the next upload.
 const PURGE_BATCH: usize = 32;
 
+/// For grace periods that began a moment after the wait for them.
+const SLACK: Duration = Duration::from_secs(1);
+
 fn unkept(policy: &Policy, commits: &[Commit], head: &Head) -> BTreeSet<CommitId> {
     let verdicts = retention::apply(policy, commits, head, Timestamp::now()).into_iter();
     verdicts.filter(|(_, reasons)| reasons.is_empty()).map(|(commit, _)| commit.id.clone()).collect()
@@ -79,6 +82,10 @@ impl Writer {
         Ok(())
     }
 
+    pub(super) fn grace(&self) -> Duration {
+        self.view().head.grace(self.repo.settings.grace)
+    }
+
     /// How long until `purge` has something to delete.
     pub fn next_purge(&mut self) -> Option<Duration> {
         self.graces().into_iter().map(|(_, left)| left).chain(self.next_delta_purge()).min()
@@ -86,7 +93,7 @@ impl Writer {
 
     /// The dropped commits, each with what is left of its grace period.
     fn graces(&mut self) -> Vec<(Commit, Duration)> {
-        let (view, grace) = (self.view(), self.repo.settings.grace);
+        let (view, grace) = (self.view(), self.grace());
         let is_named = |commit: &Commit| {
             self.mirrored.is_none() || self.lease.plain().0.is_some_and(|plain| plain.id == commit.id)
         };
@@ -102,10 +109,12 @@ impl Writer {
         dropped.into_iter().map(left).collect()
     }
 
-    /// Waits out every grace period, and returns the commits that it deleted.
-    pub async fn purge_all(&mut self) -> Result<Vec<Commit>> {
-        let mut purged = Vec::new();
-        while let Some(left) = self.next_purge() {
+    /// Waits out the grace periods that end within `patience`, and returns the commits that it deleted.
+    pub async fn purge_within(&mut self, patience: Duration) -> Result<Vec<Commit>> {
+        let (mut purged, started) = (Vec::new(), Instant::now());
+        while let Some(left) =
+            self.next_purge().filter(|left| *left <= patience.saturating_sub(started.elapsed()) + SLACK)
+        {
             if !left.is_zero() {
                 tracing::info!("waiting {} for readers; --grace sets how long", spoken(left));
             }

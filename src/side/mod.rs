@@ -13,5 +13,5 @@ mod send;
 
 pub use inbox::{Brought, Inbox, Manner};
 pub use inputs::persist;
-pub use outbox::{Offer, Outbox};
+pub use outbox::{Offer, Outbox, has_unsent};
 pub use rounds::{MARKER_PATIENCE, Rounds, Ticket};

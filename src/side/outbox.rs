@@ -13,13 +13,14 @@ use super::claims::Claims;
 use super::handshake::Announcer;
 use super::rounds::{Chore, Outcome, Rounds};
 use super::send::Sender;
-use crate::config::SideFiles;
+use crate::config::{Settings, SideFiles};
 use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, scan, timeline};
 use crate::error::Result;
 use crate::install::Selection;
 use crate::layout::{LocalTree, Territory, Tree, files};
 use crate::model::node::Node;
+use crate::model::path::RelPath;
 use crate::model::{keys, time};
 use crate::repo::{Lease, Repo};
 
@@ -35,6 +36,19 @@ pub struct Offer {
     pub distrusts_quiet: bool,
     /// When we began to watch, if a trainer may have died here before that.
     pub interrupted_ns: Option<i64>,
+}
+
+/// Whether a round would have anything to upload. It sends no request.
+pub fn has_unsent(offer: &Offer, state: &StateDir, settings: &Settings) -> bool {
+    let selection = Selection::of(settings);
+    let is_unsent = |path: &RelPath, stamp| !state.side.vouches_for(path, stamp);
+    let has_changed = |path: &RelPath| {
+        scan::inspect(&path.under(&state.dir))
+            .map_or(true, |now| now.is_some_and(|now| is_unsent(path, scan::stamp(&now))))
+    };
+    settings.handshake.iter().any(has_changed)
+        || settings.side_files != SideFiles::Off
+            && offer.files.iter().any(|node| selection.wants(&node.path) && is_unsent(&node.path, node.stamp))
 }
 
 pub struct Outbox {

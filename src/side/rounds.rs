@@ -11,7 +11,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use crate::error::{Error, Kind, Result, log_error};
-use crate::transfer::Backoff;
+use crate::transfer::{Backoff, OnOutage};
 
 /// How often a failure that goes on is logged again.
 const REMINDER: Duration = Duration::from_secs(60);
@@ -97,13 +97,12 @@ impl Rounds {
         let _ = self.answers.subscribe().wait_for(|all| all.iter().all(|(seen, _)| *seen >= ticket)).await;
     }
 
-    /// One round from now. It sits out an unreachable store for as long as `patience`, or for ever.
-    pub async fn complete(&self, patience: Option<Duration>) -> Outcome {
-        let (mut answers, ticket, asked) = (self.answers.subscribe(), self.ask(), Instant::now());
+    /// One round from now.
+    pub async fn complete(&self, on_outage: OnOutage) -> Outcome {
+        let (mut answers, ticket) = (self.answers.subscribe(), self.ask());
         loop {
             match self.outcome(ticket) {
-                Some(Err(error))
-                    if error.kind == Kind::Unreachable && patience.is_none_or(|p| asked.elapsed() < p) => {}
+                Some(Err(error)) if error.kind == Kind::Unreachable && on_outage == OnOutage::Wait => {}
                 Some(outcome) => return outcome,
                 None => {}
             }

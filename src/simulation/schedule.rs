@@ -77,7 +77,7 @@ pub fn create(root: &Path, reorders: bool) -> World {
         ..Settings::standard(&[])
     };
     (settings.scan, settings.settle, settings.grace) =
-        (Duration::from_millis(fastrand::u64(300..1500)), SECOND, up_to(4000));
+        (Duration::from_millis(fastrand::u64(300..1500)), SECOND, Some(up_to(4000)));
     settings.retention.keep = (!one_in(3)).then(|| fastrand::usize(1..4));
     settings.retention.keep_abandoned = one_in(2).then_some(Duration::ZERO);
     if reorders {
@@ -300,7 +300,7 @@ pub async fn prune_and_check(world: &Arc<World>) {
     let prune = Process::leased(world, "prune", async |writer| {
         writer.recover().await?;
         writer.drop_unkept().await?;
-        writer.purge_all().await?;
+        writer.purge_within(Duration::from_secs(3600)).await?;
         writer.sweep().await
     });
     let pruned = prune.terminate().await;

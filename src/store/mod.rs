@@ -83,7 +83,7 @@ pub struct Part {
 
 /// Errors have these kinds: `Missing` for an absent key or upload, `Conflict` for a condition that
 /// does not hold, `Damaged` for a range beyond the end, `Unreachable` where another attempt may
-/// succeed, and `Refused` where it will not.
+/// succeed, `Throttled` where the store asks us to slow down, and `Refused` where it will not.
 #[async_trait]
 pub trait Store: Send + Sync {
     /// `None` if the object still has the ETag in `read.unless`.

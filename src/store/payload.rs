@@ -15,16 +15,16 @@ use crate::disk::open_file::{CHUNK_BYTES, OpenFile};
 use crate::error::Result;
 use crate::model::digest::{self, Digest};
 
-/// Counts signs of life in one request.
+/// Counts the bytes that one attempt at a request has sent or received.
 #[derive(Clone, Default)]
 pub struct Pulse(Arc<AtomicU64>);
 
 impl Pulse {
-    pub fn beat(&self) {
-        self.0.fetch_add(1, Ordering::Relaxed);
+    pub fn add(&self, bytes: u64) {
+        self.0.fetch_add(bytes, Ordering::Relaxed);
     }
 
-    pub fn beats(&self) -> u64 {
+    pub fn bytes(&self) -> u64 {
         self.0.load(Ordering::Relaxed)
     }
 }
@@ -77,7 +77,7 @@ impl Payload {
 
     pub fn into_body(self) -> Body {
         let read = move |chunk: Range<u64>| {
-            self.pulse.beat();
+            self.pulse.add(chunk.end - chunk.start);
             let source = self.source.clone();
             async move {
                 match source {

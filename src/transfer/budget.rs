@@ -1,5 +1,5 @@
-//! The queue that all transfers of a process wait in, for a place in the window and for memory. It is first come first
-//! served, but for deltas.
+//! The queue that all transfers of one sync wait in, for a place in the window and for memory. It is first come first
+//! served, but for deltas. Each sync has a window of its own, since each may have another store.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -10,8 +10,10 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
 use super::pacer::Pacer;
+use super::pool::Pool;
 use super::window::{Crowd, Way, Window};
 use crate::config::Settings;
+use crate::disk::descriptors;
 use crate::disk::open_file::CHUNK_BYTES;
 
 /// A streamed body holds about this much, however long it is: a chunk at the disk, and the HTTP
@@ -28,6 +30,14 @@ const URGENT_PLACES: usize = 16;
 /// So that a core has work while a job waits for the disk.
 const JOBS_PER_CORE: usize = 2;
 
+/// Jobs beyond the window, which open and sync their files while the others use the link.
+const SPARE_JOBS: usize = 48;
+
+/// After the store has asked us to slow down, the window does not grow for this long.
+const CALM_TIME: Duration = Duration::from_secs(5);
+/// The requests that were under way together are throttled together, and count as one.
+const BETWEEN_HALVINGS: Duration = Duration::from_secs(1);
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Priority {
     Modest,
@@ -36,8 +46,10 @@ pub(super) enum Priority {
 }
 
 pub struct Budget {
-    units: Arc<Semaphore>,
-    all_units: u64,
+    memory: Pool,
+    concurrency: Pool,
+    /// As many as the limit on open files allows.
+    most_jobs: usize,
     cores: Arc<Semaphore>,
     modest: Arc<Semaphore>,
     urgent: Arc<Semaphore>,
@@ -48,7 +60,9 @@ pub struct Budget {
     running: AtomicUsize,
     starts: Pacer,
     /// In bytes a second.
-    cap: Option<(u64, Pacer)>,
+    cap: Option<(u64, Arc<Pacer>)>,
+    /// When the window was last halved because the store asked for that.
+    slowed: Mutex<Option<Instant>>,
 }
 
 /// The right to run one transfer.
@@ -56,38 +70,72 @@ pub(super) struct Share {
     budget: Arc<Budget>,
     priority: Priority,
     place: Option<OwnedSemaphorePermit>,
-    _others: [Option<OwnedSemaphorePermit>; 2],
+    _others: [Option<OwnedSemaphorePermit>; 3],
     /// When it began, and the window then.
     since: Option<(Instant, usize)>,
 }
 
 impl Budget {
+    /// For the only sync of a process.
     pub fn new(settings: &Settings) -> Arc<Self> {
-        let window = Window::new(settings.concurrency, settings.stall_timeout / 2);
-        let (semaphore, size) = (|permits| Arc::new(Semaphore::new(permits)), window.size());
-        let all_units = settings.memory.max(STREAM_BYTES) / UNIT;
-        Arc::new(Self {
-            units: semaphore(all_units as usize),
-            all_units,
-            cores: semaphore(JOBS_PER_CORE * std::thread::available_parallelism().map_or(1, usize::from)),
-            modest: semaphore(MODEST_PLACES),
-            urgent: semaphore(URGENT_PLACES.min(settings.concurrency)),
-            places: semaphore(size),
-            window: Mutex::new((window, size)),
-            running: AtomicUsize::new(0),
-            starts: Pacer::default(),
-            cap: settings.bandwidth.map(|rate| (rate, Pacer::default())),
-        })
+        Self::for_syncs(settings, 1).swap_remove(0)
     }
 
-    pub(super) fn window(&self) -> usize {
+    pub fn for_syncs(settings: &Settings, syncs: usize) -> Vec<Arc<Self>> {
+        let semaphore = |permits| Arc::new(Semaphore::new(permits));
+        let cores = semaphore(JOBS_PER_CORE * std::thread::available_parallelism().map_or(1, usize::from));
+        let cap = settings.bandwidth.map(|rate| (rate, Arc::default()));
+        let most_jobs = (descriptors::transfers() / syncs.max(1)).max(1);
+        let budget = |(memory, concurrency)| {
+            let window = Window::new(settings.concurrency.min(most_jobs), settings.stall_timeout / 2);
+            let size = window.size();
+            Arc::new(Self {
+                memory,
+                concurrency,
+                most_jobs,
+                cores: cores.clone(),
+                modest: semaphore(MODEST_PLACES),
+                urgent: semaphore(URGENT_PLACES.min(settings.concurrency).min(most_jobs)),
+                places: semaphore(size),
+                window: Mutex::new((window, size)),
+                running: AtomicUsize::new(0),
+                starts: Pacer::default(),
+                cap: cap.clone(),
+                slowed: Mutex::default(),
+            })
+        };
+        let memory = Pool::divide(settings.memory / UNIT, STREAM_BYTES / UNIT, syncs);
+        memory.zip(Pool::divide(settings.concurrency as u64, 1, syncs)).map(budget).collect()
+    }
+
+    /// How many jobs of one caller may run at once.
+    pub(super) fn jobs(&self) -> usize {
+        let spare = if self.is_slowed() { 0 } else { SPARE_JOBS };
+        self.most_jobs.min(self.window() + spare)
+    }
+
+    pub(super) fn slow_down(&self) {
+        let mut slowed = self.slowed.lock();
+        if slowed.is_none_or(|at| at.elapsed() >= BETWEEN_HALVINGS) {
+            *slowed = Some(Instant::now());
+            let (window, places) = &mut *self.window.lock();
+            window.halve();
+            *places -= self.places.forget_permits(places.saturating_sub(window.size()));
+        }
+    }
+
+    fn is_slowed(&self) -> bool {
+        self.slowed.lock().is_some_and(|at| at.elapsed() < CALM_TIME)
+    }
+
+    fn window(&self) -> usize {
         self.window.lock().0.size()
     }
 
     /// The right to work on a core, and to that much memory or all that there is.
     pub(super) async fn take_core(&self, bytes: u64) -> [Option<OwnedSemaphorePermit>; 2] {
         let core = self.cores.clone().acquire_owned().await.ok();
-        [core, self.units.clone().acquire_many_owned((bytes / UNIT).min(self.all_units) as u32).await.ok()]
+        [core, self.memory.take(bytes / UNIT).await]
     }
 
     pub(super) async fn take(self: &Arc<Self>, bytes: u64, priority: Priority) -> Share {
@@ -101,9 +149,9 @@ impl Budget {
                 place = acquire(&self.places) => (None, place),
             },
         };
-        let units = bytes.saturating_mul(2).min(STREAM_BYTES) / UNIT;
-        let units = self.units.clone().acquire_many_owned(units as u32).await.ok();
-        Share { budget: self.clone(), priority, place, _others: [own, units], since: None }
+        let slot = self.concurrency.take(place.is_some().into()).await;
+        let memory = self.memory.take(bytes.saturating_mul(2).min(STREAM_BYTES) / UNIT).await;
+        Share { budget: self.clone(), priority, place, _others: [own, slot, memory], since: None }
     }
 }
 
@@ -130,7 +178,8 @@ impl Share {
 
     /// For a transfer that has crossed the link.
     pub fn end(self, way: Way, bytes: u64) {
-        let Some((since, size)) = self.since else { return };
+        // The time of a throttled transfer tells nothing of the link.
+        let Some((since, size)) = self.since.filter(|_| !self.budget.is_slowed()) else { return };
         let (window, places) = &mut *self.budget.window.lock();
         // Places come back in bursts, and are not taken again at once.
         let was_full = self.budget.running.load(Relaxed) * 4 >= size;
@@ -155,7 +204,7 @@ impl Drop for Share {
 #[cfg(test)]
 mod tests {
     use futures::future::join_all;
-    use tokio::time::sleep;
+    use tokio::time::{sleep, timeout};
 
     use super::*;
     use crate::model::limits::MIB;
@@ -186,6 +235,30 @@ mod tests {
         let (parts, pieces) =
             tokio::join!(biased; parts, join_all((0..16).map(|_| send(5 * MIB / 16, Priority::Urgent))));
         assert_eq!((pieces.into_iter().max(), parts.into_iter().max()), (Some(2), Some(30)));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_sync_that_gives_nothing_back_leaves_the_other_its_part() {
+        let settings = Settings { concurrency: 8, memory: 8 * STREAM_BYTES, ..Settings::standard(&[]) };
+        let mut held = [Vec::new(), Vec::new()];
+        for (budget, held) in Budget::for_syncs(&settings, 2).iter().zip(&mut held) {
+            while let Ok(share) = timeout(Duration::from_secs(1), budget.take(MIB, Priority::Usual)).await {
+                held.push(share);
+            }
+        }
+        assert_eq!(held.map(|shares| shares.len()), [6, 2]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn throttling_halves_the_window_once_for_each_burst_until_it_is_over() {
+        let budget = Budget::new(&Settings::standard(&[]));
+        for expected in [8, 4, 4] {
+            (0..10).for_each(|_| budget.slow_down());
+            assert_eq!((budget.jobs(), budget.places.available_permits()), (expected, expected));
+            sleep(BETWEEN_HALVINGS).await;
+        }
+        sleep(CALM_TIME).await;
+        assert_eq!(budget.jobs(), 4 + SPARE_JOBS);
     }
 
     #[tokio::test(start_paused = true)]

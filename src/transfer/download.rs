@@ -137,6 +137,7 @@ impl Transfer {
             (Hasher::default(), block.range.start, block.range.start);
         let mut batch: Vec<Bytes> = Vec::new();
         while let Some(chunk) = dog.guard(object.body.try_next()).await? {
+            dog.pulse.add(chunk.len() as u64);
             received += chunk.len() as u64;
             if received > block.range.end {
                 return Err(broken());

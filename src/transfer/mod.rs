@@ -6,9 +6,11 @@ mod budget;
 mod copy;
 mod donors;
 mod download;
+mod in_flight;
 mod meter;
 mod pacer;
 mod parallel;
+mod pool;
 mod requests;
 mod retry;
 mod upload;
@@ -27,8 +29,17 @@ pub use budget::Budget;
 use budget::Priority;
 pub use donors::Donors;
 pub use download::{Expected, READS};
+use in_flight::InFlight;
 pub use meter::Meter;
 pub use requests::Fetched;
+
+/// What a caller does once the retries of a request have not reached the store.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum OnOutage {
+    #[default]
+    Wait,
+    Fail,
+}
 
 #[derive(Clone)]
 pub struct Transfer {
@@ -38,6 +49,7 @@ pub struct Transfer {
     pub part_size: u64,
     store: Arc<dyn Store>,
     budget: Arc<Budget>,
+    in_flight: Arc<InFlight>,
     stall: Duration,
     /// False where the user vouches for a single writer: conditions are then checked, not sent.
     sends_conditions: bool,
@@ -55,6 +67,7 @@ impl Transfer {
             part_size: settings.part_size,
             store,
             budget,
+            in_flight: Arc::default(),
             stall: settings.stall_timeout,
             sends_conditions: !settings.single_writer,
             priority: Priority::Usual,
@@ -76,6 +89,17 @@ impl Transfer {
     /// The same, for a delta: it passes what waits in the queue, and has a meter of its own.
     pub fn urgent(&self) -> Self {
         Self { priority: Priority::Urgent, meter: Arc::default(), ..self.clone() }
+    }
+
+    /// The longest that a request of this sync has been waiting for the store with no progress.
+    pub fn longest_stall(&self) -> Duration {
+        self.in_flight.longest_stall()
+    }
+
+    /// Of the bytes that the meter has planned.
+    pub fn bytes_left(&self) -> u64 {
+        let (moved, planned) = self.meter.progress();
+        planned.saturating_sub(moved + self.in_flight.moved_bytes(self.priority))
     }
 
     pub fn keeps_modes(&self) -> bool {

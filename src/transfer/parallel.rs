@@ -24,7 +24,7 @@ impl Transfer {
         let mut running = Running::default();
         // Held inline, a job would add its size to the future of every caller.
         for job in jobs.into_iter().map(Box::pin) {
-            while running.tasks.len() >= self.budget.window() + SPARE_JOBS {
+            while running.tasks.len() >= self.budget.jobs() {
                 running.next().await?;
             }
             running.start(job);
@@ -82,9 +82,6 @@ impl Transfer {
         running.finish().await
     }
 }
-
-/// Jobs beyond the window, which open and sync their files while the others use the link.
-const SPARE_JOBS: usize = 48;
 
 struct Running<T> {
     tasks: JoinSet<Result<(usize, T)>>,

@@ -36,7 +36,10 @@ impl Transfer {
             let mut bytes = Vec::new();
             while object.size.max(bytes.len() as u64) <= limit {
                 match dog.guard(object.body.try_next()).await? {
-                    Some(chunk) => bytes.extend_from_slice(&chunk),
+                    Some(chunk) => {
+                        dog.pulse.add(chunk.len() as u64);
+                        bytes.extend_from_slice(&chunk);
+                    }
                     None => return Ok(Fetched::Found(bytes, object.etag)),
                 }
             }

@@ -53,6 +53,10 @@ impl Window {
         self.size
     }
 
+    pub fn halve(&mut self) {
+        self.size = (self.size / 2).max(FEWEST.min(self.most));
+    }
+
     /// The time between starts that spreads a window's transfers evenly. The first few start at once.
     pub fn spacing(&self, way: Way, bytes: u64, running: usize) -> Duration {
         let pace = self.paces.get(&(way, bytes.max(1).ilog2())).filter(|_| running >= FIRST);

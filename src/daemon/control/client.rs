@@ -73,7 +73,6 @@ pub async fn is_ready(state_dir: &Path) -> Option<bool> {
 pub struct Remote {
     dir: PathBuf,
     settings: Settings,
-    was_told: CancellationToken,
     outlived: CancellationToken,
     has_checkpoints: AtomicBool,
     distrusts_quiet: watch::Sender<bool>,
@@ -88,7 +87,6 @@ impl Remote {
         Self {
             dir: dir.into(),
             settings: life.settings.clone(),
-            was_told: life.terminated.clone(),
             outlived: life.outlived.clone(),
             has_checkpoints: true.into(),
             distrusts_quiet: watch::Sender::new(false),
@@ -198,20 +196,12 @@ impl Remote {
 
     pub(super) async fn last_flush(&self, Flush { finish, finish_anyway, .. }: Flush) -> Result<Flushed> {
         let distrusts_quiet = *self.distrusts_quiet.borrow();
-        let request = || Request::LastFlush {
-            finish,
-            finish_anyway,
-            distrusts_quiet,
-            was_told: self.was_told.is_cancelled(),
-        };
-        flushed(self.ask(request, self.settings.shutdown_timeout).await?.0)
-    }
-
-    /// So that the next publisher does not take the trainer's last save for a torn one.
-    pub fn note_unheard_exit(&self) {
-        if let (false, Ok(state_dir)) = (*self.distrusts_quiet.borrow(), self.state_dir()) {
+        // In case we are killed while no publisher is there: the next must not take the last save for a torn one.
+        if let (false, Ok(state_dir)) = (distrusts_quiet, self.state_dir()) {
             // Without it the save is only held back.
             let _ = std::fs::write(state_dir.join(EXITED), "");
         }
+        let request = || Request::LastFlush { finish, finish_anyway, distrusts_quiet };
+        flushed(self.ask(request, self.settings.shutdown_timeout.unwrap_or(Duration::MAX)).await?.0)
     }
 }

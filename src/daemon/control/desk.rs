@@ -95,7 +95,7 @@ struct Trainer {
 
 pub struct Desk {
     pub(super) state: Arc<StateDir>,
-    pub(super) repo: Repo,
+    repo: Repo,
     has_command: bool,
     /// `None` while the publisher is starting. The path is the one to resume from.
     ready: watch::Sender<Option<(Flusher, Option<PathBuf>)>>,

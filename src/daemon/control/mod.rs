@@ -24,7 +24,7 @@ pub(super) use desk::{Desk, Flusher};
 pub(super) use server::serve;
 
 const SOCKET: &str = "control.sock";
-/// Left by an `exec` whose trainer ended well while no publisher was there to hear it.
+/// Left by an `exec` whose trainer has ended well, until a publisher has heard that.
 const EXITED: &str = "exited";
 /// The shorter of Linux's and macOS's `sun_path`.
 const SOCKET_PATH_BYTES: usize = 104;
@@ -50,8 +50,6 @@ enum Request {
         finish: bool,
         finish_anyway: bool,
         distrusts_quiet: bool,
-        /// To stop, so that an outage is not sat out.
-        was_told: bool,
     },
 }
 

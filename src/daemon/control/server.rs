@@ -13,7 +13,6 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use super::{Arrival, Desk, Line, Reply, Request, SOCKET, with_socket_path};
-use crate::daemon::drain::{OUTAGE_PATIENCE, outage};
 use crate::disk::access;
 use crate::disk::state_dir::StateDir;
 use crate::error::{Error, Kind, Result};
@@ -97,21 +96,12 @@ async fn reply_to(request: Option<Request>, desk: &Desk) -> Result<Reply> {
             flusher().await.await_save(asked_ns).await;
             Reply::Saved
         }
-        Some(Request::LastFlush { finish, finish_anyway, distrusts_quiet, was_told }) => {
+        Some(Request::LastFlush { finish, finish_anyway, distrusts_quiet }) => {
             desk.note_ending();
             let flusher = flusher().await;
             desk.distrust_quiet(distrusts_quiet);
-            let flush = Flush {
-                finish,
-                finish_anyway,
-                is_last: true,
-                outage_patience: Some(OUTAGE_PATIENCE),
-                has_exited: true,
-            };
-            let flushed = tokio::select! {
-                flushed = flusher.flush(flush) => flushed?,
-                error = outage(&desk.repo.transfer.meter), if was_told => return Err(error),
-            };
+            let flush = Flush { finish, finish_anyway, is_last: true, has_exited: true, ..Flush::default() };
+            let flushed = flusher.flush(flush).await?;
             desk.note_last_flush(&flushed);
             Reply::Flushed(flushed.into())
         }

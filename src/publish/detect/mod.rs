@@ -4,6 +4,7 @@
 
 mod scanner;
 
+use std::collections::HashSet;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -11,6 +12,7 @@ use tokio::sync::{Notify, watch};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
+use super::flush::Flushed;
 use super::pin::Pinned;
 use super::vet::Lens;
 use crate::disk::state_dir::StateDir;
@@ -41,6 +43,14 @@ pub struct Sighting {
     pub failure: Option<Error>,
 }
 
+/// A sighting of which every checkpoint and marker is in the bucket.
+pub struct Concluded {
+    pub sighting: Arc<Sighting>,
+    /// Of its current checkpoint.
+    pub fingerprint: Option<Digest>,
+    pub flushed: Flushed,
+}
+
 #[derive(Default)]
 struct Board {
     tickets: u64,
@@ -49,6 +59,8 @@ struct Board {
     /// The fingerprint that was last put in the slot.
     offered: Option<Digest>,
     offers_again: bool,
+    /// It goes as soon as another checkpoint is pinned.
+    concluded: Option<Concluded>,
     spools: bool,
     /// Whether a delta may yet be made against what is pinned now.
     keeps_bases: bool,
@@ -111,17 +123,50 @@ impl Detector {
         self.0.board.lock().slot.is_some()
     }
 
-    pub fn has_newer_than(&self, fingerprint: Digest) -> bool {
-        self.0.board.lock().slot.as_ref().is_some_and(|pinned| pinned.fingerprint != fingerprint)
+    /// The size of the checkpoint that is pinned, unless it is this one.
+    pub fn bytes_of_newer(&self, fingerprint: Digest) -> Option<u64> {
+        let board = self.0.board.lock();
+        board
+            .slot
+            .as_ref()
+            .filter(|pinned| pinned.fingerprint != fingerprint)
+            .map(|newer| newer.checkpoint.bytes())
     }
 
     /// Asks for a scan that offers the current checkpoint even if it has been offered before, and
     /// returns its ticket.
     pub fn rescan(&self) -> u64 {
+        self.ask_for_scan(|board| board.offers_again = true)
+    }
+
+    /// The same, but it offers only what is new.
+    pub fn look_again(&self) -> u64 {
+        self.ask_for_scan(|_| ())
+    }
+
+    fn ask_for_scan(&self, prepare: impl FnOnce(&mut Board)) -> u64 {
         let mut board = self.0.board.lock();
-        board.offers_again = true;
+        prepare(&mut board);
         self.0.asked.notify_one();
         board.tickets + 1
+    }
+
+    pub fn note_concluded(&self, concluded: Option<Concluded>) {
+        let mut board = self.0.board.lock();
+        let pinned = board.slot.as_ref().map(|pinned| pinned.fingerprint);
+        board.concluded = concluded.filter(|concluded| pinned.is_none() || pinned == concluded.fingerprint);
+    }
+
+    /// The latest sighting, if it has that ticket or a later one, and no checkpoint or marker that is news.
+    pub fn unchanged_since_concluded(&self, ticket: u64) -> Option<(Arc<Sighting>, Flushed)> {
+        let board = self.0.board.lock();
+        let (now, Concluded { sighting: then, flushed, .. }) = (&board.sighting, board.concluded.as_ref()?);
+        let known: HashSet<_> = then.earlier.iter().map(Checkpoint::fingerprint).collect();
+        let is_unchanged = now.ticket >= ticket
+            && now.failure.is_none()
+            && (now.ready, now.finished) == (then.ready, then.finished)
+            && now.earlier.iter().all(|earlier| known.contains(&earlier.fingerprint()));
+        is_unchanged.then(|| (now.clone(), flushed.clone()))
     }
 
     pub async fn changed(&self) {

@@ -134,6 +134,7 @@ impl Scanner {
                 .skipped
                 .add(board.slot.as_ref().is_some_and(|old| old.fingerprint != pinned.fingerprint).into());
             board.offered = Some(pinned.fingerprint);
+            board.concluded.take_if(|concluded| concluded.fingerprint != Some(pinned.fingerprint));
             self.shared.saved_ns.send_replace(vet::saved_ns(&pinned.checkpoint));
             board.slot = Some(pinned);
         }

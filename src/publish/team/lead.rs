@@ -125,13 +125,22 @@ impl Lead {
         self.runners_up = earlier.iter().filter(is_between).filter(|_| may_fall_back).cloned().collect();
     }
 
+    /// Whether the open call lacks some nodes' shares, and each of those nodes has spoken within that time.
+    pub fn hears_missing_nodes(&self, within: Duration) -> bool {
+        let Some(Tally::Awaiting(missing, _)) = self.open.as_ref().map(|open| self.tally(open, Role::Newest))
+        else {
+            return false;
+        };
+        (1..self.place.savers)
+            .filter(|rank| missing.contains(*rank))
+            .all(|rank| self.roll.silence(rank) < within)
+    }
+
     /// Why every trainer must start anew.
     pub fn knock(&self) -> Option<Error> {
         let knockers =
             Ranks::of((1..self.place.nodes).filter(|rank| self.roll.word(*rank) == Some(&Word::Knocks)));
-        (!knockers.is_empty()).then(|| {
-            outlived(format!("the trainer of {knockers} has restarted, unless two nodes have one rank"))
-        })
+        (!knockers.is_empty()).then(|| outlived(format!("the trainer of {knockers} has restarted")))
     }
 
     pub fn pause(&self, writer: &Writer) -> Duration {

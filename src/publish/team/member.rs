@@ -75,9 +75,9 @@ pub struct Member {
     scanned: Option<Instant>,
     moved: Instant,
     stranded: Option<Error>,
-    failure: Option<(Error, Instant)>,
-    /// Why our last upload failed, and since when they have.
-    refusal: Option<(Error, Instant)>,
+    failure: Option<Error>,
+    /// Why our last upload failed.
+    refusal: Option<Error>,
     refusals: Backoff,
     pub resume_from: Option<PathBuf>,
 }
@@ -127,9 +127,7 @@ impl Member {
                     backoff.succeed();
                 }
                 Err(error) => {
-                    let since = self.failure.take().map_or_else(Instant::now, |(_, since)| since);
-                    (self.failure, self.moved, pause) =
-                        (Some((error, since)), Instant::now(), backoff.fail());
+                    (self.failure, self.moved, pause) = (Some(error), Instant::now(), backoff.fail());
                 }
             }
             self.answer_flushes();
@@ -162,7 +160,13 @@ impl Member {
     }
 
     async fn step(&mut self) -> Result<()> {
-        self.vigil.look().await?;
+        if let Err(error) = self.vigil.look().await {
+            // A flush that is owed nothing need not wait for the store.
+            if self.waiters.iter().any(|waiter| waiter.owed.is_none()) {
+                self.scan().await?;
+            }
+            return Err(error);
+        }
         let head = self.vigil.head().cloned().unwrap_or_default();
         // A node that never saves cannot tell which commit holds the save that its trainer was asked for.
         if self.place.rank >= self.place.savers
@@ -280,10 +284,7 @@ impl Member {
                     self.share = None;
                 } else {
                     self.refusals.fail();
-                    self.refusal = Some((
-                        error.clone(),
-                        self.refusal.as_ref().map_or_else(Instant::now, |(_, since)| *since),
-                    ));
+                    self.refusal = Some(error.clone());
                 }
                 Answer::Waiting(error.to_string())
             }
@@ -324,7 +325,8 @@ impl Member {
             moved: self.moved,
             was_killed: trainer.distrusted.is_some(),
             exited: trainer.exited,
-            node_timeout: self.repo.settings.node_timeout,
+            node_timeout: self.repo.settings.node_patience(),
+            awaits_node_0: self.repo.settings.node_timeout.is_none() && self.vigil.hears_holder(),
         };
         for waiter in std::mem::take(&mut self.waiters).into_iter().filter(|waiter| !waiter.reply.is_closed())
         {
@@ -340,7 +342,7 @@ impl Member {
             self.moved.max(*since).elapsed() >= self.repo.settings.alarm_after
         };
         let late = |(file, _): &(Node, Instant)| Error::new(Kind::TimedOut, holdup(file, self.vigil.head()));
-        let failure = self.failure.as_ref().map(|(error, _)| error);
+        let failure = self.failure.as_ref();
         self.stranded
             .as_ref()
             .or(failure)

@@ -45,7 +45,10 @@ pub async fn look(setup: &Setup, view: &View) -> Result<(LocalTree, Survey)> {
 /// A directory that has never been part of the job may hold the only copy of earlier training.
 pub async fn refuse_unknown_work(setup: &Setup, view: &View) -> Result<()> {
     let ledger = setup.state.ledger();
-    if ledger.seat.is_some() || setup.repo.settings.prefer == Some(Prefer::Bucket) {
+    if ledger.seat.is_some()
+        || setup.repo.settings.prefer == Some(Prefer::Bucket)
+        || seed::is_due(setup, view)
+    {
         return Ok(());
     }
     let (_, survey) = look(setup, view).await?;

@@ -7,7 +7,7 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use crate::disk::ledger::Ledger;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, Result};
 use crate::layout::shares;
 use crate::model::head::Head;
 use crate::model::node::Node;
@@ -28,13 +28,15 @@ pub struct Standing<'a> {
     pub head: Option<&'a Head>,
     /// Why no share of ours will be committed any more.
     pub stranded: Option<&'a Error>,
-    pub failure: Option<&'a (Error, Instant)>,
+    pub failure: Option<&'a Error>,
     /// When an upload was last under way, or the store out of reach.
     pub moved: Instant,
     pub was_killed: bool,
     /// When the trainer exited. The flushes after that share one wait.
     pub exited: Option<Instant>,
     pub node_timeout: Duration,
+    /// Node 0 is alive, and the user has set no limit on the wait for it.
+    pub awaits_node_0: bool,
 }
 
 pub fn is_protected(file: &Node, ledger: &Ledger) -> bool {
@@ -72,13 +74,12 @@ impl Waiter {
     pub fn answer(&self, standing: &Standing) -> Option<Result<Flushed>> {
         let owed =
             self.owed.as_ref().map(|owed| owed.as_ref().filter(|file| !is_protected(file, standing.ledger)));
-        if let Some((error, since)) = standing.failure.filter(|_| owed != Some(None)) {
-            let waited = since.max(&self.asked).elapsed();
-            let has_patience = self.flush.outage_patience.is_none_or(|patience| waited < patience);
-            return (error.kind != Kind::Unreachable || !has_patience).then(|| Err(error.clone()));
+        if let Some(error) = standing.failure.filter(|_| owed != Some(None)) {
+            return (!self.flush.outlasts(error)).then(|| Err(error.clone()));
         }
         let is_overdue =
             standing.moved.max(standing.exited.unwrap_or(self.asked)).elapsed() >= standing.node_timeout;
+        let may_yet_be_called = self.flush.is_last && standing.awaits_node_0 && !standing.was_killed;
         let team = standing.head.and_then(Head::live_team);
         let has_ended = team.is_some_and(|team| team.has_ended);
         let is_lost_with = |file: &Node, refused: &str| {
@@ -90,7 +91,13 @@ impl Waiter {
         };
         let unfinished = match (owed?, standing.stranded, team.and_then(|team| team.refused.as_ref())) {
             // Node 0 may still be saving, which a new start here would cut short, or may call an earlier checkpoint.
-            (None, None, _) if self.flush.has_exited && !standing.was_killed && !has_ended && !is_overdue => {
+            (None, None, _)
+                if self.flush.has_exited
+                    && !standing.was_killed
+                    && !has_ended
+                    && !is_overdue
+                    && standing.failure.is_none() =>
+            {
                 return None;
             }
             (None, _, Some((name, why))) if standing.head.is_some_and(|head| head.newest.is_none()) => {
@@ -102,7 +109,7 @@ impl Waiter {
                 Some(format!("{name:?} is incomplete: {why}"))
             }
             (Some(file), ..) if has_ended => Some(holdup(file, standing.head)),
-            (Some(file), ..) if is_overdue => {
+            (Some(file), ..) if is_overdue && !may_yet_be_called => {
                 Some(format!("after {}, {}", spoken(standing.node_timeout), holdup(file, standing.head)))
             }
             (Some(_), ..) => return None,

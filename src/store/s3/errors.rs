@@ -8,6 +8,9 @@ use crate::error::{Error, Kind};
 use crate::model::text::printable;
 
 const CREDENTIALS: &str = "check the credentials: AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, AWS_PROFILE, or the role of the pod or host";
+/// How the codes begin with which S3, KMS behind it, and their look-alikes ask for fewer requests.
+const THROTTLING: [&str; 5] =
+    ["SlowDown", "Throttl", "KMS.Throttl", "RequestLimitExceeded", "TooManyRequests"];
 
 pub fn classify<E>(failure: &SdkError<E, HttpResponse>, doing: &str, server: &str) -> Error
 where
@@ -46,8 +49,11 @@ where
         }
         (507, _) => error(Kind::Refused).remedy("the store is full; free some space, or set --keep"),
         (501, _) => error(Kind::Refused).remedy("this store lacks a feature; see docs/stores.md"),
+        (429, _) => error(Kind::Throttled),
+        // MinIO adds Read or Write to S3's code.
+        _ if THROTTLING.iter().any(|start| code.starts_with(start)) => error(Kind::Throttled),
         // A success that the SDK could not read, or that held an error, is as unclear as no answer.
-        (200..=299 | 408 | 409 | 429 | 500.., _)
+        (200..=299 | 408 | 409 | 500.., _)
         | (_, "RequestTimeout" | "IncompleteBody" | "BadDigest" | "XAmzContentSHA256Mismatch") => {
             error(Kind::Unreachable)
         }

@@ -2,13 +2,13 @@
 
 mod body;
 mod client;
+mod credentials;
 mod errors;
 mod options;
 
 use std::sync::OnceLock;
 
 use async_trait::async_trait;
-use aws_sdk_s3::Client;
 use aws_sdk_s3::config::http::HttpResponse;
 use aws_sdk_s3::error::{ProvideErrorMetadata, SdkError};
 use aws_sdk_s3::primitives::DateTime;
@@ -20,6 +20,7 @@ use super::{Condition, Etag, ListPage, Listed, Object, Part, Payload, Read, Stor
 use crate::config::Settings;
 use crate::error::{Error, Kind, Result, Tolerate};
 use crate::model::keys;
+use credentials::{Files, RenewedClient};
 use options::{WriteOptions, with_options};
 
 /// What RFC 3986 leaves unreserved, and the slash.
@@ -27,7 +28,7 @@ const COPY_SOURCE: &AsciiSet =
     &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 
 pub struct S3 {
-    client: Client,
+    client: RenewedClient,
     server: String,
     bucket: String,
     prefix: String,
@@ -62,9 +63,10 @@ impl S3 {
         prefix: &str,
         settings: &Settings,
     ) -> Result<Self> {
+        let files = Files::read();
         let (client, server) = client::connect(chain, settings).await?;
         Ok(Self {
-            client,
+            client: RenewedClient::new(client, files),
             server,
             bucket: bucket.into(),
             prefix: prefix.into(),
@@ -87,7 +89,7 @@ impl S3 {
             || payload.size >= options::CLASSED_BYTES
                 && !keys::is_piece(key)
                 && (key.starts_with(keys::OBJECTS) || !key.starts_with(keys::PRIVATE));
-        let request = with_options!(self.client.put_object(), self.options, is_data)
+        let request = with_options!(self.client.get().await.put_object(), self.options, is_data)
             .bucket(&self.bucket)
             .key(self.full(key));
         let request = request
@@ -119,7 +121,16 @@ impl S3 {
     where
         E: ProvideErrorMetadata + std::error::Error + 'static,
     {
-        move |failure| errors::classify(&failure, &format!("{action} {}", self.place(key)), &self.server)
+        move |failure| match errors::classify(
+            &failure,
+            &format!("{action} {}", self.place(key)),
+            &self.server,
+        ) {
+            error if error.kind == Kind::Refused && self.client.may_have_used_old_keys() => {
+                error.with_kind(Kind::Unreachable)
+            }
+            error => error,
+        }
     }
 
     fn required<T>(&self, value: Option<T>, what: &str, key: &str) -> Result<T> {
@@ -168,7 +179,7 @@ fn condition_headers(condition: &Condition, spell: Spelling) -> (Option<String>,
 #[async_trait]
 impl Store for S3 {
     async fn get(&self, key: &str, read: Read) -> Result<Option<Object>> {
-        let request = self.client.get_object().bucket(&self.bucket).key(self.full(key));
+        let request = self.client.get().await.get_object().bucket(&self.bucket).key(self.full(key));
         let request = request.set_range(read.range.as_ref().map(byte_range));
         let reply = match request.set_if_none_match(read.unless.as_deref().map(quoted)).send().await {
             Err(failure) if failure.raw_response().is_some_and(|reply| reply.status().as_u16() == 304) => {
@@ -194,8 +205,13 @@ impl Store for S3 {
     }
 
     async fn stat(&self, key: &str) -> Result<Listed> {
-        let request = self.client.head_object().bucket(&self.bucket).key(self.full(key));
-        let reply = request.send().await.map_err(self.failed("inspect", key))?;
+        let request = self.client.get().await.head_object().bucket(&self.bucket).key(self.full(key));
+        let reply = request.send().await.map_err(|failure| {
+            // A reply to HEAD has no body, so SlowDown shows only as its status.
+            let is_throttled = failure.raw_response().is_some_and(|reply| reply.status().as_u16() == 503);
+            let error = self.failed("inspect", key)(failure);
+            if is_throttled { error.with_kind(Kind::Throttled) } else { error }
+        })?;
         Ok(Listed {
             key: key.into(),
             size: reply.content_length().unwrap_or(0).max(0) as u64,
@@ -205,7 +221,8 @@ impl Store for S3 {
     }
 
     async fn list(&self, prefix: &str, after: Option<String>) -> Result<ListPage> {
-        let request = self.client.list_objects_v2().bucket(&self.bucket).prefix(self.full(prefix));
+        let request =
+            self.client.get().await.list_objects_v2().bucket(&self.bucket).prefix(self.full(prefix));
         let reply =
             request.set_continuation_token(after).send().await.map_err(self.failed("list", prefix))?;
         let is_encoded = reply.encoding_type() == Some(&EncodingType::Url);
@@ -251,7 +268,7 @@ impl Store for S3 {
     }
 
     async fn copy(&self, from: &str, to: &str) -> Result<Etag> {
-        let request = with_options!(self.client.copy_object(), self.options, true)
+        let request = with_options!(self.client.get().await.copy_object(), self.options, true)
             .bucket(&self.bucket)
             .key(self.full(to));
         let reply =
@@ -260,12 +277,12 @@ impl Store for S3 {
     }
 
     async fn delete(&self, key: &str) -> Result<()> {
-        let request = self.client.delete_object().bucket(&self.bucket).key(self.full(key));
+        let request = self.client.get().await.delete_object().bucket(&self.bucket).key(self.full(key));
         request.send().await.map_err(self.failed("delete", key)).tolerate(Kind::Missing).map(drop)
     }
 
     async fn start_upload(&self, key: &str, _: Origin<'_>) -> Result<Upload> {
-        let request = with_options!(self.client.create_multipart_upload(), self.options, true)
+        let request = with_options!(self.client.get().await.create_multipart_upload(), self.options, true)
             .bucket(&self.bucket)
             .key(self.full(key));
         let reply = request.send().await.map_err(self.failed("start to upload", key))?;
@@ -273,8 +290,14 @@ impl Store for S3 {
     }
 
     async fn put_part(&self, upload: &Upload, part: &Part, payload: Payload) -> Result<Etag> {
-        let request =
-            self.client.upload_part().bucket(&self.bucket).key(self.full(&upload.key)).upload_id(&upload.id);
+        let request = self
+            .client
+            .get()
+            .await
+            .upload_part()
+            .bucket(&self.bucket)
+            .key(self.full(&upload.key))
+            .upload_id(&upload.id);
         let request = request.part_number(part.number as i32).content_length(payload.size as i64);
         let (body, hash) = body::outgoing(payload);
         let reply = request.body(body).customize().interceptor(hash).send().await;
@@ -282,7 +305,8 @@ impl Store for S3 {
     }
 
     async fn copy_part(&self, upload: &Upload, part: &Part, from: &str) -> Result<Etag> {
-        let request = self.client.upload_part_copy().bucket(&self.bucket).key(self.full(&upload.key));
+        let request =
+            self.client.get().await.upload_part_copy().bucket(&self.bucket).key(self.full(&upload.key));
         let request = request.upload_id(&upload.id).part_number(part.number as i32);
         let request = request.copy_source(self.copy_source(from)).copy_source_range(byte_range(&part.range));
         let reply = request.send().await.map_err(self.failed("copy a part to", &upload.key))?;
@@ -296,15 +320,21 @@ impl Store for S3 {
         let parts =
             CompletedMultipartUpload::builder().set_parts(Some(parts.iter().zip(1..).map(part).collect()));
         let (if_none_match, if_match) = condition_headers(&condition, quoted);
-        let request =
-            self.client.complete_multipart_upload().bucket(&self.bucket).key(self.full(&upload.key));
+        let request = self
+            .client
+            .get()
+            .await
+            .complete_multipart_upload()
+            .bucket(&self.bucket)
+            .key(self.full(&upload.key));
         let request = request.upload_id(&upload.id).multipart_upload(parts.build());
         let reply = request.set_if_none_match(if_none_match).set_if_match(if_match).send().await;
         self.etag(reply.map_err(self.failed("finish the upload of", &upload.key))?.e_tag(), &upload.key)
     }
 
     async fn abort_upload(&self, upload: &Upload) -> Result<()> {
-        let request = self.client.abort_multipart_upload().bucket(&self.bucket).key(self.full(&upload.key));
+        let request =
+            self.client.get().await.abort_multipart_upload().bucket(&self.bucket).key(self.full(&upload.key));
         let reply = request.upload_id(&upload.id).send().await;
         reply.map_err(self.failed("abort the upload of", &upload.key)).tolerate(Kind::Missing).map(drop)
     }
@@ -314,22 +344,17 @@ impl Store for S3 {
     }
 
     async fn create_bucket(&self) -> Result<bool> {
-        match self.client.head_bucket().bucket(&self.bucket).send().await {
+        let client = self.client.get().await;
+        match client.head_bucket().bucket(&self.bucket).send().await {
             Err(failure) if failure.raw_response().is_some_and(|reply| reply.status().as_u16() == 404) => {}
             found => return found.map(|_| false).map_err(self.failed("look for the bucket of", "")),
         }
         // S3 refuses a constraint that names its default region.
         let region =
-            self.client.config().region().map(AsRef::<str>::as_ref).filter(|region| *region != "us-east-1");
+            client.config().region().map(AsRef::<str>::as_ref).filter(|region| *region != "us-east-1");
         let place = region
             .map(|region| CreateBucketConfiguration::builder().location_constraint(region.into()).build());
-        match self
-            .client
-            .create_bucket()
-            .bucket(&self.bucket)
-            .set_create_bucket_configuration(place)
-            .send()
-            .await
+        match client.create_bucket().bucket(&self.bucket).set_create_bucket_configuration(place).send().await
         {
             Err(failure) if failure.code() == Some("BucketAlreadyOwnedByYou") => Ok(false),
             created => created.map(|_| true).map_err(self.failed("create the bucket of", "")),
@@ -338,7 +363,7 @@ impl Store for S3 {
 
     async fn uploads(&self, key: &str) -> Result<Vec<Upload>> {
         let full = self.full(key);
-        let request = self.client.list_multipart_uploads().bucket(&self.bucket).prefix(&full);
+        let request = self.client.get().await.list_multipart_uploads().bucket(&self.bucket).prefix(&full);
         let reply = request.send().await.map_err(self.failed("list the uploads to", key))?;
         let ids =
             reply.uploads().iter().filter(|upload| upload.key() == Some(&full)).filter_map(|u| u.upload_id());
