@@ -19,7 +19,7 @@ x-client: &client
     install:
       condition: service_completed_successfully
   # For a last save and its upload.
-  stop_grace_period: 1m
+  stop_grace_period: 10m
 
 services:
   minio:

@@ -1,7 +1,7 @@
 # Runs the linters and the tests, with MinIO, Coach and the real trainers.
 #
 # It does not run the tests on Kubernetes and systemd, for which .ci/install-cluster needs root on Debian 12, nor
-# the tests as PID 1 and on a full disk, whose user namespaces Ubuntu restricts. It builds no static binary and
+# those that need root or user namespaces, which Ubuntu restricts. It builds no static binary and
 # no image. `.ci/run`, as root on Debian 12, does all of that.
 name: test
 on:
@@ -56,4 +56,5 @@ jobs:
       - name: The tests
         run: |
           cargo test --locked --no-fail-fast -- --include-ignored --skip kubernetes:: --skip systemd:: \
-              --skip as_pid_1 --skip a_follower_with_a_full_disk
+              --skip as_pid_1 --skip a_follower_with_a_full_disk --skip shared_disk:: \
+              --skip what_root_restores --skip that_we_may_not_read

@@ -82,7 +82,10 @@ impl Drain<'_> {
             biased;
             flushed = flusher.flush(flush) => flushed,
             never = keep_saying(|| format!("the last upload: {}", self.holdup())) => match never {},
-            late = deadline => Err(self.transfer.and_then(|transfer| transfer.meter.blame()).unwrap_or(late)),
+            late = deadline => {
+                let outage = self.transfer.and_then(|transfer| transfer.meter.blame());
+                Err(outage.unwrap_or_else(|| late.context(self.holdup())))
+            }
         };
         let flushed = flushed.map_err(|error| error.context("the last upload failed"))?;
         if ending == Ending::Succeeded {

@@ -47,7 +47,7 @@ pub async fn follow(life: &Lifecycle, index: usize, repo: Repo, state: Arc<State
             () = life.failed() => Ok(false),
             () = life.terminated.cancelled() => Ok(false),
             () = between_polls.notified() => Ok(!life.runs_again()),
-            never = keep_saying(|| "the last checkpoint to be installed".into()) => match never {},
+            never = keep_saying(|| "the install of the last checkpoint".into()) => match never {},
             late = life.deadline() => if life.runs_again() { Ok(false) } else { Err(uninstalled(late)) },
         }
     };

@@ -2,7 +2,10 @@
 
 use std::fs::{self, File};
 use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+
+use nix::libc::O_NOFOLLOW;
 
 use super::access;
 use crate::error::{IoContext, Result};
@@ -33,8 +36,10 @@ pub fn create_private_folder(folder: &Path) -> Result<()> {
 /// Only one process may write `path` this way at a time.
 pub fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
     let draft = path.with_extension("new");
-    fs::remove_file(&draft).if_present("delete", &draft)?;
-    let mut file = File::create_new(&draft).at("create", &draft)?;
+    // We may be root in a user's directory, where a link could lead anywhere.
+    let opened =
+        File::options().write(true).create(true).truncate(true).custom_flags(O_NOFOLLOW).open(&draft);
+    let mut file = opened.at("create", &draft)?;
     access::inherit_owner(&draft);
     file.write_all(bytes).and_then(|()| file.sync_all()).at("write", &draft)?;
     fs::rename(&draft, path).at("replace", path)?;

@@ -108,9 +108,11 @@ impl Waiter {
             .map_or_else(Instant::now, |(_, since)| since);
         self.still = Some((sighting.activity, since));
         let left = (settle + STILL_PATIENCE).saturating_sub(since.elapsed());
-        match self.flush.is_last {
-            true => left,
-            false => left.min((settle + BUSY_PATIENCE).saturating_sub(self.asked.elapsed())),
+        match (self.flush.is_last, sighting.is_settling) {
+            (true, true) => left,
+            // Nobody tells a plain sidecar that its trainer is gone. Half a save that stands still is the only sign.
+            (true, false) => (settle * 2).saturating_sub(since.elapsed()),
+            (false, _) => left.min((settle + BUSY_PATIENCE).saturating_sub(self.asked.elapsed())),
         }
     }
 }

@@ -3,8 +3,9 @@
 use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use super::Publisher;
 use super::compare::{Difference, Verdict, compare};
@@ -28,6 +29,9 @@ use crate::model::path::RelPath;
 use crate::model::time::{self, Timestamp};
 use crate::repo::{Role, Uploaded, View};
 use crate::transfer::{Donors, Transfer};
+
+/// How often an upload that a newer checkpoint waits for is checked for progress.
+const BETWEEN_LOOKS: Duration = Duration::from_millis(500);
 
 pub enum Outcome {
     Done,
@@ -168,9 +172,10 @@ impl Publisher {
             }
             // Nobody tells us how much time is left. An upload that is nearly done costs the newer one little,
             // and may be all that there is time for.
-            let is_worth_it = |newer: u64| gives_way || transfer.bytes_left() > newer / 2;
+            let is_stuck = || transfer.longest_stall() >= self.writer.repo.settings.stall_timeout / 6;
+            let is_worth_it = |newer: u64| gives_way || transfer.bytes_left() > newer / 2 || is_stuck();
             while !self.detector.bytes_of_newer(pinned.fingerprint).is_some_and(is_worth_it) {
-                self.detector.changed().await;
+                let _ = timeout(BETWEEN_LOOKS, self.detector.changed()).await;
             }
         };
         let manifest = tokio::select! {

@@ -18,7 +18,11 @@ on_each_server!(
 
 fn checkpoints_get_through_thirty_percent_of_503s(site: Site) {
     let mut dice = fastrand::Rng::with_seed(7);
-    site.proxy().rule(move |_| if dice.f32() < 0.3 { Fault::Answer(503, "SlowDown") } else { Fault::None });
+    site.proxy().rule(move |_| match dice.f32() {
+        ..0.15 => Fault::Answer(503, "SlowDown"),
+        0.15..0.3 => Fault::Answer(503, "ServiceUnavailable"),
+        _ => Fault::None,
+    });
     let (trainer, worker) = (site.dir("trainer"), site.dir("worker"));
     let (publisher, follower) = (
         site.start("publish trainer URL --keep 2 --grace 0s").ready(),
@@ -30,7 +34,7 @@ fn checkpoints_get_through_thirty_percent_of_503s(site: Site) {
     }
     site.run("flush trainer --finish");
     follower.exits(0);
-    publisher.terminate().said("SlowDown");
+    publisher.terminate().said("answered 503");
     assert_eq!(site.plain(), Some((4, "first".into())));
     site.run("verify URL");
 }

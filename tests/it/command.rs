@@ -107,7 +107,7 @@ fn signals_reach_the_command_and_its_last_save_is_uploaded_but_not_finished() {
     eventually("it starts", || site.dir("").has("started"));
     publisher.signal(Signal::SIGUSR1);
     eventually("it gets the signal", || site.dir("").has("poked"));
-    publisher.terminate();
+    publisher.preempt();
     assert_eq!(site.pulled().text("w.pt"), "last\n");
     assert!(!site.has(".finished"));
 }
@@ -127,8 +127,10 @@ fn a_failed_last_upload_fails_a_command_that_succeeded() {
         seen.key.contains("objects/")
     });
     let save = "head -c 5000 /dev/zero >trainer/w.pt";
-    site.fails(&format!("publish trainer URL -- {save}"), 13).said("the last upload failed");
-    site.fails(&format!("publish trainer URL -- {save}; exit 5"), 5).said("the last upload failed");
+    site.fails(&format!("publish trainer URL --timeout 8s -- {save}"), 14)
+        .said("the last upload failed: cannot write");
+    site.fails(&format!("publish trainer URL --timeout 8s -- {save}; exit 5"), 5)
+        .said("the last upload failed");
     assert!(!site.has(".lock") && !site.has(".finished"));
 }
 
@@ -178,7 +180,7 @@ fn a_command_that_exits_0_on_any_signal_has_not_finished() {
         site.start("publish trainer URL -- trap 'exit 0' USR1; touch started; while :; do sleep 0.05; done");
     eventually("it starts", || site.dir("").has("started"));
     publisher.signal(Signal::SIGUSR1);
-    publisher.exits(0);
+    publisher.exits(138);
     assert!(!site.has(".finished"));
 }
 

@@ -98,3 +98,16 @@ fn check_tries_the_store_and_leaves_nothing_in_it() {
     Process::start(with_file(&site, FILE, "check")).exits(13).said("cannot delete").said("s3:DeleteObject");
     Process::start(with_file(&site, FILE, "check --offline")).exits(0);
 }
+
+#[test]
+fn yaml_that_is_nested_too_deeply_is_refused() {
+    let site = Site::directory();
+    for opening in ["[", "{a: ", "- ", "[[], "] {
+        let deep = format!("syncs:\n  {}", opening.repeat(100_000));
+        Process::start(with_file(&site, deep, "check -c sidecar.yaml --offline"))
+            .exits(2)
+            .said("more than 32 deep");
+    }
+    site.fails(&format!("explain . --layout {{\"checkpoint\":{}", "[".repeat(50_000)), 2)
+        .said("more than 32 deep");
+}

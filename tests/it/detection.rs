@@ -205,3 +205,35 @@ fn deleted_weights_and_a_changed_log_or_note_are_no_snapshot() {
         (["a.pt", "b.pt", "train.log"].map(String::from).into(), 1)
     );
 }
+
+fn date_in_an_hour(dir: &crate::harness::Dir, paths: &[String]) {
+    let later = std::time::SystemTime::now() + std::time::Duration::from_secs(3600);
+    paths.iter().for_each(|path| std::fs::File::open(dir.path(path)).unwrap().set_modified(later).unwrap());
+}
+
+#[test]
+fn a_checkpoint_that_is_dated_in_the_future_holds_back_no_later_one() {
+    let site = Site::directory();
+    let (trainer, _publisher) = (site.dir("trainer"), site.start("publish trainer URL").ready());
+    for step in 1..=3 {
+        crate::harness::saves::save(&trainer, step, None);
+        if step == 1 {
+            date_in_an_hour(&trainer, &trainer.names());
+        }
+        site.run("flush trainer");
+    }
+    assert_eq!(site.steps(), [3, 2, 1]);
+}
+
+#[test]
+fn a_file_that_is_dated_in_the_future_lets_no_torn_one_pass() {
+    let site = Site::directory();
+    let (trainer, whole) = (site.dir("trainer"), crate::harness::weights::safetensors(1));
+    trainer.write("base.safetensors", &whole);
+    date_in_an_hour(&trainer, &trainer.names());
+    let publisher = site.start("publish trainer URL").ready();
+    publisher.await_log("committed");
+    trainer.write("model.safetensors", &whole[..whole.len() - 1]);
+    site.fails("flush trainer", 14).said("model.safetensors");
+    assert_eq!(site.pulled().names(), ["base.safetensors"]);
+}

@@ -42,7 +42,7 @@ fn the_trainer_waits_for_a_publisher_and_its_restore_and_its_success_finishes_th
 
 #[test]
 fn a_signalled_trainer_has_its_last_save_committed_and_finishes_nothing() {
-    for (flags, code) in [("", 0), ("--preempted-exit-code 75", 75)] {
+    for (flags, code) in [("", 143), ("--preempted-exit-code 75", 75)] {
         let site = Site::directory();
         let _publisher = site.start("publish trainer URL").ready();
         let trainer = idling(&site, flags, "trap 'echo last >trainer/w.pt; exit 0' TERM", "");
@@ -69,7 +69,7 @@ fn a_publisher_that_is_stopped_waits_for_a_trainer_that_is_stopping_and_for_no_o
     publisher.signal(Signal::SIGTERM);
     publisher.await_log("waiting for the trainer");
     site.dir("").write("save", "");
-    trainer.exits(0);
+    trainer.exits(143);
     publisher.exits(0);
     assert_eq!(site.pulled().text("w.pt"), "last\n");
 }
@@ -80,7 +80,7 @@ fn a_save_signal_is_followed_by_a_wait_for_the_save() {
     let _publisher = site.start("publish trainer URL").ready();
     let traps = "trap 'sleep 0.3; echo asked >trainer/w.pt' USR1; trap 'exit 0' TERM";
     let trainer = idling(&site, "--save-signal USR1 --save-timeout 10m", traps, "");
-    trainer.terminate().said("the command has saved");
+    trainer.preempt().said("the command has saved");
     assert_eq!(site.pulled().text("w.pt"), "asked\n");
 }
 
@@ -225,13 +225,17 @@ fn the_publisher_learns_the_launchers_ranks_and_keeps_them_through_a_restart() {
 }
 
 #[test]
-fn after_sigterm_an_outage_is_named_and_not_sat_out() {
+fn after_sigterm_an_outage_is_named_and_sat_out() {
     let site = Site::in_process();
-    let _publisher = site.start("publish trainer URL").ready();
+    let publisher = site.start("publish trainer URL").ready();
     let trainer = idling(&site, "", "trap 'echo last >trainer/w.pt; exit 0' TERM", "");
-    site.proxy().spoil(Fault::Answer(503, "SlowDown"), |_| true);
+    site.proxy().spoil(Fault::Answer(503, "ServiceUnavailable"), |_| true);
     trainer.signal(Signal::SIGTERM);
-    trainer.exits(13).said("SlowDown");
+    trainer.await_log("still waiting for the last upload");
+    publisher.await_log("work is not reaching the bucket").said("ServiceUnavailable");
+    site.proxy().heal();
+    trainer.exits(143);
+    assert_eq!(site.text("w.pt"), "last\n");
 }
 
 #[test]

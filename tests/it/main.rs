@@ -2,6 +2,7 @@
 //! `#[ignore]` need MinIO, Coach, the AWS CLI or real trainers, and fail without them.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+mod aside;
 mod bad_disk;
 mod bad_store;
 mod coach;
@@ -15,11 +16,13 @@ mod exec;
 mod failures;
 mod fast_trainer;
 mod foreign;
+mod forks;
 mod handshakes;
 mod harness;
 mod hostile;
 mod kills;
 mod kubernetes;
+mod last_save;
 mod lease;
 mod main_job;
 mod migrations;
@@ -29,6 +32,7 @@ mod observing;
 mod old_data;
 mod policies;
 mod populations;
+mod private_files;
 mod real_nodes;
 mod real_trainers;
 mod recognition;
@@ -38,7 +42,9 @@ mod retention;
 mod reuse;
 mod round_trip;
 mod serving;
+mod shared_disk;
 mod side_files;
+mod slow_store;
 mod snapshots;
 mod supervision;
 mod systemd;

@@ -276,3 +276,18 @@ fn auto_reads_the_launcher_and_nodes_that_disagree_never_meet() {
     assert!(!leader.log().contains("INFO ready"));
     drop((start(1, "b").ready(), leader.ready()));
 }
+
+#[test]
+fn a_second_node_of_one_rank_fails_and_the_job_goes_on() {
+    let site = trained(&[1]);
+    let nodes = site.start_nodes::<2>(&format!("-- {TRAINER}"));
+    let generation = site.generation();
+    for rank in 0..2 {
+        let line =
+            format!("publish twin{rank} URL --nodes 2 --node-rank {rank} --lease-ttl 2s -- echo started");
+        assert_eq!(site.fails(&line, 11).said(&format!("is already node {rank}")).out(), "");
+    }
+    site.save_shares(2, 2);
+    site.await_step(2);
+    assert!(site.generation() == generation && nodes.iter().all(|node| node.out() == "from checkpoint-1\n"));
+}

@@ -27,7 +27,7 @@ fn a_publishers_metrics_show_an_outage_and_its_health_does_not() {
     assert!((100_000.0..110_000.0).contains(&value("uploaded_bytes_total").unwrap()));
     assert!(value("throughput_bytes_per_second") > Some(0.0) && value("requests_total") > Some(5.0));
 
-    site.proxy().spoil(Fault::Answer(503, "SlowDown"), |_| true);
+    site.proxy().spoil(Fault::Answer(503, "ServiceUnavailable"), |_| true);
     trainer.save(2);
     await_metric(&publisher, "checkpoint_waiting_seconds", |waited| waited > 6.0);
     await_metric(&publisher, "alarm", |alarm| alarm == 1.0);

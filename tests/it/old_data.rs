@@ -1,18 +1,32 @@
-//! What format 1 stored must open whole in every later version. The fixture is never written again:
-//! `fixtures/format-1/made-by.sh` records how it came to be.
+//! What format 1 stored must open whole in every later version. A fixture is never written again: its
+//! `made-by.sh` records how it came to be.
 
 use crate::harness::{Process, STATE, Site};
 
-fn fixture() -> Site {
+fn copy_of(fixture: &str, dirs: &[&str]) -> Site {
     let site = Site::directory();
     let mut copy = site.program("cp");
-    copy.args(["-R", concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-1/."), "."]);
+    copy.args(["-R", &format!("{}/tests/fixtures/{fixture}/.", env!("CARGO_MANIFEST_DIR")), "."]);
     Process::start(copy).exits(0);
-    for dir in ["trainer", "worker"] {
-        let ledger = site.dir(dir).text(".ckpt-sync/state.json");
-        site.dir(dir).write(".ckpt-sync/state.json", ledger.replace("file:///tmp/format-1/store", &site.url));
+    let ledgers =
+        dirs.iter().flat_map(|dir| ["state", "side"].map(|name| format!("{dir}/.ckpt-sync/{name}.json")));
+    for ledger in ledgers.filter(|ledger| site.dir("").has(ledger)) {
+        let text = site.dir("").text(&ledger);
+        site.dir("").write(&ledger, text.replace(&format!("file:///tmp/{fixture}/store"), &site.url));
     }
     site
+}
+
+fn fixture() -> Site {
+    copy_of("format-1", &["trainer", "worker"])
+}
+
+fn mixed_fixture() -> Site {
+    copy_of("format-1-mixed", &["trainer", "worker", "fixed"])
+}
+
+fn weights(step: u64) -> String {
+    format!("step {step}\n{}", &"weights\n".repeat(10_000)[..70_000])
 }
 
 #[test]
@@ -53,4 +67,55 @@ fn a_publisher_and_a_follower_carry_on_from_format_1_state_directories() {
     assert!(!log.contains("WARN"), "{log}");
     assert_eq!(worker.current(), Some((13, "first".into())));
     assert_eq!(site.get("model_metadata.json").unwrap(), b"theirs\n");
+}
+
+#[test]
+fn the_deltas_pin_and_side_files_of_format_1_open_whole() {
+    let site = mixed_fixture();
+    site.run("verify URL");
+    assert_eq!((site.steps(), &site.listed("kept")[2][0]), (vec![3, 2, 1], &"pinned".into()));
+    site.run("pull URL late --checkpoint checkpoint-1");
+    // Two patches of 50 bytes take it from there to the newest.
+    site.run("follow URL late -- true").said("from a download of 100 B");
+    let late = site.dir("late");
+    assert_eq!(late.text("checkpoint-3/pytorch_model.bin"), weights(3));
+    assert_eq!(late.text("logs/train.log"), "loss 1\n");
+}
+
+#[test]
+fn a_run_with_deltas_carries_on_from_format_1() {
+    let site = mixed_fixture();
+    let (trainer, worker) = (site.dir("trainer"), site.dir("worker"));
+    let publisher =
+        site.start("publish trainer URL --layout huggingface --delta --keep 1 --grace 0s").ready();
+    site.run("flush trainer");
+    trainer.write("checkpoint-4/pytorch_model.bin", weights(4));
+    trainer.write("checkpoint-4/trainer_state.json", "{\"global_step\": 4}\n");
+    trainer.write("logs/train.log", "loss 1\nloss 0\n");
+    site.run("flush trainer --finish");
+    publisher.terminate().said("\"checkpoint-4\" as a delta");
+    site.run("follow URL worker --exit-on-finished");
+    assert_eq!(worker.text("checkpoint-4/pytorch_model.bin"), weights(4));
+    assert_eq!(worker.text("logs/train.log"), "loss 1\nloss 0\n");
+    assert!(site.steps().contains(&1) && !site.steps().contains(&2) && trainer.aside().is_empty());
+    site.run("verify URL");
+}
+
+#[test]
+fn a_commit_that_holds_a_credential_opens_whole_and_the_next_one_has_none() {
+    let site = mixed_fixture();
+    let url = format!("{}-fixed", site.url);
+    site.run(&format!("verify {url}"));
+    site.run(&format!("pull {url} before"));
+    assert_eq!(site.dir("before").describe().len(), 2);
+    assert!(site.dir("before").text("model.pt").starts_with("version 2") && site.dir("before").has(".env"));
+
+    site.run(&format!("publish fixed {url} -- echo version 3 >fixed/model.pt"));
+    site.run(&format!("pull {url} after"));
+    assert_eq!(
+        (site.dir("after").names(), site.dir("after").text("model.pt")),
+        (vec!["model.pt".into()], "version 3\n".into())
+    );
+    assert!(site.dir("fixed").has(".env") && !site.dir("store-fixed").has(".env"));
+    site.run(&format!("verify {url}"));
 }

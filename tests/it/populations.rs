@@ -38,7 +38,7 @@ fn init_from_fills_an_empty_run_and_only_reads_the_source(site: Site) {
 }
 
 #[test]
-fn init_from_brings_the_best_along_applies_again_after_a_reset_and_leaves_local_work_alone() {
+fn init_from_brings_the_best_along_applies_again_after_a_reset_and_yields_to_prefer_local() {
     let site = Site::directory();
     save(&site.dir("source"), 2, Some(2));
     save(&site.dir("source"), 4, Some(2));
@@ -54,7 +54,7 @@ fn init_from_brings_the_best_along_applies_again_after_a_reset_and_leaves_local_
 
     save(&site.dir("own"), 1, None);
     assert_eq!(
-        site.run("publish own file://./third --init-from file://./first -- ls own").out(),
+        site.run("publish own file://./third --init-from file://./first --prefer local -- ls own").out(),
         "checkpoint-1\n"
     );
     site.fails(&format!("publish x URL --init-from {}", site.url), 2).said("own URL");

@@ -72,7 +72,8 @@ impl Job {
     }
 
     fn is_saving(&self, marker: &str) -> bool {
-        let names = self.site.node(0).names().into_iter();
+        let entries = std::fs::read_dir(self.site.node(0).0).into_iter().flatten().flatten();
+        let names = entries.map(|entry| entry.file_name().to_string_lossy().into_owned());
         let newest =
             names.filter_map(|name| Some((name.rsplit_once('-')?.1.parse::<u64>().ok()?, name))).max();
         newest.is_some_and(|(_, name)| !self.site.node(0).has(&format!("{name}/{marker}")))
@@ -80,7 +81,7 @@ impl Job {
 
     fn stop_in_a_save(&mut self, victim: usize, marker: &str) {
         self.run_until("the node is caught in a save", |job| {
-            if (0..200).any(|_| job.is_saving(marker)) {
+            if job.is_saving(marker) {
                 job.nodes[victim].signal_group(Signal::SIGSTOP);
                 if job.is_saving(marker) {
                     return true;

@@ -7,11 +7,13 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
-use crate::harness::{BINARY, Dir, Process, Site, eventually};
+use crate::harness::{BINARY, Dir, Process, Site, eventually, eventually_within};
 
 /// Seconds for each step of a run that is to be killed, which leaves it far from its end.
 const SLOW_PAUSE: &str = "0.15";
 const STEPS: u64 = 120;
+/// A trainer is slow beside other tests, and slower when it first compiles its libraries.
+const PATIENCE: Duration = Duration::from_secs(300);
 
 struct Job {
     site: Site,
@@ -58,7 +60,7 @@ impl Job {
 
     fn uninterrupted(&self) -> Process {
         std::fs::create_dir(self.site.dir("alone").0).unwrap();
-        Process::start(self.python(self.site.program("env"), self.script, "alone")).exits(0)
+        succeeds(Process::start(self.python(self.site.program("env"), self.script, "alone")))
     }
 
     fn out(&self) -> Dir {
@@ -77,7 +79,9 @@ impl Job {
         // The next node waits for this lease to run out, which is all that the short one changes.
         command.envs([("PAUSE", SLOW_PAUSE), ("CKPT_SYNC_LEASE_TTL", "4s")]);
         let mut run = Process::start(command).leading_its_group();
-        eventually("the trainer starts", || run.out().contains("resumed from") || !run.is_running());
+        eventually_within(PATIENCE, "the trainer starts", || {
+            run.out().contains("resumed from") || !run.is_running()
+        });
         let before = self.sequence();
         eventually("a checkpoint is committed", || self.sequence() > before || !run.is_running());
         std::thread::sleep(Duration::from_millis(self.random.u64(..600)));
@@ -122,7 +126,7 @@ impl Job {
     }
 
     fn finish(&self) -> Process {
-        let run = Process::start(self.under_sidecar()).leading_its_group().exits(0);
+        let run = succeeds(Process::start(self.under_sidecar()).leading_its_group());
         assert!(resumed_from(&run) > 0);
         assert!(self.site.has(".finished"));
         self.site.run("verify URL");
@@ -147,6 +151,12 @@ impl Job {
         assert_eq!(line(&in_place, "weights "), weights);
         [elsewhere, in_place]
     }
+}
+
+#[track_caller]
+fn succeeds(mut run: Process) -> Process {
+    eventually_within(PATIENCE, "the trainer ends", || !run.is_running());
+    run.exits(0)
 }
 
 fn line(run: &Process, start: &str) -> String {
@@ -181,7 +191,7 @@ fn lightning_gets_back_its_link_and_its_best() {
         let mut job = Job { variables: vec![(variable, value.into())], ..Job::new("with_lightning") };
         if variable == "MONITOR" {
             job.variables.push(("STEPS", "6".into()));
-            Process::start(job.under_sidecar()).exits(0);
+            succeeds(Process::start(job.under_sidecar()));
         } else {
             job.run_and_kill(Moment::Random);
         }
@@ -227,7 +237,7 @@ fn torch_save_ends_with_the_same_weights() {
 #[ignore = "needs MinIO and the trainers"]
 fn an_interrupted_torch_save_that_left_a_valid_zip_replaces_no_commit() {
     let job = Job { variables: vec![("STEPS", "2".into())], ..Job::new("with_torch") };
-    Process::start(job.under_sidecar()).exits(0);
+    succeeds(Process::start(job.under_sidecar()));
     let whole = job.out().read("ckpt.pt");
     let interrupted =
         Process::start(job.python(job.site.program("env"), "interrupt_torch_save", "out")).exits(0);

@@ -157,3 +157,31 @@ fn an_earlier_step_that_a_rule_keeps_goes_up_after_later_ones_were_pruned_and_pr
     site.run("push trainer URL");
     assert!(site.steps().contains(&5) && !site.steps().contains(&6), "{:?}", site.steps());
 }
+
+#[test]
+fn prune_and_a_later_push_keep_to_the_grace_that_a_publisher_set() {
+    let site = Site::directory();
+    site.push([1]).save(2);
+    site.run("publish trainer URL --keep 1 --grace 1h -- true");
+    site.run("push trainer URL --keep 1");
+    for line in ["prune URL --dry-run --json", "prune URL --json"] {
+        let report = site.run(line).json();
+        assert!(report["waiting"][0]["step"] == 1 && report["removed"] == serde_json::json!([]), "{report}");
+    }
+    assert!(site.has(&format!("{}.index", name(1))));
+    site.run("prune URL --grace 0s");
+    assert!(!site.has(&format!("{}.index", name(1))));
+}
+
+#[test]
+fn deletes_that_empty_the_same_folders_of_a_directory_store_do_not_trip_each_other() {
+    let site = Site::directory();
+    let trainer = site.dir("trainer");
+    for step in 1..=8 {
+        (0..90).for_each(|file| trainer.write(&format!("checkpoint-{step}/d{}/f{file}", file / 3), "bytes"));
+        crate::harness::saves::save(&trainer, step, None);
+    }
+    site.run("push trainer URL");
+    site.run("prune URL --keep 1 --grace 0s");
+    assert!(site.steps() == [8] && !site.dir("store").has("checkpoint-1"));
+}

@@ -115,7 +115,7 @@ fn a_job_started_as_by_nohup_outlives_a_hangup() {
     await_start(&site);
     publisher.signal(Signal::SIGHUP);
     publisher.signal(Signal::SIGUSR1);
-    publisher.exits(0);
+    publisher.exits(138);
 }
 
 #[test]
@@ -179,7 +179,7 @@ fn a_helper_neither_holds_up_a_command_that_stops_by_itself_nor_outlives_one_tha
         "publish trainer URL --save-timeout 1h -- {helper} trap 'echo last >trainer/w.pt; exit' TERM; {IDLE}"
     ));
     await_start(&site);
-    publisher.terminate();
+    publisher.preempt();
     assert_eq!(site.text("w.pt"), "last\n");
     site.dir("").write("go", "");
     eventually("the helper ends", || !site.dir("").has("go"));

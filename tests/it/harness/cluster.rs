@@ -1,6 +1,8 @@
 //! A real kubelet with the project's images, shared by the tests that run at one time. Each has a
 //! Kubernetes namespace that enforces the `restricted` standard, and a MinIO of its own there.
 
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -147,8 +149,30 @@ impl Tenant {
         )
     }
 
+    /// The body of the API server's reply for a path in this namespace, or all of a reply that is not a 200.
+    fn ask(&self, api: &str, path: &str) -> Result<String, String> {
+        let mut stream = UnixStream::connect(self.cluster.home.path().join("api.socket")).unwrap();
+        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        // A reply to HTTP/1.0 is not sent in chunks.
+        write!(stream, "GET /{api}/namespaces/{}/{path} HTTP/1.0\r\nHost: localhost\r\n\r\n", self.name)
+            .unwrap();
+        let mut reply = String::new();
+        stream.read_to_string(&mut reply).unwrap();
+        match reply.split_once("\r\n\r\n") {
+            Some((head, body)) if head.split(' ').nth(1) == Some("200") => Ok(body.into()),
+            _ => Err(reply),
+        }
+    }
+
+    /// `object` is as for `kubectl get`.
+    #[track_caller]
     pub fn get(&self, object: &str) -> Value {
-        serde_json::from_str(&self.kubectl(&["get", object, "--output", "json"])).unwrap()
+        let text = match object.split_once('/') {
+            None if object == "pods" => self.ask("api/v1", object).unwrap(),
+            Some(("job", name)) => self.ask("apis/batch/v1", &format!("jobs/{name}")).unwrap(),
+            _ => self.kubectl(&["get", object, "--output", "json"]),
+        };
+        serde_json::from_str(&text).unwrap()
     }
 
     /// `holds` is asked a few times a second.
@@ -156,7 +180,7 @@ impl Tenant {
     pub fn until(&self, what: &str, mut holds: impl FnMut() -> bool) {
         eventually_within(PATIENCE, what, || {
             holds() || {
-                std::thread::sleep(Duration::from_millis(400));
+                std::thread::sleep(Duration::from_millis(200));
                 false
             }
         });
@@ -174,10 +198,9 @@ impl Tenant {
         found.unwrap()
     }
 
+    /// Empty until the container has started.
     pub fn log(&self, pod: &Pod, container: &str) -> String {
-        let mut logs = self.start_kubectl(&["logs", pod.name(), "--container", container]);
-        logs.code();
-        logs.out()
+        self.ask("api/v1", &format!("pods/{}/log?container={container}", pod.name())).unwrap_or_default()
     }
 
     #[track_caller]

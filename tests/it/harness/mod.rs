@@ -2,6 +2,7 @@
 //! inherited from the environment but PATH.
 
 pub mod cluster;
+mod fuse;
 pub mod namespaces;
 pub mod nodes;
 mod process;
@@ -47,10 +48,16 @@ pub fn eventually(what: &str, holds: impl FnMut() -> bool) {
 
 #[track_caller]
 pub fn eventually_within(patience: Duration, what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + patience;
-    while !holds() {
-        assert!(Instant::now() < deadline, "gave up waiting until {what}");
-        std::thread::sleep(Duration::from_millis(10));
+    let start = Instant::now();
+    loop {
+        let look = Instant::now();
+        if holds() {
+            return;
+        }
+        assert!(start.elapsed() < patience, "gave up waiting until {what}");
+        // A look that runs a program or sends a request would otherwise take a core for all of a long wait.
+        let pause = (look.elapsed() * 10).min(start.elapsed() / 10);
+        std::thread::sleep(pause.clamp(Duration::from_millis(10), Duration::from_millis(200)));
     }
 }
 

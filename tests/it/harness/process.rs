@@ -105,6 +105,21 @@ impl Process {
         self.exits(0)
     }
 
+    /// For a publisher whose trainer exits 0 on SIGTERM, or dies of it.
+    #[track_caller]
+    pub fn preempt(self) -> Self {
+        self.signal(Signal::SIGTERM);
+        self.exits(143)
+    }
+
+    #[track_caller]
+    pub fn await_lines(&self, text: &str, count: usize) -> &Self {
+        eventually(&format!("the log has {text:?} {count} times"), || {
+            self.log().matches(text).count() >= count
+        });
+        self
+    }
+
     /// The status of a GET, for a process that was started with `--listen`.
     pub fn probe(&self, path: &str) -> u16 {
         self.get(path)[9..12].parse().unwrap()

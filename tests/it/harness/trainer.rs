@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 pub const STATE: &str = ".coach_checkpoint";
@@ -63,6 +63,27 @@ impl Dir {
 
     pub fn remove(&self, path: &str) {
         fs::remove_file(self.path(path)).unwrap();
+    }
+
+    pub fn mode(&self, path: &str) -> u32 {
+        self.path(path).metadata().unwrap().mode() & 0o777
+    }
+
+    pub fn set_mode(&self, path: &str, mode: u32) {
+        fs::set_permissions(self.path(path), fs::Permissions::from_mode(mode)).unwrap();
+    }
+
+    /// Every file at any depth, ours included.
+    pub fn all_files(&self) -> Vec<PathBuf> {
+        let entries = walkdir::WalkDir::new(&self.0).into_iter().flatten();
+        entries.filter(|entry| entry.file_type().is_file()).map(walkdir::DirEntry::into_path).collect()
+    }
+
+    /// The files that have these bytes somewhere in them.
+    pub fn files_holding(&self, text: &str) -> Vec<PathBuf> {
+        let holds =
+            |file: &PathBuf| String::from_utf8_lossy(&fs::read(file).unwrap_or_default()).contains(text);
+        self.all_files().into_iter().filter(holds).collect()
     }
 
     pub fn write_files(&self, name: &str, version: &str, size: usize) {

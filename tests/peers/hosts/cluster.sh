@@ -54,6 +54,8 @@ until ctr version &>/dev/null; do sleep 0.2; done
 for image in *.tar; do ctr --namespace k8s.io images import --snapshotter native "$image"; done
 until kubectl get --raw /readyz &>/dev/null; do sleep 0.5; done
 
+# The tests poll through this, since a run of kubectl costs a tenth of a second.
+kubectl proxy --unix-socket api.socket &>proxy.log &
 alone=(--kubeconfig kubeconfig --leader-elect=false --secure-port 0)
 kube-controller-manager "${alone[@]}" --controllers job,deployment,replicaset,serviceaccount,garbagecollector &>controllers.log &
 kube-scheduler "${alone[@]}" &>scheduler.log &
@@ -80,5 +82,6 @@ kubelet --config kubelet.yaml --kubeconfig kubeconfig --node-ip $node &>kubelet.
 until kubectl wait --for condition=Ready node/node &>/dev/null; do sleep 0.5; done
 # The controller that would lift this is not running.
 kubectl taint node node node.kubernetes.io/not-ready- || true
+until [ -S api.socket ]; do sleep 0.2; done
 echo "the cluster is up"
 cat
