@@ -13,7 +13,9 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{Pid, getpid, getppid};
 
-use super::signals::{exit_code_for, is_ignored_by, is_stop};
+use super::orphans::{Notice, Parent, Treatment};
+use super::processes::Family;
+use super::signals::{exit_code_for, is_stop};
 use crate::config::SIGNALS;
 use crate::error::{Error, Kind, Result};
 use crate::model::time::spoken;
@@ -24,17 +26,31 @@ pub const END_ALL: Signal = Signal::SIGPWR;
 const STOP_PATIENCE: Duration = Duration::from_secs(10);
 /// A wait that is shorter than this needs no explanation.
 const QUIET_WAIT: Duration = Duration::from_secs(1);
+/// A shell's `wait` returns as soon as a signal is trapped, so a script that this ends is gone within that time.
+const PROMPT_EXIT: Duration = Duration::from_secs(10);
 const BETWEEN_LOOKS: Duration = Duration::from_millis(10);
+/// Each of these looks reads the table of all processes.
+const BETWEEN_LOOKS_FOR_ORPHANS: Duration = Duration::from_millis(100);
 
 struct Keeper {
     child: Pid,
     signals: SignalFd,
+    /// The same signals, without waiting for one.
+    pending: SignalFd,
     code: Option<u8>,
     died_of_signal: bool,
+    /// The orphans that a signal has killed since the child ended.
+    victims: Vec<(Pid, Signal)>,
 }
 
 fn failed(cause: impl std::fmt::Display) -> Error {
     Error::new(Kind::Other, format!("cannot start and watch a process: {cause}"))
+}
+
+fn receive(signals: &SignalFd) -> Option<(Signal, Option<Pid>)> {
+    let info = signals.read_signal().ok()??;
+    let sender = (info.ssi_code != SI_KERNEL).then(|| Pid::from_raw(info.ssi_pid as i32));
+    Some((Signal::try_from(info.ssi_signo as i32).ok()?, sender))
 }
 
 impl Keeper {
@@ -46,6 +62,9 @@ impl Keeper {
         Ok(Self {
             child: Pid::from_raw(command.spawn().map_err(failed)?.id() as i32),
             signals,
+            pending: SignalFd::with_flags(&set, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)
+                .map_err(failed)?,
+            victims: Vec::new(),
             code: None,
             died_of_signal: false,
         })
@@ -60,6 +79,9 @@ impl Keeper {
                 Ok(WaitStatus::Signaled(id, signal, _)) if id == self.child => {
                     (self.code, self.died_of_signal) = (Some(exit_code_for(signal)), true)
                 }
+                Ok(WaitStatus::Signaled(id, signal, _)) if self.code.is_some() => {
+                    self.victims.push((id, signal))
+                }
                 // nix has no name for a real-time signal, but has reaped its victim.
                 Err(Errno::EINVAL) if kill(self.child, None).is_err() => self.code = self.code.or(Some(1)),
                 Err(Errno::ECHILD) => return false,
@@ -71,11 +93,8 @@ impl Keeper {
     /// The next signal and its sender, who is `None` for the terminal. `None` once the child has exited.
     fn next(&mut self) -> Option<(Signal, Option<Pid>)> {
         while self.reap() && self.code.is_none() {
-            let Ok(Some(info)) = self.signals.read_signal() else { continue };
-            let sender = (info.ssi_code != SI_KERNEL).then(|| Pid::from_raw(info.ssi_pid as i32));
-            match Signal::try_from(info.ssi_signo as i32) {
-                Ok(Signal::SIGCHLD) | Err(_) => {}
-                Ok(signal) => return Some((signal, sender)),
+            if let Some(received) = receive(&self.signals).filter(|(signal, _)| *signal != Signal::SIGCHLD) {
+                return Some(received);
             }
         }
         None
@@ -96,74 +115,65 @@ impl Keeper {
         }
     }
 
-    /// Tells what the command has left behind to stop, and gives it all the time that it takes to save, unless
-    /// there is a limit or we are told to end everything.
-    fn outwait_all(&mut self, limit: Option<Duration>) -> Result<()> {
-        let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
-        let orders = SignalFd::with_flags(&END_ALL.into(), flags).map_err(failed)?;
-        let (started, mut is_announced) = (Instant::now(), false);
-        // A command that has handled the signal itself may leave a helper that never will.
-        let mut awaited = descendants().filter(|_| !self.died_of_signal);
-        awaited.iter_mut().for_each(|ids| ids.retain(|id| !is_ignored_by(id, Signal::SIGTERM)));
-        self.signal_all(Signal::SIGTERM);
-        while self.reap() && awaited.as_ref().is_none_or(|ids| ids.iter().any(|id| kill(*id, None).is_ok())) {
-            if orders.read_signal().is_ok_and(|order| order.is_some()) {
-                self.kill_all_after(STOP_PATIENCE);
-                break;
+    /// Gives the command's orphans all the time that they take to save, unless there is a limit or we are told to
+    /// end everything. Later signals from `parent` go to them.
+    fn await_orphans(&mut self, notice: &Notice, parent: Pid, limit: Option<Duration>) {
+        let (started, mut is_announced, mut treated) = (Instant::now(), false, BTreeMap::new());
+        let (command, mut awaited) =
+            (if self.died_of_signal { Parent::Died } else { Parent::Handled }, Vec::new());
+        while self.reap() {
+            while let Some((signal, sender)) = receive(&self.pending) {
+                match signal {
+                    END_ALL => return self.end_all(),
+                    _ if sender == Some(parent) && signal != notice.signal => {
+                        awaited.iter().for_each(|id| send(*id, signal))
+                    }
+                    _ => {}
+                }
+            }
+            let Some(family) = Family::read() else { return };
+            awaited = family.children(getpid());
+            awaited.retain(|id| {
+                let treatment = treated.entry(*id).or_insert_with(|| {
+                    let treatment = notice.treatment(*id, &family, command);
+                    if let Treatment::SendAndAwait(signal) = treatment {
+                        send(*id, signal);
+                    }
+                    treatment
+                });
+                *treatment != Treatment::LeaveAlone
+            });
+            if awaited.is_empty() {
+                return;
             }
             if let Some(limit) = limit.filter(|limit| started.elapsed() >= *limit) {
                 tracing::warn!(
                     "killing what the command started, after {}. To fix: raise or remove --save-timeout",
                     spoken(limit)
                 );
-                self.kill_all_after(Duration::ZERO);
-                break;
+                return self.kill_all_after(Duration::ZERO);
             }
             if started.elapsed() >= QUIET_WAIT && !std::mem::replace(&mut is_announced, true) {
-                let ids: Vec<_> = descendants().iter().flatten().map(Pid::to_string).collect();
+                let ids: Vec<_> = awaited.iter().map(Pid::to_string).collect();
                 tracing::info!(
                     "the command has ended; waiting for the processes that it started ({})",
                     ids.join(", ")
                 );
             }
-            std::thread::sleep(BETWEEN_LOOKS);
+            std::thread::sleep(BETWEEN_LOOKS_FOR_ORPHANS);
         }
-        Ok(())
     }
 
     fn signal_all(&self, signal: Signal) {
-        let known =
-            descendants().unwrap_or_else(|| self.code.is_none().then_some(self.child).into_iter().collect());
-        // Each may just have exited.
-        for id in known {
-            let _ = kill(id, signal);
-        }
+        let known = Family::read().map(|family| family.descendants(getpid()));
+        let known = known.unwrap_or_else(|| self.code.is_none().then_some(self.child).into_iter().collect());
+        known.into_iter().for_each(|id| send(id, signal));
     }
 }
 
-/// `None` where /proc is absent, or numbers the processes of another namespace.
-fn descendants() -> Option<Vec<Pid>> {
-    let own = getpid().as_raw();
-    std::fs::read_link("/proc/self").ok().filter(|link| link.to_str() == Some(&own.to_string()))?;
-    let mut children = BTreeMap::<i32, Vec<i32>>::new();
-    for id in std::fs::read_dir("/proc")
-        .ok()?
-        .flatten()
-        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-    {
-        let stat = String::from_utf8_lossy(&std::fs::read(format!("/proc/{id}/stat")).unwrap_or_default())
-            .into_owned();
-        let parent =
-            stat.rsplit_once(')').and_then(|(_, fields)| fields.split_whitespace().nth(1)?.parse().ok());
-        children.entry(parent.unwrap_or(0)).or_default().push(id);
-    }
-    let (mut found, mut unvisited) = (Vec::new(), vec![own]);
-    while let Some(parent) = unvisited.pop() {
-        let own_children = children.remove(&parent).unwrap_or_default();
-        found.extend(own_children.iter().copied().map(Pid::from_raw));
-        unvisited.extend(own_children);
-    }
-    Some(found)
+/// The process may just have exited.
+fn send(id: Pid, signal: Signal) {
+    let _ = kill(id, signal);
 }
 
 pub fn unblock_signals() {
@@ -189,25 +199,49 @@ pub fn keep_command(
     if getppid() != parent {
         return Err(Error::new(Kind::Other, "ckpt-sync ended before the command could start"));
     }
-    let (mut keeper, mut was_stopped, mut was_signalled) = (Keeper::start(command)?, false, false);
+    let (mut keeper, mut notice) = (Keeper::start(command)?, None::<Notice>);
     while let Some((signal, sender)) = keeper.next() {
-        was_stopped |= is_stop(signal);
-        was_signalled |= signal != Signal::SIGWINCH && signal != END_ALL;
+        if ![END_ALL, Signal::SIGWINCH].contains(&signal) && sender != Some(keeper.child) {
+            // The first signal to stop is the one that counts, or else the latest of any kind.
+            let earlier = notice
+                .take()
+                .filter(|old| is_stop(old.signal) || old.signal == signal && old.at.elapsed() < QUIET_WAIT);
+            let notice = notice.insert(earlier.unwrap_or_else(|| Notice::of(signal)));
+            notice.was_broadcast |= notice.signal == signal && sender != Some(parent);
+        }
         // One that was sent to the whole process group has reached both of them already.
         match sender {
             _ if signal == END_ALL => keeper.end_all(),
-            Some(sender) if sender == parent => drop(kill(keeper.child, signal)),
-            Some(sender) if sender == keeper.child => drop(kill(parent, signal)),
+            Some(sender) if sender == parent => send(keeper.child, signal),
+            Some(sender) if sender == keeper.child => send(parent, signal),
             _ => {}
         }
     }
-    let code = keeper.code.unwrap_or(1);
-    if was_stopped || was_signalled && keeper.died_of_signal {
-        keeper.outwait_all(save_timeout)?;
-    } else if keeper.died_of_signal || rerun_on.contains(&code) {
+    // A signal to the whole group may have ended the command before we read our own copy.
+    let mut unread = std::iter::from_fn(|| receive(&keeper.pending)).collect::<Vec<_>>();
+    if unread.iter().any(|(signal, _)| *signal == END_ALL) {
         keeper.end_all();
     }
-    Ok(code)
+    unread.retain(|(signal, _)| SIGNALS.contains(signal) && *signal != Signal::SIGWINCH);
+    for (signal, sender) in unread {
+        let notice = notice.get_or_insert_with(|| Notice::of(signal));
+        notice.was_broadcast |= notice.signal == signal && sender != Some(parent);
+    }
+    let code = keeper.code.unwrap_or(1);
+    let has_ended_it = |notice: &Notice| {
+        is_stop(notice.signal) || code == exit_code_for(notice.signal) || notice.at.elapsed() < PROMPT_EXIT
+    };
+    let notice = notice.filter(has_ended_it);
+    notice.iter().for_each(|notice| keeper.await_orphans(notice, parent, save_timeout));
+    if keeper.died_of_signal
+        || rerun_on.contains(&code) && notice.as_ref().is_none_or(|notice| !is_stop(notice.signal))
+    {
+        keeper.end_all();
+    }
+    // A wrapper's own code must not hide that its trainer was killed, perhaps in its save.
+    let trainer =
+        keeper.victims.iter().find(|(id, _)| notice.as_ref().is_some_and(|notice| notice.was_heeded_by(*id)));
+    Ok(trainer.filter(|_| !keeper.died_of_signal).map_or(code, |(_, signal)| exit_code_for(*signal)))
 }
 
 /// Runs the real ckpt-sync, and reaps what the container's other processes leave to PID 1. Reaping in the

@@ -11,7 +11,11 @@ mod health;
 mod keeper;
 mod lifecycle;
 mod metrics;
+#[cfg(target_os = "linux")]
+mod orphans;
 mod probes;
+#[cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "most of it serves the keeper"))]
+mod processes;
 mod publishing;
 mod signals;
 mod stalls;

@@ -5,6 +5,7 @@ use std::task::Poll;
 use nix::sys::signal::Signal;
 use tokio::signal::unix::{self, SignalKind};
 
+use super::processes::Handlers;
 use crate::config::SIGNALS;
 use crate::error::{Error, Kind, Result};
 
@@ -26,7 +27,7 @@ impl Signals {
         // Under nohup, a handler of ours would take that protection from the command.
         let streams = SIGNALS
             .into_iter()
-            .filter(|signal| *signal != Signal::SIGHUP || !is_ignored_by("self", *signal))
+            .filter(|signal| *signal != Signal::SIGHUP || !Handlers::of("self").ignore(*signal))
             .map(listen);
         let streams = streams.collect::<std::io::Result<_>>();
         streams
@@ -53,12 +54,4 @@ impl Signals {
             }
         }
     }
-}
-
-/// `process` is an id, or `self`.
-pub fn is_ignored_by(process: impl std::fmt::Display, signal: Signal) -> bool {
-    let status = std::fs::read_to_string(format!("/proc/{process}/status")).unwrap_or_default();
-    let mask =
-        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
-    mask.is_some_and(|mask| mask & 1 << (signal as u64 - 1) != 0)
 }

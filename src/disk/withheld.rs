@@ -20,6 +20,9 @@ use crate::model::text::MOST_NAMED;
 
 /// Python puts this file at the top of a virtual environment, whatever that is called.
 const VIRTUAL_ENVIRONMENT: &str = "pyvenv.cfg";
+/// How the folders of Hugging Face's download cache begin, wherever HF_HOME has put it, and what each holds.
+const DOWNLOADS: [&str; 2] = ["datasets--", "models--"];
+const IN_A_DOWNLOAD: [&str; 2] = ["blobs", "refs"];
 
 #[derive(Default)]
 struct LastScan {
@@ -112,7 +115,10 @@ fn judge(
         return Ok(Some(reason));
     }
     if node.kind == NodeKind::Directory {
-        return Ok(node.path.under(root).join(VIRTUAL_ENVIRONMENT).is_file().then_some(Reason::ToolFiles));
+        let holds = |name: &str| node.path.under(root).join(name).exists();
+        let is_download = DOWNLOADS.iter().any(|start| node.path.file_name().starts_with(start))
+            && IN_A_DOWNLOAD.into_iter().any(holds);
+        return Ok((is_download || holds(VIRTUAL_ENVIRONMENT)).then_some(Reason::ToolFiles));
     }
     if !node.is_file() || !secrets::may_be_credential(&node.path, node.stamp.size) {
         return Ok(None);

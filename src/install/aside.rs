@@ -1,7 +1,7 @@
 //! The folder for files that were in the way, in one batch for each change. It forgets half saves and unchanged files of
 //! abandoned commits once they are old, and any other batch only when a later one has all of its bytes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -14,6 +14,7 @@ use crate::disk::room::Room;
 use crate::disk::state_dir::{ASIDE, StateDir};
 use crate::disk::{durable, scan};
 use crate::error::{IoContext, Result};
+use crate::layout::family;
 use crate::model::node::Stamp;
 use crate::model::path::RelPath;
 use crate::model::time::Timestamp;
@@ -37,6 +38,8 @@ pub struct Batch {
     name: String,
     room: Arc<Room>,
     pub expendable: Expendable,
+    /// The kinds of file that the trainer's committed saves have.
+    saved_kinds: BTreeSet<String>,
     is_used: bool,
 }
 
@@ -44,7 +47,10 @@ impl Batch {
     pub fn of(state: &StateDir) -> Self {
         let name = format!("at-{}-{}", Timestamp::now().to_string().replace(':', ""), &keys::token()[..4]);
         let (root, room) = (state.path.join(ASIDE), state.room.clone());
-        Self { root, name, room, expendable: Expendable::new(), is_used: false }
+        let ledger = state.ledger();
+        let saved = ledger.held.iter().flat_map(|held| held.paths.keys());
+        let saved_kinds = saved.map(|path| family(path.file_name())).collect();
+        Self { root, name, room, saved_kinds, expendable: Expendable::new(), is_used: false }
     }
 
     /// Where the path goes, with its folder made.
@@ -76,8 +82,7 @@ impl Batch {
         if !own.is_empty() {
             self.forget_old_batches(own.clone())?;
         }
-        let batches = fs::read_dir(&self.root).at("list", &self.root)?.flatten().map(|batch| batch.path());
-        for earlier in batches.filter(|batch| *batch != folder && batch.is_dir()) {
+        for earlier in self.batches_beside(&folder)? {
             let is_repeated = |(path, _): &(RelPath, Stamp)| {
                 !own.contains_key(path)
                     && starts_with(&path.under(&folder), &path.under(&earlier)).unwrap_or(false)
@@ -87,6 +92,11 @@ impl Batch {
             }
         }
         Ok(())
+    }
+
+    fn batches_beside(&self, folder: &Path) -> Result<Vec<PathBuf>> {
+        let batches = fs::read_dir(&self.root).at("list", &self.root)?.flatten().map(|batch| batch.path());
+        Ok(batches.filter(|batch| batch != folder && batch.is_dir()).collect())
     }
 
     fn forget_old_batches(&self, own: Expendable) -> Result<()> {
@@ -101,7 +111,13 @@ impl Batch {
             let (name, files) = index.batches.remove(0);
             let folder = name.under(&self.root);
             tracing::info!("deleting the half-saved or abandoned checkpoint in {folder:?}");
-            for (path, stamp) in files {
+            let others = self.batches_beside(&folder)?;
+            // The user may have put a file of their own beside the trainer's, which no other save has.
+            let is_the_trainers = |(path, _): &(RelPath, Stamp)| {
+                self.saved_kinds.contains(&family(path.file_name()))
+                    || others.iter().any(|other| path.under(other).exists())
+            };
+            for (path, stamp) in files.into_iter().filter(is_the_trainers) {
                 if super::folder::inspect(&folder, &path)?
                     .is_some_and(|now| scan::stamp(&now).is_same_write(stamp))
                 {

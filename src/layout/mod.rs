@@ -34,6 +34,7 @@ use crate::error::Result;
 use crate::model::path::RelPath;
 pub use checkpoint::{Checkpoint, StateFile, Status, rewritten};
 pub use memory::Memory;
+pub use precedent::family;
 pub use structure::{ESCAPE, shape_of};
 pub use survey::Survey;
 pub use territory::Territory;

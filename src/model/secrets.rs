@@ -51,10 +51,10 @@ const CREDENTIALS: &[&str] = &[
     "id_rsa",
     "kaggle.json",
     "kubeconfig",
+    "netrc",
     "rclone.conf",
     "stored_tokens",
 ];
-const KEY_EXTENSIONS: &[&str] = &["jks", "p12", "pem", "pfx", "ppk"];
 const TOOLS: &[&str] = &[
     ".cache",
     ".conda",
@@ -73,17 +73,21 @@ const TOOLS: &[&str] = &[
     "__pycache__",
     "node_modules",
 ];
-/// How the folders of Hugging Face's download cache begin, wherever HF_HOME has put it.
-const DOWNLOADS: &[&str] = &["datasets--", "models--"];
+/// How the names of a backup end, as editors and people make them.
+const BACKUPS: &[&str] = &["~", ".bak", ".backup", ".old", ".orig", ".save"];
 
 /// The extensions under which people save a credential, beside none at all.
-const READ_EXTENSIONS: &[&str] = &["asc", "cfg", "conf", "env", "ini", "json", "key", "p8", "token", "txt"];
+const READ_EXTENSIONS: &[&str] =
+    &["asc", "cfg", "conf", "ini", "jks", "json", "p12", "p8", "pem", "pfx", "ppk", "priv", "txt"];
+/// A file whose name holds one of these is read whatever its extension.
+const READ_WORDS: &[&str] = &["credential", "env", "id_", "key", "secret", "token"];
 /// Room for an RSA key of 4,096 bits with a chain of certificates.
 pub const CREDENTIAL_BYTES: u64 = 16 * 1024;
 
 static CREDENTIAL: LazyLock<Option<Regex>> = LazyLock::new(|| {
     let forms = [
         r"(?m:^-----BEGIN [A-Z0-9 ]*PRIVATE KEY)",
+        r"\APuTTY-User-Key-File-",
         // One token of Hugging Face, GitHub, GitLab or a model API, or one JSON Web Token.
         r"\A\s*(hf_|gh[opsu]_|github_pat_|glpat-|sk-|eyJ[[:word:]-]+\.eyJ)[[:word:].-]{20,}\s*\z",
         // AWS's credentials file.
@@ -110,40 +114,53 @@ impl fmt::Display for Reason {
     }
 }
 
+/// The path of the file that this may be a backup of.
+fn original(path: &RelPath) -> &str {
+    BACKUPS.iter().find_map(|end| path.as_str().strip_suffix(end)).unwrap_or(path.as_str())
+}
+
+fn name(path: &RelPath) -> &str {
+    original(path).rsplit('/').next().unwrap_or_default()
+}
+
 fn extension(path: &RelPath) -> Option<&str> {
-    path.file_name().trim_start_matches('.').rsplit_once('.').map(|(_, extension)| extension)
+    name(path).trim_start_matches('.').rsplit_once('.').map(|(_, extension)| extension)
 }
 
 /// By the last names of the path alone. What is inside such a folder is not judged again.
 pub fn by_name(path: &RelPath) -> Option<Reason> {
     let ends_with = |end: &&str| {
-        path.as_str().strip_suffix(end).is_some_and(|before| before.is_empty() || before.ends_with('/'))
+        original(path).strip_suffix(end).is_some_and(|before| before.is_empty() || before.ends_with('/'))
     };
-    let name = path.file_name();
-    if CREDENTIALS.iter().any(ends_with)
-        || name.starts_with(".env.")
-        || extension(path).is_some_and(|extension| KEY_EXTENSIONS.contains(&extension))
-    {
+    if CREDENTIALS.iter().any(ends_with) || name(path).starts_with(".env.") {
         return Some(Reason::Credentials);
     }
-    (TOOLS.iter().any(ends_with) || DOWNLOADS.iter().any(|start| name.starts_with(start)))
-        .then_some(Reason::ToolFiles)
+    TOOLS.iter().any(ends_with).then_some(Reason::ToolFiles)
 }
 
 /// Whether `is_credential` needs to see a file of this name and size.
 pub fn may_be_credential(path: &RelPath, size: u64) -> bool {
     (1..=CREDENTIAL_BYTES).contains(&size)
-        && extension(path).is_none_or(|extension| READ_EXTENSIONS.contains(&extension))
+        && (extension(path).is_none_or(|extension| READ_EXTENSIONS.contains(&extension))
+            || READ_WORDS.iter().any(|word| name(path).contains(word)))
 }
 
 pub fn is_credential(path: &RelPath, bytes: &[u8]) -> bool {
+    // Java's key store, and PKCS #12 with its version 3 (RFC 7292). A shard may have the extension `.p12` too.
+    if let (
+        Some("jks" | "p12" | "pfx"),
+        [0xFE, 0xED, 0xFE, 0xED, ..] | [0x30, 0x82, _, _, 2, 1, 3, ..] | [0x30, 0x80, 2, 1, 3, ..],
+    ) = (extension(path), bytes)
+    {
+        return true;
+    }
     let Some(text) = text::decode(bytes) else { return false };
-    // A pickled RL environment may have this extension too.
+    // A pickled RL environment may have such a name too.
     let is_variable = |line: &str| {
         let name = line.trim_start_matches("export ").split_once('=').map_or("", |(name, _)| name);
         !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
     };
-    extension(path) == Some("env") && text.lines().any(is_variable)
+    (extension(path) == Some("env") || name(path).starts_with(".env")) && text.lines().any(is_variable)
         || CREDENTIAL.as_ref().is_some_and(|forms| forms.is_match(&text))
 }
 
@@ -167,18 +184,26 @@ mod tests {
             ("deploy", "-----BEGIN OPENSSH PRIVATE KEY-----\nmade-up\n"),
             ("keys", "[default]\naws_access_key_id = a\naws_secret_access_key = b\n"),
             ("sa.json", "{\n  \"type\": \"service_account\",\n  \"private_key\": \"made-up\"\n}"),
+            ("tls.pem", "-----BEGIN CERTIFICATE-----\nx\n-----BEGIN PRIVATE KEY-----\nmade-up\n"),
+            ("id_rsa.2024", "-----BEGIN RSA PRIVATE KEY-----\nmade-up\n"),
+            (".env_prod", "KEY=made-up"),
+            (".netrc", "machine x"),
             ("prod.env", "# keys\nexport WANDB_API_KEY=made-up"),
         ];
         for (path, text) in files {
             let as_windows_saves_it = format!("\u{FEFF}{}\r\n", text.replace('\n', "\r\n"));
             assert!(is_caught(path, text) && is_caught(path, as_windows_saves_it), "{path}");
+            BACKUPS.iter().for_each(|end| assert!(is_caught(&format!("{path}{end}"), text), "{path}{end}"));
         }
+        assert!(is_caught("client.p12", [0x30, 0x82, 9, 1, 2, 1, 3, 0x30]));
     }
 
     #[test]
     fn no_file_of_a_checkpoint_is_caught_even_if_it_holds_a_token() {
         let config = format!("{{\"hub_token\": \"hf_{}\"}}", "x".repeat(34));
-        let files: [(&str, &[u8]); 8] = [
+        let files: [(&str, &[u8]); 10] = [
+            ("c-1/optim.p12", b"PK\x03\x04"),
+            ("c-1/.env_state", b"\x80\x04a=1"),
             ("c-1/tokenizer.json", b"{\"type\": \"BPE\"}"),
             ("c-1/config.json", config.as_bytes()),
             ("c-1/rng.key", &[0, 0, 0, 0, 0, 0, 0, 42]),

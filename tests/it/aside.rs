@@ -13,13 +13,15 @@ fn half_saves_are_forgotten_and_what_the_user_put_there_is_not() {
     saves::save(&trainer, 1, None);
     site.run("push trainer URL");
     trainer.write("checkpoint-2/model.safetensors", "the user's only copy");
+    let by_hand = "mkdir trainer/checkpoint-3; echo merged >trainer/checkpoint-3/my_merge.bin; exit 1";
+    site.fails(&format!("publish trainer URL -- {by_hand}"), 1);
     for _ in 0..6 {
         let half_save =
             "mkdir trainer/checkpoint-2; echo half $$ >trainer/checkpoint-2/model.safetensors; exit 1";
         site.fails(&format!("publish trainer URL -- {half_save}"), 1);
     }
     let aside = site.dir("trainer/.ckpt-sync/aside");
-    assert_eq!([aside.files_holding("half").len(), aside.files_holding("only copy").len()], [2, 1]);
+    assert_eq!(["half", "only copy", "merged"].map(|text| aside.files_holding(text).len()), [2, 1, 1]);
 }
 
 #[test]

@@ -1,6 +1,9 @@
 //! The end of a job: its last save is waited for until it is safe, unless the user says otherwise.
 
-use nix::sys::signal::Signal;
+use std::os::unix::process::CommandExt;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 
 use crate::harness::proxy::{Fault, Gate};
 use crate::harness::{MIB, Process, Site, eventually, name};
@@ -138,22 +141,69 @@ fn an_upload_that_is_nearly_done_ends_before_a_longer_one_begins_and_any_other_g
     }
 }
 
+/// A trainer that saves on a signal once the file `go` is there. It runs `first` as it begins to.
+fn write_trainer(site: &Site, first: &str) {
+    let save = "touch saving; until test -e go; do sleep 0.05; done";
+    let copy = "cp -p next/*ckpt* trainer; cp next/.coach_checkpoint trainer; exit 0";
+    site.dir("")
+        .write("train.sh", format!("save() {{ {first}; {save}; {copy}; }}; trap save TERM USR1; {IDLE}"));
+    site.dir("next").save(1);
+}
+
 #[test]
 fn a_trainer_behind_a_wrapper_gets_all_the_time_that_its_save_takes() {
-    let save = "until test -e go; do sleep 0.05; done; cp -p next/*ckpt* trainer; cp next/.coach_checkpoint trainer; exit";
-    let trainer = format!("sh -c 'trap \"{save}\" TERM; {IDLE}'");
-    let wrappers =
-        [(format!("{trainer}; true"), LONG_WAIT), (format!("trap exit TERM; {trainer} & wait"), 1)];
-    for (wrapper, lines) in wrappers {
+    let site = Site::directory();
+    write_trainer(&site, "true");
+    let publisher = started(&site, "publish trainer URL -- sh train.sh; true");
+    publisher.signal(Signal::SIGTERM);
+    publisher.await_lines(WAITING, LONG_WAIT);
+    site.dir("").write("go", "");
+    publisher.exits(143);
+    assert_eq!(site.steps(), [1]);
+}
+
+#[test]
+fn a_trainer_that_outlives_any_wrapper_gets_the_signal_once_and_is_waited_for() {
+    let (fragile, deaf) = ("trap - TERM USR1", "trap '' TERM USR1");
+    let forward = |signal| {
+        format!(
+            "sh train.sh & trap \"kill -{signal} $!\" {signal}; wait; until test -e saving; do sleep 0.05; done"
+        )
+    };
+    let jobs = [
+        ("sh train.sh; true".into(), fragile, Signal::SIGTERM, Process::signal as fn(&Process, Signal)),
+        ("sh train.sh; true".into(), fragile, Signal::SIGTERM, Process::signal_group),
+        ("sh train.sh; true".into(), fragile, Signal::SIGUSR1, Process::signal),
+        ("trap exit TERM; (sh train.sh; true) & wait".into(), fragile, Signal::SIGTERM, Process::signal),
+        (forward("TERM"), fragile, Signal::SIGTERM, Process::signal),
+        (forward("TERM"), deaf, Signal::SIGTERM, Process::signal),
+        (forward("USR1"), fragile, Signal::SIGUSR1, Process::signal),
+    ];
+    for (wrapper, first, signal, send) in jobs {
         let site = Site::directory();
-        site.dir("next").save(1);
-        let publisher = started(&site, &format!("publish trainer URL -- {wrapper}"));
-        publisher.signal(Signal::SIGTERM);
-        publisher.await_lines(WAITING, lines).said("the processes that it started");
+        write_trainer(&site, first);
+        let mut command = site.command(&format!("publish trainer URL -- {wrapper}"));
+        command.process_group(0);
+        let publisher = Process::start(command).leading_its_group();
+        eventually("the trainer starts", || site.dir("").has("started"));
+        send(&publisher, signal);
+        publisher.await_log("the processes that it started");
         site.dir("").write("go", "");
-        publisher.exits(143);
-        assert_eq!(site.steps(), [1]);
+        publisher.exits(128 + signal as i32);
+        assert_eq!(site.listed("step").first(), Some(&1.into()), "{wrapper}, {first}, {signal}");
     }
+}
+
+#[test]
+fn a_wrapper_that_exits_0_does_not_hide_that_its_trainer_was_killed_in_its_save() {
+    let site = Site::directory();
+    write_trainer(&site, "echo $$ >id; echo half >trainer/w.pt");
+    let publisher = started(&site, "publish trainer URL -- sh train.sh & trap 'exit 0' TERM; wait");
+    publisher.signal(Signal::SIGTERM);
+    site.dir("trainer").await_text("w.pt", "half\n");
+    kill(Pid::from_raw(site.dir("").text("id").trim().parse().unwrap()), Signal::SIGKILL).unwrap();
+    publisher.exits(137);
+    assert!(!site.has("w.pt"));
 }
 
 #[test]

@@ -281,9 +281,10 @@ fn a_share_that_grows_during_another_nodes_upload_is_taken_back() {
 #[test]
 fn an_upload_that_the_store_refuses_one_node_fails_every_flush() {
     let site = Site::in_process();
-    let _nodes = site.start_nodes::<2>("--node-timeout 2s");
+    let nodes = site.start_nodes::<2>("--node-timeout 2s");
     site.proxy().spoil(Fault::Answer(403, "AccessDenied"), |seen| seen.is("PUT", "shard_1.pt"));
     site.save_shares(2, 1);
+    nodes[1].await_log("work is not reaching the bucket");
     site.fails("flush node1", 13);
     site.fails("flush node0", 14).said("node 1");
     site.proxy().heal();

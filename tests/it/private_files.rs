@@ -9,7 +9,8 @@ use crate::harness::weights::torch;
 use crate::harness::{BINARY, Dir, MIB, Process, Site, eventually, name, saves};
 
 const SECRET: &str = "made-up-secret";
-const WITHHELD: [&str; 7] = [
+const WITHHELD: [&str; 8] = [
+    "hub/models--org--base/blobs/0a1b",
     ".env",
     ".netrc",
     ".git/config",
@@ -69,7 +70,7 @@ fn explain_lists_what_stays_and_one_setting_lets_a_path_through() {
     let site = Site::directory();
     let trainer = site.dir("trainer");
     strew_secrets(&trainer);
-    ["tokenizer.json", "rng.key"]
+    ["tokenizer.json", "rng.key", "optim.p12", "models--actor/w.json"]
         .iter()
         .for_each(|file| trainer.write(&format!("checkpoint-1/{file}"), "{}"));
     saves::save(&trainer, 1, None);
@@ -81,7 +82,7 @@ fn explain_lists_what_stays_and_one_setting_lets_a_path_through() {
 
     site.run("push trainer URL --also-upload .git/config");
     let worker = site.pulled();
-    assert!(worker.has("checkpoint-1/tokenizer.json") && worker.has("checkpoint-1/rng.key"));
+    assert!(trainer.names().iter().all(|path| !path.starts_with("checkpoint-1") || worker.has(path)));
     assert_eq!(worker.files_holding(SECRET), [worker.path(".git/config")]);
 }
 
