@@ -25,7 +25,7 @@ fn wrong_credentials_are_named_and_never_logged(site: Site) {
         let mut command = site.command(&format!("{line} --log-level debug"));
         command.env("AWS_SECRET_ACCESS_KEY", "a-wrong-secret").env("RUST_LOG", "trace");
         let run = Process::start(command).exits(13);
-        run.said("AWS_SECRET_ACCESS_KEY").said("s3://bucket/run/model/");
+        run.said("AWS_SECRET_ACCESS_KEY").said(&site.url);
         assert!(!run.log().contains("a-wrong-secret") && !run.log().contains("Signature="));
     }
 }

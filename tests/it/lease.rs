@@ -106,7 +106,14 @@ fn a_proxy_that_strips_conditions_is_found_out_at_the_start() {
     let policy = r#"{"Version":"2012-10-17","Statement":[{"Effect":"Allow","Principal":"*","Action":"s3:*","Resource":"arn:aws:s3:::bucket/*"}]}"#;
     server
         .runtime
-        .block_on(server.client().put_bucket_policy().bucket(server.bucket).policy(policy).send())
+        .block_on(
+            server
+                .client()
+                .put_bucket_policy()
+                .bucket(server.bucket)
+                .policy(policy.replace(":::bucket", &format!(":::{}", server.bucket)))
+                .send(),
+        )
         .unwrap();
     let without_if_match: fn(&mut hyper::HeaderMap) =
         |headers| drop(["if-match", "authorization"].map(|name| headers.remove(name)));

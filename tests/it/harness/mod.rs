@@ -139,10 +139,12 @@ impl Site {
         command
     }
 
-    /// The words of `line` are the arguments, with `URL` for this site's. A script after ` -- ` is run by `sh`.
+    /// The words of `line` are the arguments, with `URL` for this site's and `s3://bucket` for its bucket. A script after ` -- ` is run by `sh`.
     pub fn command(&self, line: &str) -> Command {
+        let bucket = self.s3.as_ref().map_or("bucket", |(server, _)| server.bucket);
+        let line = line.replace("s3://bucket", &format!("s3://{bucket}"));
         let (words, script) =
-            line.split_once(" -- ").map_or((line, None), |(words, script)| (words, Some(script)));
+            line.split_once(" -- ").map_or((&*line, None), |(words, script)| (words, Some(script)));
         let mut command = self.program(BINARY);
         command.envs([("CKPT_SYNC_POLL", "50ms"), ("CKPT_SYNC_SETTLE", "300ms")]).env("BINARY", BINARY);
         command.args(words.split_whitespace().map(|word| if word == "URL" { &self.url } else { word }));

@@ -1,7 +1,8 @@
-//! S3 servers on loopback, each with one empty bucket, that live as long as their value.
+//! S3 servers on loopback, each with one empty bucket. All the tests of a run share one MinIO, which takes seconds to start.
 
 use std::net::{SocketAddr, TcpListener};
 use std::process::{Child, Command, Stdio};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use aws_sdk_s3::config::{BehaviorVersion, Credentials, Region, RequestChecksumCalculation};
@@ -16,7 +17,6 @@ pub struct Server {
     pub address: SocketAddr,
     pub bucket: &'static str,
     pub runtime: Runtime,
-    process: Option<Child>,
     data: TempDir,
 }
 
@@ -24,7 +24,7 @@ impl Server {
     fn at(address: SocketAddr) -> Self {
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap();
-        Self { address, bucket: "bucket", runtime, process: None, data: tempfile::tempdir().unwrap() }
+        Self { address, bucket: "bucket", runtime, data: tempfile::tempdir().unwrap() }
     }
 
     pub fn in_process() -> Self {
@@ -50,40 +50,14 @@ impl Server {
     }
 
     pub fn minio() -> Self {
-        let deadline = Instant::now() + Duration::from_secs(120);
-        // Another process may take the port before MinIO binds it, and MinIO then exits.
-        loop {
-            let mut server = Self::at(TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap());
-            let mut command = Command::new("minio");
-            command
-                .env_clear()
-                .env("PATH", std::env::var_os("PATH").unwrap())
-                .env("HOME", server.data.path());
-            command.envs([
-                ("MINIO_UPDATE", "off"),
-                ("MINIO_BROWSER", "off"),
-                ("MINIO_ROOT_USER", ACCESS_KEY),
-                ("MINIO_ROOT_PASSWORD", SECRET_KEY),
-            ]);
-            command.env("MINIO_KMS_SECRET_KEY", format!("test-key:{}=", "A".repeat(43)));
-            command
-                .args(["server", "--quiet", "--address", &server.address.to_string()])
-                .arg(server.data.path().join("disk"));
-            let process = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn();
-            server.process = Some(process.expect("`minio` must be on PATH; .ci/run installs it"));
-            while server.process.as_mut().unwrap().try_wait().unwrap().is_none() {
-                assert!(Instant::now() < deadline, "MinIO did not start");
-                if server
-                    .runtime
-                    .block_on(server.client().create_bucket().bucket(server.bucket).send())
-                    .is_ok()
-                {
-                    return server;
-                }
-                std::thread::sleep(Duration::from_millis(50));
-            }
-            assert!(Instant::now() < deadline, "MinIO keeps exiting");
-        }
+        static SHARED: LazyLock<(SocketAddr, Child)> = LazyLock::new(start_minio);
+        let server = Self { bucket: format!("test-{}", uuid::Uuid::new_v4()).leak(), ..Self::at(SHARED.0) };
+        assert!(server.create_bucket(), "MinIO made no bucket");
+        server
+    }
+
+    fn create_bucket(&self) -> bool {
+        self.runtime.block_on(self.client().create_bucket().bucket(self.bucket).send()).is_ok()
     }
 
     pub fn endpoint(&self) -> String {
@@ -104,11 +78,37 @@ impl Server {
     }
 }
 
-impl Drop for Server {
-    fn drop(&mut self) {
-        if let Some(process) = &mut self.process {
-            let _ = process.kill();
-            let _ = process.wait();
+/// It ends, and its data goes, when this process closes the child's standard input by exiting.
+fn start_minio() -> (SocketAddr, Child) {
+    let script = r#"data=$(mktemp -d); exec 3<&0
+        HOME=$data minio server --quiet --address "$0" "$data/disk" & minio=$!
+        { cat <&3; kill -KILL $minio; } & watcher=$!
+        wait $minio; kill $watcher; rm -rf "$data""#;
+    let deadline = Instant::now() + Duration::from_secs(120);
+    // Another process may take the port before MinIO binds it, and MinIO then exits.
+    loop {
+        let probe = Server::at(TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap());
+        let mut command = Command::new("sh");
+        command.env_clear().env("PATH", std::env::var_os("PATH").unwrap());
+        command.envs([
+            ("MINIO_UPDATE", "off"),
+            ("MINIO_BROWSER", "off"),
+            ("MINIO_ROOT_USER", ACCESS_KEY),
+            ("MINIO_ROOT_PASSWORD", SECRET_KEY),
+        ]);
+        command.env("MINIO_KMS_SECRET_KEY", format!("test-key:{}=", "A".repeat(43)));
+        command.args(["-c", script, &probe.address.to_string()]).stdin(Stdio::piped());
+        let mut child = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+        while child.try_wait().unwrap().is_none() {
+            assert!(Instant::now() < deadline, "MinIO did not start");
+            if probe.create_bucket() {
+                return (probe.address, child);
+            }
+            std::thread::sleep(Duration::from_millis(50));
         }
+        assert!(
+            Instant::now() < deadline,
+            "MinIO keeps exiting; `minio` must be on PATH, and .ci/run installs it"
+        );
     }
 }
