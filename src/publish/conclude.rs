@@ -111,12 +111,18 @@ impl Publisher {
     /// How the waiter's side files fared, once its checkpoint and they have been dealt with.
     fn side_files_for(&self, cycle: &mut Cycle, index: usize) -> Option<Result<Vec<String>>> {
         let (waiter, settled) = (&mut cycle.waiters[index], &cycle.settled);
-        let is_due = settled.ticket >= waiter.ticket
-            && (!(waiter.flush.finish || waiter.flush.finish_anyway) || cycle.pending.is_none())
+        if settled.ticket < waiter.ticket {
+            return None;
+        }
+        let sequence = self.writer.view().head.sequence;
+        if (cycle.pending.is_some() || self.detector.has_pinned()) && waiter.awaits_next(settled, sequence) {
+            // The side files that are written with that checkpoint need a later round.
+            waiter.side = None;
+            return None;
+        }
+        let is_due = (!(waiter.flush.finish || waiter.flush.finish_anyway) || cycle.pending.is_none())
             && (waiter.side.is_some()
-                || waiter
-                    .patience(settled, self.writer.repo.settings.settle, self.writer.view().head.sequence)
-                    .is_zero());
+                || waiter.patience(settled, self.writer.repo.settings.settle, sequence).is_zero());
         let ticket = is_due.then(|| *waiter.side.get_or_insert_with(|| self.side.ask()))?;
         let waits = waiter.flush.on_outage == OnOutage::Wait;
         self.side

@@ -23,6 +23,9 @@ use crate::transfer::OnOutage;
 const STILL_PATIENCE: Duration = Duration::from_secs(2);
 /// How long a flush waits for one that keeps changing.
 const BUSY_PATIENCE: Duration = Duration::from_secs(60);
+/// How many further saves a last flush waits for: the one under way, and one that the trainer makes as it stops. A
+/// trainer that runs on would always have another.
+const LAST_SAVES: u64 = 2;
 /// How long a last flush is left to the publisher, before we ask whether it needs the store at all.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(1);
 
@@ -86,19 +89,28 @@ pub(super) struct Waiter {
     pub side: Option<Ticket>,
     /// The incomplete checkpoint that it waits for, and since when that has stood still.
     still: Option<(Option<Digest>, Instant)>,
-    /// Head's count of commits when it began to wait for that.
+    /// Head's count of commits once all that its own scan found had been dealt with.
     sequence: Option<u64>,
 }
 
 impl Waiter {
+    /// Whether to wait for a checkpoint that has become complete since this sighting. `sequence` is head's.
+    pub fn awaits_next(&mut self, sighting: &Sighting, sequence: u64) -> bool {
+        let commits = self.commits_seen(sequence);
+        if self.flush.is_last { commits < LAST_SAVES } else { sighting.unfinished.is_some() && commits == 0 }
+    }
+
+    fn commits_seen(&mut self, sequence: u64) -> u64 {
+        sequence.saturating_sub(*self.sequence.get_or_insert(sequence))
+    }
+
     /// How much longer the incomplete checkpoint in this sighting is worth waiting for.
     pub fn patience(&mut self, sighting: &Sighting, settle: Duration, sequence: u64) -> Duration {
-        // A trainer that runs on has another save under way after each that we wait for.
-        let has_had_its_save = *self.sequence.get_or_insert(sequence) < sequence;
+        let has_had_its_saves = self.commits_seen(sequence) >= LAST_SAVES;
         if sighting.unfinished.is_none()
             || sighting.failure.is_some()
             || sighting.is_between_saves
-            || self.flush.is_last && (has_had_its_save || self.flush.has_exited && !sighting.is_settling)
+            || self.flush.is_last && (has_had_its_saves || self.flush.has_exited && !sighting.is_settling)
         {
             return Duration::ZERO;
         }

@@ -42,6 +42,39 @@ fn the_last_upload_outlasts_an_outage_and_then_a_refusal_and_says_so() {
 }
 
 #[test]
+fn a_save_that_was_still_settling_at_the_exit_is_not_given_up_when_its_upload_fails_for_a_while() {
+    let site = Site::in_process();
+    site.proxy().spoil(Fault::Answer(403, "AccessDenied"), |seen| seen.key.contains("objects/"));
+    let save = "trap 'head -c 5000 /dev/zero >trainer/w.pt; exit 0' TERM";
+    let mut publisher = started(&site, &format!("publish trainer URL -- {save}; {IDLE}"));
+    publisher.signal(Signal::SIGTERM);
+    eventually("it has waited or left", || {
+        publisher.log().matches(WAITING).count() > 1 || !publisher.is_running()
+    });
+    site.proxy().heal();
+    publisher.exits(143);
+    assert_eq!(site.get("w.pt"), Some(vec![0; 5000]));
+}
+
+#[test]
+fn a_checkpoint_that_ends_during_the_last_upload_goes_up_too() {
+    let site = Site::in_process();
+    let (trainer, gate) = (site.push([1]), Gate::new());
+    let publisher = site.start("publish trainer URL --settle 5s --stall-timeout 1h").ready();
+    site.proxy().spoil(Fault::Hold(gate.clone()), |seen| seen.is("PUT", &format!("{}.meta", name(2))));
+    trainer.write_files(&name(2), "first", 1000);
+    publisher.signal(Signal::SIGTERM);
+    publisher.await_log(WAITING);
+    trainer.save(2);
+    site.proxy().await_request(|seen| seen.is("PUT", &format!("{}.meta", name(2))));
+    trainer.save(3);
+    eventually("it has been seen", || trainer.text(".ckpt-sync/state.json").contains(&name(3)));
+    gate.cancel();
+    publisher.exits(0);
+    assert_eq!(site.steps()[0], 3);
+}
+
+#[test]
 fn a_limit_of_the_users_ends_the_last_upload_and_so_does_a_second_ctrl_c() {
     stopped_in(&Site::in_process(), Fault::Cut, "--shutdown-timeout 1s")
         .exits(13)

@@ -15,7 +15,6 @@ WIDTH = 512
 STRANGERS = {
     "with_huggingface.py": ["kernels", "scipy"],
     "with_keras.py": ["jax", "scipy"],
-    "with_lightning.py": ["transformers"],
     "with_tensorflow.py": ["jax", "scipy"],
 }
 sys.modules.update(dict.fromkeys(STRANGERS.get(os.path.basename(sys.argv[0]), [])))
