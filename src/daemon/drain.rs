@@ -102,7 +102,7 @@ impl Drain<'_> {
         let Some(transfer) = self.transfer else { return "see the publisher's log".into() };
         let (stall, missing) = (transfer.longest_stall(), transfer.vitals.readings().missing.clone());
         match (transfer.meter.failing(), transfer.vitals.readings().alarm.clone(), transfer.bytes_left()) {
-            (Some((_, error)), ..) => error.to_string(),
+            (Some(error), ..) => error.to_string(),
             (_, Some(alarm), _) => alarm,
             _ if stall >= FIRST_LINE_AFTER => format!("the store has not answered for {}", spoken(stall)),
             (.., left @ 1..) => format!("{} left to send", ByteSize(left)),

@@ -200,32 +200,19 @@ pub fn keep_command(
         return Err(Error::new(Kind::Other, "ckpt-sync ended before the command could start"));
     }
     let (mut keeper, mut notice) = (Keeper::start(command)?, None::<Notice>);
-    while let Some((signal, sender)) = keeper.next() {
-        if ![END_ALL, Signal::SIGWINCH].contains(&signal) && sender != Some(keeper.child) {
-            // The first signal to stop is the one that counts, or else the latest of any kind.
-            let earlier = notice
-                .take()
-                .filter(|old| is_stop(old.signal) || old.signal == signal && old.at.elapsed() < QUIET_WAIT);
-            let notice = notice.insert(earlier.unwrap_or_else(|| Notice::of(signal)));
-            notice.was_broadcast |= notice.signal == signal && sender != Some(parent);
+    // A signal to the whole group may end the command before we have read our own copy.
+    while let Some((signal, sender)) = keeper.next().or_else(|| receive(&keeper.pending)) {
+        if SIGNALS.contains(&signal) && signal != Signal::SIGWINCH && sender != Some(keeper.child) {
+            notice = Some(Notice::after(notice, signal, sender != Some(parent)));
         }
         // One that was sent to the whole process group has reached both of them already.
         match sender {
             _ if signal == END_ALL => keeper.end_all(),
+            _ if keeper.code.is_some() => {}
             Some(sender) if sender == parent => send(keeper.child, signal),
             Some(sender) if sender == keeper.child => send(parent, signal),
             _ => {}
         }
-    }
-    // A signal to the whole group may have ended the command before we read our own copy.
-    let mut unread = std::iter::from_fn(|| receive(&keeper.pending)).collect::<Vec<_>>();
-    if unread.iter().any(|(signal, _)| *signal == END_ALL) {
-        keeper.end_all();
-    }
-    unread.retain(|(signal, _)| SIGNALS.contains(signal) && *signal != Signal::SIGWINCH);
-    for (signal, sender) in unread {
-        let notice = notice.get_or_insert_with(|| Notice::of(signal));
-        notice.was_broadcast |= notice.signal == signal && sender != Some(parent);
     }
     let code = keeper.code.unwrap_or(1);
     let has_ended_it = |notice: &Notice| {

@@ -2,19 +2,23 @@
 //! may be a trainer is waited for, and gets the signal unless it has had it: a second one could kill it in its save.
 
 use std::collections::BTreeMap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use nix::unistd::{Pid, getpgid, getpgrp, getpid};
 
 use super::processes::{Family, Handlers};
+use super::signals::is_stop;
+
+/// A signal to the whole group reaches the keeper twice within this time: by itself, and passed on by ckpt-sync.
+const SAME_SIGNAL_TIME: Duration = Duration::from_secs(1);
 
 /// A signal that the command has been sent.
 pub struct Notice {
     pub signal: Signal,
     pub at: Instant,
     /// It went to our whole process group.
-    pub was_broadcast: bool,
+    was_broadcast: bool,
     /// Of each descendant, before we passed the signal on.
     handlers: BTreeMap<Pid, Handlers>,
 }
@@ -35,7 +39,16 @@ pub enum Treatment {
 }
 
 impl Notice {
-    pub fn of(signal: Signal) -> Self {
+    /// The notice that counts once this signal has come: the first to stop, or else the latest of any kind.
+    pub fn after(earlier: Option<Self>, signal: Signal, is_broadcast: bool) -> Self {
+        let stands =
+            |old: &Self| is_stop(old.signal) || old.signal == signal && old.at.elapsed() < SAME_SIGNAL_TIME;
+        let mut notice = earlier.filter(stands).unwrap_or_else(|| Self::of(signal));
+        notice.was_broadcast |= is_broadcast && notice.signal == signal;
+        notice
+    }
+
+    fn of(signal: Signal) -> Self {
         let descendants = Family::read().map(|family| family.descendants(getpid())).unwrap_or_default();
         let handlers = descendants.into_iter().map(|id| (id, Handlers::of(id))).collect();
         Self { signal, at: Instant::now(), was_broadcast: false, handlers }

@@ -100,13 +100,6 @@ impl Head {
 }
 
 impl Holder {
-    /// This process.
-    pub fn here(id: &str, ttl: Duration) -> Self {
-        let host = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
-        let (pid, ttl_ms) = (std::process::id(), ttl.as_millis() as u64);
-        Self { id: id.into(), host, pid, ttl_ms, renewed: Timestamp::now(), alarm: None }
-    }
-
     /// Capped at a day, so that no head can make a contender wait for ever.
     pub fn ttl(&self) -> Duration {
         Duration::from_millis(self.ttl_ms).min(Duration::from_secs(24 * 3600))

@@ -42,6 +42,12 @@ impl Claim {
     }
 }
 
+pub(super) fn this_process(id: &str, ttl: Duration) -> Holder {
+    let host = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
+    let (pid, ttl_ms) = (std::process::id(), ttl.as_millis() as u64);
+    Holder { id: id.into(), host, pid, ttl_ms, renewed: Timestamp::now(), alarm: None }
+}
+
 /// Facts that are worth no request of their own, and travel with the next write.
 struct Notes {
     plain: (Option<Commit>, Option<Digest>),
@@ -74,7 +80,7 @@ impl Lease {
             transfer: repo.transfer.hurried(LEAST_PATIENCE.max(ttl / RENEWALS_PER_TTL)),
             ..repo.clone()
         };
-        let holder = Holder::here(&claim.id, ttl);
+        let holder = this_process(&claim.id, ttl);
         repo.transfer.vitals.readings().lease = LeaseState::Waiting;
         let (version, sent, was_contested) = loop {
             let base = await_vacancy(&repo, claim).await?;

@@ -8,6 +8,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::Repo;
+use super::lease::this_process;
 use crate::error::{Error, Kind, Result};
 use crate::model::head::Holder;
 use crate::model::time::Timestamp;
@@ -67,7 +68,7 @@ pub struct RankClaim {
 impl RankClaim {
     /// `id` is that of the node's directory.
     pub fn new(repo: &Repo, rank: u32, id: &str) -> Self {
-        let own = Holder::here(id, repo.settings.lease_ttl);
+        let own = this_process(id, repo.settings.lease_ttl);
         Self { repo: repo.clone(), rank, own, settled: CancellationToken::new() }
     }
 

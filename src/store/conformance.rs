@@ -5,11 +5,10 @@ use std::sync::Arc;
 use futures::TryStreamExt;
 use futures::future::join_all;
 
-use super::Origin;
 use super::directory::Directory;
 use super::memory::Memory;
 use super::s3::S3;
-use super::{Condition, Etag, Part, Payload, Read, Store};
+use super::{Condition, Etag, Origin, Part, Payload, Read, Store};
 use crate::config::Settings;
 use crate::disk::access::Readers;
 use crate::error::{Kind, Result};

@@ -14,8 +14,7 @@ use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use walkdir::WalkDir;
 
-use super::Origin;
-use super::{Condition, Etag, ListPage, Listed, Object, Part, Payload, Read, Store, Upload, missing};
+use super::{Condition, Etag, ListPage, Listed, Object, Origin, Part, Payload, Read, Store, Upload, missing};
 use crate::disk::access::Readers;
 use crate::disk::open_file::CHUNK_BYTES;
 use crate::disk::{blocking, durable, scan};

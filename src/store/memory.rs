@@ -8,8 +8,7 @@ use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 
-use super::Origin;
-use super::{Condition, Etag, ListPage, Listed, Object, Part, Payload, Read, Store, Upload, missing};
+use super::{Condition, Etag, ListPage, Listed, Object, Origin, Part, Payload, Read, Store, Upload, missing};
 use crate::error::{Error, Kind, Result};
 use crate::model::digest::Digest;
 use crate::model::{keys, time};

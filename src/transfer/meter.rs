@@ -1,4 +1,4 @@
-//! How one sync's transfers are doing, for progress bars, alarms and the decision to give up.
+//! How one sync's transfers are doing, for progress bars, alarms and the reason for a wait.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
@@ -15,8 +15,8 @@ const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 pub struct Meter {
     moved: AtomicU64,
     planned: AtomicU64,
-    /// Since when no request has succeeded, and the latest failure.
-    failing: Mutex<Option<(Instant, Error)>>,
+    /// The latest failure, unless a request has succeeded since.
+    failing: Mutex<Option<Error>>,
     warned: Mutex<Option<Instant>>,
     has_failed: AtomicBool,
     has_asked: AtomicBool,
@@ -38,8 +38,8 @@ impl Meter {
         (self.moved.load(Relaxed), self.planned.load(Relaxed))
     }
 
-    pub fn failing(&self) -> Option<(Duration, Error)> {
-        self.failing.lock().as_ref().map(|(since, error)| (since.elapsed(), error.clone()))
+    pub fn failing(&self) -> Option<Error> {
+        self.failing.lock().clone()
     }
 
     /// Whether a request has failed since the last call, and so may yet land.
@@ -54,7 +54,6 @@ impl Meter {
                 .remedy("check that it is up, and the endpoint (AWS_ENDPOINT_URL)")
         };
         self.failing()
-            .map(|(_, error)| error)
             .or_else(|| (self.has_asked.load(Relaxed) && !self.has_answered.load(Relaxed)).then(silence))
     }
 
@@ -69,8 +68,7 @@ impl Meter {
 
     pub(super) fn failed(&self, error: &Error, is_notable: bool) {
         self.has_failed.store(true, Relaxed);
-        let mut failing = self.failing.lock();
-        *failing = Some((failing.as_ref().map_or_else(Instant::now, |(since, _)| *since), error.clone()));
+        *self.failing.lock() = Some(error.clone());
         let mut warned = self.warned.lock();
         if is_notable && warned.is_none_or(|at| at.elapsed() >= WARNING_INTERVAL) {
             *warned = Some(Instant::now());

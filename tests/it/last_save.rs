@@ -7,15 +7,15 @@ use nix::unistd::Pid;
 
 use crate::harness::proxy::{Fault, Gate};
 use crate::harness::{MIB, Process, Site, eventually, name};
+use crate::supervision::{IDLE, await_start};
 
-const IDLE: &str = "touch started; while :; do sleep 0.05; done";
 const WAITING: &str = "still waiting for";
 /// The third such line comes after 23 seconds.
 const LONG_WAIT: usize = 3;
 
 fn started(site: &Site, line: &str) -> Process {
     let process = site.start(line);
-    eventually("the command starts", || site.dir("").has("started"));
+    await_start(site);
     process
 }
 
@@ -218,7 +218,7 @@ fn a_trainer_that_outlives_any_wrapper_gets_the_signal_once_and_is_waited_for() 
         let mut command = site.command(&format!("publish trainer URL -- {wrapper}"));
         command.process_group(0);
         let publisher = Process::start(command).leading_its_group();
-        eventually("the trainer starts", || site.dir("").has("started"));
+        await_start(&site);
         send(&publisher, signal);
         publisher.await_log("the processes that it started");
         site.dir("").write("go", "");

@@ -4,9 +4,9 @@ use nix::sys::signal::Signal;
 
 use crate::harness::{BINARY, Process, Site, eventually, name};
 
-const IDLE: &str = "touch started; while :; do sleep 0.05; done";
+pub const IDLE: &str = "touch started; while :; do sleep 0.05; done";
 
-fn await_start(site: &Site) {
+pub fn await_start(site: &Site) {
     eventually("it starts", || site.dir("").has("started"));
 }
 

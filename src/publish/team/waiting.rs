@@ -1,5 +1,6 @@
 //! A flush on a node other than 0. It is answered once the latest weights that the node held when it asked, or
-//! later ones, are in a commit; or once nothing has moved for `node_timeout`.
+//! later ones, are in a commit; or once nothing has moved for `node_timeout`. By default a last flush stays while
+//! node 0 is alive.
 
 use std::time::Duration;
 

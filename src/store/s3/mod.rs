@@ -15,8 +15,7 @@ use aws_sdk_s3::primitives::DateTime;
 use aws_sdk_s3::types::{CompletedMultipartUpload, CompletedPart, CreateBucketConfiguration, EncodingType};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 
-use super::Origin;
-use super::{Condition, Etag, ListPage, Listed, Object, Part, Payload, Read, Store, Upload};
+use super::{Condition, Etag, ListPage, Listed, Object, Origin, Part, Payload, Read, Store, Upload};
 use crate::config::Settings;
 use crate::error::{Error, Kind, Result, Tolerate};
 use crate::model::keys;
