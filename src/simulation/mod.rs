@@ -1,6 +1,7 @@
 //! The production pipelines against a scripted trainer and a faulty in-memory store, with time paused.
 //! One seed decides a whole schedule, and the promises are checked after every write to the store and
-//! every change to a directory. `SCHEDULES` sets how many run, and `SEED` the first.
+//! every change to a directory. `SCHEDULES` sets how many run, and `SEED` the first. `TRACES` names a folder for
+//! the trace of each, so that `diff -r` shows what a change does to the requests.
 
 mod checker;
 mod deltas;
@@ -37,6 +38,10 @@ fn run_all(run: impl Fn(u64) -> Outcome + Sync, usual: u64, events: &[&str]) {
         {
             let Outcome { violation, tally, trace } = run(seed);
             tally.into_iter().for_each(|(event, count)| *total.lock().entry(event).or_default() += count);
+            if let Some(folder) = std::env::var_os("TRACES") {
+                std::fs::write(std::path::Path::new(&folder).join(seed.to_string()), trace.join("\n"))
+                    .unwrap();
+            }
             if let Some(violation) = violation {
                 let trace = if end - first == 1 { trace.join("\n") } else { String::new() };
                 println!("{trace}\nSEED={seed} SCHEDULES=1: {violation}");
