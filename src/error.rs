@@ -1,9 +1,8 @@
 //! The one error type. Its kind decides retries and the exit code; its text says what failed,
 //! on which path or key, and what to do.
 
-use std::fmt;
-use std::io;
 use std::path::Path;
+use std::{fmt, io};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 

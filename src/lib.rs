@@ -7,6 +7,10 @@ mod cli;
 
 mod daemon;
 
+mod session;
+
+mod integrations;
+
 mod follow;
 mod publish;
 
@@ -28,8 +32,13 @@ mod store;
 mod vitals;
 
 mod config;
-mod error;
+
 mod model;
+
+mod host;
+mod retry;
+
+mod error;
 
 pub use cli::main;
 

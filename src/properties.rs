@@ -5,12 +5,12 @@ use std::path::{Component, Path};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use crate::config::table::{Layer, SETTINGS};
+use crate::config::settings::{Layer, SETTINGS};
 use crate::config::{StoreUrl, file};
 use crate::disk::ledger::Ledger;
 use crate::error::Kind;
-use crate::model::commit::CommitId;
 use crate::model::head::{Head, Page};
+use crate::model::id::CommitId;
 use crate::model::manifest::{Content, Entry, Manifest, Stored};
 use crate::model::path::RelPath;
 use crate::model::retention::tests::commit;

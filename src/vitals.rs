@@ -1,7 +1,8 @@
 //! How one sync is doing, for metrics and for systemd. The pipelines only write here, and nothing that they
 //! decide rests on it.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
@@ -34,14 +35,14 @@ pub enum LeaseState {
 }
 
 #[derive(Clone)]
-pub struct Checkpoint {
+pub struct CheckpointLabel {
     pub name: String,
     pub step: Option<u64>,
     /// When it reached the bucket.
     pub created: Timestamp,
 }
 
-impl From<&Commit> for Checkpoint {
+impl From<&Commit> for CheckpointLabel {
     fn from(commit: &Commit) -> Self {
         Self { name: commit.name.clone(), step: commit.step, created: commit.created }
     }
@@ -50,9 +51,9 @@ impl From<&Commit> for Checkpoint {
 #[derive(Clone, Default)]
 pub struct Readings {
     /// In the bucket.
-    pub newest: Option<Checkpoint>,
+    pub newest: Option<CheckpointLabel>,
     /// In a follower's directory.
-    pub installed: Option<Checkpoint>,
+    pub installed: Option<CheckpointLabel>,
     /// Since when a complete checkpoint has been on its way, up or down, with none arriving.
     pub waiting_since: Option<Instant>,
     /// When a follower last heard from the store.

@@ -5,28 +5,29 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::logs::Progress;
+use super::logs::ProgressLine;
 use super::once::{limited, persist};
 use super::{inspect, output};
 use crate::error::{Error, Kind, Result};
 use crate::model::commit::Commit;
+use crate::model::policy::DEFAULT_GRACE;
 use crate::model::time::{Timestamp, spoken};
 use crate::model::{keys, retention};
-use crate::publish;
-use crate::repo::{Claim, Repo, View, Writer};
+use crate::repo::{Claim, Repo, View, Writer, adopt, choose, pins, rewind, verify};
+use crate::transfer::Unfenced;
 
 async fn with_lease<T>(repo: &Repo, work: impl AsyncFnOnce(&mut Writer) -> Result<T>) -> Result<T> {
     let mut held = None;
     let leased = async { work(held.insert(Writer::acquire(repo, &Claim::once()).await?)).await };
     let outcome = limited(&repo.settings, Some(&repo.transfer.meter), leased).await;
     if let Some(writer) = held {
-        publish::release(writer).await;
+        writer.release().await;
     }
     outcome
 }
 
 async fn view(repo: &Repo) -> Result<View> {
-    let view = persist(repo, async || repo.view_with_best().await).await?;
+    let view = persist(repo, async || choose::view_with_best(repo).await).await?;
     view.ok_or_else(|| {
         Error::new(Kind::NoCheckpoint, format!("{} holds no commit", repo.url())).remedy(
             "check the URL; what another program wrote becomes a commit when a publisher first starts there",
@@ -43,9 +44,9 @@ pub async fn rollback(repo: &Repo, name: &str) -> Result<u8> {
         );
     }
     let target = with_lease(repo, async |writer| {
-        writer.survey(None).await?;
+        adopt::survey(writer, None).await?;
         let target = writer.view().resolve(name)?.clone();
-        writer.roll_back(&target).await.map(|()| writer.view().head.newest.clone().unwrap_or(target))
+        rewind::roll_back(writer, &target).await.map(|()| writer.view().head.newest.clone().unwrap_or(target))
     });
     let target = target.await?;
     output::print(
@@ -63,9 +64,9 @@ pub async fn reset(repo: &Repo) -> Result<u8> {
         true => 0,
         false => {
             with_lease(repo, async |writer| {
-                writer.survey_by_force().await?;
+                adopt::survey_by_force(writer).await?;
                 let current = writer.view().commits.iter().filter(|commit| commit.is_current()).count();
-                writer.reset().await.map(|()| current)
+                rewind::reset(writer).await.map(|()| current)
             })
             .await?
         }
@@ -82,9 +83,14 @@ pub async fn unlock(repo: &Repo) -> Result<u8> {
     });
     let (has_head, was_locked) = look.await?;
     if has_head {
-        with_lease(repo, async |writer| writer.unlock().await).await?;
+        with_lease(repo, async |writer| adopt::unlock(writer).await).await?;
     } else if was_locked {
-        persist(repo, async || repo.transfer.delete(keys::LOCK).await).await?;
+        #[expect(
+            clippy::disallowed_methods,
+            reason = "with no head there is no lease, and the user has asked for this"
+        )]
+        let store = Unfenced::new(&repo.transfer);
+        persist(repo, async || store.delete(keys::LOCK).await).await?;
     }
     output::print(
         &repo.settings,
@@ -96,7 +102,7 @@ pub async fn unlock(repo: &Repo) -> Result<u8> {
 pub async fn pin(repo: &Repo, name: &str, is_pinned: bool) -> Result<u8> {
     let view = view(repo).await?;
     let name = view.head.best().filter(|_| name == "best").unwrap_or(name);
-    let commit = persist(repo, async || repo.set_pin(name, is_pinned).await).await?;
+    let commit = persist(repo, async || pins::set(repo, name, is_pinned).await).await?;
     let text =
         format!("{} {}, commit {}", if is_pinned { "pinned" } else { "unpinned" }, commit.name, commit.id);
     output::print(&repo.settings, json!({ "commit": output::commit(&commit), "pinned": is_pinned }), [text])
@@ -106,19 +112,18 @@ pub async fn prune(repo: &Repo, dry_run: bool) -> Result<u8> {
     let mut view = view(repo).await?;
     let mut removed: Vec<Commit> = Vec::new();
     // No publisher can start while we hold the lease, so a long grace period of the run's is not waited out.
-    let patience = repo.settings.grace.unwrap_or(retention::DEFAULT_GRACE);
+    let patience = repo.settings.grace.unwrap_or(DEFAULT_GRACE);
     if !dry_run {
         let pruned = with_lease(repo, async |writer| {
-            writer.survey(None).await?;
+            adopt::survey(writer, None).await?;
             writer.recover().await?;
-            writer.drop_unkept().await?;
-            removed = writer.purge_within(patience).await?;
+            removed = writer.prune(patience).await?;
             writer.sweep().await.map(|()| writer.view())
         });
         view = View::clone(&*pruned.await?);
     }
     let verdicts = retention::apply(
-        &repo.settings.retention.or_recorded(&view.head),
+        &view.head.policy(repo.settings.retention()),
         &view.commits,
         &view.head,
         Timestamp::now(),
@@ -163,11 +168,11 @@ pub async fn verify(repo: &Repo, name: Option<&str>) -> Result<u8> {
     let stored =
         |commit: &&Commit| view.head.delta(&commit.id).map_or(commit.bytes, |delta| delta.stored_bytes);
     repo.transfer.meter.plan(commits.iter().map(stored).fold(0, u64::saturating_add));
-    let progress = Progress::show(repo.transfer.meter.clone());
+    let progress = ProgressLine::show(repo.transfer.meter.clone());
     let checks = async {
         let mut results = Vec::new();
         for commit in commits {
-            results.extend(repo.verify(commit, &view.head).await?.map(|faults| (commit, faults)));
+            results.extend(verify::commit(repo, commit, &view.head).await?.map(|faults| (commit, faults)));
         }
         Ok(results)
     };

@@ -6,9 +6,9 @@ use std::path::PathBuf;
 
 use clap::{Arg, ArgAction, ArgMatches, Args, CommandFactory, Parser, Subcommand};
 
-use super::manual;
-use crate::config::table::{Group, Layer, SETTINGS, Setting};
-use crate::config::{LogFormat, Settings};
+use super::examples;
+use crate::config::settings::{Group, Layer, SETTINGS, Setting};
+use crate::config::{LogFormat, Settings, StoreUrl};
 use crate::error::{Error, Kind, Result};
 use crate::model::text::nearest;
 
@@ -258,7 +258,7 @@ pub fn parser() -> clap::Command {
     };
     let with_settings = |command: clap::Command| {
         let groups = groups_of(command.get_name());
-        manual::with_example(command.args(flags(groups)))
+        examples::with_example(command.args(flags(groups)))
     };
     Cli::command().args(flags(&[Group::General]).map(|flag| flag.global(true))).mut_subcommands(with_settings)
 }
@@ -314,4 +314,8 @@ pub fn log_format(arguments: &[OsString]) -> LogFormat {
     // A bad value leaves the default.
     let _ = (setting.apply)(&mut settings, &given.unwrap_or_default());
     settings.log_format
+}
+
+pub fn parse_url(text: &str) -> Result<StoreUrl> {
+    text.parse().map_err(|fault| Error::new(Kind::Usage, format!("bad URL: {fault}")))
 }

@@ -9,7 +9,10 @@ use crate::config::{self, Direction, Settings, SyncSpec};
 use crate::disk::state_dir;
 use crate::error::{Error, IoContext, Kind, Result};
 use crate::model::keys;
+use crate::repo::probe;
+use crate::session;
 use crate::side::inputs::Inputs;
+use crate::transfer::Budget;
 
 pub async fn check(settings: &Settings, syncs: &[SyncSpec], offline: bool) -> Result<u8> {
     config::check_syncs(syncs)?;
@@ -43,7 +46,7 @@ async fn try_sync(sync: &SyncSpec) -> Result<()> {
     access(nearest, AccessFlags::W_OK | AccessFlags::X_OK)
         .map_err(std::io::Error::from)
         .at("write to", nearest)?;
-    let repo = super::open(&sync.url, &sync.settings).await?;
+    let repo = session::open(&sync.url, &sync.settings, Budget::new(&sync.settings)).await?;
     let requests = async {
         repo.create_bucket().await?;
         repo.transfer.list(keys::HEAD).await?;
@@ -55,7 +58,7 @@ async fn try_sync(sync: &SyncSpec) -> Result<()> {
         if sync.commits() {
             Inputs::open(&sync.settings, &repo.transfer).await?.check().await?;
         }
-        if sync.direction == Direction::Publish { repo.probe().await } else { Ok(()) }
+        if sync.direction == Direction::Publish { probe::run(&repo).await } else { Ok(()) }
     };
     limited(&sync.settings, Some(&repo.transfer.meter), requests).await
 }

@@ -14,10 +14,10 @@ use crate::error::{Error, Kind, Result};
 use crate::layout::{Checkpoint, Layout, Status, Tree, files};
 use crate::model::text::MOST_NAMED;
 use crate::publish;
+use crate::retry::Retry;
 
 /// A look fails if a file changes under it, and a trainer does not write for ever.
-const LOOKS: usize = 100;
-const BETWEEN_LOOKS: Duration = Duration::from_millis(50);
+const UNTIL_STILL: Retry = Retry::Every(&[Kind::Changed], 100, Duration::from_millis(50));
 
 pub async fn explain(dir: &Path, settings: &Settings, syncs: &[SyncSpec]) -> Result<u8> {
     let refuse =
@@ -32,15 +32,7 @@ pub async fn explain(dir: &Path, settings: &Settings, syncs: &[SyncSpec]) -> Res
         None => return Err(refuse("is in no sync of the file", "name it as the file does, or leave -c out")),
     };
     let state = Arc::new(StateDir::read_only(dir, settings, None)?);
-    let mut look = publish::explain(&state, settings).await;
-    for _ in 1..LOOKS {
-        if !look.as_ref().is_err_and(|error| error.kind == Kind::Changed) {
-            break;
-        }
-        tokio::time::sleep(BETWEEN_LOOKS).await;
-        look = publish::explain(&state, settings).await;
-    }
-    let (tree, survey) = look?;
+    let (tree, survey) = UNTIL_STILL.run(|| publish::explain(&state, settings)).await?;
     let members = survey.members();
     let side_files =
         publish::side_files(&tree, &survey, settings, &state.dir).into_iter().map(|node| &node.path);

@@ -8,14 +8,15 @@ use super::output;
 use crate::error::Result;
 use crate::layout::Checkpoint;
 use crate::model::commit::{Commit, Standing};
-use crate::model::retention::{self, Reason};
+use crate::model::policy::Reason;
+use crate::model::retention;
 use crate::model::time::Timestamp;
-use crate::repo::{Repo, View};
+use crate::repo::{Repo, View, choose};
 
 /// The catalog, and the whole checkpoints that another program has written beyond it, newest first.
 pub async fn read(repo: &Repo) -> Result<(View, Vec<Checkpoint>)> {
-    let foreign = repo.foreign_checkpoints().await?;
-    Ok((repo.view_with_best().await?.unwrap_or_default(), foreign))
+    let foreign = choose::foreign_checkpoints(repo).await?;
+    Ok((choose::view_with_best(repo).await?.unwrap_or_default(), foreign))
 }
 
 pub fn written(checkpoint: &Checkpoint) -> Timestamp {
@@ -65,7 +66,7 @@ pub async fn ls(repo: &Repo, all: bool) -> Result<u8> {
         values.push((describe_foreign(checkpoint), vec![Reason::Adopted]));
     }
     let verdicts = retention::apply(
-        &repo.settings.retention.or_recorded(&view.head),
+        &view.head.policy(repo.settings.retention()),
         &view.commits,
         &view.head,
         Timestamp::now(),

@@ -70,11 +70,11 @@ pub fn report(error: &Error, exit_code: u8) {
 }
 
 /// Shows a bar, on a terminal, until it is dropped.
-pub struct Progress {
+pub struct ProgressLine {
     _updates: AbortOnDropHandle<()>,
 }
 
-impl Progress {
+impl ProgressLine {
     pub fn show(meter: Arc<Meter>) -> Option<Self> {
         if !io::stderr().is_terminal() || IS_FOR_MACHINES.load(Relaxed) {
             return None;
@@ -98,7 +98,7 @@ impl Progress {
     }
 }
 
-impl Drop for Progress {
+impl Drop for ProgressLine {
     fn drop(&mut self) {
         BAR.lock().take().inspect(|bar| bar.finish_and_clear());
     }

@@ -1,4 +1,4 @@
-//! What the binary gives out about itself: examples, completions, a man page, and a copy.
+//! What the binary gives out about itself: completions, a man page, and a copy.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -9,40 +9,9 @@ use clap_complete::Shell;
 use super::{args, output};
 use crate::disk::durable;
 use crate::error::{IoContext, Result};
-use crate::model::keys;
+use crate::model::id;
 
 const NAME: &str = env!("CARGO_PKG_NAME");
-
-/// The arguments of an example for each command. A test parses them all.
-const EXAMPLES: &[&str] = &[
-    "publish /checkpoints s3://bucket/run-1 --keep 5 -- python train.py",
-    "follow s3://bucket/run-1 /model --link current",
-    "run -c sidecar.yaml -- python train.py",
-    "push /checkpoints s3://bucket/run-1",
-    "pull s3://bucket/run-1 /model --checkpoint best",
-    "flush /checkpoints --finish",
-    "exec /checkpoints -- python train.py",
-    "wait s3://bucket/run-1 --for finished --timeout 2h",
-    "ls s3://bucket/run-1 --all",
-    "status s3://bucket/run-1 --watch",
-    "verify s3://bucket/run-1 --checkpoint checkpoint-500",
-    "rollback s3://bucket/run-1 checkpoint-400",
-    "reset s3://bucket/run-1",
-    "prune s3://bucket/run-1 --keep 3 --dry-run",
-    "unlock s3://bucket/run-1",
-    "pin s3://bucket/run-1 checkpoint-500",
-    "unpin s3://bucket/run-1 checkpoint-500",
-    "explain /checkpoints",
-    "check -c sidecar.yaml --offline",
-    "completions bash",
-    "man /usr/local/share/man/man1",
-    "copy-self /shared/bin",
-];
-
-pub fn with_example(command: clap::Command) -> clap::Command {
-    let example = EXAMPLES.iter().find(|example| example.split(' ').next() == Some(command.get_name()));
-    command.after_help(example.map(|example| format!("Example:\n  {NAME} {example}")).unwrap_or_default())
-}
 
 pub fn completions(shell: Shell) -> Result<u8> {
     let mut script = Vec::new();
@@ -68,7 +37,7 @@ pub fn man(folder: Option<&Path>) -> Result<u8> {
 /// By a rename, so that a container that is running the old copy is not disturbed.
 pub fn copy_self(folder: &Path) -> Result<u8> {
     let (from, draft) =
-        (std::env::current_exe().at("find", Path::new(NAME))?, folder.join(format!(".{}", keys::token())));
+        (std::env::current_exe().at("find", Path::new(NAME))?, folder.join(format!(".{}", id::token())));
     durable::create_directories(folder)?;
     let copied =
         fs::copy(&from, &draft).and_then(|_| fs::set_permissions(&draft, fs::Permissions::from_mode(0o755)));

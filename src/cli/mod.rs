@@ -4,6 +4,7 @@
 mod admin;
 mod args;
 mod check;
+mod examples;
 mod explain;
 mod inspect;
 mod logs;
@@ -23,14 +24,13 @@ use std::time::Duration;
 use clap::FromArgMatches;
 
 use crate::config::file::{self, Config};
-use crate::config::nodes::{self, Number};
-use crate::config::table::Layer;
-use crate::config::{self, Direction, LogFormat, Settings, StoreUrl, SyncSpec, launcher};
-use crate::daemon::{self, Tether};
+use crate::config::settings::Layer;
+use crate::config::{self, Direction, LogFormat, Number, Settings, SyncSpec, launcher, nodes};
+use crate::daemon::{self, CommandSetup};
 use crate::disk::cgroup;
 use crate::error::{Error, IoContext, Kind, Result};
 use crate::model::limits;
-use crate::repo::Repo;
+use crate::session;
 use crate::transfer::Budget;
 use args::{Cli, Command, Dir, Prefix};
 
@@ -39,7 +39,7 @@ pub fn main() -> ExitCode {
     let arguments: Vec<OsString> = std::env::args_os().collect();
     daemon::unblock_signals();
     let outcome = if arguments.get(1).is_some_and(|first| first == daemon::TRAMPOLINE) {
-        follow_tether(&arguments[2..])
+        run_trampoline(&arguments[2..])
     } else {
         parse_and_execute(&arguments).map_err(|error| (error.exit_code(), error))
     };
@@ -49,10 +49,10 @@ pub fn main() -> ExitCode {
     }))
 }
 
-fn follow_tether(arguments: &[OsString]) -> Result<u8, (u8, Error)> {
-    let tether = Tether::parse(arguments.first()).map_err(|error| (error.exit_code(), error))?;
-    start_logs_as(tether.log_format);
-    tether.follow(&arguments[1..])
+fn run_trampoline(arguments: &[OsString]) -> Result<u8, (u8, Error)> {
+    let setup = CommandSetup::parse(arguments.first()).map_err(|error| (error.exit_code(), error))?;
+    start_logs_as(setup.log_format);
+    setup.follow(&arguments[1..])
 }
 
 fn start_logs_as(log_format: LogFormat) {
@@ -142,26 +142,21 @@ fn load(path: &Path, overrides: &Layer) -> Result<Config> {
         .inspect_err(|_| logs::start(&Settings::standard(&[&file::log_format_in(&bytes), overrides])))
 }
 
-fn parse_url(text: &str) -> Result<StoreUrl> {
-    text.parse().map_err(|fault| Error::new(Kind::Usage, format!("bad URL: {fault}")))
-}
-
 fn sync(direction: Direction, dir: Dir, prefix: &Prefix, settings: &Settings) -> Result<SyncSpec> {
     if dir.dir.to_string_lossy().contains("://") {
         return Err(Error::new(Kind::Usage, "a URL stands where the directory should")
             .remedy("put the source first: publish and push take DIR URL, follow and pull take URL DIR"));
     }
-    let spec = SyncSpec { direction, dir: dir.dir, url: parse_url(&prefix.url)?, settings: settings.clone() };
+    let spec =
+        SyncSpec { direction, dir: dir.dir, url: args::parse_url(&prefix.url)?, settings: settings.clone() };
     config::check_syncs(std::slice::from_ref(&spec)).map(|()| spec)
-}
-
-async fn open(url: &StoreUrl, settings: &Settings) -> Result<Repo> {
-    Repo::open(url, settings, Budget::new(settings)).await
 }
 
 async fn dispatch(command: Command, Config { settings, syncs }: Config) -> Result<u8> {
     let settings = &settings;
-    let repo = async |prefix: &Prefix| open(&parse_url(&prefix.url)?, settings).await;
+    let repo = async |prefix: &Prefix| {
+        session::open(&args::parse_url(&prefix.url)?, settings, Budget::new(settings)).await
+    };
     match command {
         Command::Publish { dir, prefix, trailing } => {
             daemon::run(settings, &[sync(Direction::Publish, dir, &prefix, settings)?], &trailing.command)

@@ -7,17 +7,18 @@ use std::time::Duration;
 use serde_json::json;
 use tokio::time::sleep;
 
-use super::logs::Progress;
+use super::logs::ProgressLine;
 use super::output;
 use crate::config::{Settings, SyncSpec};
 use crate::daemon::{self, Signals, control};
 use crate::disk::state_dir::{self, StateDir};
 use crate::error::{Error, Kind, Result, Tolerate};
 use crate::model::time::spoken;
-use crate::publish::{self, Flush, Flushed, Leaseless, Mode, Setup};
-use crate::repo::Repo;
-use crate::transfer::{Backoff, Meter, OnOutage};
-use crate::{follow, install};
+use crate::publish::{Flush, Flushed, Leaseless, Mode, Setup};
+use crate::repo::{Repo, choose};
+use crate::retry::Retry;
+use crate::transfer::{Budget, Meter, OnOutage};
+use crate::{follow, install, session};
 
 /// Runs `work` until `--timeout` or a signal ends it. If the store was failing by then, that is the error.
 pub async fn limited<T>(
@@ -39,18 +40,9 @@ pub async fn limited<T>(
 }
 
 /// Like `limited`, and with a `--timeout` sits out an unreachable store until then.
-pub async fn persist<T>(repo: &Repo, mut work: impl AsyncFnMut() -> Result<T>) -> Result<T> {
-    let mut backoff = Backoff::default();
-    let tries = async {
-        loop {
-            match work().await {
-                Err(error) if error.kind == Kind::Unreachable && repo.settings.timeout.is_some() => {
-                    sleep(backoff.fail()).await
-                }
-                outcome => return outcome,
-            };
-        }
-    };
+pub async fn persist<T, F: Future<Output = Result<T>>>(repo: &Repo, work: impl Fn() -> F) -> Result<T> {
+    let passing: &[_] = if repo.settings.timeout.is_some() { &[Kind::Unreachable] } else { &[] };
+    let tries = Retry::Patiently(passing, &|_| ()).run(work);
     limited(&repo.settings, Some(&repo.transfer.meter), tries).await
 }
 
@@ -62,8 +54,8 @@ pub async fn push(spec: &SyncSpec) -> Result<u8> {
             .remedy("name the directory that holds the checkpoints"));
     }
     let state = Arc::new(StateDir::open_if_possible(spec)?);
-    let repo = super::open(&spec.url, &spec.settings).await?;
-    let (progress, meter) = (Progress::show(repo.transfer.meter.clone()), repo.transfer.meter.clone());
+    let repo = session::open(&spec.url, &spec.settings, Budget::new(&spec.settings)).await?;
+    let (progress, meter) = (ProgressLine::show(repo.transfer.meter.clone()), repo.transfer.meter.clone());
     let setup = Setup { repo, state, mode: Mode::Once, boot: daemon::boot_and_pod(), file_events: false };
     let (keeps_trying, mut held, mut running) = (spec.settings.timeout.is_some(), None, None);
     let flush =
@@ -89,7 +81,7 @@ pub async fn push(spec: &SyncSpec) -> Result<u8> {
     drop(progress);
     match (running, held) {
         (Some(publisher), _) => publisher.close(false).await,
-        (None, Some(writer)) => publish::release(writer).await,
+        (None, Some(writer)) => writer.release().await,
         (None, None) => {}
     }
     match flushed? {
@@ -109,8 +101,8 @@ fn print_flushed(settings: &Settings, flushed: Flushed) -> Result<u8> {
 }
 
 pub async fn pull(spec: &SyncSpec, name: Option<&str>, if_exists: bool) -> Result<u8> {
-    let repo = super::open(&spec.url, &spec.settings).await?;
-    let progress = Progress::show(repo.transfer.meter.clone());
+    let repo = session::open(&spec.url, &spec.settings, Budget::new(&spec.settings)).await?;
+    let progress = ProgressLine::show(repo.transfer.meter.clone());
     if !spec.settings.has_checkpoints() {
         let files = match persist(&repo, async || follow::pull_side_files(&repo, spec).await).await {
             Err(error) if error.kind == Kind::NoCheckpoint && if_exists => 0,
@@ -131,7 +123,8 @@ pub async fn pull(spec: &SyncSpec, name: Option<&str>, if_exists: bool) -> Resul
         Err(error)
             if error.kind == Kind::NoCheckpoint
                 && if_exists
-                && (name.is_none() || repo.choose(None).await.tolerate(Kind::NoCheckpoint)?.is_none()) =>
+                && (name.is_none()
+                    || choose::by_name(&repo, None).await.tolerate(Kind::NoCheckpoint)?.is_none()) =>
         {
             tracing::info!("nothing to pull: {}", error.message());
             return output::print(&spec.settings, json!({ "installed": null }), None);

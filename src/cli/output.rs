@@ -7,8 +7,7 @@ use serde_json::{Value, json};
 
 use crate::config::Settings;
 use crate::error::{IoContext, Result};
-use crate::model::commit::Commit;
-use crate::model::delta::Delta;
+use crate::model::commit::{Commit, Delta};
 use crate::model::text::printable;
 
 /// Returns exit code 0.

@@ -15,12 +15,12 @@ const EXCEPTION_TYPE: &str = "s3_datastore.exceptions";
 pub struct Simapp<F>(pub F);
 
 #[derive(Default)]
-struct Fields {
+struct EventFields {
     message: String,
     code: u64,
 }
 
-impl Visit for Fields {
+impl Visit for EventFields {
     fn record_u64(&mut self, field: &Field, value: u64) {
         if field.name() == "code" {
             self.code = value;
@@ -61,7 +61,7 @@ where
         if *source.level() != Level::ERROR {
             return self.0.format_event(context, writer, event);
         }
-        let mut fields = Fields::default();
+        let mut fields = EventFields::default();
         event.record(&mut fields);
         let file = source.file().unwrap_or_default().rsplit('/').next().unwrap_or_default();
         let pairs = [

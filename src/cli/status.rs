@@ -11,7 +11,7 @@ use super::inspect::{describe_foreign, read, written};
 use super::once::{limited, persist};
 use super::output;
 use crate::error::{Kind, Result};
-use crate::model::delta::Delta;
+use crate::model::commit::Delta;
 use crate::model::keys;
 use crate::model::team::{Ranks, Team};
 use crate::model::time::{Timestamp, spoken};

@@ -9,18 +9,20 @@ use serde_json::json;
 use tokio::time::sleep;
 
 use super::once::limited;
-use super::output;
+use super::{args, output};
 use crate::config::Settings;
 use crate::daemon::control;
 use crate::disk::ledger::Held;
 use crate::disk::state_dir::StateDir;
 use crate::error::{Error, Kind, Result, Tolerate};
-use crate::layout::{self, LocalTree, Memory, Rules, Scene, Tree};
+use crate::layout::{self, LocalTree, Rules, SurveyContext, SurveyMemory, Tree};
 use crate::model::node::Node;
 use crate::model::path::RelPath;
 use crate::model::text::nearest;
 use crate::model::{keys, time};
 use crate::repo::{Finder, Look, Repo};
+use crate::session;
+use crate::transfer::Budget;
 
 /// A look at a directory costs no request, so it can come sooner than `--poll`.
 const LOCAL_POLL: Duration = Duration::from_millis(100);
@@ -53,7 +55,7 @@ fn parse(text: &str) -> Result<Awaited> {
 pub async fn wait(place: &OsStr, text: &str, settings: &Settings) -> Result<u8> {
     let awaited = parse(text)?;
     let repo = match place.to_str().filter(|place| place.contains("://")) {
-        Some(url) => Some(super::open(&super::parse_url(url)?, settings).await?),
+        Some(url) => Some(session::open(&args::parse_url(url)?, settings, Budget::new(settings)).await?),
         None => None,
     };
     let (mut finder, started) = (repo.as_ref().map(Finder::new), tokio::time::Instant::now());
@@ -112,8 +114,13 @@ async fn in_directory(dir: &Path, settings: &Settings, awaited: &Awaited) -> Res
         Awaited::Checkpoint => {
             let (ledger, tree) = (state.ledger(), LocalTree::scan(&state).await?);
             let (was_held, rules) = (ledger.base().is_some(), Rules::by_ledger(settings, &ledger));
-            let survey =
-                Scene { tree: &tree, rules, ledger: &ledger, memory: &Memory::default() }.survey().await?;
+            let survey = layout::survey(SurveyContext {
+                tree: &tree,
+                rules,
+                ledger: &ledger,
+                memory: &SurveyMemory::default(),
+            })
+            .await?;
             // What `include`, `exclude` or `link` has shaped is no checkpoint to a layout.
             let is_untouched =
                 |node: &Node| tree.file(node.path.as_str()).is_some_and(|now| now.stamp == node.stamp);

@@ -10,7 +10,7 @@ use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visi
 use serde_json::Value;
 
 use super::expand::{Lookup, expand};
-use super::table::Setting;
+use super::settings::Setting;
 
 pub struct Compound<'a, F> {
     pub lookup: Lookup<'a>,

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use serde_yaml::Value;
 
 use super::pattern::{Pattern, Patterns};
-use crate::model::{keys, text};
+use crate::model::{id, keys, text};
 
 /// The layouts that are code, not descriptions.
 pub const CODED: [&str; 5] = ["auto", "coach", "tensorflow", "files", "none"];
@@ -135,7 +135,7 @@ impl Description {
         let mut names = self.checkpoint.iter().chain(self.with.iter()).chain(self.renamed_from.iter());
         let is_file_name = |name: &str| !name.contains(['/', '\0']) && !keys::MARKERS.contains(&name);
         let faults = [
-            (!keys::is_identifier(&self.name), "a layout's `name` holds only letters, digits and '-'"),
+            (!id::is_identifier(&self.name), "a layout's `name` holds only letters, digits and '-'"),
             (
                 self.is_snapshot() && self.marker.is_empty(),
                 "add `checkpoint`, the name of a checkpoint's folder or file, such as \"step-{step}\"",

@@ -9,8 +9,9 @@ use serde::de::{DeserializeSeed, Deserializer, Error as _, MapAccess, SeqAccess,
 
 use super::compound::Compound;
 use super::expand::{Lookup, expand};
-use super::table::{Layer, SETTINGS, Setting};
-use super::{Direction, Settings, StoreUrl, SyncSpec};
+use super::settings::{Layer, SETTINGS, Setting, Settings};
+use super::url::StoreUrl;
+use super::{Direction, SyncSpec};
 use crate::error::{Error, Kind, Result};
 use crate::model::{limits, text};
 
@@ -75,7 +76,7 @@ fn with_line_first(cause: &serde_yaml::Error, text: &str) -> String {
 type SyncBlock = (Direction, PathBuf, StoreUrl, Layer);
 
 #[derive(Default)]
-struct Block {
+struct Section {
     layer: Layer,
     syncs: Vec<SyncBlock>,
     side: Option<(Direction, PathBuf)>,
@@ -107,7 +108,7 @@ impl Mapping<'_> {
         }
     }
 
-    fn assign(self, block: &mut Block, key: &str, written: &str) -> Result<(), String> {
+    fn assign(self, block: &mut Section, key: &str, written: &str) -> Result<(), String> {
         let value = expand(written, self.lookup)?;
         if let Some(setting) = Setting::named(key) {
             return block.layer.set(setting, &value).map_err(|fault| format!("bad value: {fault}"));
@@ -126,22 +127,22 @@ impl Mapping<'_> {
 }
 
 impl<'de> DeserializeSeed<'de> for Mapping<'_> {
-    type Value = Block;
+    type Value = Section;
 
-    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Block, D::Error> {
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Section, D::Error> {
         deserializer.deserialize_map(self)
     }
 }
 
 impl<'de> Visitor<'de> for Mapping<'_> {
-    type Value = Block;
+    type Value = Section;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str("`key: value` lines")
     }
 
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Block, A::Error> {
-        let mut block = Block::default();
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Section, A::Error> {
+        let mut block = Section::default();
         let mut seen = HashSet::new();
         while let Some(key) = map.next_key_seed(Scalar(|written: &str| {
             let key = written.replace('-', "_");
@@ -160,10 +161,12 @@ impl<'de> Visitor<'de> for Mapping<'_> {
             }
         }
         match block {
-            Block { side: None, .. } if self.is_sync => {
+            Section { side: None, .. } if self.is_sync => {
                 Err(A::Error::custom("add `publish: DIR` or `follow: DIR`"))
             }
-            Block { url: None, .. } if self.is_sync => Err(A::Error::custom("add `url: s3://bucket/prefix`")),
+            Section { url: None, .. } if self.is_sync => {
+                Err(A::Error::custom("add `url: s3://bucket/prefix`"))
+            }
             block => Ok(block),
         }
     }

@@ -1,5 +1,6 @@
 //! Settings, URLs and sidecar.yaml. Bad input is refused here, before anything is touched.
 
+mod choices;
 mod compound;
 mod depth;
 pub mod description;
@@ -9,8 +10,7 @@ pub mod launcher;
 pub mod nodes;
 pub mod pattern;
 pub mod places;
-mod settings;
-pub mod table;
+pub mod settings;
 mod url;
 mod values;
 
@@ -18,8 +18,10 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use crate::error::{Error, Kind, Result};
-
-pub use settings::{LayoutChoice, LogFormat, Prefer, ReadyWhen, Settings, SideFiles, StateFormat};
+pub use choices::{
+    LayoutChoice, LogFormat, Number, Place, Prefer, ReadyWhen, Restore, SideFiles, StateFormat,
+};
+pub use settings::Settings;
 pub use url::StoreUrl;
 pub use values::SIGNALS;
 

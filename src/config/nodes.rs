@@ -3,40 +3,17 @@
 
 use std::ffi::OsString;
 
+use super::choices::{Number, Place};
 use super::expand::Lookup;
-use super::{Settings, launcher};
+use super::settings::Settings;
+use super::{launcher, values};
 use crate::error::{Error, Kind, Result};
-use crate::model::limits;
 
 /// Of torchrun's options and Kubeflow, of torchrun's workers, and of Slurm's step and job.
 const COUNTS: [&str; 4] = ["PET_NNODES", "GROUP_WORLD_SIZE", "SLURM_STEP_NUM_NODES", "SLURM_JOB_NUM_NODES"];
 /// The same, and of an Indexed Job, which is also what a JobSet makes.
 const RANKS: [&str; 4] = ["PET_NODE_RANK", "GROUP_RANK", "SLURM_NODEID", "JOB_COMPLETION_INDEX"];
 const TORCHRUN: [&str; 3] = ["torchrun", "torch.distributed.run", "torch.distributed.launch"];
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Number {
-    #[default]
-    Auto,
-    Given(u32),
-}
-
-/// Only of a job with more than one node.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Place {
-    pub nodes: u32,
-    pub rank: u32,
-    /// The nodes below this rank have a share in each checkpoint.
-    pub savers: u32,
-}
-
-pub fn number(text: &str, least: u32) -> Result<Number, String> {
-    let given = text.parse().ok().filter(|number| (least..=limits::NODES).contains(number));
-    (text == "auto")
-        .then_some(Number::Auto)
-        .or(given.map(Number::Given))
-        .ok_or_else(|| format!("expected auto, or a whole number from {least} to {}", limits::NODES))
-}
 
 fn torchrun_flag(command: &[OsString], flag: &str) -> Option<String> {
     TORCHRUN.iter().find_map(|name| launcher::flag(command, name, flag))
@@ -61,7 +38,7 @@ pub fn place(settings: &Settings, lookup: Lookup, command: &[OsString]) -> Resul
         // torchrun takes MIN:MAX, and a job that changes its size has no fixed shares.
         let fixed =
             text.trim().split_once(':').filter(|(min, max)| min == max).map_or(text.trim(), |(min, _)| min);
-        match self::number(fixed, least) {
+        match values::number_or_auto(fixed, least) {
             Ok(Number::Given(given)) => Ok(given),
             _ => Err(usage(format!("{ours} is auto, and {source} is {text:?}"), &remedy)),
         }

@@ -3,8 +3,8 @@
 
 use std::path::PathBuf;
 
-use super::StoreUrl;
 use super::pattern::Pattern;
+use super::url::StoreUrl;
 use crate::model::keys;
 use crate::model::path::RelPath;
 

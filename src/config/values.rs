@@ -8,11 +8,12 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use nix::sys::signal::Signal;
 
+use super::choices::{LayoutChoice, Number};
 use super::description::{BUILT_IN, CODED, Description};
-use super::{LayoutChoice, places};
-use crate::model::keys;
+use super::places;
 use crate::model::path::RelPath;
 use crate::model::text::nearest;
+use crate::model::{keys, limits};
 
 /// Ten years: beyond any use, and far from overflowing a clock.
 const LONGEST: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
@@ -152,4 +153,12 @@ pub fn run_id(text: &str) -> Result<String, String> {
         return Err(format!("the most is {RUN_ID_BYTES} bytes"));
     }
     Ok(text.into())
+}
+
+pub fn number_or_auto(text: &str, least: u32) -> Result<Number, String> {
+    let given = text.parse().ok().filter(|number| (least..=limits::NODES).contains(number));
+    (text == "auto")
+        .then_some(Number::Auto)
+        .or(given.map(Number::Given))
+        .ok_or_else(|| format!("expected auto, or a whole number from {least} to {}", limits::NODES))
 }

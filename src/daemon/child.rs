@@ -19,7 +19,7 @@ use crate::config::LogFormat;
 use crate::disk::presence;
 use crate::error::{Error, IoContext, Kind, Result};
 
-/// The first argument of those runs. The second is a `Tether`, and the command follows.
+/// The first argument of those runs. The second is a `CommandSetup`, and the command follows.
 pub const TRAMPOLINE: &str = "--exec-tethered";
 pub const RESUME_FROM: &str = "CKPT_SYNC_RESUME_FROM";
 
@@ -50,7 +50,7 @@ pub fn run_under_init() -> Result<u8> {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Tether {
+pub struct CommandSetup {
     parent: u32,
     is_keeper: bool,
     descriptors: Option<u64>,
@@ -60,16 +60,16 @@ pub struct Tether {
     pub log_format: LogFormat,
 }
 
-impl Tether {
+impl CommandSetup {
     pub fn parse(argument: Option<&OsString>) -> Result<Self> {
-        let tether = argument.and_then(|argument| serde_json::from_slice(argument.as_encoded_bytes()).ok());
-        tether.ok_or_else(|| Error::new(Kind::Usage, format!("{TRAMPOLINE} is for ckpt-sync's own use")))
+        let setup = argument.and_then(|argument| serde_json::from_slice(argument.as_encoded_bytes()).ok());
+        setup.ok_or_else(|| Error::new(Kind::Usage, format!("{TRAMPOLINE} is for ckpt-sync's own use")))
     }
 
     fn run_with(self, command: &[OsString]) -> Result<Command> {
-        let tether = serde_json::json!(Self { parent: std::process::id(), ..self });
+        let setup = serde_json::json!(Self { parent: std::process::id(), ..self });
         let mut run = this_program()?;
-        run.args([TRAMPOLINE, &tether.to_string()]).args(command);
+        run.args([TRAMPOLINE, &setup.to_string()]).args(command);
         Ok(run)
     }
 
@@ -113,7 +113,7 @@ impl Child {
     /// To be called on the main thread: the kernel signals the keeper when the calling thread ends.
     pub fn spawn(command: &[OsString], life: &Lifecycle) -> Result<Self> {
         let settings = &life.settings;
-        let tether = Tether {
+        let setup = CommandSetup {
             parent: std::process::id(),
             is_keeper: true,
             descriptors: INHERITED_DESCRIPTOR_LIMIT.get().copied(),
@@ -122,7 +122,7 @@ impl Child {
             state_dirs: life.state_dirs().into_iter().map(Into::into).collect(),
             log_format: settings.log_format,
         };
-        let mut keeper = tokio::process::Command::from(tether.run_with(command)?);
+        let mut keeper = tokio::process::Command::from(setup.run_with(command)?);
         for variable in systemd::VARIABLES {
             keeper.env_remove(variable);
         }

@@ -7,11 +7,12 @@ use std::sync::Arc;
 
 use futures::future::join;
 
+use super::Reruns;
 use super::control::{Flusher, Remote};
 use super::drain::Drain;
 use super::lifecycle::Lifecycle;
+use super::signals::Signals;
 use super::supervisor::Supervisor;
-use super::{Reruns, Signals};
 use crate::config::Settings;
 use crate::disk::state_dir;
 use crate::error::Result;

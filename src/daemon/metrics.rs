@@ -22,11 +22,11 @@ const LEASE_STATES: [(&str, LeaseState); 4] = [
     ("lost", LeaseState::Lost),
 ];
 
-type Count = fn(&Vitals) -> u64;
-type Gauge = fn(&Readings) -> Option<f64>;
+type ReadCount = fn(&Vitals) -> u64;
+type ReadGauge = fn(&Readings) -> Option<f64>;
 
 #[rustfmt::skip]
-const COUNTERS: [(&str, &str, Count); 8] = [
+const COUNTERS: [(&str, &str, ReadCount); 8] = [
     ("checkpoints", "Checkpoints committed or installed.", |v| v.checkpoints.get()),
     ("deltas", "Checkpoints committed as a delta.", |v| v.deltas.get()),   
 ("skipped_checkpoints", "Checkpoints passed over for a newer one, or lost to a rewrite.", |v| v.skipped.get()),
@@ -42,7 +42,7 @@ fn waited(readings: &Readings) -> Option<f64> {
 }
 
 #[rustfmt::skip]
-const GAUGES: [(&str, &str, Option<Direction>, Gauge); 9] = [
+const GAUGES: [(&str, &str, Option<Direction>, ReadGauge); 9] = [
     ("newest_commit_age_seconds", "Age of the newest commit in the bucket.", None, |r| Some(r.newest.as_ref()?.created.age().as_secs_f64())),
     ("newest_commit_step", "Step of the newest commit in the bucket.", None, |r| Some(r.newest.as_ref()?.step? as f64)),
     ("checkpoint_waiting_seconds", "How long a complete checkpoint has waited for a commit.", Some(Direction::Publish), waited),

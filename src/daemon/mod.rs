@@ -36,10 +36,11 @@ use tracing::{Instrument, Span};
 use crate::config::{self, Direction, Settings, SyncSpec};
 use crate::disk::state_dir::StateDir;
 use crate::error::Result;
-use crate::repo::Repo;
+use crate::retry::Backoff;
+use crate::session;
 use crate::side::inputs::Inputs;
-use crate::transfer::{Backoff, Budget};
-pub use child::{TRAMPOLINE, Tether, raise_descriptor_limit, run_under_init};
+use crate::transfer::Budget;
+pub use child::{CommandSetup, TRAMPOLINE, raise_descriptor_limit, run_under_init};
 pub use exec::exec;
 pub use keeper::unblock_signals;
 use lifecycle::{Ending, Lifecycle};
@@ -61,7 +62,7 @@ pub async fn run(settings: &Settings, syncs: &[SyncSpec], command: &[OsString]) 
 
     let (mut repos, mut states) = (Vec::new(), Vec::new());
     for (sync, budget) in syncs.iter().zip(Budget::for_syncs(settings, syncs.len())) {
-        let mut repo = Repo::open(&sync.url, &sync.settings, budget).await?;
+        let mut repo = session::open(&sync.url, &sync.settings, budget).await?;
         repo.share_locks_with(&repos);
         repos.push(repo);
         states.push(Arc::new(StateDir::open(sync)?));

@@ -10,14 +10,13 @@ use tokio::time::{sleep, timeout};
 use super::control::{self, Desk, Flusher};
 use super::drain::{Drain, keep_saying};
 use super::lifecycle::Lifecycle;
-use crate::config::Settings;
-use crate::config::nodes::Place;
+use crate::config::{Place, Settings};
 use crate::disk::state_dir::StateDir;
 use crate::error::{Kind, Result};
 use crate::model::head::Holder;
-use crate::publish::{self, Leaseless, Member, Mode, Setup};
+use crate::publish::{Leaseless, Member, Mode, Setup};
 use crate::repo::{RankClaim, Repo};
-use crate::side;
+use crate::retry::UNTIL_REACHED;
 
 /// What is not pruned by then is left to the next publisher.
 const PRUNING_PATIENCE: Duration = Duration::from_secs(20);
@@ -121,7 +120,7 @@ impl Turn<'_> {
         let started = self.unless_ended(self.setup.start(true, &mut held)).await;
         let Ok(Some((mut publisher, handle))) = started else {
             if let Some(writer) = held {
-                publish::release(writer).await;
+                writer.release().await;
             }
             return started.map(|_| End::default());
         };
@@ -178,7 +177,8 @@ impl Turn<'_> {
     }
 
     async fn without_lease(&self) -> Result<End> {
-        let started = self.unless_ended(side::persist(async || Leaseless::start(self.setup).await)).await?;
+        let started =
+            self.unless_ended(UNTIL_REACHED.run(async || Leaseless::start(self.setup).await)).await?;
         let Some(sync) = started else { return Ok(End::default()) };
         let end = self.serve(Flusher::Leaseless(sync), None).await?;
         self.setup.state.record(|ledger| ledger.interrupted = !end.is_at_rest).await.map(|()| end)

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::commit::CommitId;
 use crate::model::digest::Digest;
+use crate::model::id::CommitId;
 use crate::model::manifest::Manifest;
 use crate::model::node::{Node, NodeKind, Stamp};
 use crate::model::path::RelPath;

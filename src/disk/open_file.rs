@@ -13,7 +13,6 @@ use nix::libc;
 use parking_lot::Mutex;
 
 use super::access::Readers;
-use super::sink::Sink;
 use super::{scan, writers};
 use crate::error::{Error, IoContext, Kind, Result};
 use crate::model::digest::{self, Digest, Hasher};
@@ -27,7 +26,7 @@ pub const CHUNK_BYTES: u64 = 256 * 1024;
 const LOG_END_BYTES: u64 = 64 * 1024;
 
 #[derive(Clone)]
-enum Handle {
+enum Descriptor {
     Original(Arc<File>),
     /// Of a file that only we have.
     Private(Arc<File>),
@@ -35,7 +34,7 @@ enum Handle {
 }
 
 pub struct OpenFile {
-    handle: Mutex<Handle>,
+    handle: Mutex<Descriptor>,
     path: PathBuf,
     stamp: Stamp,
     links: u64,
@@ -60,10 +59,10 @@ impl OpenFile {
     /// Whichever version is there now. Fails as `Changed` if no file is.
     pub fn open_any(path: &Path) -> Result<Self> {
         let (file, metadata) = open_at(path)?;
-        Ok(Self::of(Handle::Original(file.into()), path, &metadata))
+        Ok(Self::of(Descriptor::Original(file.into()), path, &metadata))
     }
 
-    fn of(handle: Handle, path: &Path, metadata: &Metadata) -> Self {
+    fn of(handle: Descriptor, path: &Path, metadata: &Metadata) -> Self {
         let (stamp, links, readers) = (scan::stamp(metadata), metadata.nlink(), Readers::of(metadata));
         Self { handle: handle.into(), path: path.into(), stamp, links, readers, log_end: None }
     }
@@ -83,7 +82,7 @@ impl OpenFile {
         std::fs::remove_file(spare).at("unlink", spare)?;
         let filled = fill(&mut file)?;
         let metadata = file.metadata().at("inspect", spare)?;
-        Ok((Self::of(Handle::Private(file.into()), spare, &metadata), filled))
+        Ok((Self::of(Descriptor::Private(file.into()), spare, &metadata), filled))
     }
 
     /// A private copy at `spare`, which no rewrite can reach. It is a reflink where the file system
@@ -106,11 +105,11 @@ impl OpenFile {
 
     /// From now on it is read by its path, and so is lost if it is deleted.
     pub fn let_go(&self) {
-        let _closed_after_the_lock = std::mem::replace(&mut *self.handle.lock(), Handle::LetGo);
+        let _closed_after_the_lock = std::mem::replace(&mut *self.handle.lock(), Descriptor::LetGo);
     }
 
     fn file(&self) -> Result<Arc<File>> {
-        if let Handle::Original(file) | Handle::Private(file) = &*self.handle.lock() {
+        if let Descriptor::Original(file) | Descriptor::Private(file) = &*self.handle.lock() {
             return Ok(file.clone());
         }
         let (file, metadata) = open_at(&self.path)?;
@@ -126,7 +125,7 @@ impl OpenFile {
     }
 
     pub fn is_private(&self) -> bool {
-        matches!(*self.handle.lock(), Handle::Private(_))
+        matches!(*self.handle.lock(), Descriptor::Private(_))
     }
 
     fn in_memory(&self) -> Option<&[u8]> {
@@ -138,9 +137,9 @@ impl OpenFile {
         let handle = self.handle.lock().clone();
         let metadata = match handle {
             _ if self.in_memory().is_some() => return Ok(()),
-            Handle::Private(_) => return Ok(()),
-            Handle::Original(file) => file.metadata().at("inspect", &self.path)?,
-            Handle::LetGo => scan::inspect(&self.path)?.ok_or_else(|| changed(&self.path))?,
+            Descriptor::Private(_) => return Ok(()),
+            Descriptor::Original(file) => file.metadata().at("inspect", &self.path)?,
+            Descriptor::LetGo => scan::inspect(&self.path)?.ok_or_else(|| changed(&self.path))?,
         };
         let now = scan::stamp(&metadata);
         let is_intact = match &self.log_end {
@@ -193,19 +192,6 @@ impl OpenFile {
         let mut hasher = Md5::new();
         read_chunks(range, |chunk, offset| self.read_into(offset, chunk).map(|()| hasher.update(chunk)))?;
         Ok(hex::encode(hasher.finalize()))
-    }
-
-    /// Writes the range to the same place in the sink, and gives the hash of what it wrote; or none, if this file
-    /// cannot be read. Only the sink's failure is an error.
-    pub fn copy_into(&self, sink: &Sink, range: Range<u64>) -> Result<Option<Digest>> {
-        let mut hasher = Hasher::default();
-        for chunk in digest::blocks(range.end - range.start, CHUNK_BYTES) {
-            let offset = range.start + chunk.start;
-            let Ok(bytes) = self.read(offset..range.start + chunk.end) else { return Ok(None) };
-            hasher.update(&bytes);
-            sink.append(&bytes, offset, range.start)?;
-        }
-        Ok(Some(hasher.finish()))
     }
 
     /// Stops at the first block that differs.

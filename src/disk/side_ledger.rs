@@ -14,7 +14,7 @@ use crate::model::node::Stamp;
 use crate::model::path::RelPath;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Mirrored {
+pub struct SyncedFile {
     pub stamp: Stamp,
     /// Of the object that has the same bytes. An input has none.
     pub etag: Option<String>,
@@ -25,7 +25,7 @@ pub struct Mirrored {
 #[derive(Default, Serialize, Deserialize)]
 struct Contents {
     url: String,
-    files: BTreeMap<RelPath, Mirrored>,
+    files: BTreeMap<RelPath, SyncedFile>,
     /// Files that their writer may have died in, until they are written again.
     #[serde(default)]
     suspects: BTreeMap<RelPath, Stamp>,
@@ -48,7 +48,7 @@ impl SideLedger {
         Self { contents: Arc::new(contents.into()), file: is_writable.then(|| Arc::new(path.into())) }
     }
 
-    pub fn get(&self, path: &RelPath) -> Option<Mirrored> {
+    pub fn get(&self, path: &RelPath) -> Option<SyncedFile> {
         self.contents.lock().files.get(path).cloned()
     }
 
@@ -65,7 +65,7 @@ impl SideLedger {
         self.contents.lock().files.get(path).is_some_and(|known| known.stamp.is_same_write(stamp))
     }
 
-    pub fn note(&self, path: &RelPath, mirrored: Mirrored) {
+    pub fn note(&self, path: &RelPath, mirrored: SyncedFile) {
         let mut contents = self.contents.lock();
         contents.files.insert(path.clone(), mirrored);
         contents.suspects.remove(path);

@@ -9,9 +9,9 @@ use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
 
-use super::open_file::hash_range;
+use super::open_file::{CHUNK_BYTES, OpenFile, hash_range};
 use crate::error::{Error, IoContext, Result};
-use crate::model::digest::Digest;
+use crate::model::digest::{self, Digest, Hasher};
 
 /// Long enough for a disk to write at full speed.
 const PIECE_BYTES: u64 = 1024 * 1024;
@@ -85,6 +85,19 @@ impl Sink {
 
     pub fn hash(&self, block: Range<u64>) -> Result<Digest> {
         hash_range(block, |chunk, offset| self.file.read_exact_at(chunk, offset).at("read", &self.path))
+    }
+
+    /// Copies the range of the file to the same place, and gives the hash of what it wrote; or none, if the file
+    /// cannot be read. Only the sink's failure is an error.
+    pub fn copy_from(&self, file: &OpenFile, range: Range<u64>) -> Result<Option<Digest>> {
+        let mut hasher = Hasher::default();
+        for chunk in digest::blocks(range.end - range.start, CHUNK_BYTES) {
+            let offset = range.start + chunk.start;
+            let Ok(bytes) = file.read(offset..range.start + chunk.end) else { return Ok(None) };
+            hasher.update(&bytes);
+            self.append(&bytes, offset, range.start)?;
+        }
+        Ok(Some(hasher.finish()))
     }
 }
 

@@ -12,8 +12,8 @@ use super::sink::Sink;
 use super::state_dir::{STAGING, StateDir};
 use super::{access, blocking, durable};
 use crate::error::{IoContext, Result};
-use crate::model::delta::Piece;
 use crate::model::digest::{Digest, Hasher};
+use crate::model::manifest::Piece;
 use crate::model::path::RelPath;
 
 #[derive(Clone)]

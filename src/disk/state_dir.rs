@@ -9,20 +9,19 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::access;
 use super::ledger::Ledger;
 use super::room::Room;
 use super::side_ledger::SideLedger;
 use super::timeline::Timeline;
 use super::withheld::Withheld;
-use super::{blocking, durable};
+use super::{access, blocking, durable};
 use crate::config::{Settings, StoreUrl, SyncSpec};
 use crate::error::{Error, IoContext, Kind, Result};
 use crate::model::digest::Digest;
 use crate::model::node::{Node, Stamp};
 use crate::model::path::RelPath;
 use crate::model::time::Reading;
-use crate::model::{document, keys};
+use crate::model::{document, id, keys};
 
 const OWNER: &str = "owner";
 const LEDGER: &str = "state.json";
@@ -67,7 +66,7 @@ pub fn locate(dir: &Path, setting: Option<&Path>) -> Result<PathBuf> {
 /// Whether we may write in `parent`, and rename from there into `dir`. The kernel compares the mounts
 /// before it looks for the file, so this rename of nothing tells.
 fn can_stage_in(parent: &Path, dir: &Path) -> bool {
-    let nothing = format!("{}-{}", keys::PRIVATE, keys::token());
+    let nothing = format!("{}-{}", keys::PRIVATE, id::token());
     let renamed = fs::rename(parent.join(&nothing), dir.join(&nothing));
     let is_writable = !parent.exists() || nix::unistd::access(parent, nix::unistd::AccessFlags::W_OK).is_ok();
     is_writable && renamed.is_err_and(|cause| cause.kind() == std::io::ErrorKind::NotFound)
@@ -122,7 +121,7 @@ impl StateDir {
             is_optional: false,
             dir,
             path,
-            id: keys::token(),
+            id: id::token(),
             marker_names: [settings.ready_name.clone(), settings.finished_name.clone()],
             other_signals: settings.handshake.iter().chain(&settings.alias).cloned().collect(),
             ledger: Arc::new(Mutex::new(Arc::new(ledger))),
@@ -216,7 +215,7 @@ impl StateDir {
     /// A free name on the same file system, which nobody else can reach.
     pub fn spare_path(&self) -> Result<PathBuf> {
         let folder = self.path.join(SCRATCH);
-        durable::create_private_folder(&folder).map(|()| folder.join(format!("s{}", keys::token())))
+        durable::create_private_folder(&folder).map(|()| folder.join(format!("s{}", id::token())))
     }
 }
 
@@ -241,7 +240,7 @@ fn claim(dir: &Path, state_dir: &Path) -> Result<(File, String)> {
     let mut token = Vec::new();
     (&owner).take(64).read_to_end(&mut token).at("read", &path)?;
     if token.is_empty() {
-        token = keys::token().into_bytes();
+        token = id::token().into_bytes();
         owner.write_all(&token).and_then(|()| owner.sync_all()).at("write", &path)?;
     }
     token.extend(owner.metadata().at("inspect", &path)?.ino().to_le_bytes());

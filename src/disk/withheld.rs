@@ -15,7 +15,7 @@ use crate::config::pattern::Patterns;
 use crate::error::{IoContext, Result};
 use crate::model::node::{Node, NodeKind, Stamp};
 use crate::model::path::RelPath;
-use crate::model::secrets::{self, CREDENTIAL_BYTES, Reason};
+use crate::model::secrets::{self, CREDENTIAL_BYTES, WhyWithheld};
 use crate::model::text::MOST_NAMED;
 
 /// Python puts this file at the top of a virtual environment, whatever that is called.
@@ -27,7 +27,7 @@ const IN_A_DOWNLOAD: [&str; 2] = ["blobs", "refs"];
 #[derive(Default)]
 struct LastScan {
     /// The outermost paths that it left out.
-    paths: BTreeMap<RelPath, Reason>,
+    paths: BTreeMap<RelPath, WhyWithheld>,
     /// Each file that it read, and whether that version is a credential.
     read: HashMap<RelPath, (Stamp, bool)>,
 }
@@ -77,7 +77,7 @@ impl Withheld {
     }
 
     /// As of the last scan.
-    pub fn paths(&self) -> BTreeMap<RelPath, Reason> {
+    pub fn paths(&self) -> BTreeMap<RelPath, WhyWithheld> {
         self.last.lock().paths.clone()
     }
 
@@ -92,7 +92,7 @@ impl Withheld {
     pub fn log_news(&self) {
         let (mut logged, mut news) = (self.logged.lock(), Vec::from_iter(self.paths()));
         news.retain(|(path, _)| logged.insert(path.file_name().into()));
-        news.sort_by_key(|(_, reason)| *reason != Reason::Credentials);
+        news.sort_by_key(|(_, reason)| *reason != WhyWithheld::Credentials);
         let mut named: Vec<_> =
             news.iter().take(MOST_NAMED).map(|(path, reason)| format!("{path:?} ({reason})")).collect();
         named.extend((news.len() > MOST_NAMED).then(|| "more that `ckpt-sync explain` lists".into()));
@@ -110,7 +110,7 @@ fn judge(
     root: &Path,
     earlier: &HashMap<RelPath, (Stamp, bool)>,
     found: &mut LastScan,
-) -> Result<Option<Reason>> {
+) -> Result<Option<WhyWithheld>> {
     if let Some(reason) = secrets::by_name(&node.path) {
         return Ok(Some(reason));
     }
@@ -118,7 +118,7 @@ fn judge(
         let holds = |name: &str| node.path.under(root).join(name).exists();
         let is_download = DOWNLOADS.iter().any(|start| node.path.file_name().starts_with(start))
             && IN_A_DOWNLOAD.into_iter().any(holds);
-        return Ok((is_download || holds(VIRTUAL_ENVIRONMENT)).then_some(Reason::ToolFiles));
+        return Ok((is_download || holds(VIRTUAL_ENVIRONMENT)).then_some(WhyWithheld::ToolFiles));
     }
     if !node.is_file() || !secrets::may_be_credential(&node.path, node.stamp.size) {
         return Ok(None);
@@ -128,7 +128,7 @@ fn judge(
         _ => secrets::is_credential(&node.path, &read_small(&node.path.under(root))?),
     };
     found.read.insert(node.path.clone(), (node.stamp, is_credential));
-    Ok(is_credential.then_some(Reason::Credentials))
+    Ok(is_credential.then_some(WhyWithheld::Credentials))
 }
 
 /// A file that is gone or closed to us reads as empty, since no upload can read that version either.

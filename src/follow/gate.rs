@@ -3,7 +3,7 @@
 
 use tokio::time::Instant;
 
-use crate::model::commit::CommitId;
+use crate::model::id::CommitId;
 use crate::repo::Latest;
 use crate::side::{MARKER_PATIENCE, Rounds, Ticket};
 

@@ -9,49 +9,20 @@ use std::sync::Arc;
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 use parking_lot::Mutex;
-use serde::Serialize;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-use super::post::Poster;
+use super::post::{Installed, Poster};
 use crate::config::Settings;
 use crate::error::{Error, IoContext, Kind, Result};
-use crate::install;
-use crate::model::commit::CommitId;
-use crate::model::manifest::Manifest;
+use crate::model::id::CommitId;
 use crate::model::time::spoken;
-use crate::transfer::Backoff;
+use crate::retry::Backoff;
 
 /// How often the hooks of the last install are tried before we exit without them.
 const LAST_TRIES: u32 = 5;
-
-#[derive(Clone, Serialize)]
-pub struct Installed {
-    pub name: String,
-    pub path: String,
-    pub step: Option<u64>,
-    pub commit: CommitId,
-}
-
-impl Installed {
-    /// `step` is the trainer's, which a commit that was given a folder of its own no longer carries.
-    pub fn of(manifest: &Manifest, step: Option<u64>, dir: &Path) -> Self {
-        let path = install::place_of(dir, &manifest.name, manifest.step).to_string_lossy().into();
-        Self { name: manifest.name.clone(), path, step, commit: manifest.id.clone() }
-    }
-
-    pub fn fields(&self) -> [(&'static str, String); 4] {
-        let step = self.step.map(|step| step.to_string()).unwrap_or_default();
-        [
-            ("name", self.name.clone()),
-            ("path", self.path.clone()),
-            ("step", step),
-            ("commit", self.commit.to_string()),
-        ]
-    }
-}
 
 pub struct Hooks {
     latest: watch::Sender<Option<Installed>>,
@@ -161,9 +132,9 @@ impl Runner {
 }
 
 /// A hook's process group, which is killed unless the hook has ended by itself.
-struct Group(Option<u32>);
+struct ProcessGroup(Option<u32>);
 
-impl Drop for Group {
+impl Drop for ProcessGroup {
     fn drop(&mut self) {
         // It may just have exited.
         let _ = self.0.map(|id| killpg(Pid::from_raw(id as i32), Signal::SIGKILL));
@@ -180,7 +151,7 @@ async fn run_command(line: &str, installed: &Installed) -> Result<()> {
     let mut command = tokio::process::Command::new(shell);
     command.args(["-c", line]).envs(variables).stdin(Stdio::null()).stdout(log).process_group(0);
     let mut child = command.spawn().at("start", shell)?;
-    let mut group = Group(child.id());
+    let mut group = ProcessGroup(child.id());
     let status = child.wait().await.at("wait for", shell)?;
     group.0 = None;
     if status.success() {

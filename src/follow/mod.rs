@@ -13,21 +13,21 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::config::StateFormat;
 use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, durable};
 use crate::error::{Error, Kind, Result, Tolerate, log_error};
-use crate::install::{self, Plan, Pruner, Selection, Spare};
-use crate::layout::Layout;
-use crate::model::commit::CommitId;
+use crate::install::{self, DirectoryPruner, InstallPlan, Selection, Spare};
+use crate::model::id::CommitId;
 use crate::model::keys;
 use crate::model::manifest::Manifest;
 use crate::repo::{Finder, Latest, Look, OTHER_RUN, Repo, Source};
+use crate::retry::{Backoff, UNTIL_REACHED};
 use crate::side::handshake::Listener;
-use crate::side::{self, Inbox, Manner};
-use crate::transfer::{Backoff, OnOutage};
+use crate::side::{Inbox, OnConflict};
+use crate::transfer::OnOutage;
 use gate::{Gate, Passage};
-use hooks::{Hooks, Installed};
+use hooks::Hooks;
+use post::Installed;
 pub use pull::{pull, pull_side_files};
 
 /// A damaged checkpoint costs a download to try again, so the pauses grow to this.
@@ -42,7 +42,7 @@ pub struct Progress {
 }
 
 #[derive(Clone, Default)]
-struct Mirrored {
+struct Followed {
     source: Option<CommitId>,
     /// The count of commits as of which the earlier checkpoints are here too.
     population: Option<u64>,
@@ -54,7 +54,7 @@ pub struct Follower {
     repo: Repo,
     state: Arc<StateDir>,
     finder: Finder,
-    pruner: Pruner,
+    pruner: DirectoryPruner,
     selection: Selection,
     hooks: Option<Hooks>,
     /// An install that the hooks have yet to hear of.
@@ -62,7 +62,7 @@ pub struct Follower {
     spare: Spare,
     progress: Progress,
     /// `None` until the prefix has been read once.
-    mirrored: Option<Mirrored>,
+    mirrored: Option<Followed>,
     gate: Option<Gate>,
     has_ready_marker: bool,
     /// The count of commits at the last install.
@@ -80,7 +80,7 @@ impl Follower {
             repo: repo.clone(),
             state,
             finder: Finder::new(repo),
-            pruner: Pruner::new(&repo.settings),
+            pruner: DirectoryPruner::new(&repo.settings),
             selection: Selection::of(&repo.settings),
             hooks: None,
             unannounced: None,
@@ -135,11 +135,17 @@ impl Follower {
             install::withdraw_finished(&self.state).await?;
             install::set_marker(&self.state, keys::READY, false).await?;
         }
-        side::persist(async || self.repo.create_bucket().await).await?;
+        UNTIL_REACHED.run(async || self.repo.create_bucket().await).await?;
         let listener = Listener::wait(&self.repo, &self.state).await?;
-        let mut inbox = Inbox::new(&self.repo, &self.state, Manner::Follow);
+        let new_inbox = || Inbox::new(&self.repo, &self.state, OnConflict::TakeBucket);
+        let mut inbox = new_inbox();
         if !settings.has_checkpoints() {
-            side::persist(async || inbox.bring().await).await?;
+            inbox = UNTIL_REACHED
+                .run(async || {
+                    let mut inbox = new_inbox();
+                    inbox.bring().await.map(|_| inbox)
+                })
+                .await?;
         }
         self.gate = Some(Gate::new(inbox.start(listener)));
         Ok(())
@@ -241,7 +247,7 @@ impl Follower {
     }
 
     fn forget_install(&mut self) {
-        self.mirrored = self.mirrored.as_ref().map(|_| Mirrored::default());
+        self.mirrored = self.mirrored.as_ref().map(|_| Followed::default());
     }
 
     async fn mirror(&mut self, latest: &Latest) -> Result<()> {
@@ -285,7 +291,7 @@ impl Follower {
         }
         let mirrored = self.mirrored.get_or_insert_default();
         if is_new {
-            *mirrored = Mirrored { source, ..Mirrored::default() };
+            *mirrored = Followed { source, ..Followed::default() };
         }
         let lacks_earlier = self.repo.settings.all && mirrored.population != Some(latest.sequence);
         if let Some(newest) = latest.source.as_ref().filter(|_| lacks_earlier) {
@@ -298,13 +304,9 @@ impl Follower {
     }
 
     async fn mark(&mut self, latest: &Latest, may_finish: bool) -> Result<()> {
-        // The runs that have only TensorFlow's state file are older than `.ready`, and Coach waits for one.
-        let is_converted = |source: &Source| {
-            self.repo.settings.state_file == Some(StateFormat::Coach)
-                && source.layout() == Layout::Tensorflow.name()
-        };
-        self.has_ready_marker =
-            latest.source.as_ref().is_some_and(|source| latest.ready || is_converted(source));
+        let is_ready =
+            |source: &Source| latest.ready || self.repo.integrations.implies_ready(source.layout());
+        self.has_ready_marker = latest.source.as_ref().is_some_and(is_ready);
         install::set_marker(&self.state, keys::READY, self.has_ready_marker).await?;
         self.progress.is_ready |= latest.source.is_some();
         if may_finish {
@@ -330,11 +332,11 @@ impl Follower {
         verified
             .install(
                 &self.state,
-                Plan {
+                InstallPlan {
                     spare: self.spare,
                     keeps_twins: self.repo.settings.all,
                     link: self.repo.settings.link.clone(),
-                    ..Plan::default()
+                    ..InstallPlan::default()
                 },
             )
             .await?;

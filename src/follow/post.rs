@@ -1,6 +1,8 @@
 //! The HTTP hook: one POST of JSON, with no proxy and no redirect. Names are put into the body's strings
 //! after it is parsed, so they cannot change its structure.
 
+use std::path::Path;
+
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::header::CONTENT_TYPE;
@@ -9,11 +11,14 @@ use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
+use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::hooks::Installed;
 use crate::config::Settings;
 use crate::error::{Error, Kind, Result};
+use crate::install;
+use crate::model::id::CommitId;
+use crate::model::manifest::Manifest;
 
 /// Enough of a refusal to show its cause.
 const REPLY_BYTES: usize = 2048;
@@ -98,5 +103,31 @@ fn fill(template: &Value, installed: &Installed) -> Value {
             fields.iter().map(|(key, field)| (key.clone(), fill(field, installed))).collect()
         }
         other => other.clone(),
+    }
+}
+
+#[derive(Clone, Serialize)]
+pub struct Installed {
+    pub name: String,
+    pub path: String,
+    pub step: Option<u64>,
+    pub commit: CommitId,
+}
+
+impl Installed {
+    /// `step` is the trainer's, which a commit that was given a folder of its own no longer carries.
+    pub fn of(manifest: &Manifest, step: Option<u64>, dir: &Path) -> Self {
+        let path = install::place_of(dir, &manifest.name, manifest.step).to_string_lossy().into();
+        Self { name: manifest.name.clone(), path, step, commit: manifest.id.clone() }
+    }
+
+    pub fn fields(&self) -> [(&'static str, String); 4] {
+        let step = self.step.map(|step| step.to_string()).unwrap_or_default();
+        [
+            ("name", self.name.clone()),
+            ("path", self.path.clone()),
+            ("step", step),
+            ("commit", self.commit.to_string()),
+        ]
     }
 }

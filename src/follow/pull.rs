@@ -7,22 +7,22 @@ use super::Follower;
 use crate::config::SyncSpec;
 use crate::disk::state_dir::StateDir;
 use crate::error::{Error, Kind, Result};
-use crate::install::{self, Pruner, Spare};
+use crate::install::{self, DirectoryPruner, Spare};
 use crate::model::manifest::Manifest;
-use crate::repo::{Listing, Repo, Source};
+use crate::repo::{Listing, Repo, Source, choose};
 use crate::side::handshake::Listener;
-use crate::side::{Brought, Inbox, Manner};
+use crate::side::{Brought, Inbox, OnConflict};
 
 /// With no name it takes the newest. A pull that finds nothing makes no directory.
 pub async fn pull(repo: &Repo, name: Option<&str>, spec: &SyncSpec) -> Result<Arc<Manifest>> {
-    let mut latest = repo.choose(name).await?;
+    let mut latest = choose::by_name(&repo, name).await?;
     let mut follower =
         Follower { spare: Spare::Changed, ..Follower::new(repo, Arc::new(StateDir::open(spec)?)) };
     while let Err(error) = follower.bring(&latest).await {
         if !matches!(error.kind, Kind::Damaged | Kind::Changed) {
             return Err(error);
         }
-        let failed = std::mem::replace(&mut latest, repo.choose(name).await?);
+        let failed = std::mem::replace(&mut latest, choose::by_name(&repo, name).await?);
         if error.kind == Kind::Damaged
             && failed.source.as_ref().map(Source::id) == latest.source.as_ref().map(Source::id)
         {
@@ -36,8 +36,8 @@ pub async fn pull(repo: &Repo, name: Option<&str>, spec: &SyncSpec) -> Result<Ar
     }
     let Brought { damage, .. } = bring_side_files(repo, &follower.state).await?;
     follower.mark(&latest, true).await?;
-    if repo.settings.retention.keep.is_some() {
-        Pruner::new(&repo.settings).prune(&follower.state, &latest, None).await?;
+    if repo.settings.keep.is_some() {
+        DirectoryPruner::new(&repo.settings).prune(&follower.state, &latest, None).await?;
     }
     let manifest = follower.progress.installed.ok_or_else(|| repo.no_checkpoint())?;
     let mut companions: Vec<_> = manifest.companions().cloned().collect();
@@ -72,5 +72,5 @@ pub async fn pull_side_files(repo: &Repo, spec: &SyncSpec) -> Result<usize> {
 
 async fn bring_side_files(repo: &Repo, state: &Arc<StateDir>) -> Result<Brought> {
     Listener::wait(repo, state).await?;
-    Inbox::new(repo, state, Manner::Restore).bring().await
+    Inbox::new(repo, state, OnConflict::KeepLater).bring().await
 }

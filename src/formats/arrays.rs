@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use super::{HELD_BYTES, Shape, Source, against_size, cut_in, little_endian, starts_like};
+use super::shape::{FileBytes, HELD_BYTES, Shape, against_size, cut_in, little_endian, starts_like};
 use crate::error::Result;
 
 #[derive(Deserialize)]
@@ -14,7 +14,7 @@ struct Tensor {
 }
 
 /// Eight bytes of length, a JSON header of that length, and the tensors.
-pub async fn safetensors(source: &dyn Source, start: &[u8]) -> Result<Shape> {
+pub async fn safetensors(source: &dyn FileBytes, start: &[u8]) -> Result<Shape> {
     let Some((length, [first, ..])) = start.split_first_chunk::<8>() else {
         let may_be_length = start.len() == 8 && little_endian(start) <= HELD_BYTES;
         return Ok(if may_be_length { cut_in("header") } else { Shape::Unknown });
@@ -36,7 +36,7 @@ pub async fn safetensors(source: &dyn Source, start: &[u8]) -> Result<Shape> {
 }
 
 /// A magic number, a version, a length, a Python dict of that length, and the array.
-pub async fn npy(source: &dyn Source, start: &[u8]) -> Result<Shape> {
+pub async fn npy(source: &dyn FileBytes, start: &[u8]) -> Result<Shape> {
     if !starts_like(start, b"\x93NUMPY") {
         return Ok(Shape::Unknown);
     }

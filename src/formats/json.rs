@@ -9,7 +9,7 @@ use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 use serde_json::{Deserializer, Value};
 
-use super::{Facts, HELD_BYTES, Shape, Source, cut_in};
+use super::shape::{Facts, FileBytes, HELD_BYTES, Shape, cut_in};
 use crate::error::Result;
 use crate::model::text;
 
@@ -17,7 +17,7 @@ use crate::model::text;
 static NON_NUMBERS: LazyLock<Option<Regex>> =
     LazyLock::new(|| Regex::new(r"([:,\[][ \t\r\n]*)(NaN|-?Infinity|Na?$|-?I[a-z]*$)").ok());
 
-pub async fn inspect(name: &str, source: &dyn Source, wanted: &[&str]) -> Result<Facts> {
+pub async fn inspect(name: &str, source: &dyn FileBytes, wanted: &[&str]) -> Result<Facts> {
     if source.size() > HELD_BYTES {
         return Ok(Facts::default());
     }

@@ -4,59 +4,17 @@
 mod arrays;
 mod json;
 mod pickle;
+mod shape;
 #[cfg(test)]
 mod tests;
 mod torch;
 mod zip;
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Range;
-
-use async_trait::async_trait;
-
 use crate::error::Result;
-use crate::model::limits::MIB;
+pub use shape::{Facts, FileBytes, Shape};
 
-/// The most that is held of one file: a header, a zip's directory, a JSON text.
-const HELD_BYTES: u64 = 32 * MIB;
 /// Every magic number, and the fixed part of an npy or HDF5 header.
 const START_BYTES: u64 = 128;
-
-#[async_trait]
-pub trait Source: Send + Sync {
-    fn size(&self) -> u64;
-
-    /// Only for a range within the size.
-    async fn read(&self, range: Range<u64>) -> Result<Vec<u8>>;
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub enum Shape {
-    #[default]
-    Unknown,
-    Whole,
-    /// Has no bytes yet, or only zeros where its header belongs.
-    Blank,
-    /// Completes "the file …".
-    Torn(String),
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct Facts {
-    pub shape: Shape,
-    /// The files that must lie beside it.
-    pub siblings: BTreeSet<String>,
-    /// The wanted fields that it has. One that is no text or number is empty.
-    pub fields: BTreeMap<String, String>,
-    /// Nothing is known of it, since reading it failed.
-    pub is_unreadable: bool,
-}
-
-impl From<Shape> for Facts {
-    fn from(shape: Shape) -> Self {
-        Self { shape, ..Self::default() }
-    }
-}
 
 #[derive(Clone, Copy, PartialEq)]
 enum Format {
@@ -88,7 +46,7 @@ pub fn is_known(name: &str) -> bool {
 }
 
 /// `wanted` names the fields to read from a JSON or torch file.
-pub async fn inspect(name: &str, source: &dyn Source, wanted: &[&str]) -> Result<Facts> {
+pub async fn inspect(name: &str, source: &dyn FileBytes, wanted: &[&str]) -> Result<Facts> {
     let Some(format) = format_of(name) else { return Ok(Facts::default()) };
     let start = source.read(0..source.size().min(START_BYTES)).await?;
     if start.iter().all(|byte| *byte == 0) {
@@ -101,7 +59,7 @@ pub async fn inspect(name: &str, source: &dyn Source, wanted: &[&str]) -> Result
         Format::Npy => arrays::npy(source, &start).await?.into(),
         Format::Hdf5 => arrays::hdf5(source.size(), &start).into(),
         Format::Json => json::inspect(name, source, wanted).await?,
-        Format::Zip | Format::Pickle if starts_like(&start, zip::MAGIC) => {
+        Format::Zip | Format::Pickle if shape::starts_like(&start, zip::MAGIC) => {
             zip::inspect(name, source, wanted).await?
         }
         Format::Zip | Format::Pickle if torch::is_legacy(&start) => Facts::default(),
@@ -109,21 +67,4 @@ pub async fn inspect(name: &str, source: &dyn Source, wanted: &[&str]) -> Result
         Format::Pickle => pickle::ends_well(source, &start).await?.into(),
         Format::ShardIndex => torch::shard_index(source, &start).await?,
     })
-}
-
-/// Also true of a file that was cut within its magic number.
-fn starts_like(start: &[u8], magic: &[u8]) -> bool {
-    start.starts_with(magic) || magic.starts_with(start)
-}
-
-fn little_endian(bytes: &[u8]) -> u64 {
-    bytes.iter().rev().fold(0, |value, byte| value << 8 | u64::from(*byte))
-}
-
-fn against_size(size: u64, needed: u64) -> Shape {
-    if size < needed { Shape::Torn(format!("has {size} of its {needed} bytes")) } else { Shape::Whole }
-}
-
-fn cut_in(part: &str) -> Shape {
-    Shape::Torn(format!("ends in the middle of its {part}"))
 }

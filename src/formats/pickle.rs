@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Shape, Source, cut_in, little_endian};
+use super::shape::{FileBytes, Shape, cut_in, little_endian};
 use crate::error::Result;
 use crate::model::limits::{MIB, PATH_BYTES};
 
@@ -37,7 +37,7 @@ pub fn starts(start: &[u8]) -> bool {
 }
 
 /// Joblib puts raw arrays between opcodes, so only the last byte is a safe test of any pickle.
-pub async fn ends_well(source: &dyn Source, start: &[u8]) -> Result<Shape> {
+pub async fn ends_well(source: &dyn FileBytes, start: &[u8]) -> Result<Shape> {
     if !starts(start) {
         return Ok(Shape::Unknown);
     }
@@ -46,7 +46,7 @@ pub async fn ends_well(source: &dyn Source, start: &[u8]) -> Result<Shape> {
 }
 
 pub struct Walk<'a> {
-    source: &'a dyn Source,
+    source: &'a dyn FileBytes,
     left: Range<u64>,
     window: Vec<u8>,
     window_at: u64,
@@ -56,7 +56,7 @@ pub struct Walk<'a> {
 }
 
 impl<'a> Walk<'a> {
-    pub fn over(source: &'a dyn Source, range: Range<u64>) -> Self {
+    pub fn over(source: &'a dyn FileBytes, range: Range<u64>) -> Self {
         let (window_at, memo) = (range.start, HashMap::new());
         Self { source, left: range, window: Vec::new(), window_at, memo, memoized: 0, last: None }
     }

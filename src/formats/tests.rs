@@ -1,11 +1,15 @@
 use futures::FutureExt;
 use proptest::prelude::*;
 
+use std::ops::Range;
+
+use async_trait::async_trait;
+
 use super::*;
 use crate::weights::{pickle, safetensors, suited_to, torch, torch_with, zip};
 
 #[async_trait]
-impl Source for &[u8] {
+impl FileBytes for &[u8] {
     fn size(&self) -> u64 {
         self.len() as u64
     }

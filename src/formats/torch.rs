@@ -4,8 +4,7 @@
 use std::ops::Range;
 
 use super::pickle::{self, Token, Walk};
-use super::zip::Entries;
-use super::{Facts, Shape, Source, cut_in, little_endian};
+use super::shape::{Facts, FileBytes, Shape, ZipEntries, cut_in, little_endian};
 use crate::error::Result;
 
 /// What the writer adds as it closes, even to an archive that got nothing else.
@@ -21,7 +20,7 @@ pub fn is_legacy(start: &[u8]) -> bool {
 }
 
 /// Any zip that is not PyTorch's is whole.
-pub async fn inspect(source: &dyn Source, entries: &Entries, wanted: &[&str]) -> Result<Facts> {
+pub async fn inspect(source: &dyn FileBytes, entries: &ZipEntries, wanted: &[&str]) -> Result<Facts> {
     let record = |name: &'_ String| name.split_once('/').map(|(_, record)| record.to_owned());
     let Some((name, entry)) = entries.iter().find(|(name, _)| record(name).as_deref() == Some("data.pkl"))
     else {
@@ -41,7 +40,7 @@ pub async fn inspect(source: &dyn Source, entries: &Entries, wanted: &[&str]) ->
 }
 
 async fn read_pickle(
-    source: &dyn Source,
+    source: &dyn FileBytes,
     range: Range<u64>,
     has_storage: impl Fn(&str) -> bool,
     wanted: &[&str],
@@ -83,7 +82,7 @@ async fn read_pickle(
 }
 
 /// A pickle that names each shard file.
-pub async fn shard_index(source: &dyn Source, start: &[u8]) -> Result<Facts> {
+pub async fn shard_index(source: &dyn FileBytes, start: &[u8]) -> Result<Facts> {
     if !pickle::starts(start) {
         return Ok(Facts::default());
     }

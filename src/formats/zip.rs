@@ -2,25 +2,17 @@
 //! directory of a zip that it holds, which starts elsewhere than at byte 0.
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
 use std::io;
 
 use rawzip::{CompressionMethod, MAX_CENTRAL_DIRECTORY_RECORD_SIZE, ReaderAt, ZipLocator};
 
-use super::{Facts, HELD_BYTES, Shape, Source, torch};
+use super::shape::{Facts, FileBytes, HELD_BYTES, Shape, ZipEntries, ZipEntry};
+use super::torch;
 use crate::error::Result;
 
 pub const MAGIC: &[u8] = b"PK\x03\x04";
 /// The last record, with the longest comment that it can have.
 const END_RECORD_BYTES: u64 = 22 + u16::MAX as u64;
-
-pub struct Entry {
-    pub header_at: u64,
-    pub size: u64,
-    pub is_stored: bool,
-}
-
-pub type Entries = BTreeMap<String, Entry>;
 
 /// The end of a file. A read before it fails, and notes how far back the parser wants to go.
 struct Tail {
@@ -39,7 +31,7 @@ impl ReaderAt for Tail {
     }
 }
 
-pub async fn inspect(name: &str, source: &dyn Source, wanted: &[&str]) -> Result<Facts> {
+pub async fn inspect(name: &str, source: &dyn FileBytes, wanted: &[&str]) -> Result<Facts> {
     let size = source.size();
     let mut from = size.saturating_sub(2 * END_RECORD_BYTES);
     let entries = loop {
@@ -63,16 +55,16 @@ pub async fn inspect(name: &str, source: &dyn Source, wanted: &[&str]) -> Result
     Ok(Shape::Torn(format!("lacks {lacking}")).into())
 }
 
-fn list(tail: &Tail, size: u64) -> Option<Entries> {
+fn list(tail: &Tail, size: u64) -> Option<ZipEntries> {
     let mut buffer = vec![0; MAX_CENTRAL_DIRECTORY_RECORD_SIZE];
     let locator = ZipLocator::new().max_search_space(END_RECORD_BYTES);
     let archive = locator.locate_in_reader(tail, &mut buffer, size).ok()?;
     if archive.end_offset() > size {
         return None;
     }
-    let (mut records, mut entries) = (archive.entries(&mut buffer), Entries::new());
+    let (mut records, mut entries) = (archive.entries(&mut buffer), ZipEntries::new());
     while let Some(record) = records.next_entry().ok()? {
-        let entry = Entry {
+        let entry = ZipEntry {
             header_at: record.local_header_offset(),
             size: record.compressed_size_hint(),
             is_stored: record.compression_method() == CompressionMethod::STORE,

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use walkdir::WalkDir;
 
+use super::inspect;
 use crate::disk::open_file::{CHUNK_BYTES, OpenFile};
 use crate::disk::room::Room;
 use crate::disk::state_dir::{ASIDE, StateDir};
@@ -18,7 +19,7 @@ use crate::layout::family;
 use crate::model::node::Stamp;
 use crate::model::path::RelPath;
 use crate::model::time::Timestamp;
-use crate::model::{digest, document, keys};
+use crate::model::{digest, document, id};
 
 /// The last half save and the one before, which is enough to look into a crash that repeats.
 const KEPT_BATCHES: usize = 2;
@@ -45,7 +46,7 @@ pub struct Batch {
 
 impl Batch {
     pub fn of(state: &StateDir) -> Self {
-        let name = format!("at-{}-{}", Timestamp::now().to_string().replace(':', ""), &keys::token()[..4]);
+        let name = format!("at-{}-{}", Timestamp::now().to_string().replace(':', ""), &id::token()[..4]);
         let (root, room) = (state.path.join(ASIDE), state.room.clone());
         let ledger = state.ledger();
         let saved = ledger.held.iter().flat_map(|held| held.paths.keys());
@@ -118,8 +119,7 @@ impl Batch {
                     || others.iter().any(|other| path.under(other).exists())
             };
             for (path, stamp) in files.into_iter().filter(is_the_trainers) {
-                if super::folder::inspect(&folder, &path)?
-                    .is_some_and(|now| scan::stamp(&now).is_same_write(stamp))
+                if inspect::within(&folder, &path)?.is_some_and(|now| scan::stamp(&now).is_same_write(stamp))
                 {
                     self.delete(&path.under(&folder))?;
                 }

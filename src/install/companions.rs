@@ -6,14 +6,17 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use super::{Plan, Selection, Spare, folder, stage_source};
+use super::inspect;
+use super::place::{InstallPlan, Spare};
+use super::selection::Selection;
+use super::stage::stage_source;
 use crate::disk::blocking;
 use crate::disk::ledger::Held;
 use crate::disk::state_dir::StateDir;
 use crate::error::{Error, IoContext, Kind, Result, log_error};
 use crate::model::manifest::Manifest;
 use crate::model::path::RelPath;
-use crate::repo::{Repo, Source, View};
+use crate::repo::{Repo, Source, View, choose};
 
 /// More than the coarsest file system's clock.
 const BETWEEN_FOLDERS: Duration = Duration::from_secs(2);
@@ -32,7 +35,7 @@ pub async fn bring_companions(
         if is_here && !repo.settings.has_shares() {
             continue;
         }
-        let Some(source) = repo.source_named(view, name).await? else {
+        let Some(source) = choose::of_the_run(repo, view, name).await? else {
             if view.head.best() == Some(name) {
                 tracing::warn!(
                     "the trainer's best checkpoint, {name:?}, never reached {} or was deleted",
@@ -51,7 +54,7 @@ pub async fn bring_companions(
                 );
             }
             staged => {
-                staged?.install(state, Plan::default()).await?;
+                staged?.install(state, InstallPlan::default()).await?;
                 tracing::info!("also restored {name:?}, which the newest checkpoint refers to");
             }
         }
@@ -68,8 +71,8 @@ pub async fn bring_population(
     selection: &Selection,
     spare: Spare,
 ) -> Result<Option<Error>> {
-    let (mut damage, keep) = (None, repo.settings.retention.keep.unwrap_or(usize::MAX));
-    for source in repo.population(newest).await?.into_iter().take(keep - 1) {
+    let (mut damage, keep) = (None, repo.settings.keep.unwrap_or(usize::MAX));
+    for source in choose::population(repo, newest).await?.into_iter().take(keep - 1) {
         let is_here = |held: &Held| {
             held.is(source.id())
                 && (spare == Spare::Edited || held.paths.keys().any(|path| path.under(&state.dir).exists()))
@@ -80,7 +83,7 @@ pub async fn bring_population(
         match stage_source(repo, state, &source, &selection.for_companion()).await {
             Err(error) if error.kind == Kind::Damaged => {
                 // One that has been pruned meanwhile is no damage.
-                if repo.population(newest).await?.iter().any(|listed| listed.id() == source.id()) {
+                if choose::population(repo, newest).await?.iter().any(|listed| listed.id() == source.id()) {
                     log_error!(error.kind, "going on without {:?}: {error}", source.name());
                     damage = Some(error);
                 }
@@ -89,7 +92,7 @@ pub async fn bring_population(
                 tracing::warn!("going on without {:?}: {error}", source.name())
             }
             staged => {
-                staged?.install(state, Plan { spare, ..Plan::default() }).await?;
+                staged?.install(state, InstallPlan { spare, ..InstallPlan::default() }).await?;
                 tracing::info!(commit = %source.id(), "also installed {:?}", source.name());
             }
         }
@@ -103,7 +106,7 @@ pub async fn order_in_time(state: &StateDir, oldest_first: Vec<String>) -> Resul
     blocking(move || {
         let mut next = SystemTime::now();
         for path in oldest_first.into_iter().rev().filter_map(|name| RelPath::new(name).ok()) {
-            let Some(folder) = folder::inspect(&dir, &path)?.filter(|present| present.is_dir()) else {
+            let Some(folder) = inspect::within(&dir, &path)?.filter(|present| present.is_dir()) else {
                 continue;
             };
             let full = path.under(&dir);

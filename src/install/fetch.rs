@@ -10,12 +10,11 @@ use crate::disk::open_file::OpenFile;
 use crate::disk::sink::Sink;
 use crate::disk::staging::Staging;
 use crate::error::{Error, IoContext, Kind, Result};
-use crate::model::delta::Piece;
-use crate::model::manifest::{Checksums, Location, Stored};
+use crate::model::manifest::{Checksums, Location, Piece, Stored};
 use crate::model::path::RelPath;
-use crate::patch::{self, Layer, Stack};
+use crate::patch::{self, PatchFiles, PatchStack};
 use crate::repo::{Recipe, Start};
-use crate::transfer::{Expected, Transfer};
+use crate::transfer::{Downloader, Expected};
 
 pub struct Fetch {
     /// As the commit has it.
@@ -26,26 +25,30 @@ pub struct Fetch {
 }
 
 /// Leaves nothing else in staging, and returns how many bytes it needed from the store.
-pub async fn fetch_all(transfer: &Transfer, staging: &Staging, fetches: Vec<Fetch>) -> Result<u64> {
+pub async fn fetch_all(downloader: &Downloader, staging: &Staging, fetches: Vec<Fetch>) -> Result<u64> {
     staging.keep_only(fetches.iter().flat_map(Fetch::files).collect()).await?;
     let bytes = fetches.iter().map(Fetch::bytes).fold(0, u64::saturating_add);
-    transfer.meter.plan(bytes);
+    downloader.transfer().meter.plan(bytes);
     // All pieces come first, since they are small and the first to be pruned.
     let pieces: BTreeMap<_, _> =
         fetches.iter().flat_map(Fetch::pieces).map(|piece| (staging.piece(piece), piece.clone())).collect();
-    let (shared, staging) = (transfer.clone(), staging.clone());
+    let (shared, staging) = (downloader.clone(), staging.clone());
     let download = move |(file, piece): (PathBuf, Piece)| {
-        let (transfer, staging) = (shared.clone(), staging.clone());
+        let (downloader, staging) = (shared.clone(), staging.clone());
         async move {
             let sink = staging.open(file, piece.size).await?;
-            transfer
+            downloader
                 .download(&piece.object.object_key(), Expected::Checksums(&piece.sums()), Some(sink))
                 .await
         }
     };
-    transfer.each(pieces.into_iter().map(download)).await?;
-    let shared = transfer.clone();
-    transfer.each(fetches.into_iter().map(move |fetch| fetch.run(shared.clone()))).await.map(|_| bytes)
+    downloader.transfer().each(pieces.into_iter().map(download)).await?;
+    let shared = downloader.clone();
+    downloader
+        .transfer()
+        .each(fetches.into_iter().map(move |fetch| fetch.run(shared.clone())))
+        .await
+        .map(|_| bytes)
 }
 
 impl Fetch {
@@ -90,13 +93,13 @@ impl Fetch {
         }
     }
 
-    async fn run(self, transfer: Transfer) -> Result<()> {
+    async fn run(self, downloader: Downloader) -> Result<()> {
         let sink = self.staging.open(self.file(), self.sums.size).await?;
         let filled = match &self.recipe.start {
             Start::InStore(path, stored) if !self.is_patched() => {
-                download(&transfer, path, stored, &sink).await
+                download(&downloader, path, stored, &sink).await
             }
-            _ => Box::pin(self.patch(&transfer, &sink)).await,
+            _ => Box::pin(self.patch(&downloader, &sink)).await,
         };
         filled.map_err(|error| match error.kind {
             Kind::Other => error.context(format!("cannot download {:?}", self.path)),
@@ -105,13 +108,13 @@ impl Fetch {
         blocking(move || sink.file.sync_all().at("write", &sink.path)).await
     }
 
-    async fn patch(&self, transfer: &Transfer, sink: &Arc<Sink>) -> Result<()> {
+    async fn patch(&self, downloader: &Downloader, sink: &Arc<Sink>) -> Result<()> {
         let base = self.base_file();
         if let Start::InStore(path, stored) = &self.recipe.start {
-            download(transfer, path, stored, &self.staging.open(base.clone(), stored.sums.size).await?)
+            download(downloader, path, stored, &self.staging.open(base.clone(), stored.sums.size).await?)
                 .await?;
         }
-        let layers = self.recipe.patches.iter().map(|(patch, size)| Layer {
+        let layers = self.recipe.patches.iter().map(|(patch, size)| PatchFiles {
             size: *size,
             pieces: patch
                 .pieces
@@ -124,31 +127,33 @@ impl Fetch {
             .map_err(|error| error.with_kind(Kind::Changed))?;
         let (growing, size) = (sink.clone(), self.sums.size);
         blocking(move || growing.grow_to(size)).await?;
-        let (stack, block_size) = (Arc::new(Stack { base, layers: layers.collect() }), self.sums.block_size);
+        let (stack, block_size) =
+            (Arc::new(PatchStack { base, layers: layers.collect() }), self.sums.block_size);
         let writes = patch::spans(self.sums.size, block_size).map(|span| {
             let (stack, sink) = (stack.clone(), sink.clone());
             let blocks = (span.start / block_size) as usize..span.end.div_ceil(block_size) as usize;
             let expected = self.sums.sha256[blocks].to_vec();
-            transfer.compute(patch::WORKING_BYTES, move || {
+            downloader.transfer().compute(patch::WORKING_BYTES, move || {
                 match stack.write(&span, block_size, &sink)? == expected {
                     true => Ok(()),
                     false => Err(Error::new(Kind::Damaged, "the result does not match its SHA-256")),
                 }
             })
         });
-        transfer
+        downloader
+            .transfer()
             .each(writes)
             .await
             .map_err(|error| error.context(format!("cannot patch {:?}", self.path)))?;
-        transfer.vitals.reused_bytes.add(self.sums.size.saturating_sub(self.bytes()));
+        downloader.transfer().vitals.reused_bytes.add(self.sums.size.saturating_sub(self.bytes()));
         Ok(())
     }
 }
 
-async fn download(transfer: &Transfer, path: &RelPath, stored: &Stored, sink: &Arc<Sink>) -> Result<()> {
+async fn download(downloader: &Downloader, path: &RelPath, stored: &Stored, sink: &Arc<Sink>) -> Result<()> {
     match (stored.key(path), &stored.at) {
         (Some(key), _) => {
-            transfer.download(&key, Expected::Checksums(&stored.sums), Some(sink.clone())).await.map(drop)
+            downloader.download(&key, Expected::Checksums(&stored.sums), Some(sink.clone())).await.map(drop)
         }
         (None, Location::Inline(bytes)) => {
             let (sink, bytes) = (sink.clone(), bytes.clone());

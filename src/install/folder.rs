@@ -1,5 +1,4 @@
-//! Changes inside the synced directory. A path counts as present only if all that lead to it are
-//! real directories, so a link that someone put there is never followed.
+//! Changes inside the synced directory. None of them follows a link that someone put there.
 
 use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, Metadata, Permissions};
@@ -8,9 +7,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::aside::{Batch, Expendable};
+use super::inspect;
 use crate::disk::state_dir::StateDir;
-use crate::disk::{access, blocking, durable, scan};
+use crate::disk::{access, blocking, durable};
 use crate::error::{Error, IoContext, Kind, Result};
+use crate::host;
 use crate::layout::{Checkpoint, Layout};
 use crate::model::manifest::PERMISSION_BITS;
 use crate::model::node::{Node, NodeKind};
@@ -18,19 +19,10 @@ use crate::model::path::RelPath;
 
 const OWNER_ACCESS: u32 = 0o700;
 
-pub fn inspect(root: &Path, path: &RelPath) -> Result<Option<Metadata>> {
-    for ancestor in path.ancestors() {
-        if !scan::inspect(&ancestor.under(root))?.is_some_and(|metadata| metadata.is_dir()) {
-            return Ok(None);
-        }
-    }
-    scan::inspect(&path.under(root))
-}
-
 /// A copy and not a link, since from another file system Lightning writes through whatever `last.ckpt` is.
 pub fn copy(root: &Path, original: &RelPath, to: &Path) -> Result<()> {
     let from = original.under(root);
-    if !inspect(root, original)?.is_some_and(|metadata| metadata.is_file()) {
+    if !inspect::within(root, original)?.is_some_and(|metadata| metadata.is_file()) {
         return Err(Error::new(Kind::Damaged, format!("{from:?} is no file to make a copy of")));
     }
     fs::copy(&from, to).and_then(|_| fs::File::open(to)?.sync_all()).at("write", to)
@@ -56,7 +48,7 @@ impl Folder {
     }
 
     pub fn inspect(&self, path: &RelPath) -> Result<Option<Metadata>> {
-        inspect(&self.root, path)
+        inspect::within(&self.root, path)
     }
 
     /// The full path of an entry that is about to change.
@@ -81,7 +73,7 @@ impl Folder {
             made.for_each(|made| access::give_to_owner_of(&self.root, made.path()));
         }
         fs::rename(from, &to).at("install", &to)?;
-        self.stepped()
+        host::current().after_change(&self.root)
     }
 
     /// Makes a folder if it is missing, closed to those whom `mode` keeps out.
@@ -102,7 +94,9 @@ impl Folder {
         let full = self.touch(path)?;
         match if metadata.is_dir() { fs::remove_dir(&full) } else { fs::remove_file(&full) } {
             Err(cause) if cause.kind() == std::io::ErrorKind::DirectoryNotEmpty => Ok(()),
-            outcome => outcome.if_present("delete", &full).and_then(|_| self.stepped()),
+            outcome => {
+                outcome.if_present("delete", &full).and_then(|_| host::current().after_change(&self.root))
+            }
         }
     }
 
@@ -112,7 +106,7 @@ impl Folder {
         }
         let (from, to) = (self.touch(path)?, self.shelter(path)?);
         fs::rename(&from, to).if_present("move aside", &from)?;
-        self.stepped()
+        host::current().after_change(&self.root)
     }
 
     /// For a file that a rename is about to replace, so that its name is never absent.
@@ -125,13 +119,6 @@ impl Folder {
         let to = self.aside.place_for(path)?;
         self.touched.extend(to.parent().map(Into::into));
         Ok(to)
-    }
-
-    /// Here the simulation checks the promises, and may end the process.
-    fn stepped(&self) -> Result<()> {
-        #[cfg(test)]
-        OBSERVER.with_borrow(|observer| observer.iter().try_for_each(|observe| observe(&self.root)))?;
-        Ok(())
     }
 
     pub fn sync(&mut self) -> Result<()> {
@@ -184,17 +171,4 @@ pub async fn point_at(state: &Arc<StateDir>, checkpoint: &Checkpoint) -> Result<
         folder.finish()
     })
     .await
-}
-
-#[cfg(test)]
-type Observer = Box<dyn Fn(&Path) -> Result<()>>;
-
-#[cfg(test)]
-thread_local! {
-    static OBSERVER: std::cell::RefCell<Option<Observer>> = const { std::cell::RefCell::new(None) };
-}
-
-#[cfg(test)]
-pub fn observe_steps(observer: Option<Observer>) {
-    OBSERVER.set(observer);
 }

@@ -6,7 +6,7 @@ use std::path::{Component, Path, PathBuf};
 
 use crate::disk::{access, durable, scan};
 use crate::error::{Error, IoContext, Kind, Result};
-use crate::model::keys;
+use crate::model::id;
 
 /// `link` is absolute, or relative to `dir`, which holds the checkpoint `name`.
 pub fn point(link: &Path, name: &str, dir: &Path, scratch: &Path) -> Result<()> {
@@ -31,8 +31,7 @@ pub fn point(link: &Path, name: &str, dir: &Path, scratch: &Path) -> Result<()> 
         return Ok(());
     }
     // Outside the directory a rename from our scratch space may cross file systems.
-    let draft =
-        if from.starts_with(&root) { scratch } else { &from }.join(format!(".link-{}", keys::token()));
+    let draft = if from.starts_with(&root) { scratch } else { &from }.join(format!(".link-{}", id::token()));
     std::os::unix::fs::symlink(&target, &draft).at("create the link", &draft)?;
     access::give_to_owner_of(folder, &draft);
     fs::rename(&draft, &link).at("replace", &link)?;

@@ -5,6 +5,7 @@ mod aside;
 mod companions;
 mod fetch;
 mod folder;
+mod inspect;
 mod link;
 mod markers;
 mod place;
@@ -18,14 +19,12 @@ use std::path::{Path, PathBuf};
 use crate::layout::files;
 pub use aside::Expendable;
 pub use companions::{bring_companions, bring_population, order_in_time, warn_if_moved};
-#[cfg(test)]
-pub use folder::observe_steps;
 pub use folder::{point_at, set_aside};
 pub use markers::{set_marker, withdraw_finished};
-pub use place::{Plan, Spare};
-pub use prune::Pruner;
+pub use place::{InstallPlan, Spare};
+pub use prune::DirectoryPruner;
 pub use selection::Selection;
-pub use single::{Arrival, has_room_for, remove_file, same_file};
+pub use single::{Draft, has_room_for, remove_file, same_file};
 pub use stage::{Verified, stage_source};
 
 /// The path that a trainer loads a checkpoint by.

@@ -13,8 +13,8 @@ use nix::sys::time::TimeSpec;
 
 use super::aside::Expendable;
 use super::folder::{self, Folder};
-use super::link;
 use super::stage::{Verified, Whereabouts};
+use super::{inspect, link};
 use crate::disk::ledger::{Held, HeldPath, Ledger};
 use crate::disk::open_file::OpenFile;
 use crate::disk::staging::Staging;
@@ -40,7 +40,7 @@ pub enum Spare {
 }
 
 #[derive(Default)]
-pub struct Plan {
+pub struct InstallPlan {
     pub spare: Spare,
     /// Another checkpoint of the same step is a member of the population, and no earlier attempt.
     pub keeps_twins: bool,
@@ -52,7 +52,7 @@ pub struct Plan {
 }
 
 impl Verified {
-    pub async fn install(self, state: &Arc<StateDir>, plan: Plan) -> Result<()> {
+    pub async fn install(self, state: &Arc<StateDir>, plan: InstallPlan) -> Result<()> {
         let (ledger, layout) = (state.ledger(), Layout::named(&self.manifest.layout));
         // Two checkpoints of one step are two attempts, except where a trainer saves under several names.
         let is_companion = self.is_companion;
@@ -265,7 +265,7 @@ impl Installer {
             (Content::Symlink { target }, None) if entry.stands_in && self.spare != Spare::Edited => {
                 let original = RelPath::new(entry.path.resolve(target))
                     .map_err(|fault| Error::new(Kind::Damaged, fault))?;
-                let is_drafted = folder::inspect(scratch, &original)?.is_some();
+                let is_drafted = inspect::within(scratch, &original)?.is_some();
                 make_parent()?;
                 folder::copy(if is_drafted { scratch } else { &self.state.dir }, &original, &draft)?;
             }

@@ -14,23 +14,23 @@ use crate::disk::ledger::{Held, Ledger};
 use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, scan};
 use crate::error::Result;
-use crate::model::commit::CommitId;
-use crate::model::retention::{DEFAULT_GRACE, Policy};
+use crate::model::id::CommitId;
+use crate::model::policy::{DEFAULT_GRACE, Policy};
 use crate::repo::Latest;
 
 /// From the design: the checkpoints that a follower keeps when `keep` is not set.
 const DEFAULT_KEEP: usize = 3;
 
-pub struct Pruner {
+pub struct DirectoryPruner {
     policy: Policy,
     grace: Duration,
     unkept_since: BTreeMap<CommitId, Instant>,
 }
 
-impl Pruner {
+impl DirectoryPruner {
     pub fn new(settings: &Settings) -> Self {
         let usual = if settings.all { usize::MAX } else { DEFAULT_KEEP };
-        let policy = Policy { keep: settings.retention.keep.or(Some(usual)), ..settings.retention };
+        let policy = Policy { keep: settings.keep.or(Some(usual)), ..settings.retention() };
         Self { policy, grace: settings.grace.unwrap_or(DEFAULT_GRACE), unkept_since: BTreeMap::new() }
     }
 

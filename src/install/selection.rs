@@ -4,13 +4,12 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use crate::config::nodes::Place;
 use crate::config::pattern::Patterns;
-use crate::config::{Settings, StateFormat};
+use crate::config::{Place, Restore, Settings, StateFormat};
 use crate::disk::ledger::Ledger;
 use crate::error::{Error, Kind, Result};
-use crate::layout::Layout;
-use crate::model::commit::CommitId;
+use crate::layout::{self, Layout};
+use crate::model::id::CommitId;
 use crate::model::manifest::{Content, Manifest, Stored};
 use crate::model::path::RelPath;
 
@@ -43,7 +42,7 @@ impl Selection {
 
     /// What a publisher brings back of its own run.
     pub fn for_restore(settings: &Settings) -> Self {
-        Self { share_of: settings.place.filter(|_| settings.restores_share), ..Self::default() }
+        Self { share_of: settings.place.filter(|_| settings.restore == Restore::Share), ..Self::default() }
     }
 
     /// With another number of nodes, any of them may need any file.
@@ -77,7 +76,8 @@ impl Selection {
         );
         let path = layout.state_path().and_then(|path| RelPath::new(path).ok());
         let state = manifest.entries.iter_mut().find(|entry| entry.state && Layout::is_state(&entry.path));
-        let (Some(state), Some(path), Some(bytes)) = (state, path, layout.state_naming(&manifest.name))
+        let (Some(state), Some(path), Some(bytes)) =
+            (state, path, layout::state_naming(layout, &manifest.name))
         else {
             return Err(refusal.remedy("leave --state-file out"));
         };

@@ -5,7 +5,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use super::folder::{self, Folder};
+use super::folder::Folder;
+use super::inspect;
 use crate::disk::open_file::OpenFile;
 use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, durable, scan};
@@ -15,7 +16,7 @@ use crate::model::node::Stamp;
 use crate::model::path::RelPath;
 
 /// A file that is downloaded and not yet in place.
-pub struct Arrival {
+pub struct Draft {
     pub draft: PathBuf,
     pub mode: u32,
     /// For those of the folders on its way that have to be made, outermost first.
@@ -23,7 +24,7 @@ pub struct Arrival {
     pub mtime_ns: i64,
 }
 
-impl Arrival {
+impl Draft {
     /// Gives the draft its mode, and its mtime unless that lies in the future.
     pub fn prepare(&self) -> Result<Stamp> {
         let mtime = (UNIX_EPOCH + Duration::from_nanos(self.mtime_ns.max(0) as u64)).min(SystemTime::now());
@@ -67,11 +68,11 @@ pub fn same_file(path: &Path, sums: &Checksums) -> Option<OpenFile> {
 /// Whether the path is free or a file, and all that leads to it is free or a real directory.
 pub fn has_room_for(root: &Path, path: &RelPath) -> Result<bool> {
     for ancestor in path.ancestors() {
-        if folder::inspect(root, &ancestor)?.is_some_and(|present| !present.is_dir()) {
+        if inspect::within(root, &ancestor)?.is_some_and(|present| !present.is_dir()) {
             return Ok(false);
         }
     }
-    Ok(folder::inspect(root, path)?.is_none_or(|present| present.is_file()))
+    Ok(inspect::within(root, path)?.is_none_or(|present| present.is_file()))
 }
 
 pub async fn remove_file(state: &StateDir, path: &RelPath) -> Result<()> {

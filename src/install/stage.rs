@@ -8,7 +8,8 @@ use std::sync::Arc;
 use futures::future::try_join;
 
 use super::fetch::{Fetch, fetch_all};
-use super::{Selection, folder};
+use super::inspect;
+use super::selection::Selection;
 use crate::disk::open_file::OpenFile;
 use crate::disk::staging::Staging;
 use crate::disk::state_dir::StateDir;
@@ -19,7 +20,7 @@ use crate::model::manifest::{Location, Manifest, Stored};
 use crate::model::node::Stamp;
 use crate::model::path::RelPath;
 use crate::repo::{Navigator, Recipe, Repo, Source, Start};
-use crate::transfer::{Donors, Transfer};
+use crate::transfer::{Downloader, KnownBlocks};
 
 pub(super) enum Whereabouts {
     InPlace(Stamp),
@@ -52,11 +53,12 @@ pub async fn stage_source(
             }
         }
     };
-    let (whole, donors) = try_join(manifest, async { Ok(donors(repo, state, source).await) }).await?;
+    let (whole, known_blocks) =
+        try_join(manifest, async { Ok(known_blocks(repo, state, source).await) }).await?;
     let chain = if let Source::Chained(chain) = source { Some((chain, whole.clone())) } else { None };
     let (manifest, folder) = selection.apply(whole, source.first_id(), &state.ledger())?;
-    let transfer = repo.transfer.reusing_files(donors);
-    let stage = |navigator| stage(&transfer, state, manifest.clone(), &folder, navigator);
+    let downloader = Downloader::reusing(&repo.transfer, known_blocks);
+    let stage = |navigator| stage(&downloader, state, manifest.clone(), &folder, navigator);
     let (files, bytes) = match &chain {
         None => stage(None).await?,
         Some((chain, whole)) => {
@@ -85,7 +87,7 @@ async fn untouched_files(state: &Arc<StateDir>) -> Result<HashMap<Digest, PathBu
     blocking(move || {
         let ledger = state.ledger();
         let untouched = ledger.held.iter().flat_map(|held| &held.paths).filter_map(|(path, known)| {
-            let (content, now) = (known.content?, folder::inspect(&state.dir, path).ok()??);
+            let (content, now) = (known.content?, inspect::within(&state.dir, path).ok()??);
             scan::stamp(&now).is_same_write(known.stamp).then(|| (content, path.under(&state.dir)))
         });
         Ok(untouched.collect())
@@ -94,23 +96,25 @@ async fn untouched_files(state: &Arc<StateDir>) -> Result<HashMap<Digest, PathBu
 }
 
 /// The blocks of the checkpoint that the directory continues from.
-async fn donors(repo: &Repo, state: &StateDir, source: &Source) -> Donors<PathBuf> {
-    let (ledger, mut donors) = (state.ledger(), Donors::default());
-    let Some(base) = ledger.held.last().filter(|base| base.commit != *source.id()) else { return donors };
+async fn known_blocks(repo: &Repo, state: &StateDir, source: &Source) -> KnownBlocks<PathBuf> {
+    let (ledger, mut known_blocks) = (state.ledger(), KnownBlocks::default());
+    let Some(base) = ledger.held.last().filter(|base| base.commit != *source.id()) else {
+        return known_blocks;
+    };
     let large = base.paths.iter().filter(|(_, known)| repo.transfer.is_worth_reusing(known.stamp.size));
     let places: HashMap<_, _> = large.filter_map(|(path, known)| Some((known.content?, path))).collect();
     let manifest = if places.is_empty() { None } else { repo.unchecked_manifest(&base.commit).await };
     for (_, stored) in manifest.iter().flat_map(Manifest::files) {
         if let Some(path) = places.get(&stored.sums.identity()) {
-            donors.add(path.under(&state.dir), &stored.sums);
+            known_blocks.add(path.under(&state.dir), &stored.sums);
         }
     }
-    donors
+    known_blocks
 }
 
 /// `folder` is what the manifest's paths start with, and their keys do not. Also returns how many bytes it needed.
 async fn stage(
-    transfer: &Transfer,
+    downloader: &Downloader,
     state: &Arc<StateDir>,
     manifest: Arc<Manifest>,
     folder: &str,
@@ -138,7 +142,7 @@ async fn stage(
                 .map_or(Ok(None), |stored| find_in_place(&state, &entry.path, stored))
         })
     });
-    let in_place = transfer.each(searches).await?;
+    let in_place = downloader.transfer().each(searches).await?;
     let (mut files, mut fetches) = (BTreeMap::new(), Vec::new());
     for ((entry, stored), stamp) in manifest.files().zip(in_place) {
         if let Some(stamp) = stamp {
@@ -154,11 +158,11 @@ async fn stage(
         let fetch = fetches.push_mut(Fetch::new(&staging, in_store, &stored.sums, recipe));
         files.insert(entry.path.clone(), Whereabouts::Staged(fetch.file()));
     }
-    fetch_all(transfer, &staging, fetches).await.map(|bytes| (files, bytes))
+    fetch_all(downloader, &staging, fetches).await.map(|bytes| (files, bytes))
 }
 
 fn find_in_place(state: &StateDir, path: &RelPath, stored: &Stored) -> Result<Option<Stamp>> {
-    let Some(metadata) = folder::inspect(&state.dir, path)?.filter(std::fs::Metadata::is_file) else {
+    let Some(metadata) = inspect::within(&state.dir, path)?.filter(std::fs::Metadata::is_file) else {
         return Ok(None);
     };
     let stamp = scan::stamp(&metadata);

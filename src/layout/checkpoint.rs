@@ -5,9 +5,11 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::{Layout, Tree, files, units};
-use crate::model::commit::CommitId;
+use super::kind::Layout;
+use super::tree::Tree;
+use super::{files, names};
 use crate::model::digest::{Digest, Hasher};
+use crate::model::id::CommitId;
 use crate::model::manifest::{Content, Entry, Manifest, Stored};
 use crate::model::node::{Node, NodeKind};
 use crate::model::path::RelPath;
@@ -121,7 +123,7 @@ impl Checkpoint {
         let written = written.trim_end_matches('/');
         let mut tails =
             std::iter::once(written).chain(written.match_indices('/').map(|(at, _)| &written[at + 1..]));
-        let beside = units::join(units::split(&self.name).0, units::split(written).1);
+        let beside = names::join(names::split(&self.name).0, names::split(written).1);
         let best = tails.find(|tail| tail.contains('/') && tree.node(tail).is_some()).unwrap_or(&beside);
         self.origin = written
             .strip_suffix(best)
@@ -211,7 +213,7 @@ impl Checkpoint {
         let trails = |node: &Node| match self.layout {
             Layout::Described(description) => {
                 files::is_log(node)
-                    || description.ranks.matches(units::relative(&self.name, node.path.as_str()))
+                    || description.ranks.matches(names::relative(&self.name, node.path.as_str()))
             }
             layout => layout == Layout::Tensorflow && node.path.as_str().ends_with(".meta"),
         };

@@ -3,70 +3,46 @@
 
 use std::collections::BTreeMap;
 
-use super::{Checkpoint, Layout, StateFile, Status, Survey, Tree, shards};
+use super::checkpoint::{Checkpoint, StateFile, Status};
+use super::kind::{COACH_STATE, Layout};
+use super::survey::Survey;
+use super::tree::Tree;
+use super::{names, shards};
 use crate::error::Result;
 use crate::model::node::Node;
 use crate::model::path::RelPath;
 use crate::model::text;
-
-pub const STATE: &str = ".coach_checkpoint";
-
-/// The name that `text` starts with, and its number: `7_Step-700.ckpt` or `model.ckpt-7`.
-pub fn parse_name(text: &str) -> Option<(&str, u64)> {
-    fn digits(text: &str) -> &str {
-        &text[..text.bytes().take_while(u8::is_ascii_digit).count()]
-    }
-    let stem = &text[..text.find(".ckpt")? + ".ckpt".len()];
-    let trailing = text[stem.len()..].strip_prefix('-').map_or("", digits);
-    if stem.starts_with('.') || stem.contains(|c: char| c == '/' || c.is_control()) {
-        return None;
-    }
-    match (digits(stem), trailing) {
-        (leading, "") if stem.len() > leading.len() + ".ckpt".len() => Some((stem, leading.parse().ok()?)),
-        (_, trailing) => Some((text.get(..stem.len() + 1 + trailing.len())?, trailing.parse().ok()?)),
-    }
-}
-
-/// Whether a name is of the form that only these trainers use.
-pub fn is_step_name(path: &str) -> bool {
-    parse_name(path).is_some_and(|(name, _)| name.contains("_Step-"))
-}
-
-/// DeepRacer's `model_7.pb` goes with checkpoint 7.
-pub fn frozen_graph_number(path: &str) -> Option<u64> {
-    let number = path.strip_prefix("model_")?.strip_suffix(".pb")?;
-    number.parse().ok().filter(|_| number.bytes().all(|byte| byte.is_ascii_digit()))
-}
 
 pub async fn survey(tree: &dyn Tree) -> Result<Survey> {
     let mut groups: BTreeMap<(u64, &str), Vec<Node>> = BTreeMap::new();
     for node in tree.nodes() {
         let path = node.path.as_str();
         if let Some((name, step)) =
-            parse_name(path).filter(|(name, _)| !shards::is_temporary(&path[name.len()..]))
+            names::parse_coach(path).filter(|(name, _)| !shards::is_temporary(&path[name.len()..]))
         {
             groups.entry((step, name)).or_default().push(node.clone());
         }
     }
-    let state = tree.file(STATE);
+    let state = tree.file(COACH_STATE);
     let written = match state {
         Some(node) => text::decode(&tree.read_state(node).await?).unwrap_or_default(),
         None => String::new(),
     };
     // Coach's own reader accepts neither a byte order mark nor a leading space.
     let written = written.trim_start();
-    let named =
-        parse_name(written).filter(|(name, _)| RelPath::new(*name).is_ok()).map(|(name, step)| (step, name));
+    let named = names::parse_coach(written)
+        .filter(|(name, _)| RelPath::new(*name).is_ok())
+        .map(|(name, step)| (step, name));
     if let Some(named) = named {
         groups.entry(named).or_default();
     }
     let judge = |key: &(u64, &str), members: &[Node]| match named {
-        None if state.is_none() => Status::Incomplete(format!("there is no {STATE} yet")),
-        None => Status::Incomplete(format!("{STATE} names no checkpoint")),
+        None if state.is_none() => Status::Incomplete(format!("there is no {COACH_STATE} yet")),
+        None => Status::Incomplete(format!("{COACH_STATE} names no checkpoint")),
         Some(named) if *key == named => {
             shards::fault(key.1, members).map_or(Status::Current, Status::Incomplete)
         }
-        Some(named) if key.0 >= named.0 => Status::Incomplete(format!("{STATE} does not name it yet")),
+        Some(named) if key.0 >= named.0 => Status::Incomplete(format!("{COACH_STATE} does not name it yet")),
         Some(named) => earlier_fault(key, named, &groups).map_or(Status::Earlier, Status::Incomplete),
     };
     let describe = |(key, members): (&(u64, &str), &Vec<Node>)| {
@@ -82,7 +58,8 @@ pub async fn survey(tree: &dyn Tree) -> Result<Survey> {
         }
         checkpoint
     };
-    let trouble = (!written.is_empty() && named.is_none()).then(|| format!("{STATE} names no checkpoint"));
+    let trouble =
+        (!written.is_empty() && named.is_none()).then(|| format!("{COACH_STATE} names no checkpoint"));
     Ok(Survey {
         layout: None,
         checkpoints: groups.iter().map(describe).collect(),

@@ -3,11 +3,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::checkpoint::{Checkpoint, Status};
+use super::context::SurveyContext;
+use super::kind::Layout;
+use super::names::{self, family};
 use super::order::{await_latest, lowest_scored, read_steps, tie_parts};
-use super::precedent::{self, MODELS, Makeup, family};
+use super::precedent::{MODELS, Makeup};
 use super::signals::{self, Pointer};
+use super::survey::Survey;
 use super::units::{self, Unit};
-use super::{Checkpoint, Layout, Scene, Status, Survey, pointers, shards};
+use super::{pointers, shards};
 use crate::config::description::Description;
 use crate::error::Result;
 use crate::formats::Shape;
@@ -20,7 +25,7 @@ const REMEMBERED: usize = 4;
 const TIDYING_NS: i64 = 1_000_000_000;
 
 struct Judge<'a> {
-    scene: Scene<'a>,
+    context: SurveyContext<'a>,
     description: &'static Description,
     pointers: BTreeMap<&'a str, Pointer<'a>>,
     /// By step: the checkpoints here and those that were, as far as they have their signal.
@@ -28,24 +33,24 @@ struct Judge<'a> {
     highest: Option<u64>,
 }
 
-pub async fn survey(scene: Scene<'_>, description: &'static Description) -> Result<Survey> {
-    let mut units = units::find(scene, description);
-    read_steps(scene, description, &mut units).await?;
+pub async fn survey(context: SurveyContext<'_>, description: &'static Description) -> Result<Survey> {
+    let mut units = units::find(context, description);
+    read_steps(context, description, &mut units).await?;
     let highest = units.last().and_then(|unit| unit.step);
     let mut judge =
-        Judge { scene, description, pointers: BTreeMap::new(), makeups: BTreeMap::new(), highest };
+        Judge { context, description, pointers: BTreeMap::new(), makeups: BTreeMap::new(), highest };
     if let Some(file_name) = &description.pointer {
         let mut by_folder = BTreeMap::<_, Vec<_>>::new();
-        units.iter().for_each(|unit| by_folder.entry(units::split(unit.name).0).or_default().push(unit));
+        units.iter().for_each(|unit| by_folder.entry(names::split(unit.name).0).or_default().push(unit));
         for (folder, beside) in by_folder {
-            judge.pointers.insert(folder, Pointer::read(scene, folder, file_name, &beside).await?);
+            judge.pointers.insert(folder, Pointer::read(context, folder, file_name, &beside).await?);
         }
     }
     judge.learn(&units);
     let mut checkpoints: Vec<Checkpoint> = Vec::new();
     for unit in units.iter().rev() {
         // In a bucket each read is a request, so only the checkpoint that will be taken is read.
-        let reads = scene.tree.is_local() || !checkpoints.iter().any(|c| c.is_complete() && c.may_resume);
+        let reads = context.tree.is_local() || !checkpoints.iter().any(|c| c.is_complete() && c.may_resume);
         checkpoints.push(judge.checkpoint(unit, reads).await?);
     }
     checkpoints.reverse();
@@ -59,13 +64,13 @@ pub async fn survey(scene: Scene<'_>, description: &'static Description) -> Resu
     // A last save with less in it, such as torchtitan's export, may be nothing that the trainer resumes from.
     if let (Some(unit), [.., before, last]) = (units.last(), &mut checkpoints[..])
         && before.is_complete()
-        && !scene.holds_shares()
+        && !context.holds_shares()
         && judge.makeup(unit).lacks(&judge.models(unit), |_| true).is_some()
     {
         last.needs.push(before.name.clone());
     }
     tie_parts(&mut checkpoints, description);
-    pointers::take_pointers(scene, description, &mut checkpoints).await?;
+    pointers::take_pointers(context, description, &mut checkpoints).await?;
     let lowest = lowest_scored(&checkpoints, description);
     for checkpoint in &mut checkpoints {
         checkpoint.best = checkpoint.best.take().or(lowest.clone());
@@ -75,26 +80,26 @@ pub async fn survey(scene: Scene<'_>, description: &'static Description) -> Resu
     let trouble = twins.or_else(|| judge.pointers.values().find_map(Pointer::trouble));
     let mut survey =
         Survey { layout: Some(Layout::Described(description)), checkpoints, trouble, ..Survey::default() };
-    survey.elect(scene.rules.since_ns);
+    survey.elect(context.rules.since_ns);
     Ok(survey)
 }
 
 impl<'a> Judge<'a> {
     fn pointer(&self, unit: &Unit) -> Option<&Pointer<'a>> {
-        self.pointers.get(units::split(unit.name).0)
+        self.pointers.get(names::split(unit.name).0)
     }
 
     fn lacks_signal(&self, unit: &Unit) -> Option<String> {
         signals::own_fault(unit, self.description)
-            .or_else(|| self.pointer(unit)?.fault(unit, self.scene.rules.since_ns))
+            .or_else(|| self.pointer(unit)?.fault(unit, self.context.rules.since_ns))
     }
 
     fn learn(&mut self, units: &[Unit]) {
-        let (scene, description) = (self.scene, self.description);
-        let mut memory = scene.memory.lock();
+        let (context, description) = (self.context, self.description);
+        let mut memory = context.memory.lock();
         let mut makeups = std::mem::take(&mut memory.makeups);
         let mut note = |step: Option<u64>, name: &str, files: &[&Node]| {
-            let makeup = Makeup::of(name, files, description, scene.tree.is_local());
+            let makeup = Makeup::of(name, files, description, context.tree.is_local());
             if let Some(known) = step.map(|step| makeups.entry(step).or_default())
                 && known.files() < makeup.files()
             {
@@ -102,7 +107,7 @@ impl<'a> Judge<'a> {
             }
         };
         for held in
-            scene.ledger.held.iter().rev().take(REMEMBERED).filter(|held| held.layout == description.name)
+            context.ledger.held.iter().rev().take(REMEMBERED).filter(|held| held.layout == description.name)
         {
             let is_own = |node: &&Node| held.paths.get(&node.path).is_some_and(|known| !known.outside);
             note(held.step, &held.name, &held.files().iter().filter(is_own).collect::<Vec<_>>());
@@ -133,7 +138,7 @@ impl<'a> Judge<'a> {
     }
 
     async fn checkpoint(&self, unit: &Unit<'a>, reads: bool) -> Result<Checkpoint> {
-        let (scene, description) = (self.scene, self.description);
+        let (context, description) = (self.context, self.description);
         let members = unit.members.iter().copied().cloned().collect();
         let mut checkpoint = Checkpoint::new(Layout::Described(description), unit.name, unit.step, members);
         let markers: Vec<_> =
@@ -143,16 +148,16 @@ impl<'a> Judge<'a> {
             unit.drafts.iter().chain(&unit.unfinished).map(|node| node.path.clone()).collect();
         checkpoint.state.extend(self.pointer(unit).and_then(|pointer| pointer.naming(unit)));
         checkpoint.may_resume =
-            description.latest.is_empty() || description.latest.matches(units::split(unit.name).1);
+            description.latest.is_empty() || description.latest.matches(names::split(unit.name).1);
         let mut fault = self.lacks_signal(unit).or_else(|| shards::stranger(&checkpoint.members));
-        if fault.is_none() && !scene.ledger.vouches_for(&checkpoint.members) {
+        if fault.is_none() && !context.ledger.vouches_for(&checkpoint.members) {
             let written_before = unit.files().filter(|node| unit.is(node, &description.written_before));
-            fault = signals::unmarked(scene, written_before, &markers, description)
+            fault = signals::unmarked(context, written_before, &markers, description)
                 .or_else(|| self.disturbed(unit));
             if fault.is_none() && reads {
                 fault = self.flaw(unit, &markers).await?;
             }
-            if fault.is_none() && !scene.holds_shares() {
+            if fault.is_none() && !context.holds_shares() {
                 fault = self.shortfall(unit, &markers, reads).await?;
             }
             checkpoint.needs_quiet = self.may_still_grow(unit, &markers);
@@ -167,13 +172,13 @@ impl<'a> Judge<'a> {
     }
 
     async fn flaw(&self, unit: &Unit<'a>, markers: &[&Node]) -> Result<Option<String>> {
-        if let Some(flaw) = self.scene.flaws(unit.files().collect()).await?.into_iter().next() {
+        if let Some(flaw) = self.context.flaws(unit.files().collect()).await?.into_iter().next() {
             return Ok(Some(flaw.reason));
         }
         let is_read = |node: &Node| self.description.best_file.as_deref() == Some(node.path.file_name());
-        for node in markers.iter().filter(|node| is_read(node) && self.scene.rules.checks_formats) {
+        for node in markers.iter().filter(|node| is_read(node) && self.context.rules.checks_formats) {
             if node.stamp.size <= limits::STATE_FILE_BYTES
-                && let facts = self.scene.facts(node).await?
+                && let facts = self.context.facts(node).await?
                 && facts.shape == Shape::Unknown
                 && !facts.is_unreadable
             {
@@ -188,7 +193,7 @@ impl<'a> Judge<'a> {
     fn disturbed(&self, unit: &Unit) -> Option<String> {
         let has_signal = !self.description.marker.is_empty() || self.description.pointer.is_some();
         let is_kept =
-            |node: &Node| Some(self.scene.ledger.known(&node.path)?.stamp.is_same_write(node.stamp));
+            |node: &Node| Some(self.context.ledger.known(&node.path)?.stamp.is_same_write(node.stamp));
         if !has_signal
             && unit.files().any(|node| is_kept(node) == Some(false))
             && let Some(old) = unit.files().find(|node| is_kept(node) == Some(true))
@@ -203,15 +208,15 @@ impl<'a> Judge<'a> {
     }
 
     async fn shortfall(&self, unit: &Unit<'a>, markers: &[&Node], reads: bool) -> Result<Option<String>> {
-        let (rules, models) = (self.scene.rules, self.models(unit));
+        let (rules, models) = (self.context.rules, self.models(unit));
         let own = self.makeup(unit);
-        let stated = precedent::stated_ranks(unit, self.description);
+        let stated = units::stated_ranks(unit, self.description);
         // The launcher's count is that of this run, and an earlier run may have had another.
         let is_older = unit.files().all(|node| node.changed_ns < rules.since_ns);
         let is_usual =
             is_older && !models.is_empty() && models.iter().all(|model| model.ranks() == own.ranks());
-        let given = rules.ranks.filter(|_| self.scene.tree.is_local() && !is_usual);
-        if let Some(fault) = precedent::missing_rank(unit, self.description, stated.or(given)) {
+        let given = rules.ranks.filter(|_| self.context.tree.is_local() && !is_usual);
+        if let Some(fault) = units::missing_rank(unit, self.description, stated.or(given)) {
             let remedy =
                 if stated.or(given) == stated { "" } else { "; if that is all of them, set --ranks" };
             return Ok(Some(format!("{fault}{remedy}")));
@@ -221,9 +226,9 @@ impl<'a> Judge<'a> {
         }
         let mut indexed = BTreeSet::new();
         for marker in markers.iter().filter(|_| reads) {
-            let folder = units::split(marker.path.as_str()).0;
-            let listed = |name: &String| family(units::relative(unit.name, &units::join(folder, name)));
-            indexed.extend(self.scene.facts(marker).await?.siblings.iter().map(listed));
+            let folder = names::split(marker.path.as_str()).0;
+            let listed = |name: &String| family(names::relative(unit.name, &names::join(folder, name)));
+            indexed.extend(self.context.facts(marker).await?.siblings.iter().map(listed));
         }
         let is_resized = self.is_counted(unit) && models.iter().any(|model| model.ranks() != own.ranks());
         let lacking = own.lacks(&models, |kind| !is_resized && !indexed.contains(kind));
@@ -235,16 +240,16 @@ impl<'a> Judge<'a> {
     /// Whether it has the files of just as many ranks as there are known to be.
     fn is_counted(&self, unit: &Unit) -> bool {
         let found = self.description.ranks.iter().map(|pattern| unit.matching(pattern).count() as u64).max();
-        precedent::stated_ranks(unit, self.description).or(self.scene.rules.ranks)
+        units::stated_ranks(unit, self.description).or(self.context.rules.ranks)
             == Some(found.unwrap_or(0).max(1))
     }
 
     /// Whether it is the first checkpoint, and nothing says that all its files are there.
     fn may_still_grow(&self, unit: &Unit, markers: &[&Node]) -> bool {
-        let (rules, description) = (self.scene.rules, self.description);
+        let (rules, description) = (self.context.rules, self.description);
         let has_ranks = unit.files().any(|node| unit.is(node, &description.ranks));
         let has_parts = description.marker.iter().any(|marker| marker.as_str().contains("**"))
-            && markers.iter().all(|node| units::relative(unit.name, node.path.as_str()).contains('/'));
+            && markers.iter().all(|node| names::relative(unit.name, node.path.as_str()).contains('/'));
         let is_first = self.models(unit).is_empty() && unit.step == self.highest;
         is_first
             && !rules.is_final
@@ -257,13 +262,13 @@ impl<'a> Judge<'a> {
         else {
             return Ok(());
         };
-        let Some(node) = unit.files().find(|node| units::relative(unit.name, node.path.as_str()) == file)
+        let Some(node) = unit.files().find(|node| names::relative(unit.name, node.path.as_str()) == file)
         else {
             return Ok(());
         };
-        let facts = self.scene.facts(node).await?;
+        let facts = self.context.facts(node).await?;
         if let Some(written) = facts.fields.get(field).filter(|written| !written.is_empty()) {
-            checkpoint.refer_to_best(written, self.scene.tree);
+            checkpoint.refer_to_best(written, self.context.tree);
         }
         Ok(())
     }

@@ -4,23 +4,23 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::precedent::family;
-use super::{Checkpoint, Layout, Scene, Status, Survey, units};
+use super::checkpoint::{Checkpoint, Status};
+use super::context::SurveyContext;
+use super::kind::Layout;
+use super::names::{self, family};
+use super::structure::{LAST_PATH, OPTIMIZER, VERSION};
+use super::survey::Survey;
+use super::units;
 use crate::config::description::Description;
 use crate::error::Result;
 use crate::formats::{Facts, Shape};
 use crate::model::node::{Node, NodeKind};
 use crate::model::path::RelPath;
 
-const VERSION: &str = "pytorch-lightning_version";
-const LAST_PATH: &str = "last_model_path";
-/// Absent under `save_weights_only`.
-const OPTIMIZER: &str = "optimizer_states";
 /// Each file costs three requests, so of those with their step in the name only the highest are read.
 const READ_IN_A_BUCKET: usize = 3;
-pub const FIELDS: [&str; 3] = [VERSION, LAST_PATH, OPTIMIZER];
 
-pub struct File<'a> {
+pub struct TorchFile<'a> {
     pub node: &'a Node,
     /// The file itself, or the one that it links to.
     target: Option<&'a Node>,
@@ -34,7 +34,7 @@ pub struct File<'a> {
     pub is_signed: bool,
 }
 
-impl File<'_> {
+impl TorchFile<'_> {
     fn is_whole(&self) -> bool {
         self.fault.is_none() && self.step.is_some()
     }
@@ -55,40 +55,40 @@ fn has_number(name: &str) -> bool {
     name.contains(|c: char| c.is_ascii_digit())
 }
 
-pub async fn find<'a>(scene: Scene<'a>, description: &Description) -> Result<Vec<File<'a>>> {
-    let mut families = scene.memory.lock().families.get(&description.name).cloned().unwrap_or_default();
-    families.extend(scene.ledger.held.iter().map(|held| family(&held.name)));
+pub async fn find<'a>(context: SurveyContext<'a>, description: &Description) -> Result<Vec<TorchFile<'a>>> {
+    let mut families = context.memory.lock().families.get(&description.name).cloned().unwrap_or_default();
+    families.extend(context.ledger.held.iter().map(|held| family(&held.name)));
     let step_in_name =
         |node: &Node| description.checkpoint.iter().find_map(|p| p.number("step", node.path.file_name()));
-    let remote = scene.tree.nodes().iter().filter(|_| !scene.tree.is_local());
+    let remote = context.tree.nodes().iter().filter(|_| !context.tree.is_local());
     let least_read =
         remote.filter_map(step_in_name).collect::<BTreeSet<_>>().into_iter().nth_back(READ_IN_A_BUCKET);
     let mut files = Vec::new();
-    for node in scene.tree.nodes() {
+    for node in context.tree.nodes() {
         let name = node.path.file_name();
         let target = match &node.kind {
             _ if !description.checkpoint.matches(name) => continue,
             NodeKind::File => Some(node),
-            NodeKind::Symlink(target) => scene.tree.file(&node.path.resolve(target)),
+            NodeKind::Symlink(target) => context.tree.file(&node.path.resolve(target)),
             _ => continue,
         };
         let named = || step_in_name(target?);
-        let is_read = scene.tree.is_local() || named().is_none() || named() >= least_read;
-        let facts = if is_read { scene.facts(target.unwrap_or(node)).await? } else { Arc::default() };
+        let is_read = context.tree.is_local() || named().is_none() || named() >= least_read;
+        let facts = if is_read { context.facts(target.unwrap_or(node)).await? } else { Arc::default() };
         let step = description.step_field.as_ref().and_then(|field| facts.fields.get(field)?.parse().ok());
         let fault = match target {
-            Some(target) if scene.ledger.content(&target.path, target.stamp).is_some() => None,
-            Some(target) => scene.flaw(target, &facts).map(|flaw| flaw.reason),
+            Some(target) if context.ledger.content(&target.path, target.stamp).is_some() => None,
+            Some(target) => context.flaw(target, &facts).map(|flaw| flaw.reason),
             None => Some(format!("{:?} is a link to nothing", node.path)),
         };
         let is_latest = description.latest.matches(name);
         let is_numbered = node.is_file() && !is_latest && has_number(name);
         let is_fresh =
-            node.changed_ns >= scene.rules.since_ns || families.contains(&family(node.path.as_str()));
+            node.changed_ns >= context.rules.since_ns || families.contains(&family(node.path.as_str()));
         let is_own =
             is_latest || is_numbered && (is_fresh || name.contains("epoch") || name.contains("step"));
         let is_signed = is_own && facts.fields.contains_key(VERSION) || description.signs.matches(name);
-        files.push(File {
+        files.push(TorchFile {
             node,
             target,
             step: step.or_else(named),
@@ -113,10 +113,10 @@ pub async fn find<'a>(scene: Scene<'a>, description: &Description) -> Result<Vec
     Ok(files)
 }
 
-pub async fn survey(scene: Scene<'_>, description: &'static Description) -> Result<Survey> {
-    let files = find(scene, description).await?;
+pub async fn survey(context: SurveyContext<'_>, description: &'static Description) -> Result<Survey> {
+    let files = find(context, description).await?;
     let whole = || files.iter().filter(|file| file.is_whole());
-    let step = current_step(scene, &files);
+    let step = current_step(context, &files);
     let latest = whole().rfind(|file| file.is_latest && file.step <= step);
     let at_step = || whole().filter(|file| file.step == step && file.node.is_file());
     let linked =
@@ -126,8 +126,8 @@ pub async fn survey(scene: Scene<'_>, description: &'static Description) -> Resu
         linked.or_else(numbered).or_else(|| at_step().max_by_key(|file| (file.may_resume(), file.is_latest)));
 
     let latests: Vec<_> = files.iter().filter(|file| file.is_latest).collect();
-    let describe = |file: &File| single(scene, description, file, &latests);
-    let is_main = |file: &File| main.is_some_and(|main| main.node == file.node);
+    let describe = |file: &TorchFile| single(context, description, file, &latests);
+    let is_main = |file: &TorchFile| main.is_some_and(|main| main.node == file.node);
     let mut checkpoints: Vec<_> = whole()
         .filter(|file| file.is_numbered && !is_main(file) && (file.is_own || file.step <= step))
         .map(describe)
@@ -156,10 +156,10 @@ pub async fn survey(scene: Scene<'_>, description: &'static Description) -> Resu
         current.share(shared);
         current.stand_in.take_if(|_| latest.is_some());
         let is_first =
-            *scene.memory.lock().first_step.get_or_insert(step) == step && scene.ledger.held.is_empty();
+            *context.memory.lock().first_step.get_or_insert(step) == step && context.ledger.held.is_empty();
         // `last.ckpt` is written after the numbered file, if this trainer writes it at all.
         current.needs_quiet =
-            !is_abreast && !scene.rules.is_final && (current.stand_in.is_some() || is_first);
+            !is_abreast && !context.rules.is_final && (current.stand_in.is_some() || is_first);
         checkpoints.push(current);
     }
     let twins = units::twins(
@@ -169,33 +169,38 @@ pub async fn survey(scene: Scene<'_>, description: &'static Description) -> Resu
 }
 
 /// That of the run's highest file, or of a later one that is higher still, such as `final.ckpt`.
-fn current_step(scene: Scene, files: &[File]) -> Option<u64> {
+fn current_step(context: SurveyContext, files: &[TorchFile]) -> Option<u64> {
     let whole = || files.iter().filter(|file| file.is_whole());
     // A lower step that was saved later, while we watched, shows a trainer that did not resume.
     let recent = whole().filter(|file| file.is_own).max_by_key(|file| file.node.written_ns);
-    let recent = recent.filter(|file| file.node.changed_ns >= scene.rules.since_ns);
+    let recent = recent.filter(|file| file.node.changed_ns >= context.rules.since_ns);
     let own = recent.or(whole().rfind(|file| file.is_own));
     let is_export =
-        |file: &&File| !file.is_own && own.is_none_or(|own| file.node.written_ns > own.node.written_ns);
+        |file: &&TorchFile| !file.is_own && own.is_none_or(|own| file.node.written_ns > own.node.written_ns);
     whole().filter(is_export).chain(own).filter_map(|file| file.step).max()
 }
 
-fn single(scene: Scene, description: &'static Description, file: &File, latests: &[&File]) -> Checkpoint {
+fn single(
+    context: SurveyContext,
+    description: &'static Description,
+    file: &TorchFile,
+    latests: &[&TorchFile],
+) -> Checkpoint {
     let (layout, path) = (Layout::Described(description), file.node.path.as_str());
     let mut checkpoint = Checkpoint::new(layout, path, file.step, vec![file.node.clone()]);
     if let Some(best) = description.best_field.as_deref().and_then(|field| file.field(field)) {
-        checkpoint.refer_to_best(best, scene.tree);
+        checkpoint.refer_to_best(best, context.tree);
     }
-    let (folder, name) = units::split(path);
-    let beside = latests.iter().rfind(|other| units::split(other.node.path.as_str()).0 == folder);
+    let (folder, name) = names::split(path);
+    let beside = latests.iter().rfind(|other| names::split(other.node.path.as_str()).0 == folder);
     let latest = beside
         .map(|latest| latest.node.path.file_name())
-        .or(file.field(LAST_PATH).map(|p| units::split(p).1));
+        .or(file.field(LAST_PATH).map(|p| names::split(p).1));
     let latest =
         latest.filter(|latest| *latest != name && description.latest.matches(latest) && file.may_resume());
     // Without its `last.ckpt` the trainer would start from step 0.
     checkpoint.stand_in = latest
-        .and_then(|latest| RelPath::new(units::join(folder, latest)).ok())
+        .and_then(|latest| RelPath::new(names::join(folder, latest)).ok())
         .map(|path| Node { path, kind: NodeKind::Symlink(name.into()), ..file.node.clone() });
     checkpoint
 }

@@ -6,16 +6,18 @@ use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::precedent::{Makeup, family};
-use super::rhythm::{Restlessness, Rhythm};
-use super::{Layout, Tree};
+use super::kind::Layout;
+use super::names::family;
+use super::precedent::Makeup;
+use super::save_pattern::{EverChanging, SavePattern};
+use super::tree::Tree;
 use crate::formats::Facts;
 use crate::model::commit::Commit;
 use crate::model::node::Stamp;
 use crate::model::path::RelPath;
 
 #[derive(Default)]
-pub struct Memory(Mutex<Recalled>);
+pub struct SurveyMemory(Mutex<Recalled>);
 
 #[derive(Default)]
 pub(super) struct Recalled {
@@ -28,11 +30,11 @@ pub(super) struct Recalled {
     /// The first folder that looked like the start of each layout's first save.
     pub beginnings: BTreeMap<&'static str, String>,
     pub first_step: Option<u64>,
-    pub rhythm: Rhythm,
-    pub restlessness: Restlessness,
+    pub save_pattern: SavePattern,
+    pub ever_changing: EverChanging,
 }
 
-impl Memory {
+impl SurveyMemory {
     pub fn expecting(newest: Option<&Commit>) -> Self {
         let families =
             newest.iter().map(|newest| (newest.layout.clone(), [family(&newest.name)].into())).collect();

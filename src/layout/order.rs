@@ -1,7 +1,9 @@
 //! Which of a described trainer's checkpoints comes last and which is best, where the step in a name does not say.
 
-use super::units::{self, Unit};
-use super::{Checkpoint, Scene};
+use super::checkpoint::Checkpoint;
+use super::context::SurveyContext;
+use super::names;
+use super::units::Unit;
 use crate::config::description::Description;
 use crate::error::Result;
 
@@ -9,14 +11,18 @@ use crate::error::Result;
 const MOST_PARTS: usize = 16;
 
 /// A name of the user's choosing, such as a DeepSpeed tag, may hold any number or none.
-pub async fn read_steps(scene: Scene<'_>, description: &Description, all: &mut [Unit<'_>]) -> Result<()> {
+pub async fn read_steps(
+    context: SurveyContext<'_>,
+    description: &Description,
+    all: &mut [Unit<'_>],
+) -> Result<()> {
     let (Some(field), Some(usual)) = (&description.step_field, description.checkpoint.iter().next()) else {
         return Ok(());
     };
     for unit in all.iter_mut() {
         let file = unit.files().find(|node| unit.is(node, &description.step_file));
-        if let Some(file) = file.filter(|_| usual.number("step", units::split(unit.name).1).is_none()) {
-            let inside = scene.facts(file).await?.fields.get(field).and_then(|step| step.parse().ok());
+        if let Some(file) = file.filter(|_| usual.number("step", names::split(unit.name).1).is_none()) {
+            let inside = context.facts(file).await?.fields.get(field).and_then(|step| step.parse().ok());
             unit.step = inside.or(unit.step);
         }
     }
@@ -42,7 +48,7 @@ pub fn lowest_scored(checkpoints: &[Checkpoint], description: &Description) -> O
         let end = rest.char_indices().skip(1).find(|(_, c)| !c.is_ascii_digit() && *c != '.');
         rest[..end.map_or(rest.len(), |(end, _)| end)].trim_end_matches('.').parse::<f64>().ok()
     };
-    let is_kept = |c: &&Checkpoint| c.is_complete() && !description.latest.matches(units::split(&c.name).1);
+    let is_kept = |c: &&Checkpoint| c.is_complete() && !description.latest.matches(names::split(&c.name).1);
     let scored = checkpoints.iter().filter(is_kept).filter_map(|c| Some((score(c)?, c)));
     scored.min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, checkpoint)| checkpoint.name.clone())
 }

@@ -3,7 +3,9 @@
 
 use std::collections::BTreeSet;
 
-use super::{Checkpoint, Scene, StateFile, units};
+use super::checkpoint::{Checkpoint, StateFile};
+use super::context::SurveyContext;
+use super::names;
 use crate::config::description::Description;
 use crate::error::Result;
 use crate::model::limits::PATH_BYTES;
@@ -12,37 +14,37 @@ use crate::model::text;
 
 /// Gives each checkpoint its own version of any `latest` or `last` that names one beside it.
 pub async fn take_pointers(
-    scene: Scene<'_>,
+    context: SurveyContext<'_>,
     description: &Description,
     checkpoints: &mut [Checkpoint],
 ) -> Result<()> {
-    let folders: BTreeSet<_> = checkpoints.iter().map(|c| units::split(&c.name).0.to_owned()).collect();
+    let folders: BTreeSet<_> = checkpoints.iter().map(|c| names::split(&c.name).0.to_owned()).collect();
     let may_point = |node: &&Node| {
-        let (folder, name) = units::split(node.path.as_str());
+        let (folder, name) = names::split(node.path.as_str());
         ["latest", "last"].iter().any(|word| name.contains(word))
             && node.stamp.size <= PATH_BYTES as u64
             && !name.contains("tmp")
             && description.pointer.as_deref() != Some(name)
             && folders.contains(folder)
     };
-    for node in scene.tree.nodes().iter().filter(may_point).collect::<Vec<_>>() {
+    for node in context.tree.nodes().iter().filter(may_point).collect::<Vec<_>>() {
         let written = match &node.kind {
             NodeKind::Symlink(target) => target.clone(),
-            NodeKind::File => text::decode(&scene.tree.read(node).await?).unwrap_or_default(),
+            NodeKind::File => text::decode(&context.tree.read(node).await?).unwrap_or_default(),
             _ => continue,
         };
         let (folder, word) =
-            (units::split(node.path.as_str()).0, units::split(written.trim().trim_end_matches('/')).1);
+            (names::split(node.path.as_str()).0, names::split(written.trim().trim_end_matches('/')).1);
         let Some((before, after)) = written.rsplit_once(word).filter(|_| !word.is_empty()) else { continue };
         let mut beside: Vec<_> =
-            checkpoints.iter_mut().filter(|c| units::split(&c.name).0 == folder).collect();
-        let by_name = beside.iter().any(|c| units::split(&c.name).1 == word);
+            checkpoints.iter_mut().filter(|c| names::split(&c.name).0 == folder).collect();
+        let by_name = beside.iter().any(|c| names::split(&c.name).1 == word);
         if !by_name && !beside.iter().any(|c| c.step.is_some() && c.step == word.parse().ok()) {
             continue;
         }
         for checkpoint in &mut beside {
             let own = if by_name {
-                Some(units::split(&checkpoint.name).1.into())
+                Some(names::split(&checkpoint.name).1.into())
             } else {
                 checkpoint.step.map(|step| step.to_string())
             };

@@ -4,34 +4,17 @@
 use std::collections::BTreeMap;
 
 use super::files;
-use super::units::{self, Unit};
+use super::names::{self, family};
 use crate::config::description::Description;
 use crate::model::node::Node;
 
 /// A file that comes this long after the marker, such as an evaluation's result, is no part of the save.
 const LATEST_FILE_NS: i64 = 60_000_000_000;
-/// A run of this many hex digits is a random name, as of Orbax's data files.
-const RANDOM_NAME: usize = 16;
 /// How many earlier checkpoints one is set against. With two, a change in what the trainer saves holds back only one.
 pub const MODELS: usize = 2;
 
-/// A name with its numbers left out, so that `rng_state_1.pth` and `rng_state.pth` are of a kind.
-pub fn family(name: &str) -> String {
-    let is_random =
-        |word: &str| word.len() >= RANDOM_NAME && word.bytes().all(|byte| byte.is_ascii_hexdigit());
-    let mut family = String::new();
-    for word in name.split_inclusive(|c: char| !c.is_ascii_alphanumeric()) {
-        if is_random(word.trim_end_matches(|c: char| !c.is_ascii_alphanumeric())) {
-            family.push('*');
-        } else {
-            family.extend(word.chars().filter(|c| !c.is_ascii_digit() && !matches!(c, '_' | '-')));
-        }
-    }
-    family
-}
-
 #[derive(Clone)]
-struct Kind {
+struct FileKind {
     example: String,
     count: u64,
     bytes: u64,
@@ -40,14 +23,14 @@ struct Kind {
 /// How many files of each kind a checkpoint has.
 #[derive(Clone, Default)]
 pub struct Makeup {
-    kinds: BTreeMap<String, Kind>,
+    kinds: BTreeMap<String, FileKind>,
     ranks: u64,
 }
 
 impl Makeup {
     /// With `only_the_save`, files that were added long afterwards are left out.
     pub fn of(name: &str, files: &[&Node], description: &Description, only_the_save: bool) -> Self {
-        let relative = |node: &&Node| units::relative(name, node.path.as_str()).to_owned();
+        let relative = |node: &&Node| names::relative(name, node.path.as_str()).to_owned();
         let markers =
             files.iter().filter(|node| only_the_save && description.marker.matches(&relative(node)));
         let until = markers.map(|node| node.written_ns.saturating_add(LATEST_FILE_NS)).max();
@@ -57,14 +40,14 @@ impl Makeup {
             let is_ranked = description.ranks.matches(&example);
             makeup.ranks += u64::from(is_ranked);
             if is_ranked || until.is_none_or(|until| node.written_ns <= until) {
-                let own_stem = units::stem(units::split(name).1);
+                let own_stem = names::stem(names::split(name).1);
                 let kind = family(
                     example
                         .strip_prefix(own_stem)
                         .filter(|rest| rest.starts_with(['.', '-', '_']))
                         .unwrap_or(&example),
                 );
-                let kind = makeup.kinds.entry(kind).or_insert(Kind { example, count: 0, bytes: 0 });
+                let kind = makeup.kinds.entry(kind).or_insert(FileKind { example, count: 0, bytes: 0 });
                 (kind.count, kind.bytes) = (kind.count + 1, kind.bytes.saturating_add(node.stamp.size));
             }
         }
@@ -99,23 +82,4 @@ impl Makeup {
             full.example, full.count
         ))
     }
-}
-
-/// The number of ranks that the unit's own file names state.
-pub fn stated_ranks(unit: &Unit, description: &Description) -> Option<u64> {
-    let mut stating = description.ranks.iter().filter(|pattern| pattern.has_number("ranks"));
-    stating.find_map(|pattern| {
-        unit.files().find_map(|node| pattern.number("ranks", units::relative(unit.name, node.path.as_str())))
-    })
-}
-
-/// A kind of file of which some ranks have written theirs and others have not.
-pub fn missing_rank(unit: &Unit, description: &Description, ranks: Option<u64>) -> Option<String> {
-    description.ranks.iter().find_map(|pattern| {
-        let rank = |node: &Node| pattern.number("rank", units::relative(unit.name, node.path.as_str()));
-        let found = unit.matching(pattern).count() as u64;
-        let least = unit.matching(pattern).filter_map(rank).max().map(|highest| highest.saturating_add(1));
-        let expected = ranks.max(least).filter(|expected| (1..*expected).contains(&found))?;
-        Some(format!("{found} of {expected} ranks have written their {pattern:?}"))
-    })
 }

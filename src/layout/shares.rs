@@ -3,9 +3,14 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use super::precedent::{self, MODELS, Makeup, family};
+use super::checkpoint::{Checkpoint, Status};
+use super::context::SurveyContext;
+use super::kind::Layout;
+use super::names::{self, family};
+use super::precedent::{MODELS, Makeup};
+use super::tree::Tree;
 use super::units::{self, Unit};
-use super::{Checkpoint, Layout, Scene, Status, Tree, files, shards};
+use super::{files, shards};
 use crate::config::description::BUILT_IN;
 use crate::error::Result;
 use crate::formats::Shape;
@@ -30,7 +35,7 @@ pub fn find(tree: &dyn Tree, layout: Layout, name: &str) -> Option<Checkpoint> {
         .iter()
         .filter(is_member)
         .cloned()
-        .partition(|node| node.is_file() && units::is_draft(node));
+        .partition(|node| node.is_file() && names::is_draft(node));
     let mut share = Checkpoint::new(layout, name, None, members);
     share.status = match (drafts.first(), shards::stranger(&share.members)) {
         (Some(draft), _) => Status::Incomplete(format!("{:?} has not been renamed", draft.path)),
@@ -116,7 +121,7 @@ pub struct Inspection {
     pub unchecked: BTreeSet<RelPath>,
 }
 
-impl Scene<'_> {
+impl SurveyContext<'_> {
     /// Or why one of its files is not whole.
     pub async fn inspect_share(self, share: &Checkpoint) -> Result<Result<Inspection, String>> {
         if let Some(flaw) = self.first_flaw(share).await? {
@@ -125,8 +130,8 @@ impl Scene<'_> {
         let mut inspection = Inspection::default();
         for node in share.files() {
             let facts = if self.rules.checks_formats { self.facts(node).await? } else { Default::default() };
-            let folder = units::split(node.path.as_str()).0;
-            inspection.listed.extend(facts.siblings.iter().map(|name| units::join(folder, name)));
+            let folder = names::split(node.path.as_str()).0;
+            inspection.listed.extend(facts.siblings.iter().map(|name| names::join(folder, name)));
             inspection.unchecked.extend((facts.shape != Shape::Whole).then(|| node.path.clone()));
         }
         Ok(Ok(inspection))
@@ -198,11 +203,11 @@ impl Precedents {
             !checkpoint.shared.contains(&node.path) && !checkpoint.attached.contains_key(&node.path)
         };
         let unit = Unit::folder(&checkpoint.name, files.iter().filter(is_own).collect());
-        let ranks = precedent::stated_ranks(&unit, description).or(Some(ranks));
+        let ranks = units::stated_ranks(&unit, description).or(Some(ranks));
         let indexed: BTreeSet<_> =
-            listed.iter().map(|path| family(units::relative(unit.name, path))).collect();
+            listed.iter().map(|path| family(names::relative(unit.name, path))).collect();
         let models: Vec<_> = self.models(unit.name).filter(|_| !is_final).collect();
-        precedent::missing_rank(&unit, description, ranks).or_else(|| {
+        units::missing_rank(&unit, description, ranks).or_else(|| {
             Makeup::of(unit.name, &unit.members, description, false)
                 .lacks(&models, |kind| !indexed.contains(kind))
         })

@@ -3,8 +3,10 @@
 
 use std::collections::BTreeMap;
 
-use super::units::{self, Unit};
-use super::{Scene, StateFile};
+use super::checkpoint::StateFile;
+use super::context::SurveyContext;
+use super::names;
+use super::units::Unit;
 use crate::config::description::Description;
 use crate::error::Result;
 use crate::formats;
@@ -29,19 +31,19 @@ pub fn own_fault(unit: &Unit, description: &Description) -> Option<String> {
 
 /// The first of the files that lacks a marker beside it, or was written after that marker.
 pub fn unmarked<'n>(
-    scene: Scene,
+    context: SurveyContext,
     written_before: impl Iterator<Item = &'n Node>,
     markers: &[&Node],
     description: &Description,
 ) -> Option<String> {
     let beside: BTreeMap<_, _> =
-        markers.iter().map(|node| (units::split(node.path.as_str()).0, *node)).collect();
+        markers.iter().map(|node| (names::split(node.path.as_str()).0, *node)).collect();
     let has_true_time = |node: &Node| {
-        let is_seen = node.changed_ns >= scene.rules.since_ns || scene.ledger.known(&node.path).is_some();
-        scene.tree.is_local() && (scene.rules.was_watched || is_seen)
+        let is_seen = node.changed_ns >= context.rules.since_ns || context.ledger.known(&node.path).is_some();
+        context.tree.is_local() && (context.rules.was_watched || is_seen)
     };
-    let mut unknown = written_before.filter(|node| scene.ledger.content(&node.path, node.stamp).is_none());
-    unknown.find_map(|node| match beside.get(units::split(node.path.as_str()).0) {
+    let mut unknown = written_before.filter(|node| context.ledger.content(&node.path, node.stamp).is_none());
+    unknown.find_map(|node| match beside.get(names::split(node.path.as_str()).0) {
         // A file that can be checked by itself may be meant to stand alone.
         None if description.is_snapshot() && formats::is_known(node.path.file_name()) => None,
         None => Some(format!("{:?} has no {:?} beside it", node.path, description.marker.iter().next()?)),
@@ -63,19 +65,19 @@ pub struct Pointer<'a> {
 
 impl<'a> Pointer<'a> {
     pub async fn read(
-        scene: Scene<'a>,
+        context: SurveyContext<'a>,
         folder: &str,
         file_name: &'a str,
         beside: &[&Unit<'a>],
     ) -> Result<Self> {
-        let node = scene.tree.file(&units::join(folder, file_name));
+        let node = context.tree.file(&names::join(folder, file_name));
         let written = match node {
-            Some(node) => text::decode(&scene.tree.read_state(node).await?).unwrap_or_default(),
+            Some(node) => text::decode(&context.tree.read_state(node).await?).unwrap_or_default(),
             None => String::new(),
         };
-        let target = units::split(written.trim().trim_end_matches('/')).1;
+        let target = names::split(written.trim().trim_end_matches('/')).1;
         let beside = || beside.iter().filter(|unit| !unit.is_temporary);
-        let named = beside().find(|unit| units::split(unit.name).1 == target);
+        let named = beside().find(|unit| names::split(unit.name).1 == target);
         let named =
             named.or_else(|| beside().find(|unit| unit.step.is_some() && unit.step == target.parse().ok()));
         Ok(Self { node, file_name, named: named.map(|unit| (unit.name, unit.step)), written })
@@ -114,11 +116,11 @@ impl<'a> Pointer<'a> {
     /// The file as it must be to name this unit, with no path in it.
     pub fn naming(&self, unit: &Unit) -> Option<StateFile> {
         let holds_step = self.written.trim().parse::<u64>().is_ok()
-            && self.named.is_none_or(|(name, _)| units::split(name).1 != self.written.trim());
+            && self.named.is_none_or(|(name, _)| names::split(name).1 != self.written.trim());
         let text = match unit.step {
             _ if self.names(unit) && !self.written.contains(['/', '\r']) => self.written.clone(),
             Some(step) if holds_step => step.to_string(),
-            _ => units::split(unit.name).1.into(),
+            _ => names::split(unit.name).1.into(),
         };
         Some(StateFile { node: self.node?.clone(), bytes: text.into_bytes() })
     }

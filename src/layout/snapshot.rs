@@ -1,8 +1,12 @@
 //! A whole directory as one checkpoint. It is incomplete while a file of a known format is torn, and
 //! needs quiet unless a marker, or the order of earlier saves, shows that this save is over.
 
+use super::checkpoint::{Checkpoint, Status};
+use super::context::SurveyContext;
+use super::kind::Layout;
 use super::structure::{ESCAPE, Flaw};
-use super::{Checkpoint, Layout, Scene, Status, Survey, files, signals};
+use super::survey::Survey;
+use super::{files, signals};
 use crate::config::description::Description;
 use crate::config::pattern::Patterns;
 use crate::error::{Error, Kind, Result};
@@ -13,9 +17,9 @@ use crate::model::node::{Node, NodeKind};
 /// A torn file that is this much older than whole weights is a leftover, and no part of their save.
 const LEFTOVER_NS: i64 = 60_000_000_000;
 
-pub async fn survey(scene: Scene<'_>, layout: Layout) -> Result<Survey> {
+pub async fn survey(context: SurveyContext<'_>, layout: Layout) -> Result<Survey> {
     let mut members = Vec::new();
-    for node in scene.tree.nodes().iter().filter(|node| !keys::is_reserved(&node.path)) {
+    for node in context.tree.nodes().iter().filter(|node| !keys::is_reserved(&node.path)) {
         match &node.kind {
             NodeKind::Unusable(why) => return Err(Error::new(Kind::Other, why)),
             NodeKind::Alien(_) => {}
@@ -27,17 +31,17 @@ pub async fn survey(scene: Scene<'_>, layout: Layout) -> Result<Survey> {
     }
     let mut files: Vec<_> =
         members.iter().copied().filter(|node| node.is_file() && !files::is_log(node)).collect();
-    let mut restless = scene.memory.lock().restlessness.find(&files, scene.rules.settle);
-    restless.retain(|_| !scene.rules.is_final && files::holds_weights(scene.tree.nodes()));
+    let mut restless = context.memory.lock().ever_changing.find(&files, context.rules.settle);
+    restless.retain(|_| !context.rules.is_final && files::holds_weights(context.tree.nodes()));
     members.retain(|node| !restless.contains(&node.path));
     files.retain(|node| !restless.contains(&node.path));
     let mut snapshot = Checkpoint::new(layout, files::NAME, None, members.into_iter().cloned().collect());
     snapshot.debris = restless.into_iter().collect();
     (snapshot.status, snapshot.is_signalled) = (Status::Current, false);
-    if let Some(flaw) = flaw(scene, layout, &files).await? {
+    if let Some(flaw) = flaw(context, layout, &files).await? {
         snapshot.mark_incomplete(format!("{flaw}; {ESCAPE}"));
     } else if let Some(description) = layout.description() {
-        match ending(scene, description, &files).await? {
+        match ending(context, description, &files).await? {
             Err(fault) => snapshot.mark_incomplete(fault),
             Ok(has_ended) => snapshot.is_signalled = has_ended,
         }
@@ -46,17 +50,17 @@ pub async fn survey(scene: Scene<'_>, layout: Layout) -> Result<Survey> {
     Ok(Survey { checkpoints: vec![snapshot], ..Survey::default() })
 }
 
-async fn flaw(scene: Scene<'_>, layout: Layout, files: &[&Node]) -> Result<Option<String>> {
+async fn flaw(context: SurveyContext<'_>, layout: Layout, files: &[&Node]) -> Result<Option<String>> {
     let is_unchecked = |node: &&Node| {
-        scene.ledger.content(&node.path, node.stamp).is_none()
-            && (scene.tree.is_local() || files::is_weights(node))
+        context.ledger.content(&node.path, node.stamp).is_none()
+            && (context.tree.is_local() || files::is_weights(node))
     };
-    let flaws = scene.flaws(files.iter().copied().filter(is_unchecked).collect()).await?;
+    let flaws = context.flaws(files.iter().copied().filter(is_unchecked).collect()).await?;
     let is_sound =
         |node: &&&Node| files::is_weights(node) && flaws.iter().all(|flaw| flaw.node.path != node.path);
     let saved = files.iter().filter(|_| !flaws.is_empty()).filter(is_sound).map(|node| node.written_ns).max();
     let counts = |flaw: &&Flaw| {
-        let replaces = scene.ledger.known(&flaw.node.path).is_some_and(|known| {
+        let replaces = context.ledger.known(&flaw.node.path).is_some_and(|known| {
             known.stamp.size > 0 && !(flaw.is_blank && flaw.node.stamp.size > 0 && layout == Layout::Files)
         });
         let is_leftover = Some(flaw.node.written_ns.saturating_add(LEFTOVER_NS)) < saved;
@@ -71,7 +75,7 @@ async fn flaw(scene: Scene<'_>, layout: Layout, files: &[&Node]) -> Result<Optio
 
 /// Whether the save is known to be over, or why it is known not to be.
 async fn ending(
-    scene: Scene<'_>,
+    context: SurveyContext<'_>,
     description: &Description,
     files: &[&Node],
 ) -> Result<Result<bool, String>> {
@@ -79,21 +83,21 @@ async fn ending(
         files.iter().copied().filter(|node| patterns.matches(node.path.file_name())).collect()
     };
     let (marked, markers) = (named(&description.written_before), named(&description.marker));
-    if let Some(fault) = signals::unmarked(scene, marked.iter().copied(), &markers, description) {
+    if let Some(fault) = signals::unmarked(context, marked.iter().copied(), &markers, description) {
         return Ok(Err(fault));
     }
     let Some(last) = files.iter().max_by_key(|node| node.written_ns) else { return Ok(Ok(false)) };
-    let is_checked = scene.rules.checks_formats && scene.facts(last).await?.shape == Shape::Whole;
+    let is_checked = context.rules.checks_formats && context.facts(last).await?.shape == Shape::Whole;
     let is_sole_marker = markers.len() == 1 && (description.written_before.is_empty() || !marked.is_empty());
     let is_export = is_checked && description.signs.matches(last.path.file_name());
-    let rhythm = &mut scene.memory.lock().rhythm;
-    rhythm.note_commit(scene.ledger.held.last());
-    let is_solo = rhythm.is_solo(files);
-    if is_checked && (is_solo || rhythm.repeats_last_save(files, last)) {
+    let save_pattern = &mut context.memory.lock().save_pattern;
+    save_pattern.note_commit(context.ledger.held.last());
+    let is_solo = save_pattern.is_solo(files);
+    if is_checked && (is_solo || save_pattern.repeats_last_save(files, last)) {
         return Ok(Ok(true));
     }
     let is_marked = is_sole_marker && (markers.contains(last) || is_export && !marked.is_empty());
-    let lacking = rhythm.awaits(files, scene.rules.settle).filter(|_| !scene.rules.is_final);
+    let lacking = save_pattern.awaits(files, context.rules.settle).filter(|_| !context.rules.is_final);
     Ok(lacking.map_or(Ok(is_marked), |path| {
         Err(format!("{path:?} has not been rewritten, as it was by the last two saves"))
     }))

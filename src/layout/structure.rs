@@ -6,23 +6,32 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::{Checkpoint, Scene, Tree, lightning, units};
+use super::checkpoint::Checkpoint;
+use super::context::SurveyContext;
+use super::names;
+use super::tree::Tree;
 use crate::config::LayoutChoice;
 use crate::config::description::BUILT_IN;
 use crate::disk::blocking;
 use crate::disk::open_file::OpenFile;
 use crate::error::{Kind, Result};
-use crate::formats::{self, Facts, Shape, Source};
+use crate::formats::{self, Facts, FileBytes, Shape};
 use crate::model::node::Node;
 
 /// Hides a bucket's latency, and with `formats`' bound on one file keeps memory in hand.
 const PARALLEL_READS: usize = 4;
+pub(super) const VERSION: &str = "pytorch-lightning_version";
+pub(super) const LAST_PATH: &str = "last_model_path";
+/// Absent under `save_weights_only`.
+pub(super) const OPTIMIZER: &str = "optimizer_states";
+const LIGHTNING_FIELDS: [&str; 3] = [VERSION, LAST_PATH, OPTIMIZER];
+
 pub const ESCAPE: &str = "if it is meant to be so, set --check-formats=false";
 
-struct File<'a>(&'a dyn Tree, &'a Node);
+struct TreeFile<'a>(&'a dyn Tree, &'a Node);
 
 #[async_trait]
-impl Source for File<'_> {
+impl FileBytes for TreeFile<'_> {
     fn size(&self) -> u64 {
         self.1.stamp.size
     }
@@ -32,7 +41,7 @@ impl Source for File<'_> {
     }
 }
 
-impl Scene<'_> {
+impl SurveyContext<'_> {
     pub(super) async fn facts(self, node: &Node) -> Result<Arc<Facts>> {
         if !node.is_file() || !formats::is_known(node.path.file_name()) {
             return Ok(Arc::default());
@@ -44,8 +53,8 @@ impl Scene<'_> {
         }
         let own = if let LayoutChoice::Described(own) = self.rules.choice { Some(own) } else { None };
         let fields = BUILT_IN.iter().chain(own).flat_map(|d| [&d.step_field, &d.best_field]).flatten();
-        let wanted: Vec<_> = fields.map(String::as_str).chain(lightning::FIELDS).collect();
-        let facts = match formats::inspect(node.path.file_name(), &File(self.tree, node), &wanted).await {
+        let wanted: Vec<_> = fields.map(String::as_str).chain(LIGHTNING_FIELDS).collect();
+        let facts = match formats::inspect(node.path.file_name(), &TreeFile(self.tree, node), &wanted).await {
             // Whoever goes on to upload the file reports this, and other checkpoints are not held up.
             Err(error) if self.tree.is_local() && error.kind != Kind::Changed => {
                 return Ok(Arc::new(Facts { is_unreadable: true, ..Facts::default() }));
@@ -72,8 +81,8 @@ impl Scene<'_> {
     }
 
     pub(super) fn flaw<'n>(self, node: &'n Node, facts: &Facts) -> Option<Flaw<'n>> {
-        let folder = units::split(node.path.as_str()).0;
-        let is_absent = |name: &&String| self.tree.node(&units::join(folder, name)).is_none();
+        let folder = names::split(node.path.as_str()).0;
+        let is_absent = |name: &&String| self.tree.node(&names::join(folder, name)).is_none();
         let absent = facts.siblings.iter().find(is_absent).filter(|_| !self.holds_shares());
         let fault = match &facts.shape {
             _ if !self.rules.checks_formats => return None,
@@ -94,10 +103,10 @@ impl Scene<'_> {
 
 /// For a file that is in no checkpoint.
 pub async fn shape_of(name: &str, file: &Arc<OpenFile>) -> Result<Shape> {
-    struct Open(Arc<OpenFile>);
+    struct LocalFile(Arc<OpenFile>);
 
     #[async_trait]
-    impl Source for Open {
+    impl FileBytes for LocalFile {
         fn size(&self) -> u64 {
             self.0.size()
         }
@@ -108,7 +117,7 @@ pub async fn shape_of(name: &str, file: &Arc<OpenFile>) -> Result<Shape> {
         }
     }
 
-    Ok(formats::inspect(name, &Open(file.clone()), &[]).await?.shape)
+    Ok(formats::inspect(name, &LocalFile(file.clone()), &[]).await?.shape)
 }
 
 pub(super) struct Flaw<'n> {

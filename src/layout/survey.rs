@@ -2,7 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use super::{Checkpoint, Layout, Status, Territory, Tree, files};
+use super::checkpoint::{Checkpoint, Status};
+use super::files;
+use super::kind::Layout;
+use super::reserved::ReservedPaths;
+use super::tree::Tree;
 use crate::model::node::Node;
 use crate::model::path::RelPath;
 
@@ -50,10 +54,10 @@ impl Survey {
         if self.layout.is_some_and(Layout::is_snapshot) {
             return candidates.filter(|node| files::is_log(node) || debris.contains(&node.path)).collect();
         }
-        let (mut taken, territory) = (self.members(), Territory::of(self));
+        let (mut taken, reserved) = (self.members(), ReservedPaths::of(self.layout, &self.checkpoints));
         let stand_ins = self.checkpoints.iter().flat_map(|checkpoint| &checkpoint.stand_in);
         taken.extend(debris.into_iter().chain(self.pointers()).chain(stand_ins.map(|node| &node.path)));
-        candidates.filter(|node| !taken.contains(&node.path) && !territory.holds(&node.path)).collect()
+        candidates.filter(|node| !taken.contains(&node.path) && !reserved.holds(&node.path)).collect()
     }
 
     /// The files outside the checkpoints that name one.

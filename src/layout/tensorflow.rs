@@ -3,20 +3,24 @@
 
 use std::collections::BTreeMap;
 
-use super::{Checkpoint, Layout, StateFile, Status, Survey, Tree, coach, shards};
+use super::checkpoint::{Checkpoint, StateFile, Status};
+use super::kind::{Layout, TENSORFLOW_STATE};
+use super::survey::Survey;
+use super::tree::Tree;
+use super::{names, shards};
 use crate::error::Result;
 use crate::model::node::Node;
 use crate::model::path::RelPath;
 use crate::model::{limits, text};
 
-pub const STATE: &str = "checkpoint";
 const CURRENT: &str = "model_checkpoint_path";
 const LISTED: &str = "all_model_checkpoint_paths";
 /// Twice TensorFlow's default `max_to_keep`. A run that keeps all lists all.
 const RESTORED_WITH: usize = 10;
 
 pub async fn has_pointer(tree: &dyn Tree) -> Result<bool> {
-    let Some(node) = tree.file(STATE).filter(|node| node.stamp.size <= limits::STATE_FILE_BYTES) else {
+    let Some(node) = tree.file(TENSORFLOW_STATE).filter(|node| node.stamp.size <= limits::STATE_FILE_BYTES)
+    else {
         return Ok(false);
     };
     let written = text::decode(&tree.read(node).await?).unwrap_or_default();
@@ -32,12 +36,12 @@ pub fn awaits_pointer(nodes: &[Node]) -> bool {
 }
 
 pub async fn survey(tree: &dyn Tree) -> Result<Survey> {
-    let state = tree.file(STATE);
+    let state = tree.file(TENSORFLOW_STATE);
     let written = match state {
         Some(node) => text::decode(&tree.read_state(node).await?).unwrap_or_default(),
         None => String::new(),
     };
-    let pointer = Pointer::read(&written, tree.nodes());
+    let pointer = StateText::read(&written, tree.nodes());
     let groups = group(tree.nodes(), &pointer);
     let current = pointer.current.as_deref().and_then(|name| Some((name, groups.get(name)?.as_slice())));
     let describe = |(&name, members): (&&str, &Vec<Node>)| {
@@ -45,7 +49,7 @@ pub async fn survey(tree: &dyn Tree) -> Result<Survey> {
         let is_earlier = step(name).is_some() && step(name) < pointer.current.as_deref().and_then(step);
         let status = match current.and_then(|current| shards::fault_beside(name, members, current)) {
             _ if !is_current && !is_earlier => {
-                Status::Incomplete(format!("the file {STATE:?} does not name it"))
+                Status::Incomplete(format!("the file {TENSORFLOW_STATE:?} does not name it"))
             }
             Some(fault) => Status::Incomplete(fault),
             None if is_current => Status::Current,
@@ -57,7 +61,7 @@ pub async fn survey(tree: &dyn Tree) -> Result<Survey> {
             state: state.map(|node| StateFile { node: node.clone(), bytes }).into_iter().collect(),
             status,
             // Coach lets TensorFlow write this file, and then adds files and its own state file.
-            needs_quiet: coach::is_step_name(name),
+            needs_quiet: names::is_coach_step(name),
             needs: if is_current {
                 pointer
                     .listed
@@ -74,7 +78,7 @@ pub async fn survey(tree: &dyn Tree) -> Result<Survey> {
         }
     };
     let is_unreadable = !written.trim().is_empty() && pointer.current.is_none();
-    let trouble = is_unreadable.then(|| format!("the file {STATE:?} names no checkpoint"));
+    let trouble = is_unreadable.then(|| format!("the file {TENSORFLOW_STATE:?} names no checkpoint"));
     Ok(Survey {
         layout: None,
         checkpoints: groups.iter().map(describe).collect(),
@@ -84,7 +88,7 @@ pub async fn survey(tree: &dyn Tree) -> Result<Survey> {
 }
 
 /// Gives each file to the longest name that ends where the file's name has a dot.
-fn group<'a>(nodes: &'a [Node], pointer: &'a Pointer) -> BTreeMap<&'a str, Vec<Node>> {
+fn group<'a>(nodes: &'a [Node], pointer: &'a StateText) -> BTreeMap<&'a str, Vec<Node>> {
     let name_of = |node: &'a Node| {
         let path = node.path.as_str();
         path.strip_suffix(".index").or(shards::parse(path).map(|shard| shard.0))
@@ -95,7 +99,7 @@ fn group<'a>(nodes: &'a [Node], pointer: &'a Pointer) -> BTreeMap<&'a str, Vec<N
         nodes.iter().filter_map(name_of).filter(is_beside_pointer).filter(|name| RelPath::new(*name).is_ok());
     let mut groups: BTreeMap<_, _> =
         found.chain(pointer.current.as_deref()).map(|name| (name, Vec::new())).collect();
-    for node in nodes.iter().filter(|node| node.path.as_str() != STATE) {
+    for node in nodes.iter().filter(|node| node.path.as_str() != TENSORFLOW_STATE) {
         let path = node.path.as_str();
         let mut ends = std::iter::once(path.len()).chain(path.rmatch_indices(['.', '/']).map(|(end, _)| end));
         let owner = ends
@@ -117,21 +121,21 @@ fn folder(name: &str) -> &str {
 /// From `ckpt-7`, `cp-0007.ckpt` or `7_Step-700.ckpt`. Any other name is a fixed name.
 fn step(name: &str) -> Option<u64> {
     let name = name.rsplit('/').next()?;
-    if coach::is_step_name(name) {
-        return coach::parse_name(name).map(|(_, step)| step);
+    if names::is_coach_step(name) {
+        return names::parse_coach(name).map(|(_, step)| step);
     }
     name.strip_suffix(".ckpt").unwrap_or(name).rsplit_once(['-', '_'])?.1.parse().ok()
 }
 
 #[derive(Default)]
-struct Pointer {
+struct StateText {
     current: Option<String>,
     listed: Vec<String>,
     /// The file's text, with each path relative to the directory.
     portable: String,
 }
 
-impl Pointer {
+impl StateText {
     fn read(written: &str, nodes: &[Node]) -> Self {
         let mut pointer = Self::default();
         for original in written.split_inclusive('\n') {

@@ -5,6 +5,8 @@ use futures::FutureExt;
 use proptest::prelude::*;
 
 use super::*;
+use crate::config::Settings;
+use crate::disk::ledger::Ledger;
 use crate::model::node::{Node, NodeKind, Stamp};
 use crate::model::path::RelPath;
 
@@ -42,11 +44,15 @@ fn look(names: &str, state: Option<(&str, &[u8])>) -> Survey {
     };
     let tree = Files(files.iter().filter_map(node).collect(), files);
     let rules = Rules::of(&Settings::standard(&[]));
-    Scene { tree: &tree, rules, ledger: &Ledger::default(), memory: &Memory::default() }
-        .survey()
-        .now_or_never()
-        .unwrap()
-        .unwrap()
+    super::survey(SurveyContext {
+        tree: &tree,
+        rules,
+        ledger: &Ledger::default(),
+        memory: &SurveyMemory::default(),
+    })
+    .now_or_never()
+    .unwrap()
+    .unwrap()
 }
 
 fn coach(names: &str, state: &str) -> Survey {
@@ -67,10 +73,10 @@ fn complete(survey: &Survey) -> Vec<&str> {
 
 #[test]
 fn coach_names_parse_as_coach_parses_them() {
-    assert_eq!(coach::parse_name("1_Step-10.ckpt\nmore"), Some(("1_Step-10.ckpt", 1)));
-    assert_eq!(coach::parse_name("model.ckpt-7.index"), Some(("model.ckpt-7", 7)));
+    assert_eq!(names::parse_coach("1_Step-10.ckpt\nmore"), Some(("1_Step-10.ckpt", 1)));
+    assert_eq!(names::parse_coach("model.ckpt-7.index"), Some(("model.ckpt-7", 7)));
     for text in ["", "1_Step-10.ck", "model.ckpt", "7.ckpt", ".1_Step-1.ckpt.tmp", "../1_Step-1.ckpt"] {
-        assert_eq!(coach::parse_name(text), None, "{text:?}");
+        assert_eq!(names::parse_coach(text), None, "{text:?}");
     }
 }
 

@@ -3,8 +3,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::precedent::family;
-use super::{Scene, files};
+use super::context::SurveyContext;
+use super::files;
+use super::kind::Layout;
+use super::names::{family, is_draft, join, relative, split, stem};
 use crate::config::description::Description;
 use crate::config::pattern::{Pattern, Patterns};
 use crate::model::keys;
@@ -24,30 +26,6 @@ pub struct Unit<'a> {
     /// It still has the name that it is built under.
     pub is_temporary: bool,
     pub is_signed: bool,
-}
-
-/// A path's folder, which is empty at the top, and its last name.
-pub fn split(path: &str) -> (&str, &str) {
-    path.rsplit_once('/').unwrap_or(("", path))
-}
-
-pub fn join(folder: &str, name: &str) -> String {
-    if folder.is_empty() { name.into() } else { format!("{folder}/{name}") }
-}
-
-pub fn stem(name: &str) -> &str {
-    let is_extension = |extension: &str| extension.bytes().all(|byte| byte.is_ascii_alphabetic());
-    name.rsplit_once('.').filter(|(_, extension)| is_extension(extension)).map_or(name, |(stem, _)| stem)
-}
-
-/// A member's path as patterns see it: from the checkpoint's folder, or else its last name.
-pub fn relative<'p>(name: &str, path: &'p str) -> &'p str {
-    path.strip_prefix(name).and_then(|rest| rest.strip_prefix('/')).unwrap_or_else(|| split(path).1)
-}
-
-pub fn is_draft(node: &Node) -> bool {
-    let name = node.path.file_name();
-    name.starts_with(".tmp") || name.ends_with(".tmp") || name.ends_with(".__lock")
 }
 
 impl<'a> Unit<'a> {
@@ -90,17 +68,17 @@ impl<'a> Unit<'a> {
 }
 
 /// Sorted by step.
-pub fn find<'a>(scene: Scene<'a>, description: &Description) -> Vec<Unit<'a>> {
-    let mut units = named(scene, description);
+pub fn find<'a>(context: SurveyContext<'a>, description: &Description) -> Vec<Unit<'a>> {
+    let mut units = named(context, description);
     if units.is_empty() {
         return units;
     }
-    attach(scene.tree.nodes(), description, &mut units);
+    attach(context.tree.nodes(), description, &mut units);
     for unit in &mut units {
         let (folder, name) = split(unit.name);
         let marker =
             description.unfinished.as_ref().map(|m| m.replace("{name}", name).replace("{stem}", stem(name)));
-        unit.unfinished = marker.and_then(|marker| scene.tree.file(&join(folder, &marker)));
+        unit.unfinished = marker.and_then(|marker| context.tree.file(&join(folder, &marker)));
         unit.members.retain(|node| Some(*node) != unit.unfinished);
         unit.is_signed = description.signs.is_empty()
             || unit.unfinished.is_some()
@@ -114,12 +92,12 @@ pub fn find<'a>(scene: Scene<'a>, description: &Description) -> Vec<Unit<'a>> {
     let signed: BTreeSet<_> = units.iter().filter(|unit| unit.is_signed).map(|unit| unit.name).collect();
     let ancestors = |name: &'a str| name.match_indices('/').map(move |(end, _)| &name[..end]);
     let around_signed: BTreeSet<_> = signed.iter().copied().flat_map(ancestors).collect();
-    let mut families = scene.memory.lock().families.get(&description.name).cloned().unwrap_or_default();
-    let held = scene.ledger.held.iter().filter(|held| held.layout == description.name);
+    let mut families = context.memory.lock().families.get(&description.name).cloned().unwrap_or_default();
+    let held = context.ledger.held.iter().filter(|held| held.layout == description.name);
     families.extend(signed.iter().copied().chain(held.map(|held| &*held.name)).map(family));
     let homes: BTreeSet<_> =
         signed.iter().filter(|_| !description.latest.is_empty()).map(|name| split(name).0).collect();
-    let is_first = signed.is_empty() && scene.rules.established.is_none_or(super::Layout::is_snapshot);
+    let is_first = signed.is_empty() && context.rules.established.is_none_or(Layout::is_snapshot);
     units.retain(|unit| {
         let is_kin = || {
             unit.step.is_some()
@@ -154,8 +132,8 @@ pub fn is_telling(pattern: &Pattern) -> bool {
 }
 
 /// Every folder and file with a name that the description gives.
-fn named<'a>(scene: Scene<'a>, description: &Description) -> Vec<Unit<'a>> {
-    let nodes = scene.tree.nodes();
+fn named<'a>(context: SurveyContext<'a>, description: &Description) -> Vec<Unit<'a>> {
+    let nodes = context.tree.nodes();
     let file_patterns: Vec<_> = description.checkpoint.iter().filter(|pattern| is_telling(pattern)).collect();
     let marker_suffix = description.unfinished.as_deref().and_then(|marker| marker.rsplit('}').next());
     let unit = |name, step, is_folder, is_temporary| Unit {
@@ -170,7 +148,7 @@ fn named<'a>(scene: Scene<'a>, description: &Description) -> Vec<Unit<'a>> {
         let (path, name) = (node.path.as_str(), node.path.file_name());
         if node.kind == NodeKind::Directory {
             folders.insert(path);
-        } else if !scene.tree.is_local() {
+        } else if !context.tree.is_local() {
             folders.extend(path.match_indices('/').map(|(end, _)| &path[..end]));
         }
         if node.is_file()
@@ -194,7 +172,7 @@ fn named<'a>(scene: Scene<'a>, description: &Description) -> Vec<Unit<'a>> {
         let start = format!("{folder}/");
         let inside = nodes[nodes.partition_point(|node| node.path.as_str() < start.as_str())..].iter();
         let inside = inside.take_while(|node| node.path.as_str().starts_with(&start));
-        let (drafts, members) = scene
+        let (drafts, members) = context
             .tree
             .node(folder)
             .into_iter()
@@ -248,5 +226,24 @@ pub fn twins<'a>(names: impl IntoIterator<Item = (&'a str, Option<u64>)>) -> Opt
                  folder by itself, or set --layout files"
             )
         })
+    })
+}
+
+/// The number of ranks that the unit's own file names state.
+pub fn stated_ranks(unit: &Unit, description: &Description) -> Option<u64> {
+    let mut stating = description.ranks.iter().filter(|pattern| pattern.has_number("ranks"));
+    stating.find_map(|pattern| {
+        unit.files().find_map(|node| pattern.number("ranks", relative(unit.name, node.path.as_str())))
+    })
+}
+
+/// A kind of file of which some ranks have written theirs and others have not.
+pub fn missing_rank(unit: &Unit, description: &Description, ranks: Option<u64>) -> Option<String> {
+    description.ranks.iter().find_map(|pattern| {
+        let rank = |node: &Node| pattern.number("rank", relative(unit.name, node.path.as_str()));
+        let found = unit.matching(pattern).count() as u64;
+        let least = unit.matching(pattern).filter_map(rank).max().map(|highest| highest.saturating_add(1));
+        let expected = ranks.max(least).filter(|expected| (1..*expected).contains(&found))?;
+        Some(format!("{found} of {expected} ranks have written their {pattern:?}"))
     })
 }

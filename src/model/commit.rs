@@ -1,48 +1,11 @@
 //! What head and the catalog say about one commit: enough to list it, to apply retention to it,
 //! and to fetch and check its manifest.
 
-use std::fmt;
-
 use serde::{Deserialize, Serialize};
 
 use super::digest::Digest;
-use super::keys;
+use super::id::CommitId;
 use super::time::Timestamp;
-
-/// Unique to one attempt at a commit, so keys made from it are never used twice.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(try_from = "String")]
-pub struct CommitId(String);
-
-impl CommitId {
-    pub fn unique() -> Self {
-        Self::from_digest(Digest::of(keys::token()))
-    }
-
-    pub fn from_digest(digest: Digest) -> Self {
-        Self(hex::encode(&digest.as_bytes()[..8]))
-    }
-
-    pub fn as_str(&self) -> &str {
-        &self.0
-    }
-}
-
-impl TryFrom<String> for CommitId {
-    type Error = &'static str;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        keys::is_identifier(&text)
-            .then_some(Self(text))
-            .ok_or("a commit id holds only letters, digits and '-'")
-    }
-}
-
-impl fmt::Display for CommitId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -109,4 +72,14 @@ impl Commit {
     pub fn age_order(&self) -> (Option<u64>, u64) {
         (self.step, self.sequence)
     }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Delta {
+    #[serde(flatten)]
+    pub commit: Commit,
+    /// The delta before it, or the full commit that the chain began at.
+    pub base: CommitId,
+    /// Of its own objects.
+    pub stored_bytes: u64,
 }

@@ -1,66 +1,14 @@
 //! Delta commits. They form one chain in head, which always passes through the newest full commit. So those ahead of
 //! it can always be rebuilt, and pruning, restores and the plain keys need not know of them.
 
-use serde::{Deserialize, Serialize};
-
-use super::commit::{Commit, CommitId};
-use super::digest::Digest;
+use super::commit::{Commit, Delta};
 use super::head::Head;
-use super::keys::Name;
-use super::manifest::Checksums;
-use super::path::RelPath;
+use super::id::CommitId;
 
 /// At about 400 bytes each, these keep head under 20 KiB.
 pub const LONGEST_CHAIN: usize = 32;
 /// Those that a full copy has caught up with serve only followers that lag.
 const MOST_COVERED: usize = 8;
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Delta {
-    #[serde(flatten)]
-    pub commit: Commit,
-    /// The delta before it, or the full commit that the chain began at.
-    pub base: CommitId,
-    /// Of its own objects.
-    pub stored_bytes: u64,
-}
-
-/// How a file differs from one in the base commit. Where it has no piece, the bytes are the same.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Patch {
-    pub base: RelPath,
-    /// `Checksums::identity` of that file.
-    pub base_content: Digest,
-    pub pieces: Vec<Piece>,
-}
-
-/// The object that holds the changes to the file's bytes from `start` to `end`.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Piece {
-    pub start: u64,
-    pub end: u64,
-    pub object: Name,
-    pub size: u64,
-    pub sha256: Digest,
-}
-
-impl Piece {
-    pub fn sums(&self) -> Checksums {
-        Checksums { size: self.size, block_size: self.size, sha256: vec![self.sha256] }
-    }
-}
-
-impl Patch {
-    pub fn bytes(&self) -> u64 {
-        self.pieces.iter().fold(0, |total, piece| total.saturating_add(piece.size))
-    }
-
-    /// Whether its pieces lie one after another within a file of that size.
-    pub fn fits(&self, size: u64) -> bool {
-        self.pieces.iter().all(|piece| piece.start < piece.end && piece.end <= size && piece.size > 0)
-            && self.pieces.windows(2).all(|pair| pair[0].end <= pair[1].start)
-    }
-}
 
 impl Head {
     /// How many deltas lead up to that full commit, if the chain passes through it.

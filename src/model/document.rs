@@ -26,7 +26,7 @@ struct Versioned<'a, T> {
 }
 
 #[derive(Deserialize)]
-struct Version {
+struct FormatField {
     format: u32,
 }
 
@@ -61,7 +61,7 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8], place: &str) -> Result<T> {
         let cause = cause.to_string();
         damaged(place, &cause[..cause.floor_char_boundary(400)])
     };
-    let Version { format } = serde_json::from_slice(bytes).map_err(malformed)?;
+    let FormatField { format } = serde_json::from_slice(bytes).map_err(malformed)?;
     if format <= FORMAT && has_broken_seal(bytes) {
         return Err(damaged(place, "it does not match its seal"));
     }

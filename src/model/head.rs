@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::commit::{Commit, CommitId};
-use super::delta::Delta;
+use super::commit::{Commit, Delta};
 use super::digest::Digest;
 use super::document::Link;
+use super::id::CommitId;
 use super::path::RelPath;
-use super::retention::{DEFAULT_GRACE, Policy};
+use super::policy::{DEFAULT_GRACE, Policy};
 use super::team::Team;
 use super::time::Timestamp;
 
@@ -87,6 +87,12 @@ impl Head {
     /// The one that is given, or else the run's.
     pub fn grace(&self, given: Option<Duration>) -> Duration {
         given.or(self.grace_ms.map(Duration::from_millis)).unwrap_or(DEFAULT_GRACE)
+    }
+
+    /// For a command that is not the publisher: where it gives no rule, the publisher's hold.
+    pub fn policy(&self, given: Policy) -> Policy {
+        let rules = if given.has_no_rule() { self.retention } else { given };
+        Policy { keep_abandoned: given.keep_abandoned.or(self.retention.keep_abandoned), ..rules }
     }
 
     pub fn is_newest(&self, id: &CommitId) -> bool {

@@ -5,8 +5,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::commit::CommitId;
 use super::digest::Digest;
+use super::id::{self, CommitId};
 use super::limits;
 use super::path::RelPath;
 
@@ -51,7 +51,7 @@ impl Name {
     }
 
     pub fn unique(purpose: &'static str) -> Self {
-        Self(format!("{purpose}-{}", token()))
+        Self(format!("{purpose}-{}", id::token()))
     }
 
     pub fn object_key(&self) -> String {
@@ -67,7 +67,7 @@ impl TryFrom<String> for Name {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
-        is_identifier(&text)
+        id::is_identifier(&text)
             .then_some(Self(text))
             .ok_or("an object's name holds only letters, digits and '-'")
     }
@@ -77,17 +77,6 @@ impl fmt::Display for Name {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0)
     }
-}
-
-pub fn is_identifier(text: &str) -> bool {
-    (1..=128).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
-}
-
-/// A value that no other call, here or elsewhere, returns.
-pub fn token() -> String {
-    // A simulation seeds this generator, so that its keys repeat.
-    let bytes = if cfg!(test) { fastrand::u128(..).to_le_bytes() } else { uuid::Uuid::new_v4().into_bytes() };
-    hex::encode(bytes)
 }
 
 pub fn manifest(commit: &CommitId) -> String {

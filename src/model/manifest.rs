@@ -9,9 +9,8 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use bytesize::ByteSize;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::commit::CommitId;
-use super::delta::Patch;
 use super::digest::{self, Digest, Hasher};
+use super::id::CommitId;
 use super::keys::{self, Name};
 use super::limits;
 use super::node::{Node, NodeKind, Stamp};
@@ -317,4 +316,41 @@ fn to_base64<S: Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Err
 
 fn from_base64<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<u8>, D::Error> {
     BASE64_STANDARD.decode(String::deserialize(deserializer)?).map_err(serde::de::Error::custom)
+}
+
+/// How a file differs from one in the base commit. Where it has no piece, the bytes are the same.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Patch {
+    pub base: RelPath,
+    /// `Checksums::identity` of that file.
+    pub base_content: Digest,
+    pub pieces: Vec<Piece>,
+}
+
+impl Patch {
+    pub fn bytes(&self) -> u64 {
+        self.pieces.iter().fold(0, |total, piece| total.saturating_add(piece.size))
+    }
+
+    /// Whether its pieces lie one after another within a file of that size.
+    pub fn fits(&self, size: u64) -> bool {
+        self.pieces.iter().all(|piece| piece.start < piece.end && piece.end <= size && piece.size > 0)
+            && self.pieces.windows(2).all(|pair| pair[0].end <= pair[1].start)
+    }
+}
+
+/// The object that holds the changes to the file's bytes from `start` to `end`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Piece {
+    pub start: u64,
+    pub end: u64,
+    pub object: Name,
+    pub size: u64,
+    pub sha256: Digest,
+}
+
+impl Piece {
+    pub fn sums(&self) -> Checksums {
+        Checksums { size: self.size, block_size: self.size, sha256: vec![self.sha256] }
+    }
 }

@@ -1,13 +1,11 @@
 //! Which commits stay, and why. A pure function of the commits, head and the policy.
 
 use std::collections::HashMap;
-use std::fmt;
 use std::time::Duration;
-
-use serde::{Deserialize, Serialize};
 
 use super::commit::{Commit, Standing};
 use super::head::Head;
+use super::policy::{Policy, Reason, holding};
 use super::time::Timestamp;
 
 /// From the design: versions of a fixed name that stay when no rule is given.
@@ -15,82 +13,6 @@ const DEFAULT_FIXED_VERSIONS: usize = 5;
 
 /// Long enough to notice a mistaken rollback after a weekend.
 const DEFAULT_KEEP_ABANDONED: Duration = Duration::from_secs(7 * 24 * 3600);
-
-/// A commit stays if any rule keeps it. With no rule, all named checkpoints stay.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Policy {
-    pub keep: Option<usize>,
-    pub keep_every: Option<u64>,
-    pub keep_within: Option<Duration>,
-    pub keep_abandoned: Option<Duration>,
-}
-
-/// Long enough for a reader that has seen a checkpoint's name to open its files.
-pub const DEFAULT_GRACE: Duration = Duration::from_secs(30);
-
-impl Policy {
-    /// For a command that is not the publisher: where it gives no rule, the publisher's hold.
-    pub fn or_recorded(self, head: &Head) -> Self {
-        let rules = if self.has_no_rule() { head.retention } else { self };
-        Self { keep_abandoned: self.keep_abandoned.or(head.retention.keep_abandoned), ..rules }
-    }
-
-    pub fn has_no_rule(&self) -> bool {
-        self.keep.is_none() && self.keep_every.is_none() && self.keep_within.is_none()
-    }
-
-    /// The rules that hold for a checkpoint of this number and age, with `newer` checkpoints after it.
-    pub fn reasons(&self, newer: usize, number: u64, age: Duration) -> Vec<Reason> {
-        holding([
-            (self.keep.is_some_and(|keep| newer < keep), Reason::Latest),
-            (self.keep_every.is_some_and(|every| number.is_multiple_of(every)), Reason::Every),
-            (self.keep_within.is_some_and(|within| age < within), Reason::Within),
-        ])
-    }
-}
-
-fn holding(rules: impl IntoIterator<Item = (bool, Reason)>) -> Vec<Reason> {
-    rules.into_iter().filter_map(|(holds, reason)| holds.then_some(reason)).collect()
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Reason {
-    Newest,
-    StateFile,
-    Pinned,
-    Best,
-    Restored,
-    Adopted,
-    Latest,
-    Every,
-    Within,
-    Named,
-    Halted,
-    Abandoned,
-    /// Of a delta, which no rule here applies to.
-    Ahead,
-}
-
-impl fmt::Display for Reason {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Newest => "newest",
-            Self::StateFile => "named by the state file",
-            Self::Pinned => "pinned",
-            Self::Best => "the trainer's best",
-            Self::Restored => "last restored",
-            Self::Adopted => "written by someone else",
-            Self::Latest => "among the latest",
-            Self::Every => "on the keep-every interval",
-            Self::Within => "younger than keep-within",
-            Self::Named => "no retention rule is set",
-            Self::Halted => "pruning is halted by a save below the newest",
-            Self::Abandoned => "abandoned less than keep-abandoned ago",
-            Self::Ahead => "no full copy yet",
-        })
-    }
-}
 
 /// Whether the latest save lies below the newest commit, as when a trainer starts without resuming.
 pub fn is_halted<'a>(commits: impl IntoIterator<Item = &'a Commit>, head: &Head) -> bool {
@@ -148,8 +70,8 @@ pub fn apply<'a>(
 #[cfg(test)]
 pub mod tests {
     use super::*;
-    use crate::model::commit::CommitId;
     use crate::model::digest::Digest;
+    use crate::model::id::CommitId;
 
     pub fn commit(sequence: u64, step: Option<u64>) -> Commit {
         Commit {
@@ -163,7 +85,7 @@ pub mod tests {
             files: 3,
             bytes: 1 << 30,
             manifest_sha256: Digest::of(""),
-            source: crate::model::keys::token(),
+            source: crate::model::id::token(),
             best: None,
             shares: false,
             copy_of: None,

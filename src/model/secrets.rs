@@ -100,12 +100,12 @@ static CREDENTIAL: LazyLock<Option<Regex>> = LazyLock::new(|| {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Reason {
+pub enum WhyWithheld {
     Credentials,
     ToolFiles,
 }
 
-impl fmt::Display for Reason {
+impl fmt::Display for WhyWithheld {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Credentials => "credentials",
@@ -128,14 +128,14 @@ fn extension(path: &RelPath) -> Option<&str> {
 }
 
 /// By the last names of the path alone. What is inside such a folder is not judged again.
-pub fn by_name(path: &RelPath) -> Option<Reason> {
+pub fn by_name(path: &RelPath) -> Option<WhyWithheld> {
     let ends_with = |end: &&str| {
         original(path).strip_suffix(end).is_some_and(|before| before.is_empty() || before.ends_with('/'))
     };
     if CREDENTIALS.iter().any(ends_with) || name(path).starts_with(".env.") {
-        return Some(Reason::Credentials);
+        return Some(WhyWithheld::Credentials);
     }
-    TOOLS.iter().any(ends_with).then_some(Reason::ToolFiles)
+    TOOLS.iter().any(ends_with).then_some(WhyWithheld::ToolFiles)
 }
 
 /// Whether `is_credential` needs to see a file of this name and size.

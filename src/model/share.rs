@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::commit::CommitId;
 use super::digest::Digest;
+use super::id::CommitId;
 use super::manifest::Entry;
 use super::path::RelPath;
 
@@ -15,17 +15,19 @@ pub struct Report {
     pub generation: String,
     /// Unique to each write, so that writing it again shows that the node is alive.
     pub token: String,
-    pub word: Word,
+    #[serde(rename = "word")]
+    pub message: Message,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Word {
+pub enum Message {
     /// It is at the barrier.
     Restored,
     FoundDamage(String),
     /// Its trainer is about to start anew, so the generation is over.
-    Knocks,
+    #[serde(rename = "knocks")]
+    Restarts,
     /// Its publisher has stopped, and may be back unless its trainer has exited too.
     Left {
         has_exited: bool,

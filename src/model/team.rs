@@ -5,8 +5,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::commit::{Commit, CommitId};
+use super::commit::Commit;
 use super::document::Link;
+use super::id::CommitId;
 
 /// Keeps head small however the missing ranks are scattered.
 const MOST_RANGES: usize = 32;

@@ -5,15 +5,8 @@ pub const MOST_NAMED: usize = 10;
 
 /// Decodes UTF-8, or UTF-16 with a byte order mark, and drops the mark.
 pub fn decode(bytes: &[u8]) -> Option<String> {
-    let utf16 = |units: &[u8], read: fn([u8; 2]) -> u16| {
-        let (pairs, []) = units.as_chunks::<2>() else { return None };
-        char::decode_utf16(pairs.iter().copied().map(read)).collect::<Result<String, _>>().ok()
-    };
-    match bytes {
-        [0xFF, 0xFE, units @ ..] => utf16(units, u16::from_le_bytes),
-        [0xFE, 0xFF, units @ ..] => utf16(units, u16::from_be_bytes),
-        [0xEF, 0xBB, 0xBF, text @ ..] | text => String::from_utf8(text.to_vec()).ok(),
-    }
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    (!is_malformed).then(|| text.into_owned())
 }
 
 /// Escapes control characters, so that a name can neither forge a line nor steer a terminal.

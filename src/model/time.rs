@@ -8,6 +8,8 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use crate::host;
+
 /// 9999-12-31T23:59:59Z, the last instant that RFC 3339 can write.
 const LAST_MILLISECOND: u64 = 253_402_300_799_000;
 
@@ -84,10 +86,9 @@ pub fn age(steady_ns: i64) -> Duration {
     Duration::from_nanos(self::steady_ns().saturating_sub(steady_ns).max(0) as u64)
 }
 
-/// The age of a change, as a shortcut for watching the file that long. Unit tests get no shortcut,
-/// since the simulation's timing must not depend on the wall clock.
+/// The age of a change, as a shortcut for watching the file that long.
 pub fn known_age(steady_ns: i64) -> Duration {
-    if cfg!(test) { Duration::ZERO } else { age(steady_ns) }
+    if host::current().stamps_files_by_our_clock() { age(steady_ns) } else { Duration::ZERO }
 }
 
 pub fn now_nanos() -> i64 {

@@ -14,17 +14,17 @@ use crate::error::{Error, Kind, Result};
 use crate::model::digest::Digest;
 
 /// One patch.
-pub struct Layer {
+pub struct PatchFiles {
     /// Of the version that it makes.
     pub size: u64,
     /// In order, each with the file that holds it.
     pub pieces: Vec<(Range<u64>, PathBuf)>,
 }
 
-pub struct Stack {
+pub struct PatchStack {
     pub base: OpenFile,
     /// The last to be made comes first.
-    pub layers: Vec<Layer>,
+    pub layers: Vec<PatchFiles>,
 }
 
 struct OpenPiece {
@@ -34,7 +34,7 @@ struct OpenPiece {
 }
 
 struct Reader<'a> {
-    stack: &'a Stack,
+    stack: &'a PatchStack,
     decoder: Decoder,
     /// By layer and piece.
     open: HashMap<(usize, usize), OpenPiece>,
@@ -44,7 +44,7 @@ fn senseless() -> Error {
     Error::new(Kind::Damaged, "a piece of its patch makes no sense")
 }
 
-impl Stack {
+impl PatchStack {
     /// Writes a span of the last version to its place in the sink, and gives the hashes of its blocks.
     pub fn write(&self, span: &Range<u64>, block_size: u64, sink: &Sink) -> Result<Vec<Digest>> {
         let decoder = Decoder::new()

@@ -9,13 +9,12 @@ mod tests;
 
 use std::ops::Range;
 
-pub use apply::{Layer, Stack};
-pub use diff::Pair;
-
 use crate::disk::open_file::OpenFile;
 use crate::error::Result;
 use crate::model::digest::{self, Digest, Hasher};
 use crate::model::limits::MIB;
+pub use apply::{PatchFiles, PatchStack};
+pub use diff::Pair;
 
 /// Part of the format. Large enough that a frame's code tables cost little.
 const FRAME_BYTES: u64 = MIB;

@@ -21,7 +21,7 @@ impl Desk {
     }
 
     fn put(&self, bytes: &[u8]) -> std::path::PathBuf {
-        let path = self.0.path().join(crate::model::keys::token());
+        let path = self.0.path().join(crate::model::id::token());
         fs::write(&path, bytes).unwrap();
         path
     }
@@ -31,7 +31,7 @@ impl Desk {
         Pair::new(old, new).unwrap()
     }
 
-    fn diff(&self, old: &[u8], new: &[u8], block_size: u64) -> Layer {
+    fn diff(&self, old: &[u8], new: &[u8], block_size: u64) -> PatchFiles {
         let (pair, size) = (self.pair(old, new), new.len() as u64);
         let pieces = spans(size, block_size).filter_map(|span| {
             let mut piece = Vec::new();
@@ -39,13 +39,15 @@ impl Desk {
             assert_eq!(diffed.sha256, sums(&new[span.start as usize..span.end as usize], block_size));
             diffed.differs.then(|| (span, self.put(&piece)))
         });
-        Layer { size, pieces: pieces.collect() }
+        PatchFiles { size, pieces: pieces.collect() }
     }
 
-    fn apply(&self, base: &[u8], layers: Vec<Layer>, block_size: u64) -> Result<Vec<u8>> {
+    fn apply(&self, base: &[u8], layers: Vec<PatchFiles>, block_size: u64) -> Result<Vec<u8>> {
         let (size, path) = (layers[0].size, self.put(b""));
-        let (stack, sink) =
-            (Stack { base: OpenFile::open_any(&self.put(base))?, layers }, Sink::open(&path, size)?.unwrap());
+        let (stack, sink) = (
+            PatchStack { base: OpenFile::open_any(&self.put(base))?, layers },
+            Sink::open(&path, size)?.unwrap(),
+        );
         let hashes: Result<Vec<_>> =
             spans(size, block_size).map(|span| stack.write(&span, block_size, &sink)).collect();
         let (hashes, written) = (hashes?.concat(), fs::read(path).unwrap());
@@ -127,7 +129,7 @@ fn a_frame_that_unpacks_to_more_than_a_frame_or_points_far_away_is_harmless() {
     let desk = Desk::new();
     let layer = |shift: i64, gaps: &[u8]| {
         let piece = [&shift.to_le_bytes()[..], &(gaps.len() as u32).to_le_bytes(), &[0; 8], gaps].concat();
-        Layer { size: 100, pieces: vec![(0..100, desk.put(&piece))] }
+        PatchFiles { size: 100, pieces: vec![(0..100, desk.put(&piece))] }
     };
     let bomb = zstd::bulk::compress(&vec![255; 4 * MIB as usize], 1).unwrap();
     assert_eq!(desk.apply(&[1; 100], vec![layer(0, &bomb)], 100).unwrap_err().kind, Kind::Damaged);

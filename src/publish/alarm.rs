@@ -8,7 +8,6 @@ use tokio::time::Instant;
 use super::cycle::Cycle;
 use super::team::Lead;
 use super::{Mode, Publisher};
-
 use crate::error::{Error, Kind, log_error};
 
 const REMINDER: Duration = Duration::from_secs(60);
@@ -59,7 +58,7 @@ impl Publisher {
             incomplete.as_ref().map(|_| cycle.incomplete_since.unwrap_or_else(Instant::now));
         let is_overdue = cycle
             .incomplete_since
-            .is_some_and(|since| since.elapsed() >= self.writer.repo.settings.alarm_after);
+            .is_some_and(|since| since.elapsed() >= self.writer.fenced.repo.settings.alarm_after);
         let outrun = || {
             "the trainer rewrites its files faster than they can be uploaded or copied. To fix: save less often, \
                          save under new names, or raise --spool-limit".to_owned()
@@ -76,7 +75,7 @@ impl Publisher {
         let cause = failure.cloned().or(trainers.map(|why| Error::new(Kind::Usage, why)));
         let cause = cause
             .or(incomplete.filter(|_| is_overdue).map(|why| Error::new(Kind::TimedOut, why)))
-            .or_else(|| self.side.failure().or(self.writer.bulletin_failure()));
+            .or_else(|| self.side.failure().or(self.writer.fenced.repo.integrations.failure()));
         // A one-shot command reports the same as its error.
         cause.filter(|_| self.mode != Mode::Once)
     }

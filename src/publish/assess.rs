@@ -136,7 +136,9 @@ async fn against(
     checkpoint: &Checkpoint,
     commit: &Commit,
 ) -> Result<Option<(Difference, Verdict)>> {
-    let Some(manifest) = writer.manifest(commit).await.tolerate(Kind::Damaged)? else { return Ok(None) };
+    let Some(manifest) = writer.inventory.manifest(commit).await.tolerate(Kind::Damaged)? else {
+        return Ok(None);
+    };
     let pinned = Arc::new(Pinned::unheld(&setup.state, checkpoint.clone()));
     let difference = compare(&setup.repo.transfer, &setup.state, &pinned, &manifest).await?;
     let verdict = difference.verdict(&pinned, true);

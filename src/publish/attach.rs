@@ -8,10 +8,9 @@ use std::path::{Path, PathBuf};
 use super::vet::{self, Lens};
 use crate::config::places::Attachment;
 use crate::disk::state_dir::StateDir;
-use crate::disk::{access, timeline};
-use crate::disk::{durable, scan, writers};
+use crate::disk::{access, durable, scan, timeline, writers};
 use crate::error::{IoContext, Result};
-use crate::layout::{Layout, LocalTree, Scene, Status, Survey, Tree};
+use crate::layout::{self, Layout, LocalTree, Status, Survey, SurveyContext, Tree};
 use crate::model::keys;
 use crate::model::node::{Node, NodeKind};
 use crate::model::path::RelPath;
@@ -51,19 +50,19 @@ fn find(attachment: &Attachment, tree: &LocalTree, root: &Path) -> Result<Vec<(u
 
 /// Attachments would pass for another program's newer weights. A snapshot takes them as it takes any file.
 pub async fn survey_without(
-    scene: Scene<'_>,
+    context: SurveyContext<'_>,
     tree: &LocalTree,
     attachments: &[Attachment],
     root: &Path,
 ) -> Result<Survey> {
-    if !attachments.is_empty() && !scene.rules.established.is_some_and(Layout::is_snapshot) {
+    if !attachments.is_empty() && !context.rules.established.is_some_and(Layout::is_snapshot) {
         let rest = tree.without(|node| is_attachment(&node.path, attachments, root));
-        let survey = Scene { tree: &rest, ..scene }.survey().await?;
+        let survey = layout::survey(SurveyContext { tree: &rest, ..context }).await?;
         if !survey.layout.is_some_and(Layout::is_snapshot) {
             return Ok(survey);
         }
     }
-    scene.survey().await
+    layout::survey(context).await
 }
 
 pub fn attach(survey: &mut Survey, attachments: &[Attachment], tree: &LocalTree, root: &Path) -> Result<()> {

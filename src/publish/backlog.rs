@@ -6,8 +6,7 @@ use std::collections::BTreeSet;
 use super::save::namesake;
 use crate::layout::Checkpoint;
 use crate::model::commit::Standing;
-use crate::model::retention;
-use crate::model::time;
+use crate::model::{retention, time};
 use crate::repo::Writer;
 
 pub struct Backlog {
@@ -32,7 +31,7 @@ impl Backlog {
 
     /// Of those in `earlier` that the bucket lacks: the best, or else the newest that retention would keep.
     pub fn next(&self, writer: &Writer, earlier: &[Checkpoint]) -> Option<Checkpoint> {
-        let (view, policy) = (writer.view(), writer.repo.settings.retention);
+        let (view, policy) = (writer.view(), writer.fenced.repo.settings.retention());
         if earlier.is_empty() || view.gap.is_some() || retention::is_halted(&view.commits, &view.head) {
             return None;
         }
@@ -71,7 +70,7 @@ impl Backlog {
         let is_imported = |checkpoint: &&Checkpoint| {
             checkpoint.layout.description().is_some()
                 && self.maybe_pruned.contains(&checkpoint.name)
-                && writer.has_found(checkpoint)
+                && writer.inventory.has_found(checkpoint)
         };
         let has_late_attachment = |checkpoint: &&Checkpoint| {
             let files = || (checkpoint.files().count() + checkpoint.state.len()) as u64;

@@ -51,12 +51,14 @@ impl Publisher {
                 return Err(error.with_kind(Kind::Changed));
             }
         }
-        Ok(self.writer.next_purge().unwrap_or(Duration::MAX))
+        Ok(self.writer.pruner.next_purge(&self.writer.inventory).unwrap_or(Duration::MAX))
     }
 
     pub async fn tidy(&mut self, may_sweep: bool) -> Result<()> {
-        self.writer.drop_unkept().await?;
-        while !self.writer.purge().await?.is_empty() && self.mode == Mode::Once {}
+        self.writer.pruner.drop_unkept(&mut self.writer.inventory).await?;
+        while !self.writer.pruner.purge(&mut self.writer.inventory).await?.is_empty()
+            && self.mode == Mode::Once
+        {}
         // A sweep would take a delta that is under way for a leftover.
         if may_sweep
             && self.wants_sweep

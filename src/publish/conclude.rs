@@ -61,7 +61,13 @@ impl Publisher {
             newest: view.head.newest.clone(),
             finished: view.head.finished,
             unfinished: unfinished.clone(),
-            warning: view.halt().or(self.writer.bulletin_failure().map(|error| error.to_string())),
+            warning: view.halt().or(self
+                .writer
+                .fenced
+                .repo
+                .integrations
+                .failure()
+                .map(|error| error.to_string())),
             left_out,
         };
         if cycle.pending.is_none() {
@@ -85,7 +91,7 @@ impl Publisher {
 
     /// Answers those that have waited `node_timeout` for a node that has been missing since then.
     pub(super) fn turn_away_flushes(&self, cycle: &mut Cycle, why: &str, since: Instant) {
-        let (view, settings) = (self.writer.view(), &self.writer.repo.settings);
+        let (view, settings) = (self.writer.view(), &self.writer.fenced.repo.settings);
         let limit = settings.node_patience();
         // After a crash here the other trainers only hang, and a wait would put off the restart.
         let may_yet_save = settings.node_timeout.is_none()
@@ -122,7 +128,7 @@ impl Publisher {
         }
         let is_due = (!(waiter.flush.finish || waiter.flush.finish_anyway) || cycle.pending.is_none())
             && (waiter.side.is_some()
-                || waiter.patience(settled, self.writer.repo.settings.settle, sequence).is_zero());
+                || waiter.patience(settled, self.writer.fenced.repo.settings.settle, sequence).is_zero());
         let ticket = is_due.then(|| *waiter.side.get_or_insert_with(|| self.side.ask()))?;
         let waits = waiter.flush.on_outage == OnOutage::Wait;
         self.side

@@ -8,12 +8,11 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
+use super::Publisher;
 use super::alarm::Alarm;
 use super::backlog::Backlog;
 use super::chores::CHECK_EVERY;
 use super::conclude::Pending;
-
-use super::Publisher;
 use super::detect::Sighting;
 use super::flush::Waiter;
 use super::pin::{Hold, Pinned};
@@ -21,8 +20,8 @@ use super::save::Outcome;
 use crate::error::{Error, Kind, Result, log_error};
 use crate::layout::Checkpoint;
 use crate::model::digest::Digest;
-use crate::repo::Role;
-use crate::transfer::Backoff;
+use crate::repo::CommitKind;
+use crate::retry::Backoff;
 
 /// How often the alarm is looked at while nothing happens.
 const IDLE_PAUSE: Duration = Duration::from_secs(1);
@@ -68,7 +67,7 @@ impl Publisher {
     /// Ends only when the lease is lost.
     pub async fn serve(&mut self) -> Result<Infallible> {
         let (lease, deltas, detector) =
-            (self.writer.lease.clone(), self.deltas.clone(), self.detector.clone());
+            (self.writer.fenced.lease.clone(), self.deltas.clone(), self.detector.clone());
         let deltas = async {
             match deltas {
                 Some(deltas) => deltas.serve(&detector).await,
@@ -85,8 +84,8 @@ impl Publisher {
 
     async fn cycle(&mut self) -> Result<Infallible> {
         // A deposed holder's requests land soon after it wakes, so the first checks come early.
-        let first_check = if self.writer.was_contested() {
-            self.writer.repo.settings.lease_ttl.min(CHECK_EVERY)
+        let first_check = if self.writer.fenced.lease.was_contested {
+            self.writer.fenced.repo.settings.lease_ttl.min(CHECK_EVERY)
         } else {
             CHECK_EVERY
         };
@@ -120,9 +119,9 @@ impl Publisher {
                 Err(error) => self.note_failure(&mut cycle, error),
             };
             let cause = self.alarm_cause(&mut cycle);
-            cycle.alarm.set(cause, |cause| self.writer.lease.note_alarm(cause));
+            cycle.alarm.set(cause, |cause| self.writer.fenced.lease.note_alarm(cause));
             if cycle.pending.is_none() && cycle.lost_races == 0 && !self.detector.has_pinned() {
-                self.writer.repo.transfer.vitals.readings().waiting_since = None;
+                self.writer.fenced.repo.transfer.vitals.readings().waiting_since = None;
             }
             if !pause.is_zero() {
                 let round = self.awaited_round(&cycle);
@@ -156,13 +155,13 @@ impl Publisher {
         if let Some(pinned) = pinned {
             let is_passed_over =
                 cycle.pending.as_ref().is_some_and(|old| old.fingerprint != pinned.fingerprint);
-            self.writer.repo.transfer.vitals.skipped.add(is_passed_over.into());
+            self.writer.fenced.repo.transfer.vitals.skipped.add(is_passed_over.into());
             cycle.pending = Some(pinned);
         }
         cycle.sighting = sighting;
-        if self.writer.repo.transfer.meter.take_failed() {
+        if self.writer.fenced.repo.transfer.meter.take_failed() {
             cycle.checked.1 =
-                cycle.checked.1.min(cycle.checked.0.elapsed() + self.writer.repo.settings.lease_ttl);
+                cycle.checked.1.min(cycle.checked.0.elapsed() + self.writer.fenced.repo.settings.lease_ttl);
         }
     }
 
@@ -185,7 +184,7 @@ impl Publisher {
             cycle.settled = cycle.sighting.clone();
         }
         if let Some(checkpoint) = self.lead.as_ref().and_then(|lead| lead.runners_up.last().cloned()) {
-            return self.save_earlier(cycle, checkpoint, Role::Newest).await;
+            return self.save_earlier(cycle, checkpoint, CommitKind::Newest).await;
         }
         let backlog = cycle.backlog.next(&self.writer, &cycle.settled.earlier);
         if backlog.is_none() {
@@ -196,7 +195,7 @@ impl Publisher {
         let takes_backlog =
             cycle.pending.is_none() || (cycle.owes_backlog || is_best) && !self.hurry.is_cancelled();
         if let Some(checkpoint) = backlog.filter(|_| takes_backlog) {
-            return self.save_earlier(cycle, checkpoint, Role::Backlog).await;
+            return self.save_earlier(cycle, checkpoint, CommitKind::Backlog).await;
         }
         let chores_in = self.do_chores(cycle).await?;
         let Some(pinned) = cycle.pending.clone() else {
@@ -205,8 +204,8 @@ impl Publisher {
         };
         // A flush offers that one again, and finding it unchanged takes no `.lock`.
         let is_news = cycle.saved != Some(pinned.fingerprint);
-        if is_news && !self.writer.gap_owed().is_zero() && !self.hurry.is_cancelled() {
-            return Ok(self.writer.gap_owed());
+        if is_news && !self.writer.plain_keys.lock.gap_owed().is_zero() && !self.hurry.is_cancelled() {
+            return Ok(self.writer.plain_keys.lock.gap_owed());
         }
         let saved = self.save_current(&pinned, !cycle.waiters.is_empty()).await;
         if let (Some(lead), Ok(outcome)) = (&mut self.lead, &saved) {
@@ -238,7 +237,7 @@ impl Publisher {
             Err(error) if error.kind == Kind::Changed => {
                 tracing::info!("discarding the upload of {:?}: {error}", pinned.checkpoint.name);
                 (cycle.pending, cycle.lost_races) = (None, cycle.lost_races + 1);
-                self.writer.repo.transfer.vitals.skipped.add(1);
+                self.writer.fenced.repo.transfer.vitals.skipped.add(1);
                 self.detector.start_spooling();
                 cycle.floor = self.detector.rescan();
                 return Ok(Duration::ZERO);
@@ -261,14 +260,19 @@ impl Publisher {
     }
 
     fn newest_is_suspect(&self) -> bool {
-        self.writer.view().head.newest.as_ref().is_some_and(|newest| self.writer.is_suspect(&newest.id))
+        self.writer
+            .view()
+            .head
+            .newest
+            .as_ref()
+            .is_some_and(|newest| self.writer.inventory.is_suspect(&newest.id))
     }
 
     async fn save_earlier(
         &mut self,
         cycle: &mut Cycle,
         checkpoint: Checkpoint,
-        role: Role,
+        role: CommitKind,
     ) -> Result<Duration> {
         let (name, was_owed) = (checkpoint.name.clone(), std::mem::take(&mut cycle.owes_backlog));
         let saved = match Pinned::hold(&self.state, checkpoint).await {
@@ -281,7 +285,7 @@ impl Publisher {
         match saved {
             Ok(Outcome::Overtaken) => return Ok(Duration::ZERO),
             Ok(Outcome::Awaiting { since, .. })
-                if since.elapsed() < self.writer.repo.settings.node_patience() =>
+                if since.elapsed() < self.writer.fenced.repo.settings.node_patience() =>
             {
                 cycle.owes_backlog = was_owed;
                 return Ok(self.await_nodes(cycle));

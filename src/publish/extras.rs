@@ -5,39 +5,21 @@ use std::sync::Arc;
 
 use super::Publisher;
 use super::pin::Pinned;
-use crate::config::Settings;
 use crate::disk::blocking;
 use crate::error::{Error, Kind, Result, Tolerate};
-use crate::model::manifest::{Content, Entry, Manifest, Stored};
+use crate::model::manifest::{Manifest, Stored};
 use crate::model::path::RelPath;
-
-/// The link that stands for the alias. It is `None` if the checkpoint has no file for it.
-pub fn alias(manifest: &Manifest, settings: &Settings) -> Option<Entry> {
-    let path =
-        settings.alias.as_ref().filter(|alias| manifest.entries.iter().all(|entry| entry.path != **alias))?;
-    let is_chosen = |(entry, _): &(&Entry, &Stored)| {
-        settings.alias_of.as_ref().is_none_or(|of| of.matches_within(entry.path.as_str()))
-    };
-    let Some((original, _)) =
-        manifest.data_files().filter(is_chosen).max_by_key(|(_, stored)| stored.sums.size)
-    else {
-        tracing::warn!("no file of {:?} matches --alias-of, so {path:?} is withdrawn", manifest.name);
-        return None;
-    };
-    let target = "../".repeat(path.ancestors().count()) + original.path.as_str();
-    let link = Entry::new(&original.node(), Content::Symlink { target });
-    Some(Entry { path: path.clone(), shared: true, stands_in: true, alias: true, ..link })
-}
+use crate::transfer::Downloader;
 
 impl Publisher {
     pub(super) async fn add_extras(&self, mut manifest: Manifest, pinned: &Pinned) -> Result<Manifest> {
         if let Some((marker, newest)) =
             pinned.checkpoint.carries.as_ref().zip(self.writer.view().head.newest.as_ref())
-            && let Some(before) = self.writer.manifest(newest).await.tolerate(Kind::Damaged)?
+            && let Some(before) = self.writer.inventory.manifest(newest).await.tolerate(Kind::Damaged)?
         {
             manifest.entries.extend(before.entries.iter().find(|entry| entry.path == *marker).cloned());
         }
-        manifest.entries.extend(alias(&manifest, &self.writer.repo.settings));
+        self.writer.fenced.repo.integrations.before_commit(&mut manifest);
         Ok(manifest)
     }
 
@@ -47,18 +29,21 @@ impl Publisher {
         pinned: &Arc<Pinned>,
         unchanged: &BTreeMap<RelPath, Stored>,
     ) -> Result<Option<Error>> {
-        let repo = &self.writer.repo;
+        let repo = &self.writer.fenced.repo;
         for node in pinned
             .checkpoint
             .files()
             .filter(|node| repo.settings.write_once.matches_within(node.path.as_str()))
         {
-            if unchanged.contains_key(&node.path) || self.writer.is_leftover(&node.path) {
+            if unchanged.contains_key(&node.path) || self.writer.inventory.is_leftover(&node.path) {
                 continue;
             }
             let Some(present) = repo.transfer.stat(node.path.as_str()).await? else { continue };
             let (owner, member) = (pinned.clone(), node.clone());
-            if repo.transfer.equals(&blocking(move || owner.open(&member)).await?, &present).await?.is_none()
+            if Downloader::new(&repo.transfer)
+                .equals(&blocking(move || owner.open(&member)).await?, &present)
+                .await?
+                .is_none()
             {
                 return Ok(Some(repo.written_once(&node.path)));
             }

@@ -5,12 +5,14 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::{Flush, Flushed, Mode, Setup};
+use super::flush::{Flush, Flushed};
+use super::{Mode, Setup};
 use crate::disk::clock;
 use crate::error::Result;
 use crate::model::keys;
-use crate::side::handshake::{self, Neighbour};
-use crate::side::{Inbox, Manner, Offer, Outbox, Rounds};
+use crate::repo::SideKeys;
+use crate::side::announce::{self, Neighbour};
+use crate::side::{self, Inbox, Offer, OnConflict, Rounds};
 
 #[derive(Clone)]
 pub struct Leaseless {
@@ -24,9 +26,9 @@ impl Leaseless {
         repo.create_bucket().await?;
         // A wrong bucket or wrong credentials show now, and not at the first upload.
         repo.transfer.list(keys::HEAD).await?;
-        handshake::withdraw(repo, state, setup.neighbour()).await?;
+        announce::withdraw(&SideKeys::without_lease(repo), state, setup.neighbour()).await?;
         if setup.neighbour() != Neighbour::Same {
-            Inbox::new(repo, state, Manner::Restore).bring().await?;
+            Inbox::new(repo, state, OnConflict::KeepLater).bring().await?;
         }
         let was_interrupted =
             state.ledger().interrupted && (setup.neighbour() != Neighbour::Same || setup.mode == Mode::Once);
@@ -40,7 +42,7 @@ impl Leaseless {
                 .record(|ledger| (ledger.boot, ledger.interrupted) = (Some(setup.boot.clone()), true))
                 .await?;
         }
-        Ok(Self { rounds: Outbox::start(repo, state, None, offer.clone()), offer })
+        Ok(Self { rounds: side::start_uploads(SideKeys::without_lease(repo), state, offer.clone()), offer })
     }
 
     pub fn distrust_quiet(&self, distrusts: bool) {

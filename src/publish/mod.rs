@@ -44,13 +44,13 @@ use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, clock, watched};
 use crate::error::{Kind, Result, Tolerate};
 use crate::install;
-use crate::layout::{Layout, LocalTree, Memory, Rules, Scene};
-use crate::model::commit::CommitId;
+use crate::layout::{self, Layout, LocalTree, Rules, SurveyContext, SurveyMemory};
+use crate::model::id::CommitId;
 use crate::model::time;
-use crate::repo::{Attempt, Claim, Repo, Source, View, Writer};
-use crate::side::handshake::{self, Neighbour};
-use crate::side::{Outbox, Rounds};
-use crate::transfer::Backoff;
+use crate::repo::{Attempt, Claim, Repo, SideKeys, Source, View, Writer, adopt, attempt};
+use crate::retry::Backoff;
+use crate::side::announce::{self, Neighbour};
+use crate::side::{self, Rounds};
 pub use alarm::Alarm;
 use delta::Deltas;
 use detect::Detector;
@@ -141,8 +141,8 @@ impl Setup {
     pub async fn holds_anything(&self) -> Result<bool> {
         let (tree, ledger) = (LocalTree::scan(&self.state).await?, self.state.ledger());
         let rules = Rules { insist: true, ..Rules::by_ledger(&self.repo.settings, &ledger) };
-        let scene = Scene { tree: &tree, rules, ledger: &ledger, memory: &Memory::default() };
-        let survey = scene.survey().await.tolerate(Kind::Changed)?;
+        let context = SurveyContext { tree: &tree, rules, ledger: &ledger, memory: &SurveyMemory::default() };
+        let survey = layout::survey(context).await.tolerate(Kind::Changed)?;
         Ok(survey.is_none_or(|survey| !survey.checkpoints.is_empty() || survey.trouble.is_some()))
     }
 
@@ -170,13 +170,14 @@ impl Setup {
                 held.insert(self.acquire().await?)
             }
         };
-        let (lease, before) = (writer.lease.clone(), self.state.ledger());
+        let (lease, before) = (writer.fenced.lease.clone(), self.state.ledger());
         let prepared = async {
             if is_retry {
-                writer.lease.renew().await?;
+                writer.fenced.lease.renew().await?;
             }
-            handshake::withdraw(&self.repo, &self.state, self.neighbour()).await?;
-            writer.survey((self.mode != Mode::Once).then(|| Staging::of(&self.state)).as_ref()).await?;
+            announce::withdraw(&SideKeys::with_lease(&writer.fenced), &self.state, self.neighbour()).await?;
+            adopt::survey(writer, (self.mode != Mode::Once).then(|| Staging::of(&self.state)).as_ref())
+                .await?;
             match writer.recover().await {
                 Err(error) if error.kind == Kind::Damaged => error.log(),
                 recovered => recovered?,
@@ -189,7 +190,7 @@ impl Setup {
             }
             Box::pin(team::leave_team(self, &writer.view())).await?;
             if writer.view().head.team.is_some() {
-                writer.set_team(None).await?;
+                writer.fenced.update(|head, _| head.team = None).await?;
             }
             Ok((Box::pin(restore::restore(self, writer)).await?, None))
         };
@@ -222,7 +223,7 @@ impl Setup {
             hurry: hurry.clone(),
             outlived: outlived.clone(),
         };
-        let side = Outbox::start(&self.repo, &self.state, Some(lease), detector.offer());
+        let side = side::start_uploads(SideKeys::with_lease(&writer.fenced), &self.state, detector.offer());
         let (state, mode) = (self.state.clone(), self.mode);
         let deltas = self.repo.settings.delta.then(|| Deltas::new(&writer, state.clone(), hurry.clone()));
         Ok((
@@ -270,7 +271,7 @@ impl Setup {
         let claim = Claim {
             id: self.state.id.clone(),
             waits: self.mode != Mode::Once,
-            retention: Some(self.repo.settings.retention),
+            retention: Some(self.repo.settings.retention()),
         };
         tokio::select! {
             biased;
@@ -313,7 +314,7 @@ impl Setup {
             since_ns,
             ..Rules::by_ledger(settings, before)
         };
-        let memory = Arc::new(Memory::expecting(newest));
+        let memory = Arc::new(SurveyMemory::expecting(newest));
         let restarts_alone = self.mode == Mode::Sidecar && before.boot.as_ref() == Some(&self.boot);
         Lens {
             was_interrupted: before.interrupted && !restarts_alone,
@@ -348,7 +349,7 @@ impl Publisher {
                     .as_ref()
                     .filter(|_| recovered.as_ref().is_err_and(|e| e.kind == Kind::LeaseHeld))
                 {
-                    writer.repo.announce(attempt).await?;
+                    attempt::announce(&writer.fenced.repo, attempt).await?;
                 }
                 recovered?;
             }
@@ -361,12 +362,6 @@ impl Publisher {
             }
             _ => {}
         }
-        release(self.writer).await;
-    }
-}
-
-pub async fn release(writer: Writer) {
-    if !matches!(timeout(CLOSING_PATIENCE, writer.release()).await, Ok(Ok(()))) {
-        tracing::warn!("could not give up the lease; a publisher elsewhere must wait for it to run out");
+        self.writer.release().await;
     }
 }

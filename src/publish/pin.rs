@@ -14,10 +14,9 @@ use crate::disk::{blocking, descriptors};
 use crate::error::{Error, Kind, Result};
 use crate::layout::Checkpoint;
 use crate::model::digest::Digest;
-use crate::model::limits;
 use crate::model::node::Node;
 use crate::model::path::RelPath;
-use crate::model::time;
+use crate::model::{limits, time};
 
 pub struct Pinned {
     pub checkpoint: Checkpoint,

@@ -16,14 +16,13 @@ use crate::config::LayoutChoice;
 use crate::disk::ledger::Ledger;
 use crate::disk::staging::Staging;
 use crate::error::{Error, Kind, Result, Tolerate, log_error};
-use crate::install::{self, Plan, Selection, Spare, Verified};
+use crate::install::{self, InstallPlan, Selection, Spare, Verified};
 use crate::layout::{Checkpoint, Layout, LocalTree, Survey, Tree, files};
 use crate::model::commit::Commit;
-use crate::model::keys;
 use crate::model::manifest::Manifest;
 use crate::model::node::Node;
-use crate::model::time;
-use crate::repo::{Source, View, Writer};
+use crate::model::{keys, time};
+use crate::repo::{Source, View, Writer, rewind};
 
 pub struct Restored {
     pub resume_from: Option<PathBuf>,
@@ -144,7 +143,7 @@ pub async fn restore(setup: &Setup, writer: &mut Writer) -> Result<Restored> {
     }
     if situation.may_change {
         if resumed.is_some() {
-            writer.heed_evaluator().await?;
+            writer.pruner.record_best(&mut writer.inventory).await?;
         }
         surround(setup, &writer.view(), resumed.is_some().then_some(companions)).await?;
     }
@@ -163,9 +162,8 @@ pub async fn restore(setup: &Setup, writer: &mut Writer) -> Result<Restored> {
         }
     }
     if let Some(commit) = restored.filter(|commit| writer.view().head.restored.as_ref() != Some(&commit.id)) {
-        let noted = writer.lease.update(|head, _| {
+        let noted = writer.fenced.update(|head, _| {
             head.restored = Some(commit.id.clone());
-            Ok(())
         });
         noted.await?;
     }
@@ -204,7 +202,7 @@ pub fn check_layout(setup: &Setup, writer: &Writer) -> Result<()> {
         LayoutChoice::Auto if Layout::named(&newest.layout).is_none() => {
             let message = format!(
                 "{} holds checkpoints of the layout {:?}, which is not built in",
-                writer.repo.url(),
+                writer.fenced.repo.url(),
                 newest.layout
             );
             Err(Error::new(Kind::Usage, message)
@@ -217,7 +215,10 @@ pub fn check_layout(setup: &Setup, writer: &Writer) -> Result<()> {
 pub fn wrong_layout(writer: &Writer) -> Error {
     Error::new(
         Kind::Usage,
-        format!("{} holds numbered checkpoints, which a `files` snapshot cannot follow", writer.repo.url()),
+        format!(
+            "{} holds numbered checkpoints, which a `files` snapshot cannot follow",
+            writer.fenced.repo.url()
+        ),
     )
     .remedy("leave --layout at auto, use another prefix, or run `ckpt-sync reset`")
 }
@@ -267,7 +268,7 @@ async fn install_newest(
             };
         if !damaged.is_empty() {
             log_error!(Kind::Damaged, commit = %commit.id, "falling back to {:?}; the training since then is lost", commit.name);
-            writer.fall_back(commit, &damaged).await.tolerate(Kind::Damaged)?;
+            rewind::fall_back(writer, commit, &damaged).await.tolerate(Kind::Damaged)?;
         }
         let manifest =
             install_over(setup, &writer.view(), commit, verified, (tree, survey), discards_work).await?;
@@ -325,12 +326,12 @@ pub async fn install_over(
     verified
         .install(
             state,
-            Plan {
+            InstallPlan {
                 spare: if base_is_safe { Spare::Changed } else { Spare::All },
                 aside,
                 expendable: half_saves(setup, tree, survey),
                 keeps_twins: setup.repo.settings.all,
-                ..Plan::default()
+                ..InstallPlan::default()
             },
         )
         .await?;

@@ -7,12 +7,11 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout};
 
-use super::Publisher;
 use super::compare::{Difference, Verdict, compare};
 use super::pin::Pinned;
 use super::team::{self, Muster};
 use super::upload::Upload;
-use super::vet;
+use super::{Publisher, vet};
 use crate::config::ReadyWhen;
 use crate::disk::journal::Journal;
 use crate::disk::ledger::{Held, Ledger};
@@ -27,8 +26,8 @@ use crate::model::manifest::{Location, Manifest, Stored};
 use crate::model::node::{Node, Stamp};
 use crate::model::path::RelPath;
 use crate::model::time::{self, Timestamp};
-use crate::repo::{Role, Uploaded, View};
-use crate::transfer::{Donors, Transfer};
+use crate::repo::{CommitKind, Uploaded, View};
+use crate::transfer::{KnownBlocks, Transfer, Uploader};
 
 /// How often an upload that a newer checkpoint waits for is checked for progress.
 const BETWEEN_LOOKS: Duration = Duration::from_millis(500);
@@ -63,14 +62,14 @@ pub fn namesake<'a>(view: &'a View, checkpoint: &Checkpoint) -> Option<&'a Commi
 }
 
 /// Whether it is current only because what came after it has been deleted or is being rewritten.
-pub fn is_no_new_save(checkpoint: &Checkpoint, role: Role, ledger: &Ledger, view: &View) -> bool {
+pub fn is_no_new_save(checkpoint: &Checkpoint, role: CommitKind, ledger: &Ledger, view: &View) -> bool {
     let is_elected = checkpoint.layout.description().is_some() && checkpoint.step.is_some();
     let is_older =
         |base: &Held| checkpoint.files().all(|node| Timestamp::from_nanos(node.stamp.ctime_ns) < base.since);
     let is_remnant =
         is_elected && checkpoint.step == view.head.newest_step() && namesake(view, checkpoint).is_none();
-    (role == Role::Behind || is_remnant) && ledger.vouches_for(&checkpoint.members)
-        || role == Role::Behind
+    (role == CommitKind::Behind || is_remnant) && ledger.vouches_for(&checkpoint.members)
+        || role == CommitKind::Behind
             && is_elected
             && checkpoint.state.is_empty()
             && ledger.held.last().is_some_and(is_older)
@@ -81,7 +80,7 @@ impl Publisher {
     pub(super) async fn save(
         &mut self,
         pinned: &Arc<Pinned>,
-        role: Role,
+        role: CommitKind,
         with_logs: bool,
         delta: Option<&Manifest>,
     ) -> Result<Outcome> {
@@ -91,7 +90,7 @@ impl Publisher {
             Muster::Alone => None,
         };
         let (checkpoint, view, ledger) = (&pinned.checkpoint, self.writer.view(), self.state.ledger());
-        let (transfer, is_ours) = (self.writer.repo.transfer.clone(), self.speaks_for(checkpoint));
+        let (transfer, is_ours) = (self.writer.fenced.repo.transfer.clone(), self.speaks_for(checkpoint));
         let (mut difference, mut is_resave) = (Difference::default(), false);
         let known = view
             .commits
@@ -104,10 +103,12 @@ impl Publisher {
             .chain(known.filter(|commit| commit.step.is_some()))
             .collect();
         candidates.dedup_by_key(|commit| &commit.id);
-        for commit in
-            candidates.into_iter().filter(|commit| !self.writer.is_suspect(&commit.id)).collect::<Vec<_>>()
+        for commit in candidates
+            .into_iter()
+            .filter(|commit| !self.writer.inventory.is_suspect(&commit.id))
+            .collect::<Vec<_>>()
         {
-            let Some(manifest) = self.writer.manifest(commit).await.tolerate(Kind::Damaged)? else {
+            let Some(manifest) = self.writer.inventory.manifest(commit).await.tolerate(Kind::Damaged)? else {
                 continue;
             };
             difference = compare(&transfer, &self.state, pinned, &manifest).await?;
@@ -128,10 +129,10 @@ impl Publisher {
                 Verdict::Save => is_resave = true,
             }
         }
-        if role != Role::Backlog && is_no_new_save(checkpoint, role, &ledger, &view) {
+        if role != CommitKind::Backlog && is_no_new_save(checkpoint, role, &ledger, &view) {
             return Ok(Outcome::Done);
         }
-        if checkpoint.layout.is_snapshot() && role == Role::Behind {
+        if checkpoint.layout.is_snapshot() && role == CommitKind::Behind {
             return Err(super::restore::wrong_layout(&self.writer));
         }
 
@@ -152,7 +153,7 @@ impl Publisher {
             return Ok(Outcome::Refused(refusal));
         }
         let started = Instant::now();
-        let transfer = transfer.reusing_keys(self.donors(checkpoint, delta).await?);
+        let uploader = Uploader::reusing(&transfer, self.known_blocks(checkpoint, delta).await?);
         // A log or a result that is written after the end does not open the run again.
         let is_saved = |node: &&Node| !checkpoint.attached.contains_key(&node.path);
         let is_progress = !is_resave || files::holds_more_than_notes(difference.news().filter(is_saved));
@@ -163,7 +164,7 @@ impl Publisher {
         self.writer.begin(&upload.attempt, role).await?;
         // A delta's files are being rewritten, so the save before it is current again. The rewrite may end first.
         let undone =
-            view.head.delta_beyond(checkpoint.step).filter(|_| role == Role::Newest && delta.is_none());
+            view.head.delta_beyond(checkpoint.step).filter(|_| role == CommitKind::Newest && delta.is_none());
         let undone = undone.map(|last| last.id.clone());
         let gives_way = undone.is_some() && undone != self.gave_way_for;
         let overtaken = async {
@@ -172,7 +173,7 @@ impl Publisher {
             }
             // Nobody tells us how much time is left. An upload that is nearly done costs the newer one little,
             // and may be all that there is time for.
-            let is_stuck = || transfer.longest_stall() >= self.writer.repo.settings.stall_timeout / 6;
+            let is_stuck = || transfer.longest_stall() >= self.writer.fenced.repo.settings.stall_timeout / 6;
             let is_worth_it = |newer: u64| gives_way || transfer.bytes_left() > newer / 2 || is_stuck();
             while !self.detector.bytes_of_newer(pinned.fingerprint).is_some_and(is_worth_it) {
                 let _ = timeout(BETWEEN_LOOKS, self.detector.changed()).await;
@@ -180,7 +181,7 @@ impl Publisher {
         };
         let manifest = tokio::select! {
             biased;
-            sent = upload.send(&transfer, journal.clone()) => sent?,
+            sent = upload.send(&transfer, &uploader, journal.clone()) => sent?,
             () = overtaken => {
                 self.gave_way_for = undone;
                 return Ok(Outcome::Overtaken);
@@ -198,20 +199,20 @@ impl Publisher {
         &mut self,
         manifest: Manifest,
         pinned: &Pinned,
-        (role, is_progress, delta): (Role, bool, Option<&Manifest>),
+        (role, is_progress, delta): (CommitKind, bool, Option<&Manifest>),
         journal: &Journal,
         started: Instant,
     ) -> Result<Outcome> {
         let (checkpoint, view, transfer) =
-            (&pinned.checkpoint, self.writer.view(), self.writer.repo.transfer.clone());
+            (&pinned.checkpoint, self.writer.view(), self.writer.fenced.repo.transfer.clone());
         let uploaded = Uploaded {
             manifest: Arc::new(self.add_extras(manifest, pinned).await?),
-            role,
+            kind: role,
             is_progress,
-            ready: self.writer.repo.settings.ready_when == ReadyWhen::FirstCommit,
+            ready: self.writer.fenced.repo.settings.ready_when == ReadyWhen::FirstCommit,
             copy_of: delta.map(|delta| delta.id.clone()),
         };
-        if view.head.finished && is_progress && role == Role::Newest {
+        if view.head.finished && is_progress && role == CommitKind::Newest {
             self.outdate_finished(checkpoint).await?;
         }
         let commit = self.writer.commit(&uploaded).await?;
@@ -227,17 +228,17 @@ impl Publisher {
         journal.clear();
         self.attempt = None;
         self.detector.establish(checkpoint.layout);
-        self.remember(&uploaded.manifest, pinned, None, role == Role::Newest).await;
+        self.remember(&uploaded.manifest, pinned, None, role == CommitKind::Newest).await;
         self.writer.conclude(&uploaded).await?;
         self.is_in_doubt = false;
         transfer.vitals.note_arrival(uploaded.manifest.bytes(), started.elapsed());
-        if role == Role::Newest {
+        if role == CommitKind::Newest {
             transfer.vitals.readings().waiting_since = self.detector.has_pinned().then(Instant::now);
         }
         let late = match role {
-            Role::Newest => "",
-            Role::Backlog => ", an earlier checkpoint",
-            Role::Behind => ", but not as the newest",
+            CommitKind::Newest => "",
+            CommitKind::Backlog => ", an earlier checkpoint",
+            CommitKind::Behind => ", but not as the newest",
         };
         tracing::info!(commit = %commit.id, "committed {:?}{late} ({})", commit.name, uploaded.manifest.summary(started.elapsed()));
         Ok(Outcome::Done)
@@ -245,7 +246,7 @@ impl Publisher {
 
     /// Whether a file is ours to commit. Node 0 may have restored another node's, which that has since saved again.
     fn speaks_for<'a>(&self, checkpoint: &'a Checkpoint) -> impl Fn(&Node) -> bool + use<'a> {
-        let (ledger, has_shares) = (self.state.ledger(), self.writer.repo.settings.has_shares());
+        let (ledger, has_shares) = (self.state.ledger(), self.writer.fenced.repo.settings.has_shares());
         move |node| {
             let is_found = ledger.seat.as_ref().is_some_and(|seat| has_shares && seat.has_found(node));
             !is_found || checkpoint.shared.contains(&node.path)
@@ -253,20 +254,24 @@ impl Publisher {
     }
 
     /// The blocks of the newest commit, and of the files that the delta sent whole.
-    async fn donors(&self, checkpoint: &Checkpoint, delta: Option<&Manifest>) -> Result<Donors<String>> {
-        let (view, transfer, mut donors) =
-            (self.writer.view(), &self.writer.repo.transfer, Donors::default());
+    async fn known_blocks(
+        &self,
+        checkpoint: &Checkpoint,
+        delta: Option<&Manifest>,
+    ) -> Result<KnownBlocks<String>> {
+        let (view, transfer, mut known_blocks) =
+            (self.writer.view(), &self.writer.fenced.repo.transfer, KnownBlocks::default());
         let may_gain = transfer.can_reuse_keys()
             && checkpoint.files().any(|node| transfer.is_worth_reusing(node.stamp.size));
-        let Some(newest) = view.head.newest.as_ref().filter(|_| may_gain) else { return Ok(donors) };
-        let manifest = self.writer.manifest(newest).await.tolerate(Kind::Damaged)?;
+        let Some(newest) = view.head.newest.as_ref().filter(|_| may_gain) else { return Ok(known_blocks) };
+        let manifest = self.writer.inventory.manifest(newest).await.tolerate(Kind::Damaged)?;
         for (entry, stored) in manifest.as_deref().into_iter().chain(delta).flat_map(Manifest::data_files) {
             if let Some(key) = stored.key(&entry.path).filter(|_| transfer.is_worth_reusing(stored.sums.size))
             {
-                donors.add(key, &stored.sums);
+                known_blocks.add(key, &stored.sums);
             }
         }
-        Ok(donors)
+        Ok(known_blocks)
     }
 
     /// The fixed names that the newest commit already has, such as a `best.ckpt` that is still the best.
@@ -276,13 +281,13 @@ impl Publisher {
             .head
             .newest
             .as_ref()
-            .filter(|newest| !shared.is_empty() && !self.writer.is_suspect(&newest.id));
+            .filter(|newest| !shared.is_empty() && !self.writer.inventory.is_suspect(&newest.id));
         let Some(newest) = newest else { return Ok(BTreeMap::new()) };
-        let Some(manifest) = self.writer.manifest(newest).await.tolerate(Kind::Damaged)? else {
+        let Some(manifest) = self.writer.inventory.manifest(newest).await.tolerate(Kind::Damaged)? else {
             return Ok(BTreeMap::new());
         };
         let mut unchanged =
-            compare(&self.writer.repo.transfer, &self.state, pinned, &manifest).await?.unchanged;
+            compare(&self.writer.fenced.repo.transfer, &self.state, pinned, &manifest).await?.unchanged;
         unchanged
             .retain(|path, stored| newest.shares && shared.contains(path) && stored.at != Location::Plain);
         Ok(unchanged)

@@ -8,9 +8,9 @@ use tokio::time::Instant;
 use super::{Mode, Setup};
 use crate::config::{Prefer, StoreUrl};
 use crate::error::{Error, Kind, Result};
-use crate::install::{self, Plan, Selection};
+use crate::install::{self, InstallPlan, Selection};
 use crate::model::path::RelPath;
-use crate::repo::{Finder, Latest, Look, Repo, Source, View};
+use crate::repo::{Finder, Latest, Look, Repo, Source, View, choose};
 
 /// It takes no lease and writes nothing.
 pub async fn refuse_used_prefix(setup: &Setup) -> Result<()> {
@@ -25,7 +25,7 @@ pub async fn refuse_used_prefix(setup: &Setup) -> Result<()> {
     {
         return Ok(());
     }
-    let held = match Finder::new(&repo.heedless()).look().await? {
+    let held = match Finder::new(&repo.without_waits()).look().await? {
         Look::Seen(Latest { source: None, .. }) => return Ok(()),
         Look::Seen(Latest { source: Some(newest), .. }) => format!("{:?}", newest.name()),
         Look::Busy(why) => why.into(),
@@ -45,7 +45,7 @@ pub fn is_due(setup: &Setup, view: &View) -> bool {
 }
 
 async fn source_of(repo: &Repo, choice: Option<&str>) -> Result<Source> {
-    let source = repo.choose(choice).await?.source.ok_or_else(|| repo.no_checkpoint())?;
+    let source = choose::by_name(&repo, choice).await?.source.ok_or_else(|| repo.no_checkpoint())?;
     // A delta may be gone before every node has it.
     Ok(source
         .full_before(|_| false)
@@ -89,7 +89,7 @@ pub async fn fill(
                 staged => staged?,
             };
         let manifest = verified.manifest.clone();
-        verified.install(state, Plan { aside, ..Plan::default() }).await?;
+        verified.install(state, InstallPlan { aside, ..InstallPlan::default() }).await?;
         let companions: Vec<_> = manifest.companions().cloned().collect();
         if !companions.is_empty() {
             install::bring_companions(&repo, state, &repo.view().await?.unwrap_or_default(), &companions)

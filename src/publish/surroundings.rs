@@ -9,10 +9,9 @@ use crate::error::Result;
 use crate::install::{self, Selection, Spare};
 use crate::layout::LocalTree;
 use crate::model::head::Head;
-use crate::model::keys;
-use crate::model::time;
+use crate::model::{keys, time};
 use crate::repo::View;
-use crate::side::{Inbox, Manner};
+use crate::side::{Inbox, OnConflict};
 
 /// `companions` are those that the checkpoint to resume from refers to, if there is such a checkpoint.
 pub async fn surround(setup: &Setup, view: &View, companions: Option<Vec<String>>) -> Result<()> {
@@ -32,7 +31,7 @@ pub async fn surround(setup: &Setup, view: &View, companions: Option<Vec<String>
             blocking(move || attach::copy_out(&settings.attach, &tree, &root)).await?;
         }
     }
-    Inbox::new(repo, state, Manner::Restore).bring().await.map(drop)
+    Inbox::new(repo, state, OnConflict::KeepLater).bring().await.map(drop)
 }
 
 /// Hugging Face's Trainer rotates by the folders' mtimes, which a copy or another node's clock may have upset.

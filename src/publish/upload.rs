@@ -9,13 +9,13 @@ use crate::disk::access::Readers;
 use crate::disk::blocking;
 use crate::disk::journal::{Journal, Sent};
 use crate::error::{Error, Kind, Result};
-use crate::model::commit::CommitId;
+use crate::model::id::CommitId;
 use crate::model::keys::{self, Name};
 use crate::model::manifest::{Content, Location, Manifest, Stored};
 use crate::model::node::{Node, NodeKind};
 use crate::model::path::RelPath;
 use crate::repo::Attempt;
-use crate::transfer::Transfer;
+use crate::transfer::{Transfer, Uploader};
 
 /// A file of a fixed name up to this size travels in the manifest, which saves two requests.
 const INLINE_FILE_BYTES: u64 = 1024;
@@ -141,19 +141,27 @@ impl Upload {
     }
 
     /// Fails as `Changed` unless every file stayed as it was pinned until all of its bytes were read.
-    pub async fn send(&self, transfer: &Transfer, journal: Arc<Journal>) -> Result<Manifest> {
+    pub async fn send(
+        &self,
+        transfer: &Transfer,
+        uploader: &Uploader,
+        journal: Arc<Journal>,
+    ) -> Result<Manifest> {
         transfer.meter.plan(self.bytes);
         let ours = (0..self.routes.len()).filter(|index| !matches!(self.routes[*index], Route::Elsewhere));
         let jobs = ours.collect::<Vec<_>>().into_iter().map(|index| {
             let (transfer, pinned, journal, route) =
                 (transfer.clone(), self.pinned.clone(), journal.clone(), self.routes[index].clone());
+            let uploader = uploader.clone();
             async move {
                 let node = &pinned.checkpoint.members[index];
                 let content = match (&node.kind, route) {
                     (NodeKind::Symlink(target), _) => Content::Symlink { target: target.clone() },
                     (_, Route::Nowhere) => Content::Directory,
                     (_, Route::Reuse(stored)) => Content::File(stored),
-                    (_, route) => Content::File(send_file(&transfer, &pinned, index, route, &journal).await?),
+                    (_, route) => {
+                        Content::File(send_file(&transfer, &uploader, &pinned, index, route, &journal).await?)
+                    }
                 };
                 Ok(pinned.checkpoint.entry(node, content))
             }
@@ -164,6 +172,7 @@ impl Upload {
 
 async fn send_file(
     transfer: &Transfer,
+    uploader: &Uploader,
     pinned: &Arc<Pinned>,
     index: usize,
     route: Route,
@@ -185,10 +194,10 @@ async fn send_file(
     let owner = pinned.clone();
     let file = blocking(move || owner.open(&owner.checkpoint.members[index])).await?;
     let to_object = async |blob: Name| {
-        Ok::<_, Error>((transfer.upload(&file, &blob.object_key()).await?, Location::Object(blob)))
+        Ok::<_, Error>((uploader.upload(&file, &blob.object_key()).await?, Location::Object(blob)))
     };
     let ((sums, etag), at) = match route {
-        Route::Plain(blob) => match transfer.upload(&file, node.path.as_str()).await {
+        Route::Plain(blob) => match uploader.upload(&file, node.path.as_str()).await {
             Err(error) if error.kind == Kind::Conflict => to_object(blob).await?,
             outcome => (outcome?, Location::Plain),
         },

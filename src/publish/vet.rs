@@ -10,11 +10,12 @@ use crate::disk::ledger::{Ledger, SeenComplete};
 use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, writers};
 use crate::error::Result;
-use crate::layout::{Checkpoint, LocalTree, Memory, Rules, Scene, Status, Survey, Tree, files, rewritten};
-use crate::model::keys;
+use crate::layout::{
+    Checkpoint, LocalTree, Rules, Status, Survey, SurveyContext, SurveyMemory, Tree, files, rewritten,
+};
 use crate::model::node::{Node, Stamp};
 use crate::model::path::RelPath;
-use crate::model::time;
+use crate::model::{keys, time};
 
 /// What a look at the directory goes by.
 #[derive(Clone)]
@@ -22,7 +23,7 @@ pub struct Lens {
     pub rules: Rules,
     /// A trainer may have died in a save before we began to watch.
     pub was_interrupted: bool,
-    pub memory: Arc<Memory>,
+    pub memory: Arc<SurveyMemory>,
     pub settings: Arc<Settings>,
     /// The trainer is our command, and has not exited.
     pub command_runs: bool,
@@ -54,8 +55,8 @@ pub async fn look(state: &Arc<StateDir>, lens: &Lens) -> Result<(LocalTree, Surv
 
 async fn look_at_saves(state: &Arc<StateDir>, lens: &Lens) -> Result<(LocalTree, Survey)> {
     let (tree, ledger, lens) = (LocalTree::scan(state).await?, state.ledger(), lens.clone());
-    let scene = Scene { tree: &tree, rules: lens.rules, ledger: &ledger, memory: &lens.memory };
-    let mut survey = attach::survey_without(scene, &tree, &lens.settings.attach, &state.dir).await?;
+    let context = SurveyContext { tree: &tree, rules: lens.rules, ledger: &ledger, memory: &lens.memory };
+    let mut survey = attach::survey_without(context, &tree, &lens.settings.attach, &state.dir).await?;
     let (root, lock) = (state.dir.clone(), tree.file(keys::LOCK).cloned());
     let finished = state.marker(keys::FINISHED);
     blocking(move || {

@@ -3,11 +3,12 @@
 
 use std::sync::Arc;
 
-use super::Repo;
+use super::prefix::Repo;
 use crate::error::{Error, Kind, Result};
-use crate::model::commit::{Commit, CommitId, Standing};
+use crate::model::commit::{Commit, Standing};
 use crate::model::document::Link;
 use crate::model::head::{Head, Page};
+use crate::model::id::CommitId;
 use crate::model::{limits, retention, text};
 
 /// At about 350 bytes each, these keep head near 4 KiB.
@@ -110,7 +111,7 @@ impl View {
         })
     }
 
-    pub(super) fn page_keys(&self) -> Vec<String> {
+    pub fn page_keys(&self) -> Vec<String> {
         self.pages.iter().map(|(link, _)| link.name.document_key()).collect()
     }
 
@@ -137,7 +138,7 @@ impl Repo {
         }
     }
 
-    pub(super) async fn view_of(&self, head: Head, known: &View) -> Result<View> {
+    pub async fn view_of(&self, head: Head, known: &View) -> Result<View> {
         let (mut pages, mut gap, mut next) = (Vec::new(), None, head.catalog.earlier.clone());
         while let Some(link) = next.take() {
             let page = match known.pages.iter().find(|(cached, _)| *cached == link) {
@@ -163,7 +164,7 @@ impl Repo {
     }
 
     /// Writes the pages that `view.commits` now needs, and points `view.head` at them.
-    pub(super) async fn repage(&self, view: &mut View) -> Result<()> {
+    pub async fn repage(&self, view: &mut View) -> Result<()> {
         let (chain_end, mut paged) = (view.chain_end(), 0);
         let is_intact = |(_, page): &&(Link, Arc<Page>)| {
             let is_intact = view.commits[paged..].starts_with(&page.commits);

@@ -2,25 +2,23 @@
 //! one that the store has whole. Manifests are read only as far back as could make it cheaper.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
-use super::{Repo, Source};
+use super::prefix::Repo;
 use crate::error::{Error, Kind, Result, Tolerate};
-use crate::model::commit::{Commit, CommitId};
-use crate::model::delta::{Delta, LONGEST_CHAIN, Patch};
+use crate::model::commit::{Commit, Delta};
 use crate::model::digest::Digest;
 use crate::model::document::damaged;
-use crate::model::head::Head;
+use crate::model::id::CommitId;
 use crate::model::keys;
-use crate::model::manifest::{Location, Manifest, Stored};
+use crate::model::manifest::{Location, Manifest, Patch, Stored};
 use crate::model::path::RelPath;
 
 pub struct Chain {
     /// Those that lead to the commit, the last first.
-    deltas: Vec<Delta>,
+    pub(super) deltas: Vec<Delta>,
     pub full: Commit,
     /// How many of them come after the full commit.
-    ahead: usize,
+    pub(super) ahead: usize,
 }
 
 impl Chain {
@@ -31,38 +29,6 @@ impl Chain {
     /// Whether the commit has no full copy.
     pub fn is_ahead(&self) -> bool {
         self.ahead > 0
-    }
-}
-
-impl Source {
-    /// The id that the checkpoint first came under, which for a full copy is its delta's.
-    pub fn first_id(&self) -> &CommitId {
-        let commit = match self {
-            Self::Commit(commit) => commit,
-            Self::Chained(chain) => chain.commit(),
-            Self::Foreign(_) => return self.id(),
-        };
-        commit.copy_of.as_ref().unwrap_or(&commit.id)
-    }
-
-    /// For a delta: the full commit that it is ahead of, unless a reader that `has` a commit is there already.
-    pub fn full_before(&self, has: impl Fn(&CommitId) -> bool) -> Option<Self> {
-        let Self::Chained(chain) = self else { return None };
-        let later = chain.deltas.iter().take(chain.ahead).map(|delta| &delta.commit.id);
-        let is_there = later.chain(&chain.full.copy_of).chain([&chain.full.id]).any(has);
-        (chain.is_ahead() && !is_there).then(|| (&chain.full).into())
-    }
-
-    /// A full commit, or a delta that is ahead of the newest, with the deltas that lead to it.
-    pub fn within(head: &Head, commit: &Commit) -> Self {
-        let ahead = head.ahead().iter().position(|delta| delta.commit.id == commit.id).map_or(0, |at| at + 1);
-        let full = head.newest.as_ref().filter(|_| ahead > 0).unwrap_or(commit);
-        let leading = &head.deltas[..head.deltas_up_to(full).unwrap_or(0) + ahead];
-        let deltas: Vec<_> = leading.iter().rev().take(LONGEST_CHAIN).cloned().collect();
-        if deltas.is_empty() {
-            return commit.into();
-        }
-        Self::Chained(Arc::new(Chain { deltas, full: full.clone(), ahead }))
     }
 }
 

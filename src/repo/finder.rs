@@ -2,88 +2,24 @@
 //! checkpoint. While nothing changes in a prefix of ours, a look is one conditional GET.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
-use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::foreign::{Foreign, Prospector, Sight};
-use super::{Chain, Repo, Version, View};
-use crate::config::Settings;
-use crate::error::{Kind, Result, Tolerate};
-use crate::layout::{Checkpoint, Layout};
-use crate::model::commit::{Commit, CommitId};
+use super::foreign::{ForeignFinder, ForeignLook};
+use super::prefix::{HeadVersion, Repo};
+use super::source::Source;
+use super::state_files::{self, Judged};
+use crate::error::Result;
 use crate::model::head::{Head, Holder};
-use crate::model::time::Timestamp;
+use crate::model::id::CommitId;
 use crate::model::{keys, limits};
-use crate::store::Etag;
 use crate::transfer::Fetched;
-use crate::vitals;
 
 /// Every so many looks go to what the usual request cannot show: another program's state file where
 /// no publisher is alive, and the markers where there is no head.
 const WIDE_LOOK_EVERY: u64 = 10;
 
 pub const OTHER_RUN: &str = "no publisher with our run id has started there";
-
-#[derive(Clone)]
-pub enum Source {
-    Commit(Arc<Commit>),
-    /// One that deltas lead to.
-    Chained(Arc<Chain>),
-    Foreign(Arc<Foreign>),
-}
-
-impl From<&Commit> for Source {
-    fn from(commit: &Commit) -> Self {
-        Self::Commit(Arc::new(commit.clone()))
-    }
-}
-
-impl From<&Source> for vitals::Checkpoint {
-    fn from(source: &Source) -> Self {
-        let created = match source {
-            Source::Commit(commit) => commit.created,
-            Source::Chained(chain) => chain.commit().created,
-            Source::Foreign(foreign) => Timestamp::from_nanos(foreign.checkpoint.written().end),
-        };
-        Self { name: source.name().into(), step: source.step(), created }
-    }
-}
-
-impl Source {
-    pub fn id(&self) -> &CommitId {
-        match self {
-            Self::Commit(commit) => &commit.id,
-            Self::Chained(chain) => &chain.commit().id,
-            Self::Foreign(foreign) => &foreign.id,
-        }
-    }
-
-    pub fn step(&self) -> Option<u64> {
-        match self {
-            Self::Commit(commit) => commit.step,
-            Self::Chained(chain) => chain.commit().step,
-            Self::Foreign(foreign) => foreign.checkpoint.step,
-        }
-    }
-
-    pub fn layout(&self) -> &str {
-        match self {
-            Self::Commit(commit) => &commit.layout,
-            Self::Chained(chain) => &chain.commit().layout,
-            Self::Foreign(foreign) => foreign.checkpoint.layout.name(),
-        }
-    }
-
-    pub fn name(&self) -> &str {
-        match self {
-            Self::Commit(commit) => &commit.name,
-            Self::Chained(chain) => &chain.commit().name,
-            Self::Foreign(foreign) => &foreign.checkpoint.name,
-        }
-    }
-}
 
 #[derive(Clone, Default)]
 pub struct Latest {
@@ -106,16 +42,13 @@ pub enum Look {
     Seen(Latest),
 }
 
-/// The ETag of each state file when it was last judged, or `None` where there was none.
-type Judged = BTreeMap<&'static str, Option<Etag>>;
-
 pub struct Finder {
     repo: Repo,
     looks: u64,
-    head: Option<Version>,
+    head: Option<HeadVersion>,
     head_changed: Instant,
     judged: Judged,
-    prospector: Prospector,
+    foreign_finder: ForeignFinder,
     /// The last answer, while head is not what it rests on.
     foreign: Option<Look>,
 }
@@ -129,7 +62,7 @@ impl Finder {
             head: None,
             head_changed,
             judged: Judged::new(),
-            prospector: Prospector::default(),
+            foreign_finder: ForeignFinder::default(),
             foreign: None,
         }
     }
@@ -182,16 +115,18 @@ impl Finder {
         // A check of the state file takes the place of a poll, unless the layout has none.
         if self.looks == 0
             || !checks_state
-            || self.head.as_ref().is_none_or(|version| state_keys(&version.head).is_empty())
+            || self.head.as_ref().is_none_or(|version| state_files::keys_for(&version.head).is_empty())
         {
             self.read_head().await?;
         }
         let is_alive = |head: &Head| head.lease.as_ref().is_some_and(Holder::is_live);
         match self.head.as_ref().map(|version| &version.head).filter(|head| head.surveyed) {
-            Some(head) if self.looks == 0 && has_no_state_file(head) && !is_alive(head) => {
+            Some(head) if self.looks == 0 && state_files::are_absent(head) && !is_alive(head) => {
                 self.look_closely().await
             }
-            Some(head) if !checks_state || self.repo.state_is_ours(head, &mut self.judged).await? => {
+            Some(head)
+                if !checks_state || state_files::are_ours(&self.repo, head, &mut self.judged).await? =>
+            {
                 Ok(from_head(head))
             }
             _ => self.look_closely().await,
@@ -228,7 +163,7 @@ impl Finder {
     async fn look_closely(&mut self) -> Result<Look> {
         loop {
             let view = self.repo.view().await?.filter(|view| view.head.surveyed);
-            let sight = self.prospector.look(&self.repo, view.as_ref()).await;
+            let look = self.foreign_finder.look(&self.repo, view.as_ref()).await;
             self.read_head().await?;
             let head = self.head.as_ref().map(|version| &version.head).filter(|head| head.surveyed);
             let progress = |head: &Head| (head.sequence, head.rewinds);
@@ -239,12 +174,12 @@ impl Finder {
                 return Ok(from_head(head));
             }
             let rewinds = head.map_or(0, |head| head.rewinds);
-            self.foreign = match sight? {
-                Sight::Nothing(_) if head.is_some() => None,
-                Sight::Nothing(_) => Some(Look::Seen(Latest::default())),
-                Sight::Busy(why) => Some(Look::Busy(why)),
-                Sight::Senseless(_, error) => return Err(error),
-                Sight::Found(foreign) => {
+            self.foreign = match look? {
+                ForeignLook::Nothing(_) if head.is_some() => None,
+                ForeignLook::Nothing(_) => Some(Look::Seen(Latest::default())),
+                ForeignLook::Busy(why) => Some(Look::Busy(why)),
+                ForeignLook::NoneWhole(_, error) => return Err(error),
+                ForeignLook::Found(foreign) => {
                     let (ready, finished) =
                         (foreign.listing.has(keys::READY), foreign.listing.has(keys::FINISHED));
                     let (best, sequence) = (foreign.checkpoint.best.clone(), foreign.all.len() as u64);
@@ -280,99 +215,4 @@ fn from_head(head: &Head) -> Look {
         sequence: head.sequence,
         full_copies: full.filter_map(|commit| Some((commit.copy_of.clone()?, commit.id.clone()))).collect(),
     })
-}
-
-fn state_keys(head: &Head) -> Vec<&'static str> {
-    let is_possible =
-        |layout: &Layout| head.newest.as_ref().is_none_or(|newest| newest.layout == layout.name());
-    Layout::CODED.into_iter().filter(is_possible).filter_map(Layout::state_path).collect()
-}
-
-/// Whether only a listing can show that another program has had a turn.
-pub(super) fn has_no_state_file(head: &Head) -> bool {
-    head.newest.as_ref().is_none_or(|newest| newest.step.is_some() && state_keys(head).is_empty())
-}
-
-impl Repo {
-    /// The run's checkpoint of that name: a commit, or else one that another program left here.
-    pub async fn source_named(&self, view: &View, name: &str) -> Result<Option<Source>> {
-        if let Some(commit) = view.resumable().into_iter().find(|commit| commit.name == name) {
-            return Ok(Some(commit.into()));
-        }
-        if view.commits.iter().any(|commit| commit.name == name) {
-            return Ok(None);
-        }
-        Ok(self.found_sources(view).await?.into_iter().find(|source| source.name() == name))
-    }
-
-    /// The whole checkpoints that another program left here, and that no commit has the name of.
-    pub(super) async fn found_sources(&self, view: &View) -> Result<Vec<Source>> {
-        if view.head.surveyed && view.head.found.is_none() {
-            return Ok(Vec::new());
-        }
-        let Sight::Found(newest) = Prospector::default().look(&self.heedless(), None).await? else {
-            return Ok(Vec::new());
-        };
-        let found = self.found(&view.head).await?;
-        let is_found = |checkpoint: &&Checkpoint| {
-            view.commits.iter().all(|commit| commit.name != checkpoint.name)
-                && (!view.head.surveyed || checkpoint.files().any(|node| found.contains(node.path.as_str())))
-        };
-        Ok(newest.all.iter().rev().filter(is_found).map(|checkpoint| newest.sibling(checkpoint)).collect())
-    }
-
-    /// The whole checkpoints that another program has written beyond head, newest first, whatever its `.lock`.
-    pub async fn foreign_checkpoints(&self) -> Result<Vec<Checkpoint>> {
-        let mut finder = Finder::new(&self.heedless());
-        loop {
-            return Ok(match finder.look().await? {
-                Look::Seen(Latest { source: Some(Source::Foreign(foreign)), .. }) => {
-                    foreign.all.iter().rev().cloned().collect()
-                }
-                Look::Seen(_) => Vec::new(),
-                Look::Busy(_) => {
-                    finder.forget();
-                    continue;
-                }
-            });
-        }
-    }
-
-    /// The same prefix, read without waiting for another program's `.lock` or for quiet.
-    pub fn heedless(&self) -> Self {
-        let settings = Settings {
-            stale_lock: Duration::ZERO,
-            settle: Duration::ZERO,
-            run_id: None,
-            ..Settings::clone(&self.settings)
-        };
-        Self::through(self.transfer.clone(), settings)
-    }
-
-    /// True if each state file is absent, is the newest commit's, or is as it was when last judged.
-    pub(super) async fn state_is_ours(&self, head: &Head, judged: &mut Judged) -> Result<bool> {
-        let mut is_ours = true;
-        for key in state_keys(head) {
-            let known = judged.get(key).cloned().flatten();
-            match self
-                .transfer
-                .fetch(key, limits::STATE_FILE_BYTES, known.as_ref())
-                .await
-                .tolerate(Kind::Damaged)?
-            {
-                None | Some(Fetched::Unchanged) => {}
-                Some(Fetched::Absent) => drop(judged.insert(key, None)),
-                Some(Fetched::Found(bytes, etag)) => {
-                    let manifest = match &head.newest {
-                        Some(newest) => self.manifest(newest).await.tolerate(Kind::Damaged)?,
-                        None => None,
-                    };
-                    is_ours &= manifest
-                        .is_some_and(|manifest| manifest.state_files().any(|(_, ours)| ours == bytes));
-                    judged.insert(key, Some(etag));
-                }
-            }
-        }
-        Ok(is_ours)
-    }
 }

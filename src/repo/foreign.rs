@@ -7,22 +7,24 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::finder::has_no_state_file;
+use super::catalog::View;
+use super::foreign_keys::ForeignKeys;
 use super::listing::{Listing, changed};
-use super::{Repo, Source, View};
-use crate::config::LayoutChoice;
+use super::prefix::Repo;
+use super::{attempt, state_files};
+use crate::disk::blocking;
 use crate::disk::ledger::Ledger;
 use crate::disk::staging::Staging;
 use crate::error::{Error, IoContext, Kind, Result, Tolerate};
-use crate::layout::{Checkpoint, Memory, Rules, Scene, Status, Tree};
-use crate::model::commit::CommitId;
+use crate::layout::{self, Checkpoint, Rules, Status, SurveyContext, SurveyMemory, Tree};
 use crate::model::digest::Digest;
+use crate::model::id::CommitId;
 use crate::model::keys;
 use crate::model::manifest::{Content, Location, Manifest, Stored};
 use crate::model::node::Node;
 use crate::model::path::RelPath;
 use crate::model::time::{Timestamp, spoken};
-use crate::transfer::{Expected, Transfer};
+use crate::transfer::{Downloader, Expected, Transfer};
 
 pub struct Foreign {
     /// Made from the ETags, so the same bytes have the same id on every look.
@@ -36,56 +38,57 @@ pub struct Foreign {
     was_read: bool,
 }
 
-pub enum Sight {
+pub enum ForeignLook {
     /// A writer is at work; the text says how we know.
     Busy(&'static str),
     /// The prefix holds no checkpoint that head does not know of.
     Nothing(Listing),
     /// It holds checkpoint data, and none of it is whole.
-    Senseless(Listing, Error),
+    NoneWhole(Listing, Error),
     Found(Arc<Foreign>),
 }
 
 /// Remembers how long a prefix has stood still.
 #[derive(Default)]
-pub struct Prospector {
+pub struct ForeignFinder {
     unchanged: Option<(Digest, Instant)>,
     has_warned: bool,
-    memory: Memory,
+    memory: SurveyMemory,
 }
 
-impl Prospector {
+impl ForeignFinder {
     /// `ours` is the catalog, if head has taken account of the prefix before.
-    pub async fn look(&mut self, repo: &Repo, ours: Option<&View>) -> Result<Sight> {
+    pub async fn look(&mut self, repo: &Repo, ours: Option<&View>) -> Result<ForeignLook> {
         let listing = Listing::take(&repo.transfer).await?;
-        if let Some(view) = ours.filter(|view| view.head.newest.is_some() && has_no_state_file(&view.head))
+        if let Some(view) =
+            ours.filter(|view| view.head.newest.is_some() && state_files::are_absent(&view.head))
             && !may_hold_news(repo, &listing, view).await?
         {
-            return Ok(Sight::Nothing(listing));
+            return Ok(ForeignLook::Nothing(listing));
         }
         let still_for = self.still_for(&listing);
-        let (mut rules, ledger) = (Rules::of(&repo.settings), Ledger::default());
-        // The layout is then the reader's, and the run's may be the other.
-        if repo.settings.state_file.is_some()
-            && matches!(rules.choice, LayoutChoice::Coach | LayoutChoice::Tensorflow)
+        let (rules, ledger) = (Rules::for_prefix(&repo.settings), Ledger::default());
+        let survey = match layout::survey(SurveyContext {
+            tree: &listing,
+            rules,
+            ledger: &ledger,
+            memory: &self.memory,
+        })
+        .await
         {
-            rules.choice = LayoutChoice::Auto;
-        }
-        let survey =
-            match (Scene { tree: &listing, rules, ledger: &ledger, memory: &self.memory }).survey().await {
-                Err(error) if error.kind == Kind::Changed => {
-                    return Ok(Sight::Busy("its state file is changing"));
-                }
-                survey => survey?,
-            };
+            Err(error) if error.kind == Kind::Changed => {
+                return Ok(ForeignLook::Busy("its state file is changing"));
+            }
+            survey => survey?,
+        };
         let newest = survey.newest_complete();
         if let Some(view) = ours
             && !is_news(repo, view, newest).await?
         {
-            return Ok(Sight::Nothing(listing));
+            return Ok(ForeignLook::Nothing(listing));
         }
         let is_first_warning = !self.has_warned;
-        for shared in repo.latches.iter().skip(1) {
+        for shared in repo.lock_keys.iter().skip(1) {
             let age = shared
                 .transfer
                 .stat(keys::LOCK)
@@ -93,12 +96,12 @@ impl Prospector {
                 .map(|lock| Timestamp::from_nanos(lock.modified_ns).age());
             // With nothing here yet there is nothing to tear.
             if newest.is_some() && age.is_some_and(|age| age.min(still_for) < repo.settings.stale_lock) {
-                return Ok(Sight::Busy("another program holds the .lock at --lock-url"));
+                return Ok(ForeignLook::Busy("another program holds the .lock at --lock-url"));
             }
         }
         if listing.has(keys::LOCK) {
             if still_for < repo.settings.stale_lock {
-                return Ok(Sight::Busy("another program holds its .lock"));
+                return Ok(ForeignLook::Busy("another program holds its .lock"));
             }
             if is_first_warning && !repo.settings.stale_lock.is_zero() {
                 tracing::warn!(
@@ -112,17 +115,17 @@ impl Prospector {
         let Some(checkpoint) = newest.cloned() else {
             let is_first_upload = listing.has(keys::LOCK) && repo.settings.stale_lock.is_zero();
             let Some(why) = survey.unfinished().filter(|_| !is_first_upload) else {
-                return Ok(Sight::Nothing(listing));
+                return Ok(ForeignLook::Nothing(listing));
             };
             let error = Error::new(
                 Kind::Damaged,
                 format!("{} holds checkpoint data, but no whole checkpoint: {why}", repo.url()),
             );
             let remedy = "check the URL and --layout; to start a new run here and keep those files, run `ckpt-sync reset`";
-            return Ok(Sight::Senseless(listing, error.remedy(remedy)));
+            return Ok(ForeignLook::NoneWhole(listing, error.remedy(remedy)));
         };
         if (checkpoint.layout.is_snapshot() || !checkpoint.is_signalled) && still_for < repo.settings.settle {
-            return Ok(Sight::Busy("its files are still changing"));
+            return Ok(ForeignLook::Busy("its files are still changing"));
         }
         let is_passed_over = checkpoint.layout.description().is_some() && survey.unfinished().is_some();
         if (checkpoint.status != Status::Current || is_passed_over) && is_first_warning {
@@ -134,7 +137,7 @@ impl Prospector {
             self.has_warned = true;
         }
         let all = survey.checkpoints.into_iter().filter(Checkpoint::is_complete).collect();
-        Ok(Sight::Found(Arc::new(Foreign {
+        Ok(ForeignLook::Found(Arc::new(Foreign {
             id: identify(&listing, &checkpoint),
             checkpoint,
             listing: Arc::new(listing),
@@ -165,8 +168,9 @@ async fn may_hold_news(repo: &Repo, listing: &Listing, view: &View) -> Result<bo
         ours.contains(path.as_str()) || path.ancestors().any(|folder| ours.contains(folder.as_str()))
     });
     let rules = Rules { checks_formats: false, ..Rules::of(&repo.settings) };
-    let scene = Scene { tree: &rest, rules, ledger: &Ledger::default(), memory: &Memory::default() };
-    let survey = scene.survey().await.tolerate(Kind::Changed)?;
+    let context =
+        SurveyContext { tree: &rest, rules, ledger: &Ledger::default(), memory: &SurveyMemory::default() };
+    let survey = layout::survey(context).await.tolerate(Kind::Changed)?;
     Ok(survey
         .is_none_or(|survey| survey.checkpoints.iter().any(|found| found.step > view.head.newest_step())))
 }
@@ -181,7 +185,8 @@ async fn is_news(repo: &Repo, view: &View, found: Option<&Checkpoint>) -> Result
         return Ok(is_later && !is_ours);
     }
     // With no state file to go by, it may be what an upload of ours left, or what a rewind passed over.
-    let (attempts, known) = (repo.list_attempts(&view.head).await?, repo.found(&view.head).await?);
+    let (attempts, known) =
+        (attempt::unfinished(repo, &view.head).await?, ForeignKeys::read(repo, &view.head).await?);
     let was_passed_over =
         view.head.rewinds > 0 && found.files().all(|node| known.contains(node.path.as_str()));
     Ok(!was_passed_over && attempts.iter().all(|attempt| attempt.name != found.name))
@@ -192,14 +197,10 @@ fn identify(listing: &Listing, checkpoint: &Checkpoint) -> CommitId {
 }
 
 impl Foreign {
-    pub(super) fn sibling(&self, checkpoint: &Checkpoint) -> Source {
+    pub fn sibling(&self, checkpoint: &Checkpoint) -> Arc<Self> {
         let (id, listing) = (identify(&self.listing, checkpoint), self.listing.clone());
         let (checkpoint, rules) = (checkpoint.clone(), self.rules);
-        Source::Foreign(Arc::new(Self { id, checkpoint, listing, all: Vec::new(), rules, was_read: false }))
-    }
-
-    pub(super) fn others(&self) -> impl Iterator<Item = Source> {
-        self.all.iter().rev().map(|checkpoint| self.sibling(checkpoint))
+        Arc::new(Self { id, checkpoint, listing, all: Vec::new(), rules, was_read: false })
     }
 
     /// Reads and hashes the wanted files, into staging if there is one. Fails as `Changed` if a writer
@@ -213,13 +214,13 @@ impl Foreign {
         let refuse =
             |fault: String| Error::new(Kind::Damaged, format!("cannot install {}: {fault}", transfer.url));
         if !self.was_read {
-            let scene = Scene {
+            let context = SurveyContext {
                 tree: &*self.listing,
                 rules: self.rules,
                 ledger: &Ledger::default(),
-                memory: &Memory::default(),
+                memory: &SurveyMemory::default(),
             };
-            scene.first_flaw(&self.checkpoint).await?.map(refuse).map_or(Ok(()), Err)?;
+            context.first_flaw(&self.checkpoint).await?.map(refuse).map_or(Ok(()), Err)?;
         }
         let members: Vec<_> = self.checkpoint.members.iter().filter(|node| wants(&node.path)).collect();
         if let Some(staging) = staging {
@@ -261,9 +262,12 @@ async fn read(transfer: Transfer, node: Node, staging: Option<Staging>) -> Resul
         }
         None => None,
     };
-    let sums = transfer.download(node.path.as_str(), Expected::Size(node.stamp.size), sink.clone()).await?;
+    let sums = Downloader::new(&transfer)
+        .download(node.path.as_str(), Expected::Size(node.stamp.size), sink.clone())
+        .await?;
     if let Some((staging, sink)) = staging.zip(sink) {
-        std::fs::rename(&sink.path, staging.path(&node.path, sums.identity())).at("rename", &sink.path)?;
+        let place = staging.path(&node.path, sums.identity());
+        blocking(move || std::fs::rename(&sink.path, place).at("rename", &sink.path)).await?;
     }
     Ok(Content::File(Stored { sums, at: Location::Plain, copied: false }))
 }

@@ -6,7 +6,6 @@ use std::ops::Range;
 
 use async_trait::async_trait;
 
-use super::writer::Footprint;
 use crate::error::{Error, Kind, Result, Tolerate};
 use crate::layout::Tree;
 use crate::model::digest::{Digest, Hasher};
@@ -60,7 +59,7 @@ impl Listing {
     pub fn node_of(listed: &Listed) -> Option<Node> {
         let stamp = Stamp {
             // Tells two versions apart that have the same size and second.
-            inode: Footprint::hash(&listed.etag),
+            inode: Digest::of(&listed.etag).short(),
             size: listed.size,
             mtime_ns: listed.modified_ns,
             ctime_ns: listed.modified_ns,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::Repo;
+use super::prefix::Repo;
 use crate::error::{Error, Kind, Result};
 use crate::model::commit::Commit;
 use crate::model::document::damaged;
@@ -10,85 +10,78 @@ use crate::model::head::Head;
 use crate::model::keys;
 use crate::model::manifest::{Checksums, Manifest};
 use crate::store::Listed;
-use crate::transfer::{Expected, Transfer};
+use crate::transfer::{Downloader, Expected, Transfer};
 
-impl Repo {
-    /// Fails as `Damaged` unless each object is there with its size. Returns what it found of the
-    /// manifest's keys.
-    pub(super) async fn check_presence(&self, manifest: &Manifest) -> Result<BTreeMap<String, Listed>> {
-        let present = self.transfer.find(manifest.keys().collect()).await?;
-        for (entry, stored) in manifest.data_files() {
-            let is_amiss =
-                |key: &String| present.get(key).is_none_or(|listed| listed.size != stored.sums.size);
-            if let Some(key) = stored.key(&entry.path).filter(is_amiss) {
-                return Err(damaged(&self.url().place(&key), "it is missing or has the wrong size"));
-            }
+/// Fails as `Damaged` unless each object is there with its size. Returns what it found of the
+/// manifest's keys.
+pub async fn check_presence(repo: &Repo, manifest: &Manifest) -> Result<BTreeMap<String, Listed>> {
+    let present = repo.transfer.find(manifest.keys().collect()).await?;
+    for (entry, stored) in manifest.data_files() {
+        let is_amiss = |key: &String| present.get(key).is_none_or(|listed| listed.size != stored.sums.size);
+        if let Some(key) = stored.key(&entry.path).filter(is_amiss) {
+            return Err(damaged(&repo.url().place(&key), "it is missing or has the wrong size"));
         }
-        Ok(present)
     }
-
-    /// Reads every byte of a commit, and of the newest also the plain copies and the state file. Of a delta it reads what that stores.
-    /// Returns each fault, or `None` if the commit has been dropped since `head` was read.
-    pub async fn verify(&self, commit: &Commit, head: &Head) -> Result<Option<Vec<Error>>> {
-        if head.has_delta(&commit.id) {
-            let faults = self.read_delta(commit).await?;
-            let is_there =
-                faults.is_empty() || self.head().await?.is_some_and(|now| now.head.has_delta(&commit.id));
-            return Ok(is_there.then_some(faults));
-        }
-        let faults = self.read_through(commit, head.is_newest(&commit.id)).await?;
-        if faults.is_empty() {
-            return Ok(Some(faults));
-        }
-        let is_locked = self.transfer.stat(keys::LOCK).await?.is_some();
-        let now = self.view().await?.unwrap_or_default();
-        if !now.commit(&commit.id).is_some_and(Commit::is_kept) {
-            return Ok(None);
-        }
-        // Plain keys may lag head only while a publisher is at work on them.
-        let was_at_work =
-            head.lease.is_some() && head.plain != head.newest || !now.head.is_newest(&commit.id);
-        if head.is_newest(&commit.id) && (is_locked || was_at_work) {
-            return self.read_through(commit, false).await.map(Some);
-        }
-        Ok(Some(faults))
-    }
-
-    async fn read_through(&self, commit: &Commit, with_plain_copies: bool) -> Result<Vec<Error>> {
-        let manifest = match self.manifest(commit).await {
-            Err(fault) if fault.kind == Kind::Damaged => return Ok(vec![fault]),
-            manifest => manifest?,
-        };
-        let mut reads = Vec::new();
-        for (entry, stored) in
-            manifest.files().chain(manifest.plain_copies().filter(|(entry, _)| entry.alias))
-        {
-            let copy =
-                (with_plain_copies && (stored.copied || entry.alias)).then(|| entry.path.as_str().to_owned());
-            for key in stored.key(&entry.path).filter(|_| !entry.alias).into_iter().chain(copy) {
-                reads.push(fault_of(self.transfer.clone(), key, stored.sums.clone()));
-            }
-        }
-        Ok(self.transfer.each(reads).await?.into_iter().flatten().collect())
-    }
-
-    async fn read_delta(&self, commit: &Commit) -> Result<Vec<Error>> {
-        let manifest = match self.delta_manifest(commit).await {
-            Err(fault) if fault.kind == Kind::Damaged => return Ok(vec![fault]),
-            manifest => manifest?,
-        };
-        let reads: Vec<_> =
-            manifest.objects().map(|(key, sums)| fault_of(self.transfer.clone(), key, sums)).collect();
-        Ok(self.transfer.each(reads).await?.into_iter().flatten().collect())
-    }
+    Ok(present)
 }
 
+/// Reads every byte of a commit, and of the newest also the plain copies and the state file. Of a delta it reads what that stores.
+/// Returns each fault, or `None` if the commit has been dropped since `head` was read.
+pub async fn commit(repo: &Repo, commit: &Commit, head: &Head) -> Result<Option<Vec<Error>>> {
+    if head.has_delta(&commit.id) {
+        let faults = read_delta(repo, commit).await?;
+        let is_there =
+            faults.is_empty() || repo.head().await?.is_some_and(|now| now.head.has_delta(&commit.id));
+        return Ok(is_there.then_some(faults));
+    }
+    let faults = read_through(repo, commit, head.is_newest(&commit.id)).await?;
+    if faults.is_empty() {
+        return Ok(Some(faults));
+    }
+    let is_locked = repo.transfer.stat(keys::LOCK).await?.is_some();
+    let now = repo.view().await?.unwrap_or_default();
+    if !now.commit(&commit.id).is_some_and(Commit::is_kept) {
+        return Ok(None);
+    }
+    // Plain keys may lag head only while a publisher is at work on them.
+    let was_at_work = head.lease.is_some() && head.plain != head.newest || !now.head.is_newest(&commit.id);
+    if head.is_newest(&commit.id) && (is_locked || was_at_work) {
+        return read_through(repo, commit, false).await.map(Some);
+    }
+    Ok(Some(faults))
+}
+
+async fn read_through(repo: &Repo, commit: &Commit, with_plain_copies: bool) -> Result<Vec<Error>> {
+    let manifest = match repo.manifest(commit).await {
+        Err(fault) if fault.kind == Kind::Damaged => return Ok(vec![fault]),
+        manifest => manifest?,
+    };
+    let mut reads = Vec::new();
+    for (entry, stored) in manifest.files().chain(manifest.plain_copies().filter(|(entry, _)| entry.alias)) {
+        let copy =
+            (with_plain_copies && (stored.copied || entry.alias)).then(|| entry.path.as_str().to_owned());
+        for key in stored.key(&entry.path).filter(|_| !entry.alias).into_iter().chain(copy) {
+            reads.push(fault_of(repo.transfer.clone(), key, stored.sums.clone()));
+        }
+    }
+    Ok(repo.transfer.each(reads).await?.into_iter().flatten().collect())
+}
+
+async fn read_delta(repo: &Repo, commit: &Commit) -> Result<Vec<Error>> {
+    let manifest = match repo.delta_manifest(commit).await {
+        Err(fault) if fault.kind == Kind::Damaged => return Ok(vec![fault]),
+        manifest => manifest?,
+    };
+    let reads: Vec<_> =
+        manifest.objects().map(|(key, sums)| fault_of(repo.transfer.clone(), key, sums)).collect();
+    Ok(repo.transfer.each(reads).await?.into_iter().flatten().collect())
+}
 async fn fault_of(transfer: Transfer, key: String, sums: Checksums) -> Result<Option<Error>> {
     // An empty file has no block whose read would miss it.
     if sums.size == 0 && transfer.stat(&key).await?.is_none_or(|listed| listed.size != 0) {
         return Ok(Some(damaged(&transfer.url.place(&key), "it is missing or has the wrong size")));
     }
-    match transfer.download(&key, Expected::Checksums(&sums), None).await {
+    match Downloader::new(&transfer).download(&key, Expected::Checksums(&sums), None).await {
         Err(fault) if fault.kind == Kind::Damaged => Ok(Some(fault)),
         outcome => outcome.map(|_| None),
     }

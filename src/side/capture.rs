@@ -14,7 +14,7 @@ use crate::model::node::{Node, NodeKind};
 use crate::model::time;
 
 #[derive(Clone, Copy, Default)]
-pub struct Caution {
+pub struct CaptureRules {
     /// How long weights must have been left alone.
     pub settle: Duration,
     /// Their writer may have been killed, so only their structure can show that they are whole.
@@ -25,13 +25,13 @@ pub struct Caution {
 pub enum Capture {
     Taken(Arc<OpenFile>),
     /// Completes "the file …".
-    Unripe(String),
+    NotYet(String),
 }
 
 /// Fails as `Changed` if the file has gone.
-pub async fn capture(state: &Arc<StateDir>, node: &Node, caution: Caution) -> Result<Capture> {
+pub async fn capture(state: &Arc<StateDir>, node: &Node, rules: CaptureRules) -> Result<Capture> {
     if let NodeKind::Unusable(why) = &node.kind {
-        return Ok(Capture::Unripe(format!("cannot be taken: {why}")));
+        return Ok(Capture::NotYet(format!("cannot be taken: {why}")));
     }
     let (path, owner) = (node.path.under(&state.dir), state.clone());
     let is_log = files::only_grows(node);
@@ -41,7 +41,7 @@ pub async fn capture(state: &Arc<StateDir>, node: &Node, caution: Caution) -> Re
     });
     let file = match opened.await {
         Err(error) if error.kind != Kind::Changed => {
-            return Ok(Capture::Unripe(format!("cannot be taken: {error}")));
+            return Ok(Capture::NotYet(format!("cannot be taken: {error}")));
         }
         opened => opened?,
     };
@@ -54,25 +54,25 @@ pub async fn capture(state: &Arc<StateDir>, node: &Node, caution: Caution) -> Re
         time::known_age(time::to_steady(stamp.ctime_ns)),
     );
     if file.has_writer() {
-        return Ok(Capture::Unripe("is open for writing".into()));
+        return Ok(Capture::NotYet("is open for writing".into()));
     }
     tokio::time::sleep(
-        if is_weights { caution.settle } else { Duration::ZERO }.max(time::CLOCK_TICKS).saturating_sub(age),
+        if is_weights { rules.settle } else { Duration::ZERO }.max(time::CLOCK_TICKS).saturating_sub(age),
     )
     .await;
     let shape =
-        if caution.checks_formats { shape_of(node.path.file_name(), &file).await? } else { Shape::Unknown };
+        if rules.checks_formats { shape_of(node.path.file_name(), &file).await? } else { Shape::Unknown };
     file.check_closed()?;
     Ok(match shape {
-        Shape::Torn(fault) => Capture::Unripe(format!("{fault}; {ESCAPE}")),
-        Shape::Blank if stamp.size == 0 => Capture::Unripe(format!("is empty; {ESCAPE}")),
+        Shape::Torn(fault) => Capture::NotYet(format!("{fault}; {ESCAPE}")),
+        Shape::Blank if stamp.size == 0 => Capture::NotYet(format!("is empty; {ESCAPE}")),
         Shape::Blank if is_weights => {
-            Capture::Unripe(format!("has zeros where its header belongs; {ESCAPE}"))
+            Capture::NotYet(format!("has zeros where its header belongs; {ESCAPE}"))
         }
         Shape::Unknown
-            if is_weights && (caution.distrusts_quiet || state.side.is_suspect(&node.path, stamp)) =>
+            if is_weights && (rules.distrusts_quiet || state.side.is_suspect(&node.path, stamp)) =>
         {
-            Capture::Unripe(
+            Capture::NotYet(
                 "may be half written, since the trainer was killed or crashed; if it is whole, touch it"
                     .into(),
             )

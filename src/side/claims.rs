@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use crate::error::{Kind, Result, Tolerate};
-use crate::layout::{Layout, Territory};
+use crate::layout::{Layout, ReservedPaths};
 use crate::model::manifest::{Location, Manifest};
 use crate::model::path::RelPath;
 use crate::repo::{Repo, View};
@@ -16,20 +16,25 @@ pub struct Claims {
 }
 
 impl Claims {
-    pub async fn add_to(&mut self, mut territory: Territory, repo: &Repo, view: &View) -> Result<Territory> {
+    pub async fn add_to(
+        &mut self,
+        mut reserved: ReservedPaths,
+        repo: &Repo,
+        view: &View,
+    ) -> Result<ReservedPaths> {
         if self.newest.as_ref().is_none_or(|known| !view.head.is_newest(&known.id)) {
             self.newest = match &view.head.newest {
                 Some(newest) => repo.manifest(newest).await.tolerate(Kind::Damaged)?,
                 None => None,
             };
         }
-        self.newest.iter().for_each(|manifest| territory.add_manifest(manifest));
-        view.head.ready_name.iter().chain(&view.head.finished_name).for_each(|name| territory.add_path(name));
+        self.newest.iter().for_each(|manifest| reserved.add_manifest(manifest));
+        view.head.ready_name.iter().chain(&view.head.finished_name).for_each(|name| reserved.add_path(name));
         for commit in &view.commits {
-            territory.add_name(&commit.name);
-            territory = Layout::named(&commit.layout).into_iter().fold(territory, Territory::with);
+            reserved.add_name(&commit.name);
+            reserved = Layout::named(&commit.layout).into_iter().fold(reserved, ReservedPaths::with);
         }
-        Ok(territory)
+        Ok(reserved)
     }
 }
 

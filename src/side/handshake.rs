@@ -1,128 +1,24 @@
-//! Files, and then their marker, in that order on both sides. The marker is absent for as long as the files
-//! are changing, and one that an earlier run left is withdrawn before anything else is done.
+//! The follower's half of a handshake. The marker comes into the directory after its files, and leaves before they change.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use tokio::time::{Instant, sleep};
-use tokio_util::task::AbortOnDropHandle;
-use tracing::Instrument;
 
-use super::outbox::SharedOutbox;
-use super::receive::Version;
-use super::rounds::{Chore, MARKER_PATIENCE, Outcome};
-use super::send::Sender;
+use super::receive::ObjectVersion;
+use super::rounds::{RoundOutcome, SideTask};
 use crate::disk::state_dir::StateDir;
-use crate::disk::{blocking, scan};
 use crate::error::{Error, Kind, Result};
 use crate::install;
-use crate::model::keys;
-use crate::model::node::{Node, NodeKind};
 use crate::model::path::RelPath;
 use crate::model::time::spoken;
 use crate::repo::Repo;
+use crate::retry::Backoff;
 use crate::store::Listed;
-use crate::transfer::Backoff;
 
 /// Often enough to show that we are alive, seldom enough to read the log.
 const WAITING_LINE_EVERY: Duration = Duration::from_secs(10);
-
-/// What a starting publisher knows of the program beside it.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Neighbour {
-    /// It is ours to start, so any marker is an earlier run's.
-    NotStarted,
-    /// It may have been quicker than we were.
-    New,
-    /// It ran on while we restarted.
-    Same,
-}
-
-pub async fn withdraw(repo: &Repo, state: &Arc<StateDir>, neighbour: Neighbour) -> Result<()> {
-    let Some(marker) = repo.settings.handshake.last() else { return Ok(()) };
-    let was_sent =
-        inspect(state, marker).await?.is_some_and(|node| state.side.vouches_for(marker, node.stamp));
-    let is_this_run =
-        repo.side_record(marker.as_str()).await?.is_none_or(|record| record.run == repo.settings.run_id);
-    let is_current = neighbour == Neighbour::Same && is_this_run;
-    if was_sent && is_current {
-        return Ok(());
-    }
-    // Here first: after a crash in between, nothing would show that the local one is old.
-    if neighbour == Neighbour::NotStarted || was_sent {
-        install::remove_file(state, marker).await?;
-    }
-    take_down(repo, state, marker).await
-}
-
-async fn take_down(repo: &Repo, state: &StateDir, marker: &RelPath) -> Result<()> {
-    state.side.forget(marker);
-    repo.transfer.delete(marker.as_str()).await?;
-    repo.transfer.delete(&keys::side_record(marker.as_str())).await
-}
-
-async fn inspect(state: &StateDir, path: &RelPath) -> Result<Option<Node>> {
-    let full = path.under(&state.dir);
-    let metadata = blocking(move || scan::inspect(&full)).await?.filter(|metadata| metadata.is_file());
-    Ok(metadata.map(|metadata| scan::node(path.clone(), NodeKind::File, &metadata)))
-}
-
-pub(super) struct Announcer {
-    pub sender: Sender,
-    pub side_files: Option<SharedOutbox>,
-    /// The upload of the side files that were written before the first marker.
-    pub early_round: Option<AbortOnDropHandle<Outcome>>,
-}
-
-#[async_trait]
-impl Chore for Announcer {
-    fn purpose(&self) -> &'static str {
-        "upload the handshake"
-    }
-
-    async fn run(&mut self, _: bool) -> Outcome {
-        let Sender { repo, state, lease, .. } = &self.sender;
-        let Some((marker, files)) = repo.settings.handshake.split_last() else { return Ok(Vec::new()) };
-        let Some(last) = inspect(state, marker).await? else { return Ok(Vec::new()) };
-        let is_known = |node: &Node| state.side.vouches_for(&node.path, node.stamp);
-        let mut nodes = Vec::new();
-        for path in files {
-            match inspect(state, path).await? {
-                Some(node) => nodes.push(node),
-                None if is_known(&last) => {}
-                None => {
-                    return Err(Error::new(Kind::Usage, format!("{marker:?} is there, and {path:?} is not"))
-                        .remedy("write the marker last, or take that file out of `handshake`"));
-                }
-            }
-        }
-        if is_known(&last) && nodes.iter().all(is_known) {
-            return Ok(Vec::new());
-        }
-        if state.side.get(marker).is_some() {
-            if let Some(lease) = lease {
-                lease.confirm().await?;
-            }
-            take_down(repo, state, marker).await?;
-        }
-        if let Some(mut side_files) = self.side_files.clone().filter(|_| self.early_round.is_none()) {
-            // It goes on if it takes longer, and its own chore reports a failure.
-            let round = self.early_round.insert(AbortOnDropHandle::new(tokio::spawn(
-                async move { side_files.run(true).await }.in_current_span(),
-            )));
-            let _ = tokio::time::timeout(MARKER_PATIENCE, round).await;
-        }
-        for node in nodes.into_iter().chain([last]) {
-            if let Some(why) = self.sender.clone().send(node).await? {
-                return Ok(vec![why]);
-            }
-        }
-        state.side.save().await;
-        tracing::info!("the handshake {marker:?} is up");
-        Ok(Vec::new())
-    }
-}
 
 pub struct Listener {
     repo: Repo,
@@ -204,7 +100,7 @@ impl Listener {
         // The marker is seen before its files, and confirmed after them.
         let mut versions = Vec::new();
         for path in settings.handshake.iter().rev() {
-            let Some(version) = Version::at(&self.repo, path.as_str()).await? else {
+            let Some(version) = ObjectVersion::at(&self.repo, path.as_str()).await? else {
                 return Ok(Some(format!("{path:?} is not there")));
             };
             if settings.run_id.is_some()
@@ -215,7 +111,7 @@ impl Listener {
             versions.insert(0, (path, version));
         }
         let Some((marker, last)) = versions.last() else { return Ok(None) };
-        let is_known = |(path, version): &(&RelPath, Version)| {
+        let is_known = |(path, version): &(&RelPath, ObjectVersion)| {
             state.side.get(path).is_some_and(|known| known.etag.as_ref() == Some(&version.listed.etag))
         };
         if self.installed.is_none() || !versions.iter().all(is_known) {
@@ -240,12 +136,12 @@ impl Listener {
 }
 
 #[async_trait]
-impl Chore for Listener {
+impl SideTask for Listener {
     fn purpose(&self) -> &'static str {
         "fetch the handshake"
     }
 
-    async fn run(&mut self, _: bool) -> Outcome {
+    async fn run(&mut self, _: bool) -> RoundOutcome {
         self.look().await.map(|_| Vec::new())
     }
 }

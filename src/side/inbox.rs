@@ -8,30 +8,31 @@ use async_trait::async_trait;
 
 use super::claims::Claims;
 use super::handshake::Listener;
-use super::receive::Version;
-use super::rounds::{Chore, Outcome, Rounds};
+use super::receive::ObjectVersion;
+use super::rounds::{RoundOutcome, Rounds, SideTask};
 use crate::config::SideFiles;
 use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, scan, writers};
 use crate::error::{Error, Kind, Result, log_error};
 use crate::install::{self, Selection};
-use crate::layout::{Layout, Territory, Tree, files};
+use crate::layout::{Layout, ReservedPaths, Tree, files};
 use crate::model::keys;
 use crate::model::node::Node;
 use crate::model::path::RelPath;
 use crate::repo::{Listing, Repo};
+use crate::retry::Retry;
 use crate::store::Listed;
 
-/// An object that is replaced under each of this many downloads is left to the next round.
-const TRIES: usize = 3;
+/// An object that is replaced under each of these downloads is left to the next round.
+const AGAIN: Retry = Retry::AtOnce(&[Kind::Changed], 3);
 
 /// What becomes of a local file that differs from the bucket's, and that we did not leave so.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Manner {
+pub enum OnConflict {
     /// The later of the two stays, since this directory's may be work.
-    Restore,
+    KeepLater,
     /// The bucket's stays.
-    Follow,
+    TakeBucket,
 }
 
 #[derive(Default)]
@@ -44,7 +45,7 @@ pub struct Brought {
 pub struct Inbox {
     repo: Repo,
     state: Arc<StateDir>,
-    manner: Manner,
+    on_conflict: OnConflict,
     claims: Claims,
     /// After the first round, a file that a worker has deleted comes again only once it has changed.
     is_first: bool,
@@ -57,19 +58,25 @@ struct Wanted {
 }
 
 impl Inbox {
-    pub fn new(repo: &Repo, state: &Arc<StateDir>, manner: Manner) -> Self {
-        Self { repo: repo.clone(), state: state.clone(), manner, claims: Claims::default(), is_first: true }
+    pub fn new(repo: &Repo, state: &Arc<StateDir>, on_conflict: OnConflict) -> Self {
+        Self {
+            repo: repo.clone(),
+            state: state.clone(),
+            on_conflict,
+            claims: Claims::default(),
+            is_first: true,
+        }
     }
 
     /// For a follower, with the listener that has seen its handshake.
     pub fn start(self, listener: Option<Listener>) -> Rounds {
         let settings = self.repo.settings.clone();
-        let mut chores = Vec::<(Box<dyn Chore>, _)>::new();
-        chores.extend(listener.map(|listener| (Box::new(listener) as _, settings.poll)));
+        let mut tasks = Vec::<(Box<dyn SideTask>, _)>::new();
+        tasks.extend(listener.map(|listener| (Box::new(listener) as _, settings.poll)));
         if settings.side_files == SideFiles::Mirror {
-            chores.push((Box::new(self), settings.side_interval));
+            tasks.push((Box::new(self), settings.side_interval));
         }
-        Rounds::spawn(chores)
+        Rounds::spawn(tasks)
     }
 
     pub async fn bring(&mut self) -> Result<Brought> {
@@ -82,8 +89,12 @@ impl Inbox {
         }
         let wanted = self.wanted(&Listing::take(&repo.transfer).await?).await?;
         let mut brought = Brought { files: wanted.len(), damage: None };
-        let fetcher =
-            Fetcher { repo, state: self.state.clone(), manner: self.manner, is_first: self.is_first };
+        let fetcher = Fetcher {
+            repo,
+            state: self.state.clone(),
+            on_conflict: self.on_conflict,
+            is_first: self.is_first,
+        };
         let fetches = wanted.into_iter().map(|wanted| {
             let fetched = fetcher.clone().fetch(wanted);
             async { Ok(fetched.await) }
@@ -109,10 +120,10 @@ impl Inbox {
     async fn wanted(&mut self, listing: &Listing) -> Result<Vec<Wanted>> {
         let (settings, state, ledger) = (self.repo.settings.clone(), self.state.clone(), self.state.ledger());
         let (selection, has_checkpoints) = (Selection::of(&settings), settings.has_checkpoints());
-        let mut territory = Territory::default();
-        territory.add_ledger(&ledger);
+        let mut reserved = ReservedPaths::default();
+        reserved.add_ledger(&ledger);
         let layouts = ledger.held.last().and_then(|held| Layout::named(&held.layout)).into_iter();
-        let territory = layouts.chain(Layout::chosen(settings.layout)).fold(territory, Territory::with);
+        let reserved = layouts.chain(Layout::chosen(settings.layout)).fold(reserved, ReservedPaths::with);
         let is_ours = |path: &RelPath| {
             let full = path.under(&state.dir);
             full.starts_with(&state.path)
@@ -138,7 +149,7 @@ impl Inbox {
                     && (is_recorded || may_be_foreign(node))
                     && selection.wants(&node.path)
                     && !is_ours(&node.path)
-                    && !territory.holds(&node.path)
+                    && !reserved.holds(&node.path)
             };
             wanted.extend(Listing::node_of(listed).filter(is_wanted).map(|node| Wanted {
                 node,
@@ -153,22 +164,22 @@ impl Inbox {
         // With no checkpoint beside them, weights or a numbered folder would be taken for one.
         let is_bare = has_checkpoints && view.head.newest.is_none();
         let suspected = if is_bare && ledger.held.is_empty() {
-            Territory::of_any_trainer()
+            ReservedPaths::of_any_trainer()
         } else {
-            Territory::default()
+            ReservedPaths::default()
         };
-        let territory = self.claims.add_to(suspected, &self.repo, &view).await?;
+        let reserved = self.claims.add_to(suspected, &self.repo, &view).await?;
         // A snapshot has all of the trainer's state, and a later note would not match it.
         let takes_only_logs = has_checkpoints
-            && self.manner == Manner::Restore
+            && self.on_conflict == OnConflict::KeepLater
             && view.head.newest.as_ref().is_some_and(|newest| newest.name == files::NAME);
         let is_other_run = has_checkpoints
-            && self.manner == Manner::Follow
+            && self.on_conflict == OnConflict::TakeBucket
             && settings.run_id.is_some()
             && settings.run_id != view.head.run;
         wanted.retain(|Wanted { node, .. }| {
             !(is_other_run
-                || territory.holds(&node.path)
+                || reserved.holds(&node.path)
                 || is_bare && files::is_weights(node)
                 || takes_only_logs && !files::is_log(node))
         });
@@ -177,12 +188,12 @@ impl Inbox {
 }
 
 #[async_trait]
-impl Chore for Inbox {
+impl SideTask for Inbox {
     fn purpose(&self) -> &'static str {
         "fetch side files"
     }
 
-    async fn run(&mut self, is_awaited: bool) -> Outcome {
+    async fn run(&mut self, is_awaited: bool) -> RoundOutcome {
         let mut repo = self.repo.clone();
         if !is_awaited {
             repo.transfer = repo.transfer.modest();
@@ -195,7 +206,7 @@ impl Chore for Inbox {
 struct Fetcher {
     repo: Repo,
     state: Arc<StateDir>,
-    manner: Manner,
+    on_conflict: OnConflict,
     is_first: bool,
 }
 
@@ -205,33 +216,30 @@ impl Fetcher {
         if !listed.etag.is_empty() && self.is_current(&node.path, &listed) {
             return Ok(false);
         }
-        for _ in 0..TRIES {
-            match self.try_to_fetch(&node).await {
-                Err(error) if error.kind == Kind::Changed => {}
-                // It may be archived, or not meant for us.
-                Err(error)
-                    if error.kind == Kind::Refused
-                        && !is_recorded
-                        && self.repo.settings.has_checkpoints() =>
-                {
-                    tracing::warn!("going on without a file that another program wrote: {error}");
-                    return Ok(false);
-                }
-                Err(error)
-                    if error.kind == Kind::Refused
-                        && self.manner == Manner::Follow
-                        && self.repo.transfer.keeps_modes() =>
-                {
-                    if self.is_first {
-                        tracing::warn!("going on without a private file: {error}");
-                    }
-                    return Ok(false);
-                }
-                outcome => return outcome,
+        match AGAIN.run(|| self.try_to_fetch(&node)).await {
+            Err(error) if error.kind == Kind::Changed => {
+                tracing::warn!("going on without {:?}, which keeps changing in the bucket", node.path);
+                Ok(false)
             }
+            // It may be archived, or not meant for us.
+            Err(error)
+                if error.kind == Kind::Refused && !is_recorded && self.repo.settings.has_checkpoints() =>
+            {
+                tracing::warn!("going on without a file that another program wrote: {error}");
+                Ok(false)
+            }
+            Err(error)
+                if error.kind == Kind::Refused
+                    && self.on_conflict == OnConflict::TakeBucket
+                    && self.repo.transfer.keeps_modes() =>
+            {
+                if self.is_first {
+                    tracing::warn!("going on without a private file: {error}");
+                }
+                Ok(false)
+            }
+            outcome => outcome,
         }
-        tracing::warn!("going on without {:?}, which keeps changing in the bucket", node.path);
-        Ok(false)
     }
 
     fn is_current(&self, path: &RelPath, listed: &Listed) -> bool {
@@ -241,7 +249,7 @@ impl Fetcher {
 
     async fn try_to_fetch(&self, node: &Node) -> Result<bool> {
         let (path, state) = (&node.path, &self.state);
-        let Some(version) = Version::at(&self.repo, path.as_str()).await? else { return Ok(false) };
+        let Some(version) = ObjectVersion::at(&self.repo, path.as_str()).await? else { return Ok(false) };
         let is_abandoned = version.record.as_ref().is_some_and(|record| record.abandoned);
         if self.is_current(path, &version.listed) || is_abandoned && self.repo.settings.has_checkpoints() {
             return Ok(false);
@@ -256,7 +264,7 @@ impl Fetcher {
         let is_ours = present.is_none_or(|stamp| state.vouches_for(path, stamp));
         let is_later = present.is_some_and(|stamp| stamp.mtime_ns >= version.mtime_ns());
         let is_input = state.side.is_input(path) && present.is_some();
-        if is_blocked || is_input || !is_ours && is_later && self.manner == Manner::Restore {
+        if is_blocked || is_input || !is_ours && is_later && self.on_conflict == OnConflict::KeepLater {
             tracing::debug!("keeping this directory's own {path:?}");
             return Ok(false);
         }

@@ -4,20 +4,19 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use tokio::time::sleep;
-
-use super::receive::Version;
+use super::receive::ObjectVersion;
 use crate::config::Settings;
 use crate::config::places::Input;
-use crate::disk::side_ledger::Mirrored;
+use crate::disk::side_ledger::SyncedFile;
 use crate::disk::state_dir::{self, Scratch, StateDir};
 use crate::disk::{access, blocking, durable};
 use crate::error::{Error, IoContext, Kind, Result};
 use crate::install::{has_room_for, same_file};
-use crate::model::keys;
 use crate::model::path::RelPath;
+use crate::model::{id, keys};
+use crate::retry::UNTIL_REACHED;
 use crate::store::Listed;
-use crate::transfer::{Backoff, Transfer};
+use crate::transfer::Transfer;
 
 #[derive(Default)]
 pub struct Inputs(Vec<(Input, bool, Transfer)>);
@@ -56,33 +55,21 @@ impl Inputs {
     /// One that lands in one of the `synced` directories is noted there, so that it is not uploaded.
     pub async fn fetch(&self, synced: &[Arc<StateDir>]) -> Result<()> {
         for (input, is_required, transfer) in &self.0 {
-            let fetched = async || match find(input, *is_required, transfer).await? {
-                Some(listed) => {
-                    install(Version::unrecorded(listed), &input.path, transfer, synced).await.map(|()| true)
+            let fetched = || async {
+                match find(input, *is_required, transfer).await? {
+                    Some(listed) => install(ObjectVersion::unrecorded(listed), &input.path, transfer, synced)
+                        .await
+                        .map(|()| true),
+                    None => Ok(false),
                 }
-                None => Ok(false),
             };
             let place = transfer.url.place(&input.name);
-            match persist(fetched).await? {
+            match UNTIL_REACHED.run(fetched).await? {
                 true => tracing::info!("fetched {place} as {:?}", input.path),
                 false => tracing::info!("the optional input {place} is not there"),
             }
         }
         Ok(())
-    }
-}
-
-/// Sits out an unreachable store.
-pub async fn persist<T>(mut work: impl AsyncFnMut() -> Result<T>) -> Result<T> {
-    let mut backoff = Backoff::default();
-    loop {
-        match work().await {
-            Err(error) if matches!(error.kind, Kind::Unreachable | Kind::Changed) => {
-                tracing::warn!("not ready yet: {error}");
-                sleep(backoff.fail()).await;
-            }
-            outcome => return outcome,
-        }
     }
 }
 
@@ -101,7 +88,12 @@ async fn find(input: &Input, is_required: bool, transfer: &Transfer) -> Result<O
     }
 }
 
-async fn install(version: Version, path: &Path, transfer: &Transfer, synced: &[Arc<StateDir>]) -> Result<()> {
+async fn install(
+    version: ObjectVersion,
+    path: &Path,
+    transfer: &Transfer,
+    synced: &[Arc<StateDir>],
+) -> Result<()> {
     let path = state_dir::absolute(path)?;
     let folder = path.parent().unwrap_or(&path).to_owned();
     let home = synced
@@ -112,11 +104,11 @@ async fn install(version: Version, path: &Path, transfer: &Transfer, synced: &[A
     durable::create_directories(&folder)?;
     let scratch = match &home {
         Some(state) => state.scratch()?,
-        None => Scratch::at(folder.join(format!("{}-{}.tmp", keys::PRIVATE, keys::token())))?,
+        None => Scratch::at(folder.join(format!("{}-{}.tmp", keys::PRIVATE, id::token())))?,
     };
     let draft = scratch.0.join("file");
     let sums = version.download(transfer, &draft).await?;
-    let (arrival, owner) = (version.arrival(draft), home.clone());
+    let (as_draft, owner) = (version.as_draft(draft), home.clone());
     blocking(move || {
         // Left alone, it gives a snapshot no cause for a new commit.
         let same = same_file(&path, &sums).map(|file| file.stamp());
@@ -126,16 +118,16 @@ async fn install(version: Version, path: &Path, transfer: &Transfer, synced: &[A
         let stamp = match (same, &inside) {
             (Some(stamp), _) => stamp,
             (None, Some((state, inside))) if has_room_for(&state.dir, inside)? => {
-                arrival.install(state, inside, &sums)?
+                as_draft.install(state, inside, &sums)?
             }
             (None, _) => {
-                access::give_to_owner_of(&folder, &arrival.draft);
-                let stamp = arrival.prepare()?;
-                std::fs::rename(&arrival.draft, &path).at("install", &path).map(|()| stamp)?
+                access::give_to_owner_of(&folder, &as_draft.draft);
+                let stamp = as_draft.prepare()?;
+                std::fs::rename(&as_draft.draft, &path).at("install", &path).map(|()| stamp)?
             }
         };
         if let Some((state, inside)) = inside {
-            state.side.note(&inside, Mirrored { stamp, etag: None, is_recorded: false });
+            state.side.note(&inside, SyncedFile { stamp, etag: None, is_recorded: false });
         }
         durable::sync_directory(&folder)
     })

@@ -1,6 +1,7 @@
 //! Files that are in no checkpoint: side files, handshakes and inputs. Each travels by itself under its
 //! plain key, with no lock and no commit, and none ever takes a path that a checkpoint may have.
 
+pub mod announce;
 mod capture;
 mod claims;
 pub mod handshake;
@@ -10,8 +11,9 @@ mod outbox;
 mod receive;
 mod rounds;
 mod send;
+mod start;
 
-pub use inbox::{Brought, Inbox, Manner};
-pub use inputs::persist;
-pub use outbox::{Offer, Outbox, has_unsent};
+pub use inbox::{Brought, Inbox, OnConflict};
+pub use outbox::{Offer, has_unsent};
 pub use rounds::{MARKER_PATIENCE, Rounds, Ticket};
+pub use start::start_uploads;

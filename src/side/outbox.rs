@@ -3,29 +3,23 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Duration;
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
 
-use super::capture::Caution;
 use super::claims::Claims;
-use super::handshake::Announcer;
-use super::rounds::{Chore, Outcome, Rounds};
-use super::send::Sender;
+use super::rounds::{RoundOutcome, SideTask};
+use super::send::SideSender;
 use crate::config::{Settings, SideFiles};
 use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, scan, timeline};
 use crate::error::Result;
 use crate::install::Selection;
-use crate::layout::{LocalTree, Territory, Tree, files};
+use crate::layout::{LocalTree, ReservedPaths, Tree, files};
 use crate::model::node::Node;
 use crate::model::path::RelPath;
 use crate::model::{keys, time};
-use crate::repo::{Lease, Repo};
-
-/// A look at the handshake's marker costs no request, so it can come sooner than `--poll`.
-const HANDSHAKE_LOOK: Duration = Duration::from_millis(50);
+use crate::repo::SideKeys;
 
 /// What whoever watches the directory knows of it.
 #[derive(Default)]
@@ -52,7 +46,7 @@ pub fn has_unsent(offer: &Offer, state: &StateDir, settings: &Settings) -> bool 
 }
 
 pub struct Outbox {
-    sender: Sender,
+    sender: SideSender,
     offer: Arc<Mutex<Offer>>,
     claims: Claims,
     /// What the last round left out, and what of that has been logged.
@@ -61,35 +55,15 @@ pub struct Outbox {
 }
 
 impl Outbox {
-    pub fn start(
-        repo: &Repo,
-        state: &Arc<StateDir>,
-        lease: Option<Arc<Lease>>,
-        offer: Arc<Mutex<Offer>>,
-    ) -> Rounds {
-        let settings = &repo.settings;
-        let caution = Caution { checks_formats: settings.check_formats, ..Caution::default() };
-        let sender =
-            Sender { repo: repo.clone(), state: state.clone(), lease, caution, unnamed_keys: Arc::default() };
-        let mut chores = Vec::<(Box<dyn Chore>, _)>::new();
-        let outbox = (settings.side_files != SideFiles::Off).then(|| {
-            let (left_out, logged) = Default::default();
-            Arc::new(
-                Self { sender: sender.clone(), offer, claims: Claims::default(), left_out, logged }.into(),
-            )
-        });
-        if !settings.handshake.is_empty() {
-            let announcer = Announcer { sender, side_files: outbox.clone(), early_round: None };
-            chores.push((Box::new(announcer), settings.poll.min(HANDSHAKE_LOOK)));
-        }
-        chores.extend(outbox.map(|outbox| (Box::new(outbox) as _, settings.side_interval)));
-        Rounds::spawn(chores)
+    pub fn shared(sender: &SideSender, offer: Arc<Mutex<Offer>>) -> SharedOutbox {
+        let (claims, left_out, logged) = Default::default();
+        Arc::new(Self { sender: sender.clone(), offer, claims, left_out, logged }.into())
     }
 
     async fn changed_files(&self) -> Result<Vec<Node>> {
-        let (state, selection) = (self.sender.state.clone(), Selection::of(&self.sender.repo.settings));
-        let is_alone = self.sender.lease.is_none();
-        let mut offered = match self.sender.lease {
+        let (state, selection) = (self.sender.state.clone(), Selection::of(&self.sender.keys.repo.settings));
+        let is_alone = self.sender.keys.fenced.is_none();
+        let mut offered = match self.sender.keys.fenced {
             Some(_) => self.offer.lock().files.clone(),
             None => LocalTree::scan(&state)
                 .await?
@@ -137,19 +111,19 @@ impl Outbox {
     async fn outwait_first_save(&self, changed: &mut Vec<Node>) {
         let notes = changed.iter().filter(|node| !files::is_log(node));
         let Some(youngest) = notes.map(|node| time::known_age(node.changed_ns)).min() else { return };
-        tokio::time::sleep(self.sender.repo.settings.settle.saturating_sub(youngest)).await;
+        tokio::time::sleep(self.sender.keys.repo.settings.settle.saturating_sub(youngest)).await;
         let offer = self.offer.lock();
         changed.retain(|node| offer.files.binary_search_by(|offered| offered.path.cmp(&node.path)).is_ok());
     }
 
     /// A file that a checkpoint has taken in since is no side file any more.
-    async fn give_up(&self, territory: &Territory) -> Result<()> {
-        let Sender { repo, state, .. } = &self.sender;
-        for path in state.side.paths().into_iter().filter(|path| territory.holds(path)) {
+    async fn give_up(&self, reserved: &ReservedPaths) -> Result<()> {
+        let SideSender { keys: side_keys @ SideKeys { repo, .. }, state, .. } = &self.sender;
+        for path in state.side.paths().into_iter().filter(|path| reserved.holds(path)) {
             if state.side.get(&path).is_some_and(|known| known.is_recorded)
                 && !repo.settings.handshake.contains(&path)
             {
-                repo.transfer.delete(&keys::side_record(path.as_str())).await?;
+                side_keys.delete(&keys::side_record(path.as_str())).await?;
                 state.side.forget(&path);
             }
         }
@@ -171,17 +145,17 @@ impl Outbox {
 pub(super) type SharedOutbox = Arc<tokio::sync::Mutex<Outbox>>;
 
 #[async_trait]
-impl Chore for SharedOutbox {
+impl SideTask for SharedOutbox {
     fn purpose(&self) -> &'static str {
         "upload side files"
     }
 
-    async fn run(&mut self, is_awaited: bool) -> Outcome {
+    async fn run(&mut self, is_awaited: bool) -> RoundOutcome {
         let mut outbox = self.lock().await;
         let outcome = outbox.send(is_awaited).await;
         // A publisher raises the alarm itself.
-        if outbox.sender.lease.is_none() {
-            outbox.sender.repo.transfer.vitals.readings().alarm =
+        if outbox.sender.keys.fenced.is_none() {
+            outbox.sender.keys.repo.transfer.vitals.readings().alarm =
                 outcome.as_ref().err().map(ToString::to_string);
         }
         outcome
@@ -189,47 +163,48 @@ impl Chore for SharedOutbox {
 }
 
 impl Outbox {
-    async fn send(&mut self, is_awaited: bool) -> Outcome {
+    async fn send(&mut self, is_awaited: bool) -> RoundOutcome {
         let (mut sender, mut changed) = (self.sender.clone(), self.changed_files().await?);
         self.note_suspects(&changed, is_awaited).await;
-        let view = match &sender.lease {
-            _ if changed.is_empty() && (sender.lease.is_none() || sender.state.side.paths().is_empty()) => {
+        let view = match &sender.keys.fenced {
+            _ if changed.is_empty()
+                && (sender.keys.fenced.is_none() || sender.state.side.paths().is_empty()) =>
+            {
                 return Ok(Vec::new());
             }
             // The keys that only the snapshot before had are being deleted.
-            Some(lease) if !is_awaited && lease.is_leaving_snapshot() => return Ok(Vec::new()),
-            Some(lease) => lease.view(),
-            None => sender.repo.view().await?.unwrap_or_default().into(),
+            Some(fenced) if !is_awaited && fenced.lease.is_leaving_snapshot() => return Ok(Vec::new()),
+            Some(fenced) => fenced.view(),
+            None => sender.keys.repo.view().await?.unwrap_or_default().into(),
         };
-        let territory = self.claims.add_to(Territory::default(), &sender.repo, &view).await?;
+        let reserved = self.claims.add_to(ReservedPaths::default(), &sender.keys.repo, &view).await?;
         let mut left_out = Vec::new();
-        if sender.lease.is_some() {
-            self.give_up(&territory).await?;
+        if sender.keys.fenced.is_some() {
+            self.give_up(&reserved).await?;
             // Until a commit has shown the layout, weights may be a checkpoint that it does not know.
             changed.retain(|node| view.head.newest.is_some() || !files::is_weights(node));
             if view.head.newest.is_none() && !is_awaited {
                 self.outwait_first_save(&mut changed).await;
             }
         } else {
-            let claimed = changed.iter().filter(|node| territory.holds(&node.path));
+            let claimed = changed.iter().filter(|node| reserved.holds(&node.path));
             left_out.extend(
                 claimed
                     .map(|node| format!("{:?} is named like a file of the prefix's checkpoints", node.path)),
             );
         }
-        changed.retain(|node| !territory.holds(&node.path));
-        (sender.unnamed_keys, sender.caution.distrusts_quiet) =
+        changed.retain(|node| !reserved.holds(&node.path));
+        (sender.unnamed_keys, sender.rules.distrusts_quiet) =
             (Arc::default(), self.offer.lock().distrusts_quiet);
         if !is_awaited {
-            (sender.repo.transfer, sender.caution.settle) =
-                (sender.repo.transfer.modest(), sender.repo.settings.settle);
+            (sender.keys, sender.rules.settle) = (sender.keys.modest(), sender.keys.repo.settings.settle);
         }
         // One file's failure must not keep the others back.
         let sends = changed.into_iter().map(|node| {
             let sent = sender.clone().send(node);
             async { Ok(sent.await) }
         });
-        let outcomes = sender.repo.transfer.each(sends).await?;
+        let outcomes = sender.keys.repo.transfer.each(sends).await?;
         sender.state.side.save().await;
         let sent = outcomes.iter().filter(|outcome| matches!(outcome, Ok(None))).count();
         if is_awaited && sent > 0 {

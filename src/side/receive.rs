@@ -5,29 +5,29 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::disk::blocking;
-use crate::disk::side_ledger::Mirrored;
+use crate::disk::side_ledger::SyncedFile;
 use crate::disk::sink::Sink;
 use crate::disk::state_dir::StateDir;
 use crate::error::{Error, IoContext, Kind, Result};
-use crate::install::Arrival;
+use crate::install::Draft;
 use crate::model::manifest::Checksums;
 use crate::model::path::RelPath;
 use crate::model::side::Record;
-use crate::repo::Repo;
+use crate::repo::{Repo, side_records};
 use crate::store::Listed;
-use crate::transfer::{Expected, Transfer};
+use crate::transfer::{Downloader, Expected, Transfer};
 
 /// An object has no mode, so it gets that of a new file.
 const FILE_MODE: u32 = 0o644;
 
 /// One version of an object.
-pub struct Version {
+pub struct ObjectVersion {
     pub listed: Listed,
     pub record: Option<Record>,
     pub is_recorded: bool,
 }
 
-impl Version {
+impl ObjectVersion {
     pub fn unrecorded(listed: Listed) -> Self {
         Self { listed, record: None, is_recorded: false }
     }
@@ -35,7 +35,7 @@ impl Version {
     /// `None` if the key is absent.
     pub async fn at(repo: &Repo, key: &str) -> Result<Option<Self>> {
         let Some(listed) = repo.transfer.stat(key).await? else { return Ok(None) };
-        let record = repo.side_record(key).await?;
+        let record = side_records::read(repo, key).await?;
         let is_recorded = record.is_some();
         let record = record.filter(|record| record.speaks_for(&listed.etag, listed.size));
         Ok(Some(Self { listed, record, is_recorded }))
@@ -63,17 +63,18 @@ impl Version {
         let sink = sink.ok_or_else(|| Error::new(Kind::Other, format!("{draft:?} is in use")))?;
         let expected =
             self.record.as_ref().map_or(Expected::Size(size), |record| Expected::Checksums(&record.sums));
-        let sums = match transfer.download(&self.listed.key, expected, Some(sink.clone())).await {
-            Err(error) if error.kind != Kind::Damaged => return Err(error),
-            outcome => self.confirm(transfer).await.and(outcome)?,
-        };
+        let sums =
+            match Downloader::new(transfer).download(&self.listed.key, expected, Some(sink.clone())).await {
+                Err(error) if error.kind != Kind::Damaged => return Err(error),
+                outcome => self.confirm(transfer).await.and(outcome)?,
+            };
         blocking(move || sink.file.sync_all().at("write", &sink.path)).await.map(|()| sums)
     }
 
-    pub fn arrival(&self, draft: PathBuf) -> Arrival {
+    pub fn as_draft(&self, draft: PathBuf) -> Draft {
         let mode = self.record.as_ref().map_or(FILE_MODE, |record| record.mode);
         let folder_modes = self.record.iter().flat_map(|record| record.folder_modes.clone()).collect();
-        Arrival { draft, mode, folder_modes, mtime_ns: self.mtime_ns() }
+        Draft { draft, mode, folder_modes, mtime_ns: self.mtime_ns() }
     }
 
     /// Renames the draft in.
@@ -84,11 +85,11 @@ impl Version {
         draft: PathBuf,
         sums: Checksums,
     ) -> Result<()> {
-        let (owner, place, arrival) = (state.clone(), path.clone(), self.arrival(draft));
+        let (owner, place, as_draft) = (state.clone(), path.clone(), self.as_draft(draft));
         let (etag, is_recorded) = (Some(self.listed.etag.clone()), self.is_recorded);
         blocking(move || {
-            let stamp = arrival.install(&owner, &place, &sums)?;
-            owner.side.note(&place, Mirrored { stamp, etag, is_recorded });
+            let stamp = as_draft.install(&owner, &place, &sums)?;
+            owner.side.note(&place, SyncedFile { stamp, etag, is_recorded });
             Ok(())
         })
         .await

@@ -1,4 +1,4 @@
-//! Runs chores beside the checkpoints, each at its interval and whenever someone asks. An answer comes only
+//! Runs tasks beside the checkpoints, each at its interval and whenever someone asks. An answer comes only
 //! from a round that began after the question, and a round that failed is repeated until one succeeds.
 
 use std::sync::Arc;
@@ -11,7 +11,8 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use crate::error::{Error, Kind, Result, log_error};
-use crate::transfer::{Backoff, OnOutage};
+use crate::retry::Backoff;
+use crate::transfer::OnOutage;
 
 /// How often a failure that goes on is logged again.
 const REMINDER: Duration = Duration::from_secs(60);
@@ -20,15 +21,15 @@ const REMINDER: Duration = Duration::from_secs(60);
 pub const MARKER_PATIENCE: Duration = Duration::from_secs(10);
 
 /// Why each file that a round left out was left out.
-pub type Outcome = Result<Vec<String>>;
+pub type RoundOutcome = Result<Vec<String>>;
 
 #[async_trait]
-pub trait Chore: Send + 'static {
+pub trait SideTask: Send + 'static {
     /// Completes "cannot …".
     fn purpose(&self) -> &'static str;
 
     /// `is_awaited` says that someone waits for it, so it need not be modest.
-    async fn run(&mut self, is_awaited: bool) -> Outcome;
+    async fn run(&mut self, is_awaited: bool) -> RoundOutcome;
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,24 +41,24 @@ struct Asked {
     awaited: Ticket,
 }
 
-/// The chores run for as long as a clone of this lives.
+/// The tasks run for as long as a clone of this lives.
 #[derive(Clone)]
 pub struct Rounds {
     asked: watch::Sender<Asked>,
-    /// For each chore, the last ticket that it has seen and how that round ended.
-    answers: watch::Sender<Vec<(Ticket, Outcome)>>,
+    /// For each task, the last ticket that it has seen and how that round ended.
+    answers: watch::Sender<Vec<(Ticket, RoundOutcome)>>,
     _tasks: Arc<Vec<AbortOnDropHandle<()>>>,
 }
 
 impl Rounds {
-    pub(super) fn spawn(chores: Vec<(Box<dyn Chore>, Duration)>) -> Self {
+    pub(super) fn spawn(tasks: Vec<(Box<dyn SideTask>, Duration)>) -> Self {
         let asked = watch::Sender::new(Asked::default());
-        let answers = watch::Sender::new(vec![(Ticket::default(), Ok(Vec::new())); chores.len()]);
-        let tasks = chores.into_iter().enumerate().map(|(index, (chore, interval))| {
+        let answers = watch::Sender::new(vec![(Ticket::default(), Ok(Vec::new())); tasks.len()]);
+        let tasks = tasks.into_iter().enumerate().map(|(index, (task, interval))| {
             let answers = answers.clone();
             let answer = move |ticket, outcome| answers.send_modify(|all| all[index] = (ticket, outcome));
             AbortOnDropHandle::new(tokio::spawn(
-                repeat(chore, interval, asked.subscribe(), answer).in_current_span(),
+                repeat(task, interval, asked.subscribe(), answer).in_current_span(),
             ))
         });
         Self { _tasks: Arc::new(tasks.collect()), asked, answers }
@@ -77,8 +78,8 @@ impl Rounds {
         ticket
     }
 
-    /// `None` until each chore has had a round since the ticket.
-    pub fn outcome(&self, ticket: Ticket) -> Option<Outcome> {
+    /// `None` until each task has had a round since the ticket.
+    pub fn outcome(&self, ticket: Ticket) -> Option<RoundOutcome> {
         let answers = self.answers.borrow();
         let outcomes = answers.iter().map(|(_, outcome)| outcome.clone());
         answers
@@ -98,7 +99,7 @@ impl Rounds {
     }
 
     /// One round from now.
-    pub async fn complete(&self, on_outage: OnOutage) -> Outcome {
+    pub async fn complete(&self, on_outage: OnOutage) -> RoundOutcome {
         let (mut answers, ticket) = (self.answers.subscribe(), self.ask());
         loop {
             match self.outcome(ticket) {
@@ -112,10 +113,10 @@ impl Rounds {
 }
 
 async fn repeat(
-    mut chore: Box<dyn Chore>,
+    mut task: Box<dyn SideTask>,
     interval: Duration,
     mut asked: watch::Receiver<Asked>,
-    answer: impl Fn(Ticket, Outcome),
+    answer: impl Fn(Ticket, RoundOutcome),
 ) {
     let (mut satisfied, mut pause, mut backoff) = (Ticket::default(), interval, Backoff::default());
     let mut logged: Option<Instant> = None;
@@ -124,7 +125,7 @@ async fn repeat(
             return;
         }
         let Asked { latest, awaited } = *asked.borrow_and_update();
-        let outcome = chore.run(awaited > satisfied).await;
+        let outcome = task.run(awaited > satisfied).await;
         match &outcome {
             Ok(_) => {
                 backoff.succeed();
@@ -137,7 +138,7 @@ async fn repeat(
                     backoff.fail().max(interval)
                 };
                 if error.kind != Kind::LeaseHeld && logged.is_none_or(|at| at.elapsed() >= REMINDER) {
-                    log_error!(error.kind, "cannot {}: {error}", chore.purpose());
+                    log_error!(error.kind, "cannot {}: {error}", task.purpose());
                     logged = Some(Instant::now());
                 }
             }

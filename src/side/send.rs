@@ -8,72 +8,72 @@ use std::sync::Arc;
 
 use tokio::sync::OnceCell;
 
-use super::capture::{Capture, Caution, capture};
+use super::capture::{Capture, CaptureRules, capture};
 use super::claims::{Claims, unnamed_keys};
 use crate::disk::open_file::OpenFile;
-use crate::disk::side_ledger::Mirrored;
+use crate::disk::side_ledger::SyncedFile;
 use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, scan};
 use crate::error::{Kind, Result, Tolerate};
-use crate::layout::Territory;
-use crate::model::keys;
+use crate::layout::ReservedPaths;
 use crate::model::manifest::{Checksums, PERMISSION_BITS};
 use crate::model::node::{Node, Stamp};
 use crate::model::path::RelPath;
-use crate::model::secrets;
 use crate::model::side::Record;
-use crate::repo::{Lease, Repo};
+use crate::model::{keys, secrets};
+use crate::repo::SideKeys;
+use crate::retry::Retry;
 use crate::store::{Etag, Listed};
+use crate::transfer::Downloader;
 
-/// A file that changes under each of this many tries is left to the next round.
-const TRIES: usize = 3;
+/// A file that changes under each of these tries is left to the next round.
+const AGAIN: Retry = Retry::AtOnce(&[Kind::Changed, Kind::Conflict], 3);
 
 #[derive(Clone)]
-pub struct Sender {
-    pub repo: Repo,
+pub struct SideSender {
+    pub keys: SideKeys,
     pub state: Arc<StateDir>,
-    pub lease: Option<Arc<Lease>>,
-    pub caution: Caution,
+    pub rules: CaptureRules,
     /// Read at most once in a round, and only if a key that is there already is to be taken over.
     pub unnamed_keys: Arc<OnceCell<BTreeSet<RelPath>>>,
 }
 
-impl Sender {
+impl SideSender {
     /// Returns why the file was left out, if it was.
     pub async fn send(self, node: Node) -> Result<Option<String>> {
-        for _ in 0..TRIES {
-            match self.try_to_send(&node).await {
-                Err(error) if matches!(error.kind, Kind::Changed | Kind::Conflict) => {}
-                Err(error)
-                    if error.kind == Kind::Refused && self.clashes(&node.path).await.unwrap_or(false) =>
-                {
-                    return Ok(Some(format!(
-                        "{:?} cannot have its key, since this store has a file where it needs a folder, or the reverse",
-                        node.path
-                    )));
-                }
-                outcome => return outcome.map(|why| why.map(|why| format!("{:?} {why}", node.path))),
+        match AGAIN.run(|| self.try_to_send(&node)).await {
+            Err(error) if matches!(error.kind, Kind::Changed | Kind::Conflict) => {
+                let place = node.path.under(&self.state.dir);
+                Ok(blocking(move || Ok(place.exists()))
+                    .await?
+                    .then(|| format!("{:?} keeps changing", node.path)))
             }
+            Err(error) if error.kind == Kind::Refused && self.clashes(&node.path).await.unwrap_or(false) => {
+                Ok(Some(format!(
+                    "{:?} cannot have its key, since this store has a file where it needs a folder, or the reverse",
+                    node.path
+                )))
+            }
+            outcome => outcome.map(|why| why.map(|why| format!("{:?} {why}", node.path))),
         }
-        Ok(node.path.under(&self.state.dir).exists().then(|| format!("{:?} keeps changing", node.path)))
     }
 
     async fn try_to_send(&self, node: &Node) -> Result<Option<String>> {
-        let (path, transfer) = (&node.path, &self.repo.transfer);
+        let (path, transfer) = (&node.path, &self.keys.repo.transfer);
         if !keys::can_be_plain(path, transfer.url.prefix_bytes()) {
             return Ok(Some("has a name that cannot be a key; rename it".into()));
         }
-        let (file, stamp) = match capture(&self.state, node, self.caution).await? {
+        let (file, stamp) = match capture(&self.state, node, self.rules).await? {
             Capture::Taken(file) => (file.clone(), file.stamp()),
-            Capture::Unripe(why) => return Ok(Some(why)),
+            Capture::NotYet(why) => return Ok(Some(why)),
         };
         if self.has_become_credential(path, &file).await? {
             return Ok(Some("holds credentials, and stays on this machine".into()));
         }
         let known = self.state.side.get(path);
-        let is_replaceable = |known: &&Mirrored| known.is_recorded && !self.is_write_once(path);
+        let is_replaceable = |known: &&SyncedFile| known.is_recorded && !self.is_write_once(path);
         if let Some(ours) = known.as_ref().filter(is_replaceable).and_then(|known| known.etag.as_ref())
-            && let Some(sent) = self.upload(&file, path, Some(ours)).await.tolerate(Kind::Conflict)?
+            && let Some(sent) = self.keys.upload(&file, path, Some(ours)).await.tolerate(Kind::Conflict)?
         {
             return self.record(node, stamp, sent).await.map(|()| None);
         }
@@ -81,11 +81,12 @@ impl Sender {
         if let Some(present) = &present {
             let is_recorded = transfer.stat(&keys::side_record(path.as_str())).await?.is_some();
             let is_claimed = self.is_claimed(path, is_recorded).await?;
-            match transfer.equals(&file, present).await? {
+            match Downloader::new(transfer).equals(&file, present).await? {
                 Some(_) if is_claimed => {
-                    self.state
-                        .side
-                        .note(path, Mirrored { stamp, etag: Some(present.etag.clone()), is_recorded: false });
+                    self.state.side.note(
+                        path,
+                        SyncedFile { stamp, etag: Some(present.etag.clone()), is_recorded: false },
+                    );
                     return Ok(None);
                 }
                 Some(sums) => {
@@ -94,20 +95,20 @@ impl Sender {
                 None if is_claimed => {
                     return Ok(Some("has the key of a checkpoint's file; rename it".into()));
                 }
-                None if self.is_write_once(path) => return Err(self.repo.written_once(path)),
-                None if self.repo.settings.handshake.contains(path)
+                None if self.is_write_once(path) => return Err(self.keys.repo.written_once(path)),
+                None if self.keys.repo.settings.handshake.contains(path)
                     || is_recorded
                         && known.is_some_and(|known| known.etag.as_ref() == Some(&present.etag)) => {}
                 None => self.shelter(present).await?,
             }
         }
-        let sent = self.upload(&file, path, present.as_ref().map(|present| &present.etag)).await?;
+        let sent = self.keys.upload(&file, path, present.as_ref().map(|present| &present.etag)).await?;
         self.record(node, stamp, sent).await.map(|()| None)
     }
 
     /// The version that is sent may be later than the one that a scan judged.
     async fn has_become_credential(&self, path: &RelPath, file: &Arc<OpenFile>) -> Result<bool> {
-        let is_named = self.state.withheld.allows(path) || self.repo.settings.handshake.contains(path);
+        let is_named = self.state.withheld.allows(path) || self.keys.repo.settings.handshake.contains(path);
         if is_named || !secrets::may_be_credential(path, file.size()) {
             return Ok(false);
         }
@@ -117,37 +118,45 @@ impl Sender {
 
     async fn clashes(&self, path: &RelPath) -> Result<bool> {
         for folder in path.ancestors() {
-            if self.repo.transfer.stat(folder.as_str()).await?.is_some() {
+            if self.keys.repo.transfer.stat(folder.as_str()).await?.is_some() {
                 return Ok(true);
             }
         }
-        Ok(!self.repo.transfer.list(&format!("{}/", path.as_str())).await?.is_empty())
+        Ok(!self.keys.repo.transfer.list(&format!("{}/", path.as_str())).await?.is_empty())
     }
 
     fn is_write_once(&self, path: &RelPath) -> bool {
-        self.repo.settings.write_once.matches_within(path.as_str())
+        self.keys.repo.settings.write_once.matches_within(path.as_str())
     }
 
     /// By head as it is now, and by any run that lies below this prefix.
     async fn is_claimed(&self, path: &RelPath, is_recorded: bool) -> Result<bool> {
         for folder in path.ancestors().filter(|_| !is_recorded) {
-            if self.repo.transfer.stat(&format!("{}/{}", folder.as_str(), keys::HEAD)).await?.is_some() {
+            if self.keys.repo.transfer.stat(&format!("{}/{}", folder.as_str(), keys::HEAD)).await?.is_some() {
                 return Ok(true);
             }
         }
-        let (view, suspected) = match &self.lease {
-            Some(lease) => (lease.view(), Territory::default()),
-            None if is_recorded => (self.repo.view().await?.unwrap_or_default().into(), Territory::default()),
-            None => (self.repo.view().await?.unwrap_or_default().into(), Territory::of_any_trainer()),
+        let (view, suspected) = match &self.keys.fenced {
+            Some(fenced) => (fenced.view(), ReservedPaths::default()),
+            None if is_recorded => {
+                (self.keys.repo.view().await?.unwrap_or_default().into(), ReservedPaths::default())
+            }
+            None => {
+                (self.keys.repo.view().await?.unwrap_or_default().into(), ReservedPaths::of_any_trainer())
+            }
         };
-        Ok(Claims::default().add_to(suspected, &self.repo, &view).await?.holds(path)
-            || self.unnamed_keys.get_or_try_init(|| unnamed_keys(&self.repo, &view)).await?.contains(path))
+        Ok(Claims::default().add_to(suspected, &self.keys.repo, &view).await?.holds(path)
+            || self
+                .unnamed_keys
+                .get_or_try_init(|| unnamed_keys(&self.keys.repo, &view))
+                .await?
+                .contains(path))
     }
 
     async fn shelter(&self, present: &Listed) -> Result<()> {
         let (transfer, shelter) =
-            (&self.repo.transfer, keys::rescue(&format!("{}\n{}", present.key, present.etag)));
-        match transfer.preserve(&present.key, &shelter, present.size).await {
+            (&self.keys.repo.transfer, keys::rescue(&format!("{}\n{}", present.key, present.etag)));
+        match self.keys.preserve(present, &shelter).await {
             Err(error) if error.kind == Kind::Damaged => return Err(error.with_kind(Kind::Changed)),
             preserved => preserved?,
         }
@@ -156,20 +165,8 @@ impl Sender {
         Ok(())
     }
 
-    async fn upload(
-        &self,
-        file: &Arc<OpenFile>,
-        path: &RelPath,
-        old: Option<&Etag>,
-    ) -> Result<(Checksums, Etag)> {
-        if let Some(lease) = &self.lease {
-            lease.confirm().await?;
-        }
-        self.repo.transfer.upload_over(file, path.as_str(), old).await
-    }
-
     async fn record(&self, node: &Node, stamp: Stamp, (sums, etag): (Checksums, Etag)) -> Result<()> {
-        let (path, run) = (node.path.clone(), self.repo.settings.run_id.clone());
+        let (path, run) = (node.path.clone(), self.keys.repo.settings.run_id.clone());
         let folders: Vec<_> = path.ancestors().map(|folder| folder.under(&self.state.dir)).collect();
         let folder_modes = blocking(move || {
             let mode = |folder| Ok(scan::inspect(folder)?.map_or(0o700, |now| now.mode() & PERMISSION_BITS));
@@ -187,10 +184,10 @@ impl Sender {
         };
         // Until the record is written, the key must not pass for another program's.
         let unfinished =
-            Mirrored { stamp: Stamp::default(), etag: Some(record.etag.clone()), is_recorded: true };
+            SyncedFile { stamp: Stamp::default(), etag: Some(record.etag.clone()), is_recorded: true };
         self.state.side.note(&node.path, unfinished.clone());
-        self.repo.write_side_record(&record).await?;
-        self.state.side.note(&node.path, Mirrored { stamp, ..unfinished });
+        self.keys.write_record(&record).await?;
+        self.state.side.note(&node.path, SyncedFile { stamp, ..unfinished });
         tracing::debug!("uploaded {:?}", node.path);
         Ok(())
     }

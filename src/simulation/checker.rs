@@ -8,8 +8,9 @@ use super::link::Health;
 use super::trainer::{BEST, EXPORT, Files, LOG, MARKER, Style, export, read_files};
 use super::world::{Facts, World};
 use crate::error::{Error, Kind};
-use crate::model::commit::{Commit, CommitId};
+use crate::model::commit::Commit;
 use crate::model::head::{Head, Page};
+use crate::model::id::CommitId;
 use crate::model::manifest::{Location, Manifest};
 use crate::model::{document, keys};
 

@@ -3,7 +3,8 @@
 use super::checker::{Verdict, ensure, identify_data};
 use super::trainer::Files;
 use super::world::{Facts, World};
-use crate::model::delta::{Delta, LONGEST_CHAIN};
+use crate::model::commit::Delta;
+use crate::model::delta::LONGEST_CHAIN;
 use crate::model::head::Head;
 use crate::model::manifest::{Location, Manifest};
 use crate::model::{document, keys};

@@ -15,9 +15,9 @@ use super::world::{World, one_in, up_to};
 use crate::disk::access::Readers;
 use crate::error::{Error, Kind, Result};
 use crate::model::keys;
-use crate::store::Origin;
+use crate::store::interface::{ListPage, Object};
 use crate::store::memory::Memory;
-use crate::store::{Condition, Etag, ListPage, Listed, Object, Part, Payload, Read, Store, Upload};
+use crate::store::{Condition, Etag, Listed, MultipartUpload, Origin, Part, Payload, Read, Store};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Health {
@@ -237,7 +237,7 @@ impl Store for Link {
         self.request("DELETE", key, async move |store| store.delete(&owned).await).await
     }
 
-    async fn start_upload(&self, key: &str, _: Origin<'_>) -> Result<Upload> {
+    async fn start_upload(&self, key: &str, _: Origin<'_>) -> Result<MultipartUpload> {
         let owned = key.to_owned();
         self.request("START", key, async move |store| {
             store.start_upload(&owned, Origin::File(Readers::Anyone)).await
@@ -245,7 +245,7 @@ impl Store for Link {
         .await
     }
 
-    async fn put_part(&self, upload: &Upload, part: &Part, payload: Payload) -> Result<Etag> {
+    async fn put_part(&self, upload: &MultipartUpload, part: &Part, payload: Payload) -> Result<Etag> {
         let owned = (upload.clone(), part.clone(), on_the_wire(payload).await?);
         self.request("PART", &upload.key, async move |store| {
             store.put_part(&owned.0, &owned.1, owned.2).await
@@ -253,7 +253,7 @@ impl Store for Link {
         .await
     }
 
-    async fn copy_part(&self, upload: &Upload, part: &Part, from: &str) -> Result<Etag> {
+    async fn copy_part(&self, upload: &MultipartUpload, part: &Part, from: &str) -> Result<Etag> {
         let owned = (upload.clone(), part.clone(), from.to_owned());
         self.request("PART", &upload.key, async move |store| {
             store.copy_part(&owned.0, &owned.1, &owned.2).await
@@ -265,7 +265,12 @@ impl Store for Link {
         true
     }
 
-    async fn finish_upload(&self, upload: &Upload, parts: &[Etag], condition: Condition) -> Result<Etag> {
+    async fn finish_upload(
+        &self,
+        upload: &MultipartUpload,
+        parts: &[Etag],
+        condition: Condition,
+    ) -> Result<Etag> {
         let owned = (upload.clone(), parts.to_vec());
         self.request("FINISH", &upload.key, async move |store| {
             store.finish_upload(&owned.0, &owned.1, condition).await
@@ -273,12 +278,12 @@ impl Store for Link {
         .await
     }
 
-    async fn abort_upload(&self, upload: &Upload) -> Result<()> {
+    async fn abort_upload(&self, upload: &MultipartUpload) -> Result<()> {
         let owned = upload.clone();
         self.request("ABORT", &upload.key, async move |store| store.abort_upload(&owned).await).await
     }
 
-    async fn uploads(&self, key: &str) -> Result<Vec<Upload>> {
+    async fn uploads(&self, key: &str) -> Result<Vec<MultipartUpload>> {
         let owned = key.to_owned();
         self.request("LIST", key, async move |store| store.uploads(&owned).await).await
     }

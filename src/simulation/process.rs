@@ -21,8 +21,9 @@ use crate::config::{Direction, Prefer, Settings, StoreUrl, SyncSpec};
 use crate::disk::state_dir::StateDir;
 use crate::error::{Error, Kind, Result};
 use crate::follow::Follower;
-use crate::publish::{self, Flush, Mode, Setup};
-use crate::repo::{Claim, Repo, Writer};
+use crate::publish::{Flush, Mode, Setup};
+use crate::repo::{Claim, Repo, Writer, adopt};
+use crate::session;
 use crate::transfer::Budget;
 
 pub struct Process {
@@ -50,7 +51,10 @@ impl Process {
         let url = StoreUrl::S3 { bucket: "bucket".into(), prefix: String::new() };
         let (stop, ready) = (CancellationToken::new(), Arc::new(Notify::new()));
         let mut main = Box::pin(main(
-            Repo::on(link.clone(), &url, &settings, Budget::new(&settings)),
+            session::open_on(link.clone(), &url, &settings, Budget::new(&settings))
+                .now_or_never()
+                .unwrap()
+                .unwrap(),
             stop.clone(),
             ready.clone(),
         ));
@@ -140,12 +144,12 @@ impl Process {
     ) -> Self {
         Self::command(world, role, async move |repo| {
             let mut writer = Writer::acquire(repo, &Claim::once()).await?;
-            let outcome = async { writer.survey(None).await.and(Ok(&mut writer)) }.await;
+            let outcome = async { adopt::survey(&mut writer, None).await.and(Ok(&mut writer)) }.await;
             let outcome = match outcome {
                 Ok(writer) => work(writer).await,
                 Err(error) => Err(error),
             };
-            publish::release(writer).await;
+            writer.release().await;
             outcome
         })
     }
@@ -157,7 +161,7 @@ pub async fn lead(setup: Setup, stop: CancellationToken, ready: Arc<Notify>) -> 
     let started = stop.run_until_cancelled(Box::pin(setup.start(true, &mut held))).await.transpose();
     let Ok(Some((mut publisher, handle))) = started else {
         if let Some(writer) = held {
-            publish::release(writer).await;
+            writer.release().await;
         }
         return started.map(drop);
     };

@@ -1,6 +1,7 @@
 //! One schedule: a run through a few disasters, then calm, in which it must finish.
 
 use std::path::Path;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,9 +14,10 @@ use super::process::{Node, Process};
 use super::trainer::Style;
 use super::world::{Facts, Outcome, World, one_in, up_to};
 use crate::config::{Prefer, Settings};
-use crate::error::Kind;
-use crate::install;
+use crate::error::{Kind, Result};
+use crate::host::{self, Host};
 use crate::publish::Mode;
+use crate::repo::{pins, rewind};
 use crate::store::memory::Memory;
 use crate::store::{Condition, Payload, Store};
 
@@ -36,6 +38,22 @@ pub fn run(seed: u64, reorders: bool) -> Outcome {
     stage(seed, create, direct)
 }
 
+struct SimulatedHost(Arc<World>);
+
+impl Host for SimulatedHost {
+    fn random_bytes(&self) -> [u8; 16] {
+        fastrand::u128(..).to_le_bytes()
+    }
+
+    fn stamps_files_by_our_clock(&self) -> bool {
+        false
+    }
+
+    fn after_change(&self, dir: &Path) -> Result<()> {
+        checker::after_disk_step(&self.0, dir)
+    }
+}
+
 /// Plays one schedule in a world of its own.
 pub fn stage(
     seed: u64,
@@ -48,11 +66,10 @@ pub fn stage(
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
     let world = runtime.block_on(async { Arc::new(create(root.path())) });
-    let watched = world.clone();
-    install::observe_steps(Some(Box::new(move |dir| checker::after_disk_step(&watched, dir))));
+    let real = host::HOST.replace(Rc::new(SimulatedHost(world.clone())));
     tokio::task::LocalSet::new().block_on(&runtime, direct(&world));
-    install::observe_steps(None);
     drop(runtime);
+    host::HOST.set(real);
     let Facts { violation, tally, trace, .. } = std::mem::take(&mut *world.facts.lock());
     Outcome { violation: violation.map(|violation| format!("{:?}: {violation}", world.style)), tally, trace }
 }
@@ -78,8 +95,8 @@ pub fn create(root: &Path, reorders: bool) -> World {
     };
     (settings.scan, settings.settle, settings.grace) =
         (Duration::from_millis(fastrand::u64(300..1500)), SECOND, Some(up_to(4000)));
-    settings.retention.keep = (!one_in(3)).then(|| fastrand::usize(1..4));
-    settings.retention.keep_abandoned = one_in(2).then_some(Duration::ZERO);
+    settings.keep = (!one_in(3)).then(|| fastrand::usize(1..4));
+    settings.keep_abandoned = one_in(2).then_some(Duration::ZERO);
     if reorders {
         settings.part_size = 5000;
     }
@@ -270,7 +287,7 @@ fn some_commit(world: &World) -> Option<String> {
 pub async fn pin(world: &Arc<World>) {
     let Some(id) = some_commit(world) else { return };
     world.count("pin");
-    Process::command(world, "pin", async move |repo| repo.set_pin(&id, true).await.map(drop))
+    Process::command(world, "pin", async move |repo| pins::set(repo, &id, true).await.map(drop))
         .terminate()
         .await;
 }
@@ -280,7 +297,7 @@ pub async fn roll_back(world: &Arc<World>) {
     world.count("rollback");
     let command = Process::leased(world, "rollback", async move |writer| {
         let target = writer.view().resolve(&id)?.clone();
-        writer.roll_back(&target).await
+        rewind::roll_back(writer, &target).await
     });
     if one_in(3) {
         command.link.arm(fastrand::u32(15..60), Health::Dead);
@@ -299,8 +316,7 @@ pub async fn prune_and_check(world: &Arc<World>) {
     world.require(verdict);
     let prune = Process::leased(world, "prune", async |writer| {
         writer.recover().await?;
-        writer.drop_unkept().await?;
-        writer.purge_within(Duration::from_secs(3600)).await?;
+        writer.prune(Duration::from_secs(3600)).await?;
         writer.sweep().await
     });
     let pruned = prune.terminate().await;

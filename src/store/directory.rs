@@ -14,13 +14,16 @@ use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use walkdir::WalkDir;
 
-use super::{Condition, Etag, ListPage, Listed, Object, Origin, Part, Payload, Read, Store, Upload, missing};
+use super::interface::{
+    Condition, Etag, ListPage, Listed, MultipartUpload, Object, Origin, Part, Read, Store, missing,
+};
+use super::payload::Payload;
 use crate::disk::access::Readers;
 use crate::disk::open_file::CHUNK_BYTES;
 use crate::disk::{blocking, durable, scan};
 use crate::error::{Error, IoContext, Kind, Result, Tolerate};
 use crate::model::digest::{self, Digest, Hasher};
-use crate::model::keys;
+use crate::model::{id, keys};
 
 /// Up to this size an ETag is a hash. Inodes are reused and some file systems stamp whole
 /// seconds, which would let two versions of head share an ETag.
@@ -62,7 +65,7 @@ impl Directory {
         format!("draft-{}-", hex::encode(&Digest::of(key).as_bytes()[..8]))
     }
 
-    fn open_draft(&self, upload: &Upload) -> Result<(File, PathBuf)> {
+    fn open_draft(&self, upload: &MultipartUpload) -> Result<(File, PathBuf)> {
         let path = self.drafts().join(&upload.id);
         let file = File::options().write(true).open(&path).if_present("open", &path)?;
         Ok((file.ok_or_else(|| missing(&format!("{path:?}")))?, path))
@@ -93,7 +96,7 @@ impl Directory {
         &self,
         key: &str,
         origin: Origin<'_>,
-        wrap: fn(&Self, Upload) -> T,
+        wrap: fn(&Self, MultipartUpload) -> T,
     ) -> Result<T> {
         let readers = match origin {
             Origin::File(readers) => readers,
@@ -106,10 +109,10 @@ impl Directory {
             .await
     }
 
-    fn create_draft(&self, key: String, readers: Readers) -> Result<Upload> {
+    fn create_draft(&self, key: String, readers: Readers) -> Result<MultipartUpload> {
         durable::create_directories(&self.drafts())?;
         self.swept.get_or_init(|| self.sweep_drafts());
-        let upload = Upload { id: Self::draft_prefix(&key) + &keys::token(), key };
+        let upload = MultipartUpload { id: Self::draft_prefix(&key) + &id::token(), key };
         let draft = self.drafts().join(&upload.id);
         readers.create(&draft).at("create", &draft).map(|_| upload)
     }
@@ -129,7 +132,7 @@ impl Directory {
     }
 }
 
-struct Draft(PathBuf, Upload);
+struct Draft(PathBuf, MultipartUpload);
 
 impl Drop for Draft {
     fn drop(&mut self) {
@@ -261,11 +264,11 @@ impl Store for Directory {
         .await
     }
 
-    async fn start_upload(&self, key: &str, origin: Origin<'_>) -> Result<Upload> {
+    async fn start_upload(&self, key: &str, origin: Origin<'_>) -> Result<MultipartUpload> {
         self.start(key, origin, |_, upload| upload).await
     }
 
-    async fn put_part(&self, upload: &Upload, part: &Part, payload: Payload) -> Result<Etag> {
+    async fn put_part(&self, upload: &MultipartUpload, part: &Part, payload: Payload) -> Result<Etag> {
         let owned = upload.clone();
         let draft = Arc::new(self.run(&upload.key, move |store, _| store.open_draft(&owned)).await?);
         let (expected, mut body) = (payload.sha256, payload.into_body());
@@ -288,7 +291,7 @@ impl Store for Directory {
         Ok(expected.to_string())
     }
 
-    async fn copy_part(&self, upload: &Upload, part: &Part, from: &str) -> Result<Etag> {
+    async fn copy_part(&self, upload: &MultipartUpload, part: &Part, from: &str) -> Result<Etag> {
         let (upload, range) = (upload.clone(), part.range.clone());
         self.run(from, move |store, path| {
             let ((mut source, listed), (mut draft, draft_path)) = (open(path)?, store.open_draft(&upload)?);
@@ -303,7 +306,12 @@ impl Store for Directory {
         .await
     }
 
-    async fn finish_upload(&self, upload: &Upload, _parts: &[Etag], condition: Condition) -> Result<Etag> {
+    async fn finish_upload(
+        &self,
+        upload: &MultipartUpload,
+        _parts: &[Etag],
+        condition: Condition,
+    ) -> Result<Etag> {
         let owned = upload.clone();
         self.run(&upload.key, move |store, path| {
             let (draft, draft_path) = store.open_draft(&owned)?;
@@ -329,7 +337,7 @@ impl Store for Directory {
         .await
     }
 
-    async fn abort_upload(&self, upload: &Upload) -> Result<()> {
+    async fn abort_upload(&self, upload: &MultipartUpload) -> Result<()> {
         let draft = self.drafts().join(&upload.id);
         self.run(&upload.key, move |_, _| fs::remove_file(&draft).if_present("delete", &draft).map(drop))
             .await
@@ -339,13 +347,16 @@ impl Store for Directory {
         true
     }
 
-    async fn uploads(&self, key: &str) -> Result<Vec<Upload>> {
+    async fn uploads(&self, key: &str) -> Result<Vec<MultipartUpload>> {
         let owned = key.to_owned();
         self.run(key, move |store, _| {
             let (drafts, prefix) = (store.drafts(), Self::draft_prefix(&owned));
             let entries = fs::read_dir(&drafts).if_present("list", &drafts)?.into_iter().flatten().flatten();
             let ids = entries.filter_map(|entry| entry.file_name().into_string().ok());
-            Ok(ids.filter(|id| id.starts_with(&prefix)).map(|id| Upload { key: owned.clone(), id }).collect())
+            Ok(ids
+                .filter(|id| id.starts_with(&prefix))
+                .map(|id| MultipartUpload { key: owned.clone(), id })
+                .collect())
         })
         .await
     }

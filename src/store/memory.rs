@@ -8,10 +8,13 @@ use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 
-use super::{Condition, Etag, ListPage, Listed, Object, Origin, Part, Payload, Read, Store, Upload, missing};
+use super::interface::{
+    Condition, Etag, ListPage, Listed, MultipartUpload, Object, Origin, Part, Read, Store, missing,
+};
+use super::payload::Payload;
 use crate::error::{Error, Kind, Result};
 use crate::model::digest::Digest;
-use crate::model::{keys, time};
+use crate::model::{id, time};
 
 /// Small, so that callers meet paging.
 const PAGE_KEYS: usize = 100;
@@ -52,7 +55,7 @@ impl Memory {
         Ok(etag)
     }
 
-    fn add_part(&self, upload: &Upload, part: &Part, bytes: Bytes) -> Result<Etag> {
+    fn add_part(&self, upload: &MultipartUpload, part: &Part, bytes: Bytes) -> Result<Etag> {
         let uploads = &mut self.0.lock().uploads;
         let etag = part_tag(&bytes);
         uploads.get_mut(&upload.id).ok_or_else(|| missing(&upload.id))?.1.insert(part.number, bytes);
@@ -114,23 +117,28 @@ impl Store for Memory {
         Ok(())
     }
 
-    async fn start_upload(&self, key: &str, _: Origin<'_>) -> Result<Upload> {
-        let upload = Upload { key: key.into(), id: keys::token() };
+    async fn start_upload(&self, key: &str, _: Origin<'_>) -> Result<MultipartUpload> {
+        let upload = MultipartUpload { key: key.into(), id: id::token() };
         self.0.lock().uploads.insert(upload.id.clone(), (key.into(), BTreeMap::new()));
         Ok(upload)
     }
 
-    async fn put_part(&self, upload: &Upload, part: &Part, payload: Payload) -> Result<Etag> {
+    async fn put_part(&self, upload: &MultipartUpload, part: &Part, payload: Payload) -> Result<Etag> {
         self.add_part(upload, part, receive(payload).await?)
     }
 
-    async fn copy_part(&self, upload: &Upload, part: &Part, from: &str) -> Result<Etag> {
+    async fn copy_part(&self, upload: &MultipartUpload, part: &Part, from: &str) -> Result<Etag> {
         let (listed, bytes) = self.read(from)?;
         let span = Read { range: Some(part.range.clone()), unless: None }.span(listed.size, from)?;
         self.add_part(upload, part, bytes.slice(span.start as usize..span.end as usize))
     }
 
-    async fn finish_upload(&self, upload: &Upload, etags: &[Etag], condition: Condition) -> Result<Etag> {
+    async fn finish_upload(
+        &self,
+        upload: &MultipartUpload,
+        etags: &[Etag],
+        condition: Condition,
+    ) -> Result<Etag> {
         let (_, parts) = self.0.lock().uploads.get(&upload.id).cloned().ok_or_else(|| missing(&upload.id))?;
         if !parts.values().map(part_tag).eq(etags.iter().cloned()) {
             return Err(Error::new(Kind::Refused, "a part has been replaced"));
@@ -145,14 +153,14 @@ impl Store for Memory {
         true
     }
 
-    async fn abort_upload(&self, upload: &Upload) -> Result<()> {
+    async fn abort_upload(&self, upload: &MultipartUpload) -> Result<()> {
         self.0.lock().uploads.remove(&upload.id);
         Ok(())
     }
 
-    async fn uploads(&self, key: &str) -> Result<Vec<Upload>> {
+    async fn uploads(&self, key: &str) -> Result<Vec<MultipartUpload>> {
         let contents = self.0.lock();
         let ids = contents.uploads.iter().filter(|(_, (target, _))| target == key);
-        Ok(ids.map(|(id, _)| Upload { key: key.into(), id: id.clone() }).collect())
+        Ok(ids.map(|(id, _)| MultipartUpload { key: key.into(), id: id.clone() }).collect())
     }
 }

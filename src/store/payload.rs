@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::Bytes;
-use futures::{StreamExt, stream};
+use futures::StreamExt;
+use futures::stream::{self, BoxStream};
 
-use super::Body;
 use crate::disk::access::Readers;
 use crate::disk::blocking;
 use crate::disk::open_file::{CHUNK_BYTES, OpenFile};
@@ -17,9 +17,9 @@ use crate::model::digest::{self, Digest};
 
 /// Counts the bytes that one attempt at a request has sent or received.
 #[derive(Clone, Default)]
-pub struct Pulse(Arc<AtomicU64>);
+pub struct ByteCount(Arc<AtomicU64>);
 
-impl Pulse {
+impl ByteCount {
     pub fn add(&self, bytes: u64) {
         self.0.fetch_add(bytes, Ordering::Relaxed);
     }
@@ -30,18 +30,18 @@ impl Pulse {
 }
 
 #[derive(Clone)]
-enum Source {
+enum PayloadBytes {
     Memory(Bytes),
     File { file: Arc<OpenFile>, start: u64 },
 }
 
 #[derive(Clone)]
 pub struct Payload {
-    source: Source,
+    source: PayloadBytes,
     pub size: u64,
     pub sha256: Digest,
     pub readers: Readers,
-    pulse: Pulse,
+    moved: ByteCount,
 }
 
 impl Payload {
@@ -49,11 +49,11 @@ impl Payload {
         let bytes = bytes.into();
         let (size, sha256) = (bytes.len() as u64, Digest::of(&bytes));
         Self {
-            source: Source::Memory(bytes),
+            source: PayloadBytes::Memory(bytes),
             size,
             sha256,
             readers: Readers::Anyone,
-            pulse: Pulse::default(),
+            moved: ByteCount::default(),
         }
     }
 
@@ -66,23 +66,29 @@ impl Payload {
                 return Ok(Self { readers, ..Self::from_bytes(file.read(range)?) });
             }
             let sha256 = file.hash(range)?;
-            Ok(Self { source: Source::File { file, start }, size, sha256, readers, pulse: Pulse::default() })
+            Ok(Self {
+                source: PayloadBytes::File { file, start },
+                size,
+                sha256,
+                readers,
+                moved: ByteCount::default(),
+            })
         })
         .await
     }
 
-    pub fn reporting_to(&self, pulse: Pulse) -> Self {
-        Self { pulse, ..self.clone() }
+    pub fn reporting_to(&self, moved: ByteCount) -> Self {
+        Self { moved, ..self.clone() }
     }
 
     pub fn into_body(self) -> Body {
         let read = move |chunk: Range<u64>| {
-            self.pulse.add(chunk.end - chunk.start);
+            self.moved.add(chunk.end - chunk.start);
             let source = self.source.clone();
             async move {
                 match source {
-                    Source::Memory(bytes) => Ok(bytes.slice(chunk.start as usize..chunk.end as usize)),
-                    Source::File { file, start } => {
+                    PayloadBytes::Memory(bytes) => Ok(bytes.slice(chunk.start as usize..chunk.end as usize)),
+                    PayloadBytes::File { file, start } => {
                         blocking(move || file.read(start + chunk.start..start + chunk.end).map(Bytes::from))
                             .await
                     }
@@ -92,3 +98,5 @@ impl Payload {
         stream::iter(digest::blocks(self.size, CHUNK_BYTES)).then(read).boxed()
     }
 }
+
+pub type Body = BoxStream<'static, Result<Bytes>>;

@@ -2,14 +2,15 @@
 //! served, but for deltas. Each sync has a window of its own, since each may have another store.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
-use super::pacer::Pacer;
+use super::pacer::{Pacer, Priority};
 use super::pool::Pool;
 use super::window::{Crowd, Way, Window};
 use crate::config::Settings;
@@ -38,13 +39,6 @@ const CALM_TIME: Duration = Duration::from_secs(5);
 /// The requests that were under way together are throttled together, and count as one.
 const BETWEEN_HALVINGS: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Priority {
-    Modest,
-    Usual,
-    Urgent,
-}
-
 pub struct Budget {
     memory: Pool,
     concurrency: Pool,
@@ -66,7 +60,7 @@ pub struct Budget {
 }
 
 /// The right to run one transfer.
-pub(super) struct Share {
+pub(super) struct Permit {
     budget: Arc<Budget>,
     priority: Priority,
     place: Option<OwnedSemaphorePermit>,
@@ -138,7 +132,7 @@ impl Budget {
         [core, self.memory.take(bytes / UNIT).await]
     }
 
-    pub(super) async fn take(self: &Arc<Self>, bytes: u64, priority: Priority) -> Share {
+    pub(super) async fn take(self: &Arc<Self>, bytes: u64, priority: Priority) -> Permit {
         let acquire = async |semaphore: &Arc<Semaphore>| semaphore.clone().acquire_owned().await.ok();
         let (own, place) = match priority {
             Priority::Modest => (acquire(&self.modest).await, acquire(&self.places).await),
@@ -151,11 +145,11 @@ impl Budget {
         };
         let slot = self.concurrency.take(place.is_some().into()).await;
         let memory = self.memory.take(bytes.saturating_mul(2).min(STREAM_BYTES) / UNIT).await;
-        Share { budget: self.clone(), priority, place, _others: [own, slot, memory], since: None }
+        Permit { budget: self.clone(), priority, place, _others: [own, slot, memory], since: None }
     }
 }
 
-impl Share {
+impl Permit {
     /// Waits for its turn on the link. No request is open meanwhile, so none stalls.
     pub async fn begin(&mut self, way: Way, bytes: u64) {
         let budget = &self.budget;
@@ -190,7 +184,7 @@ impl Share {
     }
 }
 
-impl Drop for Share {
+impl Drop for Permit {
     fn drop(&mut self) {
         self.budget.running.fetch_sub(self.since.is_some().into(), Relaxed);
         let (window, places) = &mut *self.budget.window.lock();
@@ -213,11 +207,11 @@ mod tests {
     async fn run(settings: Settings, transfers: usize) -> (usize, Duration) {
         let (budget, started) = (Budget::new(&settings), Instant::now());
         let transfer = async |_| {
-            let mut share = budget.take(5 * MIB, Priority::Usual).await;
-            share.begin(Way::Down, 5 * MIB).await;
+            let mut permit = budget.take(5 * MIB, Priority::Usual).await;
+            permit.begin(Way::Down, 5 * MIB).await;
             let running = budget.running.load(Relaxed);
             sleep(Duration::from_secs(1)).await;
-            share.end(Way::Down, 5 * MIB);
+            permit.end(Way::Down, 5 * MIB);
             running
         };
         (join_all((0..transfers).map(transfer)).await.into_iter().max().unwrap(), started.elapsed())
@@ -242,8 +236,8 @@ mod tests {
         let settings = Settings { concurrency: 8, memory: 8 * STREAM_BYTES, ..Settings::standard(&[]) };
         let mut held = [Vec::new(), Vec::new()];
         for (budget, held) in Budget::for_syncs(&settings, 2).iter().zip(&mut held) {
-            while let Ok(share) = timeout(Duration::from_secs(1), budget.take(MIB, Priority::Usual)).await {
-                held.push(share);
+            while let Ok(permit) = timeout(Duration::from_secs(1), budget.take(MIB, Priority::Usual)).await {
+                held.push(permit);
             }
         }
         assert_eq!(held.map(|shares| shares.len()), [6, 2]);

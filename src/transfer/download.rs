@@ -2,24 +2,26 @@
 //! is read again before it counts as damage, since it may have been spoiled on the way.
 
 use std::ops::Range;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures::TryStreamExt;
 
-use super::Transfer;
-use super::budget::Share;
-use super::retry::Watchdog;
+use super::attempts::Watchdog;
+use super::budget::Permit;
+use super::handle::Transfer;
+use super::known_blocks::KnownBlocks;
 use super::window::Way;
 use crate::disk::blocking;
 use crate::disk::open_file::{CHUNK_BYTES, OpenFile};
 use crate::disk::sink::Sink;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, Kind, Result, Tolerate};
 use crate::model::digest::{self, Digest, Hasher};
 use crate::model::document::damaged;
 use crate::model::manifest::Checksums;
-use crate::store::Read;
+use crate::store::{Listed, Read};
 
 /// Bytes count as damaged once they have read wrong this often.
 pub const READS: usize = 3;
@@ -39,7 +41,25 @@ struct Block {
     sink: Option<Arc<Sink>>,
 }
 
-impl Transfer {
+#[derive(Clone)]
+pub struct Downloader {
+    transfer: Transfer,
+    on_disk: Arc<KnownBlocks<PathBuf>>,
+}
+
+impl Downloader {
+    pub fn new(transfer: &Transfer) -> Self {
+        Self::reusing(transfer, KnownBlocks::default())
+    }
+
+    pub fn reusing(transfer: &Transfer, on_disk: KnownBlocks<PathBuf>) -> Self {
+        Self { transfer: transfer.clone(), on_disk: Arc::new(on_disk) }
+    }
+
+    pub fn transfer(&self) -> &Transfer {
+        &self.transfer
+    }
+
     /// Without a sink it only hashes. An object that is absent or differs fails as `Damaged`.
     pub async fn download(
         &self,
@@ -49,34 +69,39 @@ impl Transfer {
     ) -> Result<Checksums> {
         let (size, block_size, digests) = match expected {
             Expected::Checksums(sums) => (sums.size, sums.block_size, sums.sha256.as_slice()),
-            Expected::Size(size) => (size, digest::block_size_for(size, self.part_size), [].as_slice()),
+            Expected::Size(size) => {
+                (size, digest::block_size_for(size, self.transfer.part_size), [].as_slice())
+            }
         };
         let key: Arc<str> = key.into();
-        let block = |index: usize, range, share| {
+        let block = |index: usize, range, permit| {
             let expected = digests.get(index).copied();
             self.clone().receive(
                 Block { key: key.clone(), object_size: size, range, expected, sink: sink.clone() },
-                share,
+                permit,
             )
         };
-        Ok(Checksums { size, block_size, sha256: self.each_block(size, block_size, block).await? })
+        Ok(Checksums { size, block_size, sha256: self.transfer.each_block(size, block_size, block).await? })
     }
 
-    pub(super) async fn holds(&self, key: &str, sums: &Checksums) -> Result<bool> {
-        match self.download(key, Expected::Checksums(sums), None).await {
-            Err(error) if error.kind == Kind::Damaged => Ok(false),
-            outcome => outcome.map(|_| true),
+    /// The file's checksums, if the object has the same bytes.
+    pub async fn equals(&self, file: &Arc<OpenFile>, object: &Listed) -> Result<Option<Checksums>> {
+        if object.size != file.size() {
+            return Ok(None);
         }
+        let (file, block_size) = (file.clone(), digest::block_size_for(file.size(), self.transfer.part_size));
+        let sums = blocking(move || file.checksums(block_size)).await?;
+        self.download(&object.key, Expected::Checksums(&sums), None).await.tolerate(Kind::Damaged)
     }
 
     /// Whether the sink has the block by now: from an earlier try, or from an earlier checkpoint's file.
     async fn find_on_disk(&self, block: &Block) -> Result<bool> {
         let Some((sink, expected)) = block.sink.clone().zip(block.expected) else { return Ok(false) };
-        let (range, donor) = (block.range.clone(), self.known_files.find(block.range.start, expected));
+        let (range, donor) = (block.range.clone(), self.on_disk.find(block.range.start, expected));
         if donor.is_none() && !sink.may_hold(&range) {
             return Ok(false);
         }
-        let vitals = self.vitals.clone();
+        let vitals = self.transfer.vitals.clone();
         blocking(move || {
             if sink.may_hold(&range) && sink.hash(range.clone())? == expected {
                 return Ok(true);
@@ -84,7 +109,7 @@ impl Transfer {
             let Some(donor) = donor else { return Ok(false) };
             match OpenFile::open_any(&donor)
                 .ok()
-                .map(|file| file.copy_into(&sink, range.clone()))
+                .map(|file| sink.copy_from(&file, range.clone()))
                 .transpose()?
                 .flatten()
             {
@@ -96,34 +121,36 @@ impl Transfer {
         .await
     }
 
-    async fn receive(self, block: Block, mut share: Share) -> Result<Digest> {
+    async fn receive(self, block: Block, mut permit: Permit) -> Result<Digest> {
         let bytes = block.range.end - block.range.start;
         if let (Some(expected), true) = (block.expected, self.find_on_disk(&block).await?) {
-            self.meter.advance(bytes);
+            self.transfer.meter.advance(bytes);
             return Ok(expected);
         }
         for _ in 0..READS {
-            share.begin(Way::Down, bytes).await;
-            let digest =
-                self.retry_watched(&block.key, Duration::ZERO, |dog| self.read_block(&block, dog)).await?;
+            permit.begin(Way::Down, bytes).await;
+            let digest = self
+                .transfer
+                .retry_watched(&block.key, Duration::ZERO, |dog| self.read_block(&block, dog))
+                .await?;
             if block.expected.is_none_or(|expected| expected == digest) {
-                self.meter.advance(bytes);
-                share.end(Way::Down, bytes);
+                self.transfer.meter.advance(bytes);
+                permit.end(Way::Down, bytes);
                 return Ok(digest);
             }
         }
         let Range { start, end } = block.range;
         Err(damaged(
-            &self.url.place(&block.key),
+            &self.transfer.url.place(&block.key),
             &format!("bytes {start} to {end} do not match their SHA-256"),
         ))
     }
 
     async fn read_block(&self, block: &Block, dog: Watchdog) -> Result<Digest> {
-        let place = || self.url.place(&block.key);
+        let place = || self.transfer.url.place(&block.key);
         let broken = || Error::new(Kind::Unreachable, format!("the read of {} broke off", place()));
         let read = Read { range: Some(block.range.clone()), unless: None };
-        let mut object = match dog.guard(self.store.get(&block.key, read)).await {
+        let mut object = match dog.guard(self.transfer.store.get(&block.key, read)).await {
             Err(error) if error.kind == Kind::Missing => return Err(damaged(&place(), "it is missing")),
             reply => reply?.ok_or_else(broken)?,
         };
@@ -137,7 +164,7 @@ impl Transfer {
             (Hasher::default(), block.range.start, block.range.start);
         let mut batch: Vec<Bytes> = Vec::new();
         while let Some(chunk) = dog.guard(object.body.try_next()).await? {
-            dog.pulse.add(chunk.len() as u64);
+            dog.moved.add(chunk.len() as u64);
             received += chunk.len() as u64;
             if received > block.range.end {
                 return Err(broken());
@@ -147,7 +174,7 @@ impl Transfer {
                 let (chunks, sink, start) =
                     (std::mem::take(&mut batch), block.sink.clone(), block.range.start);
                 hasher = blocking(move || absorb(hasher, &chunks, sink.as_deref(), start, written)).await?;
-                self.vitals.downloaded_bytes.add(received - written);
+                self.transfer.vitals.downloaded_bytes.add(received - written);
                 written = received;
             }
         }

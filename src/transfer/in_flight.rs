@@ -7,32 +7,35 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::budget::Priority;
-use crate::store::Pulse;
+use super::pacer::Priority;
+use crate::store::ByteCount;
 
-struct Request {
+struct OpenRequest {
     priority: Priority,
     /// Of the present attempt.
-    pulse: Pulse,
+    moved: ByteCount,
     /// The most bytes that any attempt has been seen to move, and since when. Sending them again is no progress.
     furthest: (u64, Instant),
 }
 
 #[derive(Default)]
-pub struct InFlight(Mutex<BTreeMap<u64, Request>>);
+pub struct InFlight(Mutex<BTreeMap<u64, OpenRequest>>);
 
 /// The request is under way until this is dropped.
-pub struct Entry<'a> {
+pub struct RequestGuard<'a> {
     all: &'a InFlight,
     number: u64,
 }
 
 impl InFlight {
-    pub fn enter(&self, priority: Priority) -> Entry<'_> {
+    pub fn enter(&self, priority: Priority) -> RequestGuard<'_> {
         let mut requests = self.0.lock();
         let number = requests.last_key_value().map_or(0, |(last, _)| last + 1);
-        requests.insert(number, Request { priority, pulse: Pulse::default(), furthest: (0, Instant::now()) });
-        Entry { all: self, number }
+        requests.insert(
+            number,
+            OpenRequest { priority, moved: ByteCount::default(), furthest: (0, Instant::now()) },
+        );
+        RequestGuard { all: self, number }
     }
 
     pub fn moved_bytes(&self, priority: Priority) -> u64 {
@@ -40,15 +43,15 @@ impl InFlight {
         requests
             .values()
             .filter(|request| request.priority == priority)
-            .map(|request| request.pulse.bytes())
+            .map(|request| request.moved.bytes())
             .sum()
     }
 
     /// The longest that a request has made no progress. Progress is dated by the call that first sees it.
     pub fn longest_stall(&self) -> Duration {
-        let stall = |request: &mut Request| {
-            if request.pulse.bytes() > request.furthest.0 {
-                request.furthest = (request.pulse.bytes(), Instant::now());
+        let stall = |request: &mut OpenRequest| {
+            if request.moved.bytes() > request.furthest.0 {
+                request.furthest = (request.moved.bytes(), Instant::now());
             }
             request.furthest.1.elapsed()
         };
@@ -56,15 +59,15 @@ impl InFlight {
     }
 }
 
-impl Entry<'_> {
-    pub fn next_attempt(&self) -> Pulse {
-        let pulse = Pulse::default();
-        self.all.0.lock().entry(self.number).and_modify(|request| request.pulse = pulse.clone());
-        pulse
+impl RequestGuard<'_> {
+    pub fn next_attempt(&self) -> ByteCount {
+        let moved = ByteCount::default();
+        self.all.0.lock().entry(self.number).and_modify(|request| request.moved = moved.clone());
+        moved
     }
 }
 
-impl Drop for Entry<'_> {
+impl Drop for RequestGuard<'_> {
     fn drop(&mut self) {
         self.all.0.lock().remove(&self.number);
     }

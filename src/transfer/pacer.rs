@@ -5,8 +5,6 @@ use std::time::Duration;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep_until};
 
-use super::budget::Priority;
-
 /// Idle time earns no burst, but a timer that is late by this much is made up for.
 const TIMER_SLACK: Duration = Duration::from_millis(10);
 
@@ -34,4 +32,11 @@ impl Pacer {
         }
         *open_at += gap();
     }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Priority {
+    Modest,
+    Usual,
+    Urgent,
 }

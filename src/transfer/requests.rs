@@ -7,11 +7,11 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::TryStreamExt;
 
-use super::Transfer;
+use super::handle::Transfer;
 use crate::error::{Kind, Result, Tolerate};
 use crate::model::document::damaged;
 use crate::model::keys;
-use crate::store::{Condition, Etag, Listed, Payload, Read, Upload};
+use crate::store::{Condition, Etag, Listed, MultipartUpload, Payload, Read};
 
 pub enum Fetched {
     Absent,
@@ -37,7 +37,7 @@ impl Transfer {
             while object.size.max(bytes.len() as u64) <= limit {
                 match dog.guard(object.body.try_next()).await? {
                     Some(chunk) => {
-                        dog.pulse.add(chunk.len() as u64);
+                        dog.moved.add(chunk.len() as u64);
                         bytes.extend_from_slice(&chunk);
                     }
                     None => return Ok(Fetched::Found(bytes, object.etag)),
@@ -55,11 +55,21 @@ impl Transfer {
         })
     }
 
-    /// A conditional write whose reply was lost fails as `Conflict` against itself; the caller reads back.
-    pub async fn write(&self, key: &str, bytes: impl Into<Bytes>, condition: Condition) -> Result<Etag> {
+    /// Writes over the version with this ETag, or with none where there is no object. If the reply was lost, it fails
+    /// as `Conflict` against itself; the caller reads back.
+    pub async fn swap(&self, key: &str, bytes: impl Into<Bytes>, old: Option<&Etag>) -> Result<Etag> {
+        self.write(key, bytes, old.cloned().map_or(Condition::Absent, Condition::Matches)).await
+    }
+
+    pub(super) async fn write(
+        &self,
+        key: &str,
+        bytes: impl Into<Bytes>,
+        condition: Condition,
+    ) -> Result<Etag> {
         let (payload, condition) = (&Payload::from_bytes(bytes), &self.sendable(key, condition).await?);
         self.retry_watched(key, Duration::ZERO, |dog| async move {
-            dog.guard(self.store.put(key, payload.reporting_to(dog.pulse.clone()), condition.clone())).await
+            dog.guard(self.store.put(key, payload.reporting_to(dog.moved.clone()), condition.clone())).await
         })
         .await
     }
@@ -79,18 +89,6 @@ impl Transfer {
     /// Says whether it had to.
     pub async fn create_bucket(&self) -> Result<bool> {
         self.retry("", || self.store.create_bucket()).await
-    }
-
-    pub async fn delete(&self, key: &str) -> Result<()> {
-        self.retry(key, || self.store.delete(key)).await
-    }
-
-    pub async fn delete_all(&self, keys: Vec<String>) -> Result<()> {
-        let jobs = keys.into_iter().map(|key| {
-            let transfer = self.clone();
-            async move { transfer.delete(&key).await }
-        });
-        self.each(jobs).await.map(drop)
     }
 
     /// Sorted by key.
@@ -127,17 +125,8 @@ impl Transfer {
         Ok(found)
     }
 
-    /// Does nothing where the store cannot list uploads or we may not; a lifecycle rule covers that.
-    pub async fn abort_uploads(&self, key: &str) -> Result<()> {
-        let uploads = self.retry(key, || self.store.uploads(key)).await.tolerate(Kind::Refused)?;
-        for upload in uploads.iter().flatten() {
-            self.retry(key, || self.store.abort_upload(upload)).await.tolerate(Kind::Refused)?;
-        }
-        Ok(())
-    }
-
     /// One brief try. What it misses is aborted when the attempt's leftovers are collected.
-    pub(super) async fn abandon(&self, upload: &Upload) {
+    pub(super) async fn abandon(&self, upload: &MultipartUpload) {
         let _ = tokio::time::timeout(Duration::from_secs(2), self.store.abort_upload(upload)).await;
     }
 }

@@ -10,7 +10,8 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::{Arrival, EXITED, Remote, Welcome, inode};
+use super::client::Remote;
+use super::{Arrival, EXITED, Welcome, inode};
 use crate::disk::presence;
 use crate::disk::state_dir::StateDir;
 use crate::error::{Error, Kind, Result};

@@ -1,18 +1,18 @@
 //! The publisher's end of the socket. A request whose sender has gone is dropped, so that a caller who
 //! gave up does not finish the run later.
 
-use std::fs;
-use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{fs, io};
 
 use tokio::net::UnixListener;
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-use super::{Arrival, Desk, Line, Reply, Request, SOCKET, with_socket_path};
+use super::desk::Desk;
+use super::{Arrival, Line, Reply, Request, SOCKET, with_socket_path};
 use crate::disk::access;
 use crate::disk::state_dir::StateDir;
 use crate::error::{Error, Kind, Result};

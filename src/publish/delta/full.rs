@@ -16,7 +16,7 @@ impl Publisher {
         with_logs: bool,
     ) -> Result<Outcome> {
         let Some(deltas) = self.deltas.clone() else {
-            return Box::pin(self.save(pinned, self.writer.role_of(&pinned.checkpoint), with_logs, None))
+            return Box::pin(self.save(pinned, self.writer.kind_of(&pinned.checkpoint), with_logs, None))
                 .await;
         };
         match deltas.clear(pinned).await {
@@ -25,7 +25,7 @@ impl Publisher {
             Clearance::AsCopy(original) => self.copy_in_full(&deltas, &original, with_logs).await,
             Clearance::Alone(mut memory) => {
                 let saved =
-                    Box::pin(self.save(pinned, self.writer.role_of(&pinned.checkpoint), with_logs, None))
+                    Box::pin(self.save(pinned, self.writer.kind_of(&pinned.checkpoint), with_logs, None))
                         .await?;
                 // This keeps hold of it as the next base, which would otherwise be looked for on the disk.
                 let _ = deltas.relate(&mut memory, pinned).await;
@@ -55,7 +55,7 @@ impl Publisher {
         with_logs: bool,
     ) -> Result<Outcome> {
         let Original { pinned, manifest } = original;
-        let role = self.writer.role_of(&pinned.checkpoint);
+        let role = self.writer.kind_of(&pinned.checkpoint);
         let saved = Box::pin(self.save(pinned, role, with_logs, Some(manifest))).await;
         let may_fare_better = match &saved {
             Ok(outcome) => matches!(outcome, Outcome::Overtaken),

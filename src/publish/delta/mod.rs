@@ -17,17 +17,17 @@ use super::detect::Detector;
 use super::pin::Pinned;
 use crate::disk::state_dir::StateDir;
 use crate::error::{Error, Kind, Result};
-use crate::model::commit::CommitId;
 use crate::model::delta::LONGEST_CHAIN;
 use crate::model::digest::Digest;
+use crate::model::id::CommitId;
 use crate::model::manifest::Manifest;
-use crate::repo::{Lease, Repo, Writer};
+use crate::repo::{Fenced, Repo, Writer};
 use base::{Base, Relation};
 
 #[derive(Clone)]
 pub struct Deltas {
     repo: Repo,
-    lease: Arc<Lease>,
+    lease: Fenced,
     state: Arc<StateDir>,
     /// From then on the link is for the full copy.
     hurry: CancellationToken,
@@ -65,7 +65,13 @@ fn declined(why: impl Into<String>) -> Error {
 
 impl Deltas {
     pub fn new(writer: &Writer, state: Arc<StateDir>, hurry: CancellationToken) -> Self {
-        Self { repo: writer.repo.clone(), lease: writer.lease.clone(), state, hurry, memory: Arc::default() }
+        Self {
+            repo: writer.fenced.repo.clone(),
+            lease: writer.fenced.clone(),
+            state,
+            hurry,
+            memory: Arc::default(),
+        }
     }
 
     /// Runs beside the publisher's loop.

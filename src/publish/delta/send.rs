@@ -16,21 +16,19 @@ use crate::disk::open_file::OpenFile;
 use crate::disk::state_dir::StateDir;
 use crate::error::{Error, Kind, Result};
 use crate::layout::Checkpoint;
-use crate::model::commit::CommitId;
-use crate::model::delta::{Patch, Piece};
 use crate::model::digest::{self, Digest};
 use crate::model::head::Head;
+use crate::model::id::CommitId;
 use crate::model::keys::Name;
 use crate::model::limits::MAX_PART_BYTES;
-use crate::model::manifest::{Checksums, Content, Entry, Location, Manifest, Stored};
+use crate::model::manifest::{Checksums, Content, Entry, Location, Manifest, Patch, Piece, Stored};
 use crate::model::node::Node;
 use crate::model::path::RelPath;
 use crate::patch::{self, Pair};
-use crate::publish::extras;
 use crate::publish::pin::Pinned;
 use crate::publish::upload::Upload;
-
-use crate::transfer::Transfer;
+use crate::repo::attempt;
+use crate::transfer::{Transfer, Uploader};
 
 impl Deltas {
     pub(super) async fn send(&self, base: &Base, pinned: &Arc<Pinned>, seen: &Head) -> Result<Arc<Manifest>> {
@@ -46,24 +44,26 @@ impl Deltas {
         }
         let Plan { unchanged, patched } = self.plan(base, pinned).await?;
         let transfer = self.repo.transfer.urgent();
+        let uploader = Uploader::new(&transfer);
         let is_whole = |node: &Node| !patched.contains_key(&node.path);
         let upload = Upload::plan_delta(&transfer, pinned.clone(), unchanged, is_whole);
-        self.repo.announce(&upload.attempt).await?;
+        attempt::announce(&self.repo, &upload.attempt).await?;
         let committed = async {
             let patches = self.send_patches(&transfer, &upload.attempt.id, &pinned.checkpoint, &patched);
-            let (mut manifest, patches) = try_join(upload.send(&transfer, Arc::default()), patches).await?;
+            let (mut manifest, patches) =
+                try_join(upload.send(&transfer, &uploader, Arc::default()), patches).await?;
             manifest.entries.extend(patches);
-            manifest.entries.extend(extras::alias(&manifest, &self.repo.settings));
+            self.repo.integrations.before_commit(&mut manifest);
             let manifest = Arc::new(manifest);
-            self.repo
-                .commit_delta(&self.lease, seen, &upload.attempt, &manifest)
+            crate::repo::commit_delta(&self.lease, seen, &manifest)
                 .await
+                .and_then(|d| d.ok_or_else(|| declined("head has moved on")))
                 .map(|delta| (delta, manifest))
         };
         let (delta, manifest) = match committed.await {
             // The new holder may have swept the record before the last piece landed.
             Err(error) if error.kind == Kind::LeaseHeld => {
-                return self.repo.announce(&upload.attempt).await.and(Err(error));
+                return attempt::announce(&self.repo, &upload.attempt).await.and(Err(error));
             }
             committed => committed?,
         };
@@ -142,7 +142,7 @@ async fn send_piece(
     if !diffed.differs {
         return Ok((diffed.sha256, None));
     }
-    let (sums, _) = transfer.upload(&Arc::new(file), &object.object_key()).await?;
+    let (sums, _) = Uploader::new(&transfer).upload(&Arc::new(file), &object.object_key()).await?;
     let [sha256] = sums.sha256[..] else {
         return Err(
             Error::new(Kind::Other, "a piece of its patch is larger than 5 GiB").remedy("lower --part-size")

@@ -6,19 +6,20 @@ use std::time::Duration;
 use futures::future::try_join;
 use tokio::time::{Instant, sleep};
 
-use super::{Lead, held_back, is_own, kept_seat, outlived, poll_period, resume, team_of};
-use crate::config::nodes::Place;
+use super::lead::Lead;
+use super::{held_back, is_own, kept_seat, outlived, poll_period, resume, team_of};
+use crate::config::Place;
 use crate::disk::ledger::Seat;
 use crate::error::{Error, Kind, Result, Tolerate, log_error};
 use crate::model::commit::Commit;
-use crate::model::share::Word;
+use crate::model::share::Message;
 use crate::model::team::{Ranks, Team};
-use crate::model::{keys, time};
+use crate::model::{id, time};
 use crate::publish::alarm::Alarm;
 use crate::publish::restore::{Restored, check_layout, no_whole_commit};
 use crate::publish::surroundings::forget_last_run;
 use crate::publish::{Setup, seed, vet};
-use crate::repo::{Roll, Writer};
+use crate::repo::{Reports, Writer, rewind};
 
 const WAITING_LINE_EVERY: Duration = Duration::from_secs(10);
 const STARTED_ANEW: &str = "the job has started anew or been rolled back";
@@ -62,7 +63,7 @@ pub async fn open(setup: &Setup, writer: &mut Writer, place: Place) -> Result<(R
 
 async fn begin(setup: &Setup, writer: &mut Writer, place: Place) -> Result<Seat> {
     resume::refuse_unknown_work(setup, &writer.view()).await?;
-    writer.heed_evaluator().await?;
+    writer.pruner.record_best(&mut writer.inventory).await?;
     let seat = match writer.view().head.newest {
         Some(_) => gather_at_newest_whole(setup, writer, place).await?,
         None => gather(setup, writer, place, None).await?,
@@ -76,10 +77,9 @@ async fn begin(setup: &Setup, writer: &mut Writer, place: Place) -> Result<Seat>
     if writer.view().head.finished {
         writer.mark(None, Some(false)).await?;
     }
-    let started = writer.lease.update(|head, _| {
+    let started = writer.fenced.update(|head, _| {
         head.restored = head.newest.as_ref().map(|newest| newest.id.clone());
         head.team.iter_mut().for_each(|team| team.is_running = true);
-        Ok(())
     });
     started.await?;
     tracing::info!("all {} nodes have restored", place.nodes);
@@ -91,7 +91,7 @@ async fn gather_at_newest_whole(setup: &Setup, writer: &mut Writer, place: Place
     for commit in view.resumable() {
         if !damaged.is_empty() {
             log_error!(Kind::Damaged, commit = %commit.id, "falling back to {:?}; the training since then is lost", commit.name);
-            writer.fall_back(commit, &damaged).await.tolerate(Kind::Damaged)?;
+            rewind::fall_back(writer, commit, &damaged).await.tolerate(Kind::Damaged)?;
         }
         if writer.view().head.is_newest(&commit.id) {
             match gather(setup, writer, place, Some(commit)).await {
@@ -109,7 +109,7 @@ async fn gather_at_newest_whole(setup: &Setup, writer: &mut Writer, place: Place
 
 async fn gather(setup: &Setup, writer: &Writer, place: Place, restore: Option<&Commit>) -> Result<Seat> {
     let team = Team {
-        generation: keys::token(),
+        generation: id::token(),
         nodes: place.nodes,
         savers: place.savers,
         attempt: setup.repo.settings.attempt.clone(),
@@ -122,8 +122,8 @@ async fn gather(setup: &Setup, writer: &Writer, place: Place, restore: Option<&C
         has_ended: false,
         missing: Ranks::of(1..place.nodes),
     };
-    writer.lease.note_missing(team.missing.clone());
-    writer.set_team(Some(team.clone())).await?;
+    writer.fenced.lease.note_missing(team.missing.clone());
+    writer.fenced.update(|head, _| head.team = Some(team.clone())).await?;
     let view = writer.view();
     let own = Box::pin(resume::restore(setup, place, &team, &view));
     Ok(try_join(own, await_others(writer, place, &team)).await?.0)
@@ -131,19 +131,20 @@ async fn gather(setup: &Setup, writer: &Writer, place: Place, restore: Option<&C
 
 /// It sits out an outage, since a new generation would cost every node another restore.
 async fn await_others(writer: &Writer, place: Place, team: &Team) -> Result<()> {
-    let (mut roll, mut logged) = (Roll::of(team), None::<Instant>);
-    let (settings, started, mut alarm) = (&writer.repo.settings, Instant::now(), Alarm::default());
+    let (mut roll, mut logged) = (Reports::of(team), None::<Instant>);
+    let (settings, started, mut alarm) = (&writer.fenced.repo.settings, Instant::now(), Alarm::default());
     loop {
-        roll.call(&writer.repo).await.tolerate(Kind::Unreachable)?;
+        roll.refresh(&writer.fenced.repo).await.tolerate(Kind::Unreachable)?;
         for rank in 1..place.nodes {
-            if let Some(Word::FoundDamage(fault)) = roll.word(rank) {
+            if let Some(Message::FoundDamage(fault)) = roll.message(rank) {
                 return Err(Error::new(Kind::Damaged, format!("node {rank} reports {fault:?}")));
             }
         }
-        let missing = Ranks::of((1..place.nodes).filter(|rank| roll.word(*rank) != Some(&Word::Restored)));
-        writer.lease.note_missing(missing.clone());
+        let missing =
+            Ranks::of((1..place.nodes).filter(|rank| roll.message(*rank) != Some(&Message::Restored)));
+        writer.fenced.lease.note_missing(missing.clone());
         let is_late = !missing.is_empty() && started.elapsed() >= settings.alarm_after;
-        alarm.set(is_late.then(|| held_back(&missing)), |cause| writer.lease.note_alarm(cause));
+        alarm.set(is_late.then(|| held_back(&missing)), |cause| writer.fenced.lease.note_alarm(cause));
         if missing.is_empty() {
             return Ok(());
         }

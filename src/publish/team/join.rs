@@ -5,11 +5,11 @@ use tokio::time::{Instant, sleep};
 
 use super::vigil::Vigil;
 use super::{held_back, is_own, kept_seat, poll_period, resume};
-use crate::config::nodes::Place;
+use crate::config::Place;
 use crate::disk::ledger::Seat;
 use crate::error::{Kind, Result, Tolerate};
 use crate::model::head::Head;
-use crate::model::share::Word;
+use crate::model::share::Message;
 use crate::model::team::Team;
 use crate::publish::Setup;
 use crate::publish::alarm::Alarm;
@@ -40,19 +40,19 @@ pub async fn join(setup: &Setup, place: Place, vigil: &mut Vigil) -> Result<Seat
                 };
                 let (word, waits_for) = match setup.state.ledger().seat.clone().filter(is_waiting) {
                     Some(seat) if team.is_running => return resume::take(setup, seat).await,
-                    Some(_) => (Word::Restored, "the other nodes to restore"),
-                    None if team.is_running => (Word::Knocks, "the other nodes to start anew"),
+                    Some(_) => (Message::Restored, "the other nodes to restore"),
+                    None if team.is_running => (Message::Restarts, "the other nodes to start anew"),
                     None if let Some((_, fault)) =
                         damage.clone().filter(|(of, _)| *of == team.generation) =>
                     {
-                        (Word::FoundDamage(fault), "node 0 to choose another commit")
+                        (Message::FoundDamage(fault), "node 0 to choose another commit")
                     }
                     None => {
                         damage = restore(setup, place, &team).await?.map(|fault| (team.generation, fault));
                         continue;
                     }
                 };
-                let repeats = word != Word::Restored;
+                let repeats = word != Message::Restored;
                 vigil.say(&team.generation, word, repeats).await.tolerate(Kind::Unreachable)?;
                 waits_for.into()
             }

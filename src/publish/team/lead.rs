@@ -8,22 +8,22 @@ use tokio::time::Instant;
 
 use super::share::{self, written_since};
 use super::{merge, outlived, poll_period};
-use crate::config::nodes::Place;
+use crate::config::Place;
 use crate::disk::ledger::Seat;
 use crate::error::{Error, Kind, Result, Tolerate};
 use crate::layout::shares::{self, Precedents};
 use crate::layout::{Checkpoint, Layout, files};
-use crate::model::commit::CommitId;
 use crate::model::digest::Digest;
 use crate::model::head::Head;
+use crate::model::id::CommitId;
 use crate::model::manifest::Manifest;
 use crate::model::node::Node;
-use crate::model::share::{Answer, Offer, Word};
+use crate::model::share::{Answer, Message, Offer};
 use crate::model::team::{Call, Ranks, Team};
 use crate::publish::pin::Pinned;
 use crate::publish::save::{Outcome, is_no_new_save, namesake};
 use crate::publish::{Publisher, vet};
-use crate::repo::{Role, Roll, Writer};
+use crate::repo::{CommitKind, Reports, Writer};
 
 /// Keeps head small.
 const REASON_BYTES: usize = 400;
@@ -31,7 +31,7 @@ const REASON_BYTES: usize = 400;
 pub struct Lead {
     pub(super) place: Place,
     pub(super) seat: Seat,
-    pub(super) roll: Roll,
+    pub(super) roll: Reports,
     rolled: Option<Instant>,
     pub(super) precedents: Precedents,
     open: Option<Open>,
@@ -71,8 +71,8 @@ impl Lead {
         let mut precedents = Precedents::default();
         if let Some(newest) = &writer.view().head.newest
             && let Some(layout) =
-                Layout::named(&newest.layout).or(Layout::chosen(writer.repo.settings.layout))
-            && let Some(manifest) = writer.manifest(newest).await.tolerate(Kind::Damaged)?
+                Layout::named(&newest.layout).or(Layout::chosen(writer.fenced.repo.settings.layout))
+            && let Some(manifest) = writer.inventory.manifest(newest).await.tolerate(Kind::Damaged)?
             && manifest.nodes == Some(place.savers)
         {
             precedents.learn_commit(&manifest, layout);
@@ -80,7 +80,7 @@ impl Lead {
         Ok(Self {
             place,
             seat,
-            roll: Roll::of(team),
+            roll: Reports::of(team),
             rolled: None,
             precedents,
             open: None,
@@ -127,7 +127,8 @@ impl Lead {
 
     /// Whether the open call lacks some nodes' shares, and each of those nodes has spoken within that time.
     pub fn hears_missing_nodes(&self, within: Duration) -> bool {
-        let Some(Tally::Awaiting(missing, _)) = self.open.as_ref().map(|open| self.tally(open, Role::Newest))
+        let Some(Tally::Awaiting(missing, _)) =
+            self.open.as_ref().map(|open| self.tally(open, CommitKind::Newest))
         else {
             return false;
         };
@@ -138,13 +139,14 @@ impl Lead {
 
     /// Why every trainer must start anew.
     pub fn knock(&self) -> Option<Error> {
-        let knockers =
-            Ranks::of((1..self.place.nodes).filter(|rank| self.roll.word(*rank) == Some(&Word::Knocks)));
+        let knockers = Ranks::of(
+            (1..self.place.nodes).filter(|rank| self.roll.message(*rank) == Some(&Message::Restarts)),
+        );
         (!knockers.is_empty()).then(|| outlived(format!("the trainer of {knockers} has restarted")))
     }
 
     pub fn pause(&self, writer: &Writer) -> Duration {
-        poll_period(&writer.repo.settings, self.place)
+        poll_period(&writer.fenced.repo.settings, self.place)
     }
 
     /// Takes down a call that is over, and hears the nodes. `is_flushed` says that no flush is waiting.
@@ -164,7 +166,7 @@ impl Lead {
         let pause = self.pause(writer) * if self.open.is_some() { 1 } else { 2 };
         if self.rolled.is_none_or(|rolled| rolled.elapsed() >= pause) {
             self.rolled = Some(Instant::now());
-            self.roll.call(&writer.repo).await?;
+            self.roll.refresh(&writer.fenced.repo).await?;
         }
         Ok(())
     }
@@ -173,27 +175,30 @@ impl Lead {
     pub async fn end_call(&self, writer: &Writer, is_flushed: bool) -> Result<()> {
         let has_ended = self.has_exited && is_flushed;
         writer
-            .change_team(|team| {
+            .fenced
+            .update_team(|team| {
                 (team.call, team.refused, team.has_ended) =
                     (None, self.refused.clone(), team.has_ended || has_ended)
             })
             .await
     }
 
-    fn tally<'a>(&'a self, open: &'a Open, role: Role) -> Tally<'a> {
+    fn tally<'a>(&'a self, open: &'a Open, role: CommitKind) -> Tally<'a> {
         let (mut offers, mut missing, mut reason) = (vec![&open.own], Vec::new(), None);
         for rank in 1..self.place.savers {
-            match self.roll.word(rank) {
-                Some(Word::Answers(id, Answer::Offers(offer))) if *id == open.call.id => offers.push(offer),
-                Some(Word::Answers(id, Answer::Passed(why))) if *id == open.call.id => {
+            match self.roll.message(rank) {
+                Some(Message::Answers(id, Answer::Offers(offer))) if *id == open.call.id => {
+                    offers.push(offer)
+                }
+                Some(Message::Answers(id, Answer::Passed(why))) if *id == open.call.id => {
                     return Tally::Passed(rank, format!("says {why:?}"));
                 }
-                Some(Word::Knocks) => return Tally::Passed(rank, "has restarted".into()),
-                Some(Word::Left { has_exited }) if *has_exited || role == Role::Backlog => {
+                Some(Message::Restarts) => return Tally::Passed(rank, "has restarted".into()),
+                Some(Message::Left { has_exited }) if *has_exited || role == CommitKind::Backlog => {
                     return Tally::Passed(rank, "has exited".into());
                 }
                 word => {
-                    if let Some(Word::Answers(id, Answer::Waiting(why))) = word
+                    if let Some(Message::Answers(id, Answer::Waiting(why))) = word
                         && *id == open.call.id
                     {
                         reason.get_or_insert_with(|| format!("; node {rank} says {why:?}"));
@@ -212,8 +217,12 @@ impl Lead {
 }
 
 impl Publisher {
-    pub(in crate::publish) async fn muster(&mut self, pinned: &Arc<Pinned>, role: Role) -> Result<Muster> {
-        if !self.writer.repo.settings.has_shares() {
+    pub(in crate::publish) async fn muster(
+        &mut self,
+        pinned: &Arc<Pinned>,
+        role: CommitKind,
+    ) -> Result<Muster> {
+        if !self.writer.fenced.repo.settings.has_shares() {
             return Ok(Muster::Alone);
         }
         let mut lead = self.lead.take().ok_or_else(|| outlived("an upload was cut short"))?;
@@ -222,7 +231,7 @@ impl Publisher {
         mustered
     }
 
-    async fn muster_as(&mut self, lead: &mut Lead, pinned: &Arc<Pinned>, role: Role) -> Result<Muster> {
+    async fn muster_as(&mut self, lead: &mut Lead, pinned: &Arc<Pinned>, role: CommitKind) -> Result<Muster> {
         if !lead.is_calling(pinned) {
             lead.open = None;
             if let Some(verdict) = self.call(lead, pinned, role).await? {
@@ -230,16 +239,16 @@ impl Publisher {
             }
         }
         let Some(open) = lead.open.take() else { return Err(Error::new(Kind::Changed, "the call is over")) };
-        let settings = self.writer.repo.settings.clone();
+        let settings = self.writer.fenced.repo.settings.clone();
         let (missing, why) = match lead.tally(&open, role) {
             Tally::Passed(rank, why) => {
-                self.writer.lease.note_missing(Ranks::of([rank]));
+                self.writer.fenced.lease.note_missing(Ranks::of([rank]));
                 return Ok(Muster::Ended(Outcome::Unvouched(format!("node {rank} {why}"))));
             }
             Tally::Awaiting(missing, why) => (missing, why),
             Tally::Offered(offers) => {
                 let offers: Vec<_> = offers.into_iter().cloned().collect();
-                self.writer.lease.note_missing(Ranks::default());
+                self.writer.fenced.lease.note_missing(Ranks::default());
                 let ranks = settings.ranks.unwrap_or(0).max(lead.place.savers.into());
                 let is_closed = offers[1..].iter().all(|offer| offer.is_closed);
                 match merge::shortfall(&mut lead.precedents, &pinned.checkpoint, &offers, ranks, is_closed) {
@@ -254,14 +263,19 @@ impl Publisher {
                 }
             }
         };
-        self.writer.lease.note_missing(missing);
+        self.writer.fenced.lease.note_missing(missing);
         let since = lead.set_back_since(pinned).unwrap_or(open.since);
         lead.open = Some(open);
         Ok(Muster::Ended(Outcome::Awaiting { why, since }))
     }
 
     /// Opens a call, unless it takes none.
-    async fn call(&mut self, lead: &mut Lead, pinned: &Arc<Pinned>, role: Role) -> Result<Option<Muster>> {
+    async fn call(
+        &mut self,
+        lead: &mut Lead,
+        pinned: &Arc<Pinned>,
+        role: CommitKind,
+    ) -> Result<Option<Muster>> {
         let (checkpoint, view, ledger) = (&pinned.checkpoint, self.writer.view(), self.state.ledger());
         let ended = |outcome| Ok(Some(Muster::Ended(outcome)));
         let own = || checkpoint.members.iter().filter(|node| !lead.seat.has_found(node));
@@ -276,10 +290,11 @@ impl Publisher {
         if !own().any(Node::is_file) {
             return ended(Outcome::Done);
         }
-        let previous = match namesake(&view, checkpoint).filter(|commit| !self.writer.is_suspect(&commit.id))
+        let previous = match namesake(&view, checkpoint)
+            .filter(|commit| !self.writer.inventory.is_suspect(&commit.id))
         {
-            Some(commit) => self.writer.manifest(commit).await.tolerate(Kind::Damaged)?,
-            None if role != Role::Backlog && is_no_new_save(checkpoint, role, &ledger, &view) => {
+            Some(commit) => self.writer.inventory.manifest(commit).await.tolerate(Kind::Damaged)?,
+            None if role != CommitKind::Backlog && is_no_new_save(checkpoint, role, &ledger, &view) => {
                 return ended(Outcome::Done);
             }
             None => None,
@@ -299,10 +314,11 @@ impl Publisher {
         }
         let tree = written_since(&self.state, &lead.seat).await?;
         let share = Checkpoint { members: own().cloned().collect(), ..checkpoint.clone() };
-        let listed = match share::inspect(&self.state, &self.writer.repo.settings, &tree, &share).await? {
-            Ok(inspection) => inspection.listed,
-            Err(flaw) => return ended(Outcome::Unvouched(flaw)),
-        };
+        let listed =
+            match share::inspect(&self.state, &self.writer.fenced.repo.settings, &tree, &share).await? {
+                Ok(inspection) => inspection.listed,
+                Err(flaw) => return ended(Outcome::Unvouched(flaw)),
+            };
         let call = Call {
             id: CommitId::unique(),
             name: checkpoint.name.clone(),
@@ -311,7 +327,7 @@ impl Publisher {
             is_resave: previous.is_some(),
             order: None,
         };
-        let called = self.writer.change_team(|team| {
+        let called = self.writer.fenced.update_team(|team| {
             team.refused.take_if(|(name, _)| *name == call.name);
             team.call = Some(call.clone());
         });

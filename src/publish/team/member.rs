@@ -17,24 +17,25 @@ use super::share::{Errand, Share, Trainer, check_unchanged_in, written_since};
 use super::vigil::Vigil;
 use super::waiting::{Standing, Waiter, holdup, is_protected};
 use super::{join, outlived, poll_period, team_of};
-use crate::config::nodes::Place;
+use crate::config::Place;
 use crate::disk::journal::Journal;
 use crate::disk::ledger::Seat;
 use crate::disk::state_dir::StateDir;
 use crate::disk::watched;
 use crate::error::{Error, Kind, Result, Tolerate};
 use crate::layout::{Layout, LocalTree, shares};
-use crate::model::commit::CommitId;
 use crate::model::head::Head;
+use crate::model::id::CommitId;
 use crate::model::node::Node;
-use crate::model::share::{Answer, Delivery, Word};
+use crate::model::share::{Answer, Delivery, Message};
 use crate::model::team::Call;
 use crate::model::time;
 use crate::publish::alarm::Alarm;
+use crate::publish::flush::{Flush, Flushed};
 use crate::publish::save::journal_of;
-use crate::publish::{CLOSING_PATIENCE, Flush, Flushed, Setup, vet};
-use crate::repo::Repo;
-use crate::transfer::Backoff;
+use crate::publish::{CLOSING_PATIENCE, Setup, vet};
+use crate::repo::{Repo, reports};
+use crate::retry::Backoff;
 
 #[derive(Default)]
 struct Shared {
@@ -153,7 +154,7 @@ impl Member {
     pub async fn close(mut self) {
         self.sending = None;
         watched::end_in(&self.state, Duration::ZERO);
-        let word = Word::Left { has_exited: self.handle.shared.trainer.lock().exited.is_some() };
+        let word = Message::Left { has_exited: self.handle.shared.trainer.lock().exited.is_some() };
         if self.stranded.is_none() {
             drop(timeout(CLOSING_PATIENCE, self.vigil.say(&self.seat.generation, word, false)).await);
         }
@@ -196,7 +197,7 @@ impl Member {
             // It takes the place of our word that we have left.
             let is_back = self.stranded.is_none() && !self.vigil.has_spoken();
             return if is_back {
-                self.vigil.say(&self.seat.generation, Word::Restored, false).await
+                self.vigil.say(&self.seat.generation, Message::Restored, false).await
             } else {
                 Ok(())
             };
@@ -221,7 +222,7 @@ impl Member {
             return Ok(());
         }
         let repeats = answer == Answer::Sending;
-        self.vigil.say(&self.seat.generation, Word::Answers(call.id.clone(), answer), repeats).await
+        self.vigil.say(&self.seat.generation, Message::Answers(call.id.clone(), answer), repeats).await
     }
 
     async fn scan(&mut self) -> Result<LocalTree> {
@@ -256,7 +257,7 @@ impl Member {
         let (Answer::Offers(_), Some(share)) = (&answer, &self.share) else { return Ok(answer) };
         self.handle.shared.saved_ns.send_replace(vet::saved_ns(&share.pinned.checkpoint));
         let Some(link) = &call.order else { return Ok(answer) };
-        let order = self.repo.order(link).await.tolerate(Kind::Damaged)?;
+        let order = reports::read_order(&self.repo, link).await.tolerate(Kind::Damaged)?;
         let Some(order) = order.filter(|order| order.accepts(self.place.rank, share.pinned.fingerprint))
         else {
             return Ok(Answer::Waiting("its share is not the one that was ordered".into()));

@@ -15,8 +15,7 @@ mod waiting;
 use std::time::Duration;
 
 use super::{Mode, Setup};
-use crate::config::Settings;
-use crate::config::nodes::Place;
+use crate::config::{Place, Settings};
 use crate::disk::ledger::Seat;
 use crate::error::{Error, Kind};
 use crate::model::head::Head;

@@ -5,8 +5,7 @@ use std::collections::BTreeSet;
 
 use tokio::time::{Instant, sleep};
 
-use crate::config::Prefer;
-use crate::config::nodes::Place;
+use crate::config::{Place, Prefer};
 use crate::disk::ledger::{Ledger, Seat};
 use crate::disk::staging::Staging;
 use crate::error::{Error, Kind, Result};

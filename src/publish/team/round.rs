@@ -3,37 +3,43 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use futures::future::try_join;
 use futures::{FutureExt, TryFutureExt};
 use tokio::time::{Instant, sleep};
 
-use super::{Lead, merge, share};
+use super::lead::Lead;
+use super::{merge, share};
 use crate::error::{Error, Kind, Result};
+use crate::model::digest::Digest;
+use crate::model::document::{self, Link};
 use crate::model::keys::Name;
 use crate::model::node::Node;
-use crate::model::share::{Answer, Delivery, Offer, Order, Word};
+use crate::model::share::{Answer, Delivery, Message, Offer, Order};
 use crate::model::team::{Call, Ranks};
 use crate::publish::Publisher;
 use crate::publish::pin::Pinned;
 use crate::publish::save::{Outcome, journal_of};
 use crate::publish::upload::{Upload, expect};
-use crate::repo::{Role, Writer};
+use crate::repo::{CommitKind, Writer};
+use crate::transfer::Uploader;
 
 impl Publisher {
     pub(super) async fn run_round(
         &mut self,
         lead: &mut Lead,
         pinned: &Arc<Pinned>,
-        role: Role,
+        role: CommitKind,
         call: Call,
         offers: Vec<Offer>,
     ) -> Result<Outcome> {
         let (checkpoint, transfer, started) =
-            (&pinned.checkpoint, self.writer.repo.transfer.clone(), Instant::now());
+            (&pinned.checkpoint, self.writer.fenced.repo.transfer.clone(), Instant::now());
         let order = Order::of(&offers, self.writer.may_go_plain(&call.name, call.step, role));
         let is_own = |node: &Node| !lead.seat.has_found(node);
+        let uploader = Uploader::new(&transfer);
         let upload =
             Upload::plan_share(&transfer, pinned.clone(), call.id.clone(), order.may_go_plain, is_own);
         let mut attempt = upload.attempt.clone();
@@ -51,14 +57,18 @@ impl Publisher {
         let journal = journal_of(&self.state, &transfer, &call.name, &self.writer.view().head);
         (self.attempt, self.is_in_doubt) = (Some(attempt.clone()), true);
         self.writer.begin(&attempt, role).await?;
-        let link = self.writer.write_order(&call.id, &order).await?;
+        let bytes = document::encode(&order)?;
+        let link = Link { name: Name::order(&call.id), sha256: Digest::of(&bytes) };
+        self.writer.fenced.put(&link.name.object_key(), bytes).await?;
         self.writer
-            .change_team(|team| team.call = Some(Call { order: Some(link.clone()), ..call.clone() }))
+            .fenced
+            .update_team(|team| team.call = Some(Call { order: Some(link.clone()), ..call.clone() }))
             .await?;
         let mut deliveries =
             Deliveries { call: &call, offers: &offers[1..], ordered: Instant::now(), made: BTreeMap::new() };
         let is_sent = AtomicBool::new(false);
-        let own = upload.send(&transfer, journal.clone()).inspect(|_| is_sent.store(true, Relaxed));
+        let own =
+            upload.send(&transfer, &uploader, journal.clone()).inspect(|_| is_sent.store(true, Relaxed));
         let sent = try_join(own, deliveries.await_all(lead, &self.writer, &is_sent)).map_ok(|(own, ())| own);
         let own = match sent.await {
             Err(error) if error.kind == Kind::Outlived => {
@@ -72,8 +82,8 @@ impl Publisher {
         share::check_unchanged(&self.state, &lead.seat, checkpoint).await?;
         let manifest = merge::merge(own, deliveries.made.into_values().collect(), &order);
         lead.precedents.learn_commit(&manifest, checkpoint.layout);
-        self.writer.lease.note_missing(Ranks::default());
-        transfer.delete(&link.name.object_key()).await?;
+        self.writer.fenced.lease.note_missing(Ranks::default());
+        self.writer.fenced.delete(&link.name.object_key()).await?;
         self.seal(manifest, pinned, (role, true, None), &journal, started).await
     }
 }
@@ -98,11 +108,12 @@ impl Deliveries<'_> {
 
     /// Fails as `Outlived` if a node has fallen silent, or no longer has the share that it offered.
     async fn hear(&mut self, lead: &mut Lead, writer: &Writer) -> Result<()> {
-        lead.roll.call(&writer.repo).await?;
-        let (patience, mut lost) = (writer.repo.settings.lease_ttl + lead.pause(writer) * 2, Vec::new());
+        lead.roll.refresh(&writer.fenced.repo).await?;
+        let (patience, mut lost) =
+            (writer.fenced.repo.settings.lease_ttl + lead.pause(writer) * 2, Vec::new());
         for (rank, offer) in (1..).zip(self.offers) {
-            let answer = match lead.roll.word(rank) {
-                Some(Word::Answers(id, answer)) if *id == self.call.id => Some(answer),
+            let answer = match lead.roll.message(rank) {
+                Some(Message::Answers(id, answer)) if *id == self.call.id => Some(answer),
                 _ => None,
             };
             match answer {
@@ -118,11 +129,11 @@ impl Deliveries<'_> {
         }
         if !lost.is_empty() {
             let lost = Ranks::of(lost);
-            writer.lease.note_missing(lost.clone());
+            writer.fenced.lease.note_missing(lost.clone());
             return Err(Error::new(Kind::Outlived, format!("{lost} stopped sending")));
         }
         let ranks = 1..=self.offers.len() as u32;
-        writer.lease.note_missing(Ranks::of(ranks.filter(|rank| !self.made.contains_key(rank))));
+        writer.fenced.lease.note_missing(Ranks::of(ranks.filter(|rank| !self.made.contains_key(rank))));
         Ok(())
     }
 }

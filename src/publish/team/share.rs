@@ -15,7 +15,7 @@ use crate::disk::ledger::{Held, HeldPath, Seat};
 use crate::disk::state_dir::StateDir;
 use crate::error::{Error, Kind, Result};
 use crate::layout::shares::{self, Inspection};
-use crate::layout::{Checkpoint, Layout, LocalTree, Memory, Rules, Scene, Status, files};
+use crate::layout::{Checkpoint, Layout, LocalTree, Rules, Status, SurveyContext, SurveyMemory, files};
 use crate::model::digest::{self, Digest};
 use crate::model::node::{Node, NodeKind};
 use crate::model::path::RelPath;
@@ -24,7 +24,7 @@ use crate::model::team::Call;
 use crate::model::time;
 use crate::publish::pin::{Hold, Pinned};
 use crate::publish::upload::Upload;
-use crate::transfer::Transfer;
+use crate::transfer::{Transfer, Uploader};
 
 /// What is known of the trainer.
 #[derive(Clone, Copy, Default)]
@@ -74,8 +74,10 @@ pub async fn inspect(
     tree: &LocalTree,
     share: &Checkpoint,
 ) -> Result<Result<Inspection, String>> {
-    let (ledger, memory) = (state.ledger(), Memory::default());
-    Scene { tree, rules: Rules::of(settings), ledger: &ledger, memory: &memory }.inspect_share(share).await
+    let (ledger, memory) = (state.ledger(), SurveyMemory::default());
+    SurveyContext { tree, rules: Rules::of(settings), ledger: &ledger, memory: &memory }
+        .inspect_share(share)
+        .await
 }
 
 pub fn offer<'a>(
@@ -213,6 +215,7 @@ impl Errand {
     pub async fn deliver(self) -> Result<Delivery> {
         let Self { transfer, state, seat, pinned, call, order, journal } = self;
         let is_ours = |node: &Node| order.is_sent_by(seat.rank, &node.path);
+        let uploader = Uploader::new(&transfer);
         let upload = Upload::plan_share(&transfer, pinned.clone(), call.id, order.may_go_plain, is_ours);
         let twins: Vec<_> = pinned.checkpoint.files().filter(|node| !is_ours(node)).cloned().collect();
         let hashes = twins.clone().into_iter().map(|node| {
@@ -220,7 +223,8 @@ impl Errand {
                 (pinned.clone(), digest::block_size_for(node.stamp.size, transfer.part_size));
             blocking(move || Ok(pinned.open(&node)?.checksums(block_size)?.identity()))
         });
-        let (manifest, identities) = try_join(upload.send(&transfer, journal), transfer.each(hashes)).await?;
+        let (manifest, identities) =
+            try_join(upload.send(&transfer, &uploader, journal), transfer.each(hashes)).await?;
         check_unchanged(&state, &seat, &pinned.checkpoint).await?;
         let stamps: BTreeMap<_, _> =
             pinned.checkpoint.members.iter().map(|node| (&node.path, node.stamp)).collect();

@@ -4,21 +4,21 @@
 use tokio::time::Instant;
 
 use super::BEATS_PER_TTL;
-use crate::config::nodes::Place;
+use crate::config::Place;
 use crate::error::Result;
 use crate::model::head::Head;
-use crate::model::share::Word;
-use crate::repo::{Repo, Version};
+use crate::model::share::Message;
+use crate::repo::{HeadVersion, Repo, adopt, reports};
 
 pub struct Vigil {
     repo: Repo,
     place: Place,
-    version: Option<Version>,
+    version: Option<HeadVersion>,
     /// Since when head has been seen unchanged, unless its `.lock` has been dealt with.
     still_since: Option<Instant>,
     changed: Instant,
     /// The last report that is known to have been written.
-    said: Option<(String, Word, Instant)>,
+    said: Option<(String, Message, Instant)>,
 }
 
 impl Vigil {
@@ -69,7 +69,7 @@ impl Vigil {
         let patience = self.repo.settings.lease_ttl * (1 + self.place.rank.max(1).ilog2());
         if head.live_team().is_some() && self.still_since.is_some_and(|since| since.elapsed() >= patience) {
             self.still_since = Some(Instant::now());
-            match Box::pin(self.repo.tidy_for_absent_holder()).await {
+            match Box::pin(adopt::unlock_for_absent_leader(&self.repo, 0)).await {
                 Ok(()) => self.still_since = None,
                 Err(error) => tracing::warn!("cannot remove the .lock of node 0: {error}"),
             }
@@ -79,16 +79,16 @@ impl Vigil {
 
     /// Writes the report if it is news. With `repeats`, or while node 0 misses us, it is also written again now and
     /// then: a late write may have put an older one back.
-    pub async fn say(&mut self, generation: &str, word: Word, repeats: bool) -> Result<()> {
+    pub async fn say(&mut self, generation: &str, word: Message, repeats: bool) -> Result<()> {
         let is_missed =
             self.head().and_then(Head::live_team).is_some_and(|team| team.missing.contains(self.place.rank));
         let beat = self.repo.settings.lease_ttl / BEATS_PER_TTL;
-        let stands = |(of, said, at): &(String, Word, Instant)| {
+        let stands = |(of, said, at): &(String, Message, Instant)| {
             of == generation && *said == word && (at.elapsed() < beat || !repeats && !is_missed)
         };
         if !self.said.as_ref().is_some_and(stands) {
             self.said = None;
-            self.repo.report(self.place.rank, generation, word.clone()).await?;
+            reports::write(&self.repo, self.place.rank, generation, word.clone()).await?;
             self.said = Some((generation.into(), word, Instant::now()));
         }
         Ok(())

@@ -13,7 +13,7 @@ use crate::layout::shares;
 use crate::model::head::Head;
 use crate::model::node::Node;
 use crate::model::time::{self, spoken};
-use crate::publish::{Flush, Flushed};
+use crate::publish::flush::{Flush, Flushed};
 
 pub struct Waiter {
     pub flush: Flush,

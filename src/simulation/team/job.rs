@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
-use crate::config::nodes::Place;
+use crate::config::Place;
 use crate::model::keys;
 use crate::simulation::checker::{Verdict, ensure};
 use crate::simulation::trainer::{EXPORT, Files, MARKER, Save, export, read_files, write};

@@ -9,8 +9,7 @@ use tokio::task::spawn_local;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::job::{self, Job, Trainer};
-use crate::config::Settings;
-use crate::config::nodes::Place;
+use crate::config::{Place, Restore, Settings};
 use crate::disk::ledger::Ledger;
 use crate::error::{Error, Kind};
 use crate::model::{document, keys};
@@ -68,7 +67,7 @@ impl Node {
     pub fn start_publisher(&mut self, world: &Arc<World>) {
         let settings = Settings {
             place: Some(self.place),
-            restores_share: self.restores_share,
+            restore: if self.restores_share { Restore::Share } else { Restore::Whole },
             ..world.settings.clone()
         };
         let publisher = publisher(

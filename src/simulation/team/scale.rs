@@ -7,8 +7,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::{job, node};
-use crate::config::Settings;
-use crate::config::nodes::Place;
+use crate::config::{Place, Settings};
 use crate::model::head::Head;
 use crate::model::{document, keys};
 use crate::publish::Mode;

@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::job::Job;
 use super::node::Node;
-use crate::config::nodes::Place;
+use crate::config::Place;
 use crate::error::Kind;
 use crate::simulation::checker::{STRANGER, ensure};
 use crate::simulation::link::Health;

@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use super::errors::causes;
 use crate::error::{Error, Kind};
 use crate::model::digest::Digest;
-use crate::store::{Body, Payload};
+use crate::store::payload::{Body, Payload};
 
 pub fn outgoing(payload: Payload) -> (ByteStream, SignedHash) {
     let (size, hash) = (payload.size, SignedHash(payload.sha256));

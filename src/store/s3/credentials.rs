@@ -19,9 +19,9 @@ const REFUSAL_TIME: Duration = Duration::from_secs(2);
 
 /// What the two files hold.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Files([Option<Digest>; 2]);
+pub struct CredentialFiles([Option<Digest>; 2]);
 
-impl Files {
+impl CredentialFiles {
     /// It blocks.
     pub fn read() -> Self {
         Self([("AWS_SHARED_CREDENTIALS_FILE", "credentials"), ("AWS_CONFIG_FILE", "config")].map(
@@ -36,19 +36,19 @@ impl Files {
     }
 }
 
-struct State {
+struct ClientState {
     client: Client,
     /// As they were before the client read them.
-    files: Files,
+    files: CredentialFiles,
     looked: Instant,
     renewed: Option<Instant>,
 }
 
-pub struct RenewedClient(Mutex<State>);
+pub struct RenewedClient(Mutex<ClientState>);
 
 impl RenewedClient {
-    pub fn new(client: Client, files: Files) -> Self {
-        Self(Mutex::new(State { client, files, looked: Instant::now(), renewed: None }))
+    pub fn new(client: Client, files: CredentialFiles) -> Self {
+        Self(Mutex::new(ClientState { client, files, looked: Instant::now(), renewed: None }))
     }
 
     pub async fn get(&self) -> Client {
@@ -60,20 +60,22 @@ impl RenewedClient {
             state.looked = Instant::now();
             (state.client.clone(), state.files)
         };
-        if let Some(files) = blocking(|| Ok(Files::read())).await.ok().filter(|files| *files != known)
+        if let Some(files) =
+            blocking(|| Ok(CredentialFiles::read())).await.ok().filter(|files| *files != known)
             && let Some(client) = Box::pin(with_new_credentials(&client)).await
         {
             tracing::info!(
                 "the AWS credentials or config file has changed; using the credentials as they are now"
             );
-            *self.0.lock() = State { client, files, looked: Instant::now(), renewed: Some(Instant::now()) };
+            *self.0.lock() =
+                ClientState { client, files, looked: Instant::now(), renewed: Some(Instant::now()) };
         }
         self.0.lock().client.clone()
     }
 
     /// Whether a refusal may be due to keys that have been replaced, so that another try is worth it.
     pub fn may_have_used_old_keys(&self) -> bool {
-        let (files, state) = (Files::read(), self.0.lock());
+        let (files, state) = (CredentialFiles::read(), self.0.lock());
         files != state.files || state.renewed.is_some_and(|at| at.elapsed() < REFUSAL_TIME)
     }
 }

@@ -15,11 +15,14 @@ use aws_sdk_s3::primitives::DateTime;
 use aws_sdk_s3::types::{CompletedMultipartUpload, CompletedPart, CreateBucketConfiguration, EncodingType};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 
-use super::{Condition, Etag, ListPage, Listed, Object, Origin, Part, Payload, Read, Store, Upload};
+use super::interface::{
+    Condition, Etag, ListPage, Listed, MultipartUpload, Object, Origin, Part, Read, Store,
+};
+use super::payload::Payload;
 use crate::config::Settings;
 use crate::error::{Error, Kind, Result, Tolerate};
 use crate::model::keys;
-use credentials::{Files, RenewedClient};
+use credentials::{CredentialFiles, RenewedClient};
 use options::{WriteOptions, with_options};
 
 /// What RFC 3986 leaves unreserved, and the slash.
@@ -62,7 +65,7 @@ impl S3 {
         prefix: &str,
         settings: &Settings,
     ) -> Result<Self> {
-        let files = Files::read();
+        let files = CredentialFiles::read();
         let (client, server) = client::connect(chain, settings).await?;
         Ok(Self {
             client: RenewedClient::new(client, files),
@@ -280,15 +283,15 @@ impl Store for S3 {
         request.send().await.map_err(self.failed("delete", key)).tolerate(Kind::Missing).map(drop)
     }
 
-    async fn start_upload(&self, key: &str, _: Origin<'_>) -> Result<Upload> {
+    async fn start_upload(&self, key: &str, _: Origin<'_>) -> Result<MultipartUpload> {
         let request = with_options!(self.client.get().await.create_multipart_upload(), self.options, true)
             .bucket(&self.bucket)
             .key(self.full(key));
         let reply = request.send().await.map_err(self.failed("start to upload", key))?;
-        Ok(Upload { key: key.into(), id: self.required(reply.upload_id, "upload id", key)? })
+        Ok(MultipartUpload { key: key.into(), id: self.required(reply.upload_id, "upload id", key)? })
     }
 
-    async fn put_part(&self, upload: &Upload, part: &Part, payload: Payload) -> Result<Etag> {
+    async fn put_part(&self, upload: &MultipartUpload, part: &Part, payload: Payload) -> Result<Etag> {
         let request = self
             .client
             .get()
@@ -303,7 +306,7 @@ impl Store for S3 {
         self.etag(reply.map_err(self.failed("upload a part of", &upload.key))?.e_tag(), &upload.key)
     }
 
-    async fn copy_part(&self, upload: &Upload, part: &Part, from: &str) -> Result<Etag> {
+    async fn copy_part(&self, upload: &MultipartUpload, part: &Part, from: &str) -> Result<Etag> {
         let request =
             self.client.get().await.upload_part_copy().bucket(&self.bucket).key(self.full(&upload.key));
         let request = request.upload_id(&upload.id).part_number(part.number as i32);
@@ -312,7 +315,12 @@ impl Store for S3 {
         self.etag(reply.copy_part_result().and_then(|result| result.e_tag()), &upload.key)
     }
 
-    async fn finish_upload(&self, upload: &Upload, parts: &[Etag], condition: Condition) -> Result<Etag> {
+    async fn finish_upload(
+        &self,
+        upload: &MultipartUpload,
+        parts: &[Etag],
+        condition: Condition,
+    ) -> Result<Etag> {
         let part = |(etag, number): (&Etag, i32)| {
             CompletedPart::builder().part_number(number).e_tag(quoted(etag)).build()
         };
@@ -331,7 +339,7 @@ impl Store for S3 {
         self.etag(reply.map_err(self.failed("finish the upload of", &upload.key))?.e_tag(), &upload.key)
     }
 
-    async fn abort_upload(&self, upload: &Upload) -> Result<()> {
+    async fn abort_upload(&self, upload: &MultipartUpload) -> Result<()> {
         let request =
             self.client.get().await.abort_multipart_upload().bucket(&self.bucket).key(self.full(&upload.key));
         let reply = request.upload_id(&upload.id).send().await;
@@ -360,12 +368,12 @@ impl Store for S3 {
         }
     }
 
-    async fn uploads(&self, key: &str) -> Result<Vec<Upload>> {
+    async fn uploads(&self, key: &str) -> Result<Vec<MultipartUpload>> {
         let full = self.full(key);
         let request = self.client.get().await.list_multipart_uploads().bucket(&self.bucket).prefix(&full);
         let reply = request.send().await.map_err(self.failed("list the uploads to", key))?;
         let ids =
             reply.uploads().iter().filter(|upload| upload.key() == Some(&full)).filter_map(|u| u.upload_id());
-        Ok(ids.map(|id| Upload { key: key.into(), id: id.into() }).collect())
+        Ok(ids.map(|id| MultipartUpload { key: key.into(), id: id.into() }).collect())
     }
 }

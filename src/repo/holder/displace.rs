@@ -1,0 +1,129 @@
+//! Clears the way for a checkpoint whose plain copies would overwrite bytes that a kept commit needs.
+//! The version that a save replaces is dropped; any other is first copied to objects of its own.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::fenced::Fenced;
+use super::inventory::Inventory;
+use super::key_set::{self, KeySet, may_share_keys};
+use super::manifests;
+use crate::error::{Kind, Result, Tolerate};
+use crate::model::commit::{Commit, Standing};
+use crate::model::head::Head;
+use crate::model::id::CommitId;
+use crate::model::manifest::{Content, Location, Manifest};
+use crate::model::time::Timestamp;
+use crate::repo::attempt::{self, Attempt};
+
+pub struct Displaced {
+    old: CommitId,
+    was_pinned: bool,
+    /// The same checkpoint under a new id, with no bytes at plain keys.
+    moved: Option<Commit>,
+}
+
+impl Displaced {
+    /// False if the commit has been pinned since it was judged.
+    pub fn apply(&self, head: &mut Head, commits: &mut Vec<Commit>) -> bool {
+        let Some(index) = commits.iter().position(|commit| commit.id == self.old && commit.is_kept()) else {
+            return true;
+        };
+        if self.moved.is_none() && !self.was_pinned && head.pins.contains(&self.old) {
+            return false;
+        }
+        let old = commits[index].clone();
+        commits[index].dropped = Some(Timestamp::now());
+        head.retire(old.step);
+        match &self.moved {
+            Some(moved) => {
+                head.pins
+                    .iter_mut()
+                    .chain(&mut head.restored)
+                    .filter(|id| **id == old.id)
+                    .for_each(|id| id.clone_from(&moved.id));
+                commits.insert(
+                    index,
+                    Commit { id: moved.id.clone(), manifest_sha256: moved.manifest_sha256, ..old },
+                );
+            }
+            None => head.pins.retain(|id| *id != old.id),
+        }
+        true
+    }
+}
+
+/// `is_save` is false when the run goes back to `incoming`, which then replaces nothing.
+pub async fn make_way(
+    fenced: &Fenced,
+    inventory: &mut Inventory,
+    incoming: &Manifest,
+    is_save: bool,
+) -> Result<Vec<Displaced>> {
+    let view = fenced.view();
+    let is_near = |commit: &&Commit| {
+        commit.id != incoming.id
+            && commit.step.is_some()
+            && (may_share_keys(commit, &incoming.name, incoming.step) || commit.step == incoming.step)
+    };
+    let copies = incoming.plain_copies();
+    let overwritten: BTreeSet<_> = copies.map(|(entry, _)| key_set::hash(entry.path.as_str())).collect();
+    let (own, mut displaced) = (KeySet::of(incoming), Vec::new());
+    for commit in view.kept().filter(is_near).collect::<Vec<_>>() {
+        let (is_namesake, was_pinned) = (
+            commit.name == incoming.name && commit.step == incoming.step,
+            view.head.pins.contains(&commit.id),
+        );
+        let is_replaced = is_save
+            && is_namesake
+            && !was_pinned
+            && commit.is_current()
+            && matches!(commit.standing, Standing::Regular | Standing::Damaged);
+        let mut moved = None;
+        if !is_replaced {
+            let sole = inventory.key_set(commit).await.tolerate(Kind::Damaged)?.unwrap_or_default();
+            let is_in_the_way = if is_namesake {
+                !sole.sole.is_subset(&own.sole)
+            } else {
+                !sole.sole.is_disjoint(&overwritten)
+            };
+            if !is_in_the_way {
+                continue;
+            }
+            moved = relocate(fenced, inventory, commit).await.tolerate(Kind::Damaged)?;
+            if moved.is_none() {
+                tracing::warn!(
+                    "dropping the damaged commit {} of {:?}, whose keys are needed",
+                    commit.id,
+                    commit.name
+                );
+            }
+        }
+        displaced.push(Displaced { old: commit.id.clone(), was_pinned, moved });
+    }
+    Ok(displaced)
+}
+
+async fn relocate(fenced: &Fenced, inventory: &Inventory, commit: &Commit) -> Result<Commit> {
+    let manifest = Manifest::clone(&*inventory.manifest(commit).await?);
+    manifests::store(fenced, &move_to_objects(fenced, manifest).await?, commit.standing).await
+}
+
+/// Gives the manifest a new id, and each file that lives at its plain key an object of its own.
+pub async fn move_to_objects(fenced: &Fenced, mut manifest: Manifest) -> Result<Arc<Manifest>> {
+    let (mut attempt, mut copies) = (Attempt::new(&manifest.name, manifest.step), Vec::new());
+    for (index, entry) in manifest.entries.iter_mut().enumerate() {
+        if let Content::File(stored) = &mut entry.content
+            && stored.at == Location::Plain
+        {
+            let (name, sums) = (attempt.blob(index), stored.sums.clone());
+            let (fenced, from, to) = (fenced.clone(), entry.path.clone(), name.object_key());
+            attempt.large.push(to.clone());
+            copies.push(async move { fenced.preserve(from.as_str(), &to, sums.size).await });
+            (stored.at, stored.copied) = (Location::Object(name), true);
+        }
+    }
+    attempt::announce(&fenced.repo, &attempt).await?;
+    fenced.repo.transfer.each(copies).await?;
+    Ok(Arc::new(Manifest { id: attempt.id, ..manifest }))
+}

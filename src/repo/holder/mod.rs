@@ -1,0 +1,24 @@
+//! All that only the holder of the lease may do. Every write here goes through `Fenced`.
+
+pub mod adopt;
+mod commit;
+mod displace;
+mod fenced;
+mod inventory;
+mod key_set;
+mod lease;
+mod lock;
+mod manifests;
+mod plain_keys;
+mod prune;
+pub mod rewind;
+mod side_keys;
+mod stale;
+mod sweep;
+mod writer;
+
+pub use commit::{CommitKind, Uploaded, commit_delta};
+pub use fenced::Fenced;
+pub use lease::Claim;
+pub use side_keys::SideKeys;
+pub use writer::Writer;

@@ -1,0 +1,268 @@
+//! Makes the plain keys say what head says. A state file or marker is removed before any file that it names
+//! is touched, and written after all of them; then come `.ready` and `.finished`, and `.lock` goes last.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use futures::future::try_join;
+
+use super::fenced::Fenced;
+use super::inventory::{Inventory, PlainContents};
+use super::key_set::may_share_keys;
+use super::lock::Lock;
+use super::stale;
+use crate::error::{Kind, Result, Tolerate};
+use crate::model::digest::{Digest, Hasher};
+use crate::model::manifest::{Entry, Location, Manifest, Stored};
+use crate::model::path::RelPath;
+use crate::model::{keys, limits};
+use crate::repo::verify;
+use crate::store::Etag;
+
+type PlainCopy<'a> = (&'a Entry, &'a Stored);
+
+fn seal(copies: &BTreeMap<RelPath, Etag>) -> Option<Digest> {
+    let mut hasher = Hasher::default();
+    copies.values().for_each(|etag| hasher.field(etag));
+    (!copies.is_empty()).then(|| hasher.finish())
+}
+
+pub struct PlainKeys {
+    fenced: Fenced,
+    pub lock: Lock,
+}
+
+impl PlainKeys {
+    pub(super) fn new(fenced: &Fenced) -> Self {
+        Self { fenced: fenced.clone(), lock: Lock::new(fenced) }
+    }
+
+    pub(super) async fn mirror(&mut self, inventory: &mut Inventory) -> Result<()> {
+        let target = match &self.fenced.view().head.newest {
+            Some(newest) => Some(inventory.manifest(newest).await?),
+            None => None,
+        };
+        self.mirror_to(inventory, target).await
+    }
+
+    /// `target` is the newest commit's manifest.
+    pub(super) async fn mirror_to(
+        &mut self,
+        inventory: &mut Inventory,
+        target: Option<Arc<Manifest>>,
+    ) -> Result<()> {
+        let view = self.fenced.view();
+        let (newest, previous) = (view.head.newest.as_ref(), self.fenced.lease.plain().0);
+        let is_check = inventory.plain_keys.is_none();
+        let mut now = match inventory.plain_keys.take() {
+            Some(known) => known,
+            None => self.inspect(target.as_ref()).await?,
+        };
+        let wanted = target.as_deref();
+        let state: BTreeMap<_, _> = wanted
+            .into_iter()
+            .flat_map(Manifest::state_files)
+            .map(|(path, bytes)| (path.clone(), bytes.to_vec()))
+            .collect();
+        let copies = outdated_copies(&mut now, wanted);
+        let stale = stale::keys(&self.fenced, inventory, now.manifest.as_deref(), wanted, is_check).await?;
+        let moves_data = !copies.is_empty() || !stale.is_empty();
+        if moves_data || now.state != state {
+            self.lock.raise().await?;
+        }
+        if now.finished && !view.head.finished {
+            now.finished = self.set_marker(inventory, keys::FINISHED, false).await?;
+        }
+        let names_untouched_files =
+            previous.as_ref().zip(newest).is_some_and(|(old, new)| !may_share_keys(old, &new.name, new.step))
+                && now.manifest.as_ref().is_some_and(|old| {
+                    old.state_files().eq(now.state.iter().map(|(path, bytes)| (path, bytes.as_slice())))
+                });
+        for path in now
+            .state
+            .clone()
+            .into_keys()
+            .filter(|path| !state.contains_key(path) || moves_data && !names_untouched_files)
+        {
+            self.remove_state(inventory, path.as_str()).await?;
+            now.state.remove(&path);
+        }
+        now.copies.extend(self.replace_plain_keys(inventory, wanted, copies, stale).await?);
+        for (path, bytes) in state.iter().filter(|(path, bytes)| now.state.get(*path) != Some(bytes)) {
+            inventory.rescue(path.as_str()).await?;
+            self.fenced.put(path.as_str(), bytes.clone()).await?;
+        }
+
+        self.fenced.lease.note_plain(newest.cloned(), seal(&now.copies));
+        if now.ready != view.head.ready {
+            now.ready = self.set_marker(inventory, keys::READY, view.head.ready).await?;
+        }
+        if now.finished != view.head.finished {
+            now.finished = self.set_marker(inventory, keys::FINISHED, view.head.finished).await?;
+        }
+        if self.lock.is_up() {
+            self.lock.lift().await?;
+        }
+        if let Some(newest) = wanted {
+            self.fenced.repo.integrations.after_plain_keys(newest).await;
+        }
+        inventory.plain_keys = Some(PlainContents { manifest: target, state, ..now });
+        Ok(())
+    }
+
+    /// Reads what the plain keys hold, and checks that the newest commit's objects are all there.
+    async fn inspect(&mut self, target: Option<&Arc<Manifest>>) -> Result<PlainContents> {
+        let (previous, sealed) = self.fenced.lease.plain();
+        let manifest = match (previous, target) {
+            (Some(previous), Some(target)) if previous.id == target.id => Some(target.clone()),
+            (Some(previous), _) => self.fenced.repo.manifest(&previous).await.tolerate(Kind::Damaged)?,
+            (None, _) => None,
+        };
+        self.lock.sense().await?;
+        let (transfer, head) = (&self.fenced.repo.transfer, &self.fenced.view().head);
+        let (ready, finished) = try_join(
+            self.sense_marker(keys::READY, head.ready),
+            self.sense_marker(keys::FINISHED, head.finished),
+        )
+        .await?;
+        let mut now = PlainContents { manifest, ready, finished, ..PlainContents::default() };
+        let mut paths: Vec<_> = target
+            .into_iter()
+            .chain(&now.manifest)
+            .flat_map(|m| m.state_files())
+            .map(|(path, _)| path.clone())
+            .collect();
+        paths.dedup();
+        for path in paths {
+            // One too large to read is as wrong as an empty one.
+            let bytes =
+                transfer.read(path.as_str(), limits::STATE_FILE_BYTES).await.tolerate(Kind::Damaged)?;
+            now.state.extend(bytes.unwrap_or(Some(Vec::new())).map(|bytes| (path, bytes)));
+        }
+        let Some(target) = target else { return Ok(now) };
+        let present = verify::check_presence(&self.fenced.repo, target).await?;
+        if now.manifest.as_ref().is_some_and(|previous| previous.id == target.id) {
+            let etags = target.plain_copies().filter_map(|(Entry { path, .. }, _)| {
+                Some((path.clone(), present.get(path.as_str())?.etag.clone()))
+            });
+            now.copies = Some(etags.collect()).filter(|etags| seal(etags) == sealed).unwrap_or_default();
+        }
+        Ok(now)
+    }
+
+    /// For a commit that the state file does not name, and that shares no key with the one it does.
+    pub(super) async fn copy_quietly(
+        &mut self,
+        inventory: &mut Inventory,
+        manifest: &Manifest,
+    ) -> Result<()> {
+        let copies = manifest.plain_copies().filter(|(entry, _)| !entry.shared).collect();
+        let stale = stale::keys(&self.fenced, inventory, None, Some(manifest), false).await?;
+        self.replace_plain_keys(inventory, Some(manifest), copies, stale).await.map(drop)
+    }
+
+    /// A marker is absent for as long as the files that it vouches for are changing.
+    async fn replace_plain_keys(
+        &mut self,
+        inventory: &mut Inventory,
+        target: Option<&Manifest>,
+        copies: Vec<PlainCopy<'_>>,
+        stale: Vec<String>,
+    ) -> Result<Vec<(RelPath, Etag)>> {
+        let (mut last, data): (Vec<_>, Vec<_>) =
+            copies.into_iter().partition(|(entry, _)| entry.marker || entry.shared);
+        if !data.is_empty() || !stale.is_empty() {
+            last.retain(|(entry, _)| !entry.marker);
+            for marker in target
+                .into_iter()
+                .flat_map(Manifest::plain_copies)
+                .filter(|(entry, _)| entry.marker)
+                .collect::<Vec<_>>()
+            {
+                self.remove_state(inventory, marker.0.path.as_str()).await?;
+                last.push(marker);
+            }
+        }
+        self.fenced.delete_all(stale).await?;
+        let mut etags = self.copy_to_plain_keys(inventory, data).await?;
+        etags.extend(self.copy_to_plain_keys(inventory, last).await?);
+        Ok(etags)
+    }
+
+    async fn copy_to_plain_keys(
+        &mut self,
+        inventory: &mut Inventory,
+        files: Vec<PlainCopy<'_>>,
+    ) -> Result<Vec<(RelPath, Etag)>> {
+        for (entry, _) in &files {
+            inventory.rescue(entry.path.as_str()).await?;
+        }
+        let copy = |index: usize| {
+            let fenced = self.fenced.clone();
+            let (entry, stored) = files[index];
+            let (path, original, at, size) =
+                (entry.path.clone(), entry.original(), stored.at.clone(), stored.sums.size);
+            async move {
+                let etag = match at {
+                    Location::Inline(bytes) => fenced.put(path.as_str(), bytes).await?,
+                    Location::Object(name) => fenced.copy(&name.object_key(), path.as_str(), size).await?,
+                    Location::Plain if original != path.as_str() => {
+                        fenced.copy(&original, path.as_str(), size).await?
+                    }
+                    Location::Plain | Location::Patch(_) => Etag::new(),
+                };
+                Ok((path, etag))
+            }
+        };
+        self.fenced.repo.transfer.each((0..files.len()).map(copy)).await
+    }
+
+    pub(super) async fn remove_state(&mut self, inventory: &mut Inventory, key: &str) -> Result<()> {
+        inventory.rescue(key).await?;
+        self.fenced.delete(key).await
+    }
+
+    fn keys_of(&self, marker: &str) -> Vec<String> {
+        let head = &self.fenced.view().head;
+        let other = if marker == keys::READY { &head.ready_name } else { &head.finished_name };
+        let other = other.as_ref().filter(|name| !keys::is_reserved(name)).map(RelPath::as_str);
+        [marker].into_iter().chain(other).map(String::from).collect()
+    }
+
+    /// Whether the marker is up. One whose keys disagree counts as the opposite of `wanted`.
+    async fn sense_marker(&self, marker: &str, wanted: bool) -> Result<bool> {
+        for key in self.keys_of(marker) {
+            if self.fenced.repo.transfer.stat(&key).await?.is_some() != wanted {
+                return Ok(!wanted);
+            }
+        }
+        Ok(wanted)
+    }
+
+    async fn set_marker(&mut self, inventory: &mut Inventory, marker: &str, is_up: bool) -> Result<bool> {
+        for key in self.keys_of(marker) {
+            inventory.rescue(&key).await?;
+            if is_up {
+                self.fenced.put(&key, "").await?;
+            } else {
+                self.fenced.delete(&key).await?;
+            }
+        }
+        Ok(is_up)
+    }
+}
+
+/// Forgets the copies that `target` does not share, and lists those that it needs made.
+fn outdated_copies<'a>(now: &mut PlainContents, target: Option<&'a Manifest>) -> Vec<PlainCopy<'a>> {
+    let old = now.manifest.iter().flat_map(|manifest| manifest.plain_copies());
+    let old: BTreeMap<_, _> = old.map(|(entry, stored)| (&entry.path, stored)).collect();
+    let (mut known, mut outdated) = (std::mem::take(&mut now.copies), Vec::new());
+    for (entry @ Entry { path, .. }, stored) in target.into_iter().flat_map(Manifest::plain_copies) {
+        let is_same = old.get(path).is_some_and(|old| old.sums.sha256 == stored.sums.sha256);
+        match known.remove_entry(path).filter(|_| is_same) {
+            Some((path, etag)) => drop(now.copies.insert(path, etag)),
+            None => outdated.push((entry, stored)),
+        }
+    }
+    outdated
+}

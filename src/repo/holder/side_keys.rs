@@ -1,0 +1,89 @@
+//! Writes side files and their records. Any number of syncs may do so with no lease, and one that has the lease stops
+//! when it has lost it.
+
+use std::sync::Arc;
+
+use super::fenced::Fenced;
+use crate::disk::open_file::OpenFile;
+use crate::error::Result;
+use crate::model::manifest::Checksums;
+use crate::model::path::RelPath;
+use crate::model::side::Record;
+use crate::model::{document, keys};
+use crate::repo::listing::Listing;
+use crate::repo::prefix::Repo;
+use crate::repo::side_records;
+use crate::store::{Etag, Listed};
+use crate::transfer::Unfenced;
+
+#[derive(Clone)]
+pub struct SideKeys {
+    pub repo: Repo,
+    pub fenced: Option<Fenced>,
+    store: Unfenced,
+}
+
+impl SideKeys {
+    #[expect(
+        clippy::disallowed_methods,
+        reason = "side files stay off the keys of checkpoints, and replace only the version that was last seen"
+    )]
+    pub fn without_lease(repo: &Repo) -> Self {
+        Self { repo: repo.clone(), fenced: None, store: Unfenced::new(&repo.transfer) }
+    }
+
+    pub fn with_lease(fenced: &Fenced) -> Self {
+        Self { fenced: Some(fenced.clone()), ..Self::without_lease(&fenced.repo) }
+    }
+
+    /// The same, with few places in the queue of transfers.
+    pub fn modest(&self) -> Self {
+        let mut repo = self.repo.clone();
+        repo.transfer = repo.transfer.modest();
+        Self { fenced: self.fenced.clone(), ..Self::without_lease(&repo) }
+    }
+
+    async fn store(&self) -> Result<&Unfenced> {
+        if let Some(fenced) = &self.fenced {
+            fenced.lease.confirm().await?;
+        }
+        Ok(&self.store)
+    }
+
+    pub async fn upload(
+        &self,
+        file: &Arc<OpenFile>,
+        path: &RelPath,
+        old: Option<&Etag>,
+    ) -> Result<(Checksums, Etag)> {
+        self.store().await?.upload_over(file, path.as_str(), old).await
+    }
+
+    pub async fn preserve(&self, object: &Listed, to: &str) -> Result<()> {
+        self.store().await?.preserve(&object.key, to, object.size).await
+    }
+
+    pub async fn delete(&self, key: &str) -> Result<()> {
+        self.store().await?.delete(key).await
+    }
+
+    pub async fn write_record(&self, record: &Record) -> Result<()> {
+        let key = keys::side_record(record.path.as_str());
+        self.store().await?.put(&key, document::encode_sealed(record)?).await.map(drop)
+    }
+
+    /// Marks the side files that `is_abandoned` picks. Their keys stay.
+    pub async fn abandon(&self, is_abandoned: impl Fn(&Record) -> bool) -> Result<()> {
+        let reads = Listing::take(&self.repo.transfer).await?.recorded.into_iter().map(|listed| {
+            let repo = self.repo.clone();
+            async move { side_records::read(&repo, &listed.key).await }
+        });
+        let mut records: Vec<_> = self.repo.transfer.each(reads).await?.into_iter().flatten().collect();
+        records.retain(|record| !record.abandoned && is_abandoned(record));
+        let writes = records.into_iter().map(|record| {
+            let side_keys = self.clone();
+            async move { side_keys.write_record(&Record { abandoned: true, ..record }).await }
+        });
+        self.repo.transfer.each(writes).await.map(drop)
+    }
+}

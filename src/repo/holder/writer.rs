@@ -1,0 +1,226 @@
+//! The holder of the lease, and the steps of a commit around its data: `.lock` and the announcement before; manifest,
+//! head, plain keys and unlock after. Each may fail or be cancelled at any request, and `recover` then makes the prefix
+//! agree with head again.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::timeout;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::commit::{self, CommitKind, Uploaded};
+use super::fenced::Fenced;
+use super::inventory::Inventory;
+use super::key_set::may_share_keys;
+use super::lease::{Claim, Lease};
+use super::plain_keys::PlainKeys;
+use super::prune::BucketPruner;
+use super::{manifests, sweep};
+use crate::config::ReadyWhen;
+use crate::error::{Kind, Result, Tolerate, log_error};
+use crate::layout::Checkpoint;
+use crate::model::commit::{Commit, Standing};
+use crate::model::head::Head;
+use crate::model::{keys, retention};
+use crate::repo::attempt::{self, Attempt};
+use crate::repo::catalog::View;
+use crate::repo::prefix::Repo;
+use crate::repo::probe;
+
+/// How long an exit spends on giving up the lease.
+const RELEASE_PATIENCE: Duration = Duration::from_millis(1500);
+
+pub struct Writer {
+    pub fenced: Fenced,
+    pub inventory: Inventory,
+    pub plain_keys: PlainKeys,
+    pub pruner: BucketPruner,
+    renewer: AbortOnDropHandle<()>,
+}
+
+impl Writer {
+    /// Takes the lease. `adopt::survey` and then `recover` must follow before anything is committed.
+    pub async fn acquire(repo: &Repo, claim: &Claim) -> Result<Self> {
+        probe::run(repo).await?;
+        let (lease, renewer) = Lease::acquire(repo, claim).await?;
+        if let Some(gap) = &lease.view().gap {
+            log_error!(gap.kind, "older commits cannot be listed, and stay as they are: {gap}");
+        }
+        let fenced = Fenced::new(repo, lease);
+        let (inventory, plain_keys) = (Inventory::new(&fenced), PlainKeys::new(&fenced));
+        Ok(Self { inventory, plain_keys, pruner: BucketPruner::new(&fenced), fenced, renewer })
+    }
+
+    /// Lets the next publisher start at once, if the store answers in time.
+    pub async fn release(self) {
+        drop(self.renewer);
+        let released = timeout(RELEASE_PATIENCE, self.fenced.update(|head, _| head.lease = None)).await;
+        if !released.is_ok_and(|released| released.tolerate(Kind::LeaseHeld).is_ok()) {
+            tracing::warn!("could not give up the lease; a publisher elsewhere must wait for it to run out");
+        }
+    }
+
+    pub fn view(&self) -> Arc<View> {
+        self.fenced.view()
+    }
+
+    /// Makes plain copies, state file, markers and `.lock` agree with head, assuming nothing about them.
+    /// Fails as `Damaged`, with `.lock` lifted, if the newest commit lacks some of its bytes.
+    pub async fn recover(&mut self) -> Result<()> {
+        self.inventory.plain_keys = None;
+        self.fenced.lease.renew().await?;
+        self.inventory.attempts = attempt::unfinished(&self.fenced.repo, &self.view().head).await?;
+        match self.plain_keys.mirror(&mut self.inventory).await {
+            Err(error) if error.kind == Kind::Damaged => {
+                self.inventory
+                    .suspects
+                    .extend(self.view().head.newest.iter().map(|newest| newest.id.clone()));
+                self.plain_keys.lock.lift().await.and(Err(error))
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// The kind of commit for the checkpoint that the trainer's state file names.
+    pub fn kind_of(&self, checkpoint: &Checkpoint) -> CommitKind {
+        let (view, step) = (self.view(), checkpoint.step);
+        if view.head.newest.as_ref().is_some_and(|newest| checkpoint.layout.succeeds(&newest.layout)) {
+            return CommitKind::Newest;
+        }
+        let newest = view.head.newest_step();
+        let has_caught_up =
+            step == newest && step.is_some() && retention::is_halted(&view.commits, &view.head);
+        if step < newest || has_caught_up { CommitKind::Behind } else { CommitKind::Newest }
+    }
+
+    /// Whether a checkpoint's bytes may live at its plain keys alone: no commit has had those keys,
+    /// and no DELETE or copy can still be on its way to them.
+    pub fn may_go_plain(&self, name: &str, step: Option<u64>, kind: CommitKind) -> bool {
+        let view = self.view();
+        kind != CommitKind::Behind
+            && step > view.head.retired_step
+            && view.gap.is_none()
+            && view.commits.iter().all(|commit| !may_share_keys(commit, name, step))
+    }
+
+    /// Sends followers back to the newest full commit, for a trainer that will not continue from the deltas after it.
+    pub async fn withdraw_deltas(&self) -> Result<()> {
+        let view = self.view();
+        let Some((last, newest)) = view.head.ahead().last().zip(view.head.newest.as_ref()) else {
+            return Ok(());
+        };
+        self.fenced
+            .update(|head, _| {
+                head.withdraw_ahead();
+            })
+            .await?;
+        tracing::warn!(
+            "withdrawing {:?}, which reached the bucket only as a delta; the last full copy is {:?}",
+            last.commit.name,
+            newest.name
+        );
+        Ok(())
+    }
+
+    /// Raises or withdraws the markers. `None` leaves one as it is.
+    pub async fn mark(&mut self, ready: Option<bool>, finished: Option<bool>) -> Result<()> {
+        let head = self.view().head.clone();
+        let wanted = (ready.unwrap_or(head.ready), finished.unwrap_or(head.finished));
+        if wanted == (head.ready, head.finished) {
+            return Ok(());
+        }
+        if wanted.1 {
+            self.withdraw_deltas().await?;
+        }
+        self.fenced
+            .update(|head, _| {
+                (head.ready, head.finished) = wanted;
+            })
+            .await?;
+        self.plain_keys.mirror(&mut self.inventory).await
+    }
+
+    /// Whether we have a run id, and the markers are still another run's.
+    pub fn is_new_run(&self) -> bool {
+        self.fenced.repo.settings.run_id.is_some() && self.fenced.repo.settings.run_id != self.view().head.run
+    }
+
+    /// Puts this publisher's run id and names for the markers in head.
+    pub async fn claim_markers(&mut self) -> Result<()> {
+        let (settings, before, is_new_run) =
+            (self.fenced.repo.settings.clone(), self.view().head.clone(), self.is_new_run());
+        let claim = |head: &mut Head| {
+            head.run.clone_from(&settings.run_id);
+            (head.ready_name, head.finished_name) =
+                (settings.ready_name.clone(), settings.finished_name.clone());
+            head.finished &= !is_new_run;
+            head.ready &= !is_new_run || settings.ready_when == ReadyWhen::FirstCommit;
+        };
+        let mut claimed = before.clone();
+        claim(&mut claimed);
+        if claimed == before {
+            return Ok(());
+        }
+        for (old, new) in
+            [(before.ready_name, claimed.ready_name), (before.finished_name, claimed.finished_name)]
+        {
+            if let Some(old) = old.filter(|old| Some(old) != new.as_ref()) {
+                self.plain_keys.remove_state(&mut self.inventory, old.as_str()).await?;
+            }
+        }
+        self.fenced.update(|head, _| claim(head)).await?;
+        self.recover().await
+    }
+
+    pub async fn begin(&mut self, attempt: &Attempt, kind: CommitKind) -> Result<()> {
+        match kind {
+            CommitKind::Newest => self.plain_keys.lock.raise().await?,
+            _ => self.fenced.lease.confirm().await?,
+        }
+        attempt::announce(&self.fenced.repo, attempt).await
+    }
+
+    /// Swaps head. `conclude` must follow, and after an error `recover`.
+    pub async fn commit(&mut self, uploaded: &Uploaded) -> Result<Commit> {
+        let Uploaded { manifest, kind, is_progress, ready, copy_of } = uploaded;
+        let standing = if *kind == CommitKind::Behind { Standing::Behind } else { Standing::Regular };
+        let commit =
+            Commit { copy_of: copy_of.clone(), ..manifests::store(&self.fenced, manifest, standing).await? };
+        let also = |head: &mut Head| {
+            head.team.iter_mut().for_each(|team| team.call = None);
+            if *kind == CommitKind::Newest {
+                head.finished &= !is_progress;
+                head.ready |= *ready;
+            }
+        };
+        commit::enter((&self.fenced, &mut self.inventory), manifest, &commit, *kind, also).await
+    }
+
+    /// Brings the plain keys up to the commit, and lifts `.lock`.
+    pub async fn conclude(&mut self, Uploaded { manifest, kind, .. }: &Uploaded) -> Result<()> {
+        match kind {
+            CommitKind::Newest => {
+                self.plain_keys.mirror_to(&mut self.inventory, Some(manifest.clone())).await?
+            }
+            CommitKind::Backlog => self.plain_keys.copy_quietly(&mut self.inventory, manifest).await?,
+            CommitKind::Behind => {}
+        }
+        self.fenced.delete(&keys::attempt(&manifest.id)).await
+    }
+
+    /// Frees the space of the multipart uploads that `recover` found unfinished. Finished files stay, for a new attempt.
+    pub async fn abort_unfinished_uploads(&self) -> Result<()> {
+        let large = self.inventory.attempts.iter().flat_map(|attempt| attempt.large.clone());
+        self.fenced.abort_uploads(large.collect()).await
+    }
+
+    pub async fn sweep(&mut self) -> Result<()> {
+        sweep::leftovers(&self.fenced, &mut self.inventory).await
+    }
+
+    /// Applies retention, waits up to `patience` for readers, and returns the commits that it deleted.
+    pub async fn prune(&mut self, patience: Duration) -> Result<Vec<Commit>> {
+        self.pruner.drop_unkept(&mut self.inventory).await?;
+        self.pruner.purge_within(&mut self.inventory, patience).await
+    }
+}

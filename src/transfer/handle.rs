@@ -1,0 +1,170 @@
+//! One sync's connection to one prefix, with its part of the process's budget.
+
+use std::ops::Range;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::budget::{Budget, Permit};
+use super::in_flight::InFlight;
+use super::meter::Meter;
+use super::pacer::Priority;
+use super::parallel::Running;
+use crate::config::{Settings, StoreUrl};
+use crate::disk::blocking;
+use crate::error::Result;
+use crate::model::digest;
+use crate::model::limits::MIB;
+use crate::store::Store;
+use crate::vitals::Vitals;
+
+#[derive(Clone)]
+pub struct Transfer {
+    pub url: Arc<StoreUrl>,
+    pub meter: Arc<Meter>,
+    pub vitals: Arc<Vitals>,
+    pub part_size: u64,
+    pub(super) store: Arc<dyn Store>,
+    pub(super) budget: Arc<Budget>,
+    pub(super) in_flight: Arc<InFlight>,
+    pub(super) stall: Duration,
+    /// False where the user vouches for a single writer: conditions are then checked, not sent.
+    pub(super) sends_conditions: bool,
+    pub(super) priority: Priority,
+}
+
+impl Transfer {
+    pub fn new(store: Arc<dyn Store>, url: &StoreUrl, settings: &Settings, budget: Arc<Budget>) -> Self {
+        Self {
+            url: Arc::new(url.clone()),
+            meter: Arc::default(),
+            vitals: Arc::default(),
+            part_size: settings.part_size,
+            store,
+            budget,
+            in_flight: Arc::default(),
+            stall: settings.stall_timeout,
+            sends_conditions: !settings.single_writer,
+            priority: Priority::Usual,
+        }
+    }
+
+    /// The same, with less patience for a silent request.
+    pub fn hurried(&self, stall: Duration) -> Self {
+        Self { stall: self.stall.min(stall), ..self.clone() }
+    }
+
+    /// The same, for work beside the checkpoints: it takes few places in the queue, and has a meter of its own.
+    pub fn modest(&self) -> Self {
+        Self { priority: Priority::Modest, meter: Arc::default(), ..self.clone() }
+    }
+
+    /// The same, for a delta: it passes what waits in the queue, and has a meter of its own.
+    pub fn urgent(&self) -> Self {
+        Self { priority: Priority::Urgent, meter: Arc::default(), ..self.clone() }
+    }
+
+    /// The longest that a request of this sync has been waiting for the store with no progress.
+    pub fn longest_stall(&self) -> Duration {
+        self.in_flight.longest_stall()
+    }
+
+    /// Of the bytes that the meter has planned.
+    pub fn bytes_left(&self) -> u64 {
+        let (moved, planned) = self.meter.progress();
+        planned.saturating_sub(moved + self.in_flight.moved_bytes(self.priority))
+    }
+
+    pub fn keeps_modes(&self) -> bool {
+        self.store.keeps_modes()
+    }
+
+    /// For another prefix, with the same budget, meter and patience.
+    pub async fn to(&self, url: &StoreUrl, settings: &Settings) -> Result<Self> {
+        Ok(Self {
+            url: Arc::new(url.clone()),
+            store: crate::store::open(url, settings).await?,
+            ..self.clone()
+        })
+    }
+
+    /// A smaller file is sent sooner than its three requests for a copy.
+    pub fn is_worth_reusing(&self, size: u64) -> bool {
+        size >= self.part_size.min(MIB)
+    }
+
+    /// Whether a copied part can be checked without reading it back.
+    pub fn can_reuse_keys(&self) -> bool {
+        self.store.tags_parts_with_md5()
+    }
+
+    /// Gives their results in order.
+    pub async fn each<T, Job>(
+        &self,
+        jobs: impl IntoIterator<Item = Job, IntoIter: Send> + Send,
+    ) -> Result<Vec<T>>
+    where
+        T: Send + 'static,
+        Job: Future<Output = Result<T>> + Send + 'static,
+    {
+        let mut running = Running::default();
+        // Held inline, a job would add its size to the future of every caller.
+        for job in jobs.into_iter().map(Box::pin) {
+            while running.tasks.len() >= self.budget.jobs() {
+                running.next().await?;
+            }
+            running.start(job);
+        }
+        running.finish().await
+    }
+
+    /// Runs work that keeps a core busy and holds that many bytes, once the budget has both.
+    pub fn compute<T, Work>(
+        &self,
+        bytes: u64,
+        work: Work,
+    ) -> impl Future<Output = Result<T>> + Send + use<T, Work>
+    where
+        T: Send + 'static,
+        Work: FnOnce() -> Result<T> + Send + 'static,
+    {
+        let budget = self.budget.clone();
+        async move {
+            let permit = budget.take_core(bytes).await;
+            blocking(move || {
+                let _share = permit;
+                work()
+            })
+            .await
+        }
+    }
+
+    /// Like `each`, for the blocks of a file. Each starts only once it has its share, so a file's length costs no memory.
+    pub(super) async fn each_block<T, Job>(
+        &self,
+        size: u64,
+        block_size: u64,
+        job: impl Fn(usize, Range<u64>, Permit) -> Job + Send,
+    ) -> Result<Vec<T>>
+    where
+        T: Send + 'static,
+        Job: Future<Output = Result<T>> + Send + 'static,
+    {
+        let mut running = Running::default();
+        for (index, range) in digest::blocks(size, block_size).enumerate() {
+            let mut permit = pin!(self.budget.take(range.end - range.start, self.priority));
+            let permit = loop {
+                tokio::select! {
+                    biased;
+                    ended = running.next(), if !running.tasks.is_empty() => ended?,
+                    permit = &mut permit => break permit,
+                }
+            };
+            if size <= block_size {
+                return job(index, range, permit).await.map(|result| vec![result]);
+            }
+            running.start(job(index, range, permit));
+        }
+        running.finish().await
+    }
+}
