@@ -27,7 +27,8 @@ pub enum Kind {
     /// The source changed while it was being read; a fresh look will do.
     Changed,
     /// The other nodes of the job have started anew, or must.
-    Outlived,
+    #[serde(rename = "outlived")]
+    Superseded,
     #[serde(other)]
     Other,
 }
@@ -95,7 +96,7 @@ impl Error {
         match self.kind {
             Kind::Usage => 2,
             Kind::NoCheckpoint => 10,
-            Kind::LeaseHeld | Kind::Outlived => 11,
+            Kind::LeaseHeld | Kind::Superseded => 11,
             Kind::Damaged => 12,
             Kind::Unreachable | Kind::Throttled | Kind::Refused => 13,
             Kind::TimedOut => 14,

@@ -19,7 +19,7 @@ use crate::transfer::Unfenced;
 async fn with_lease<T>(repo: &Repo, work: impl AsyncFnOnce(&mut Writer) -> Result<T>) -> Result<T> {
     let mut held = None;
     let leased = async { work(held.insert(Writer::acquire(repo, &Claim::once()).await?)).await };
-    let outcome = limited(&repo.settings, Some(&repo.transfer.meter), leased).await;
+    let outcome = limited(&repo.settings, Some(&repo.transfer.meter), Box::pin(leased)).await;
     if let Some(writer) = held {
         writer.release().await;
     }

@@ -94,10 +94,10 @@ async fn look(repo: &Repo) -> Result<(Value, Vec<String>)> {
     let step = newest.as_ref().and_then(|(value, ..)| value["step"].as_u64());
     let team = head.live_team().map(|team| {
         let is_silent = head.lease.as_ref().is_some_and(|holder| !holder.is_live());
-        (team, if is_silent { Ranks::of([0]) } else { team.missing.clone() })
+        (team, if is_silent { Ranks::of([team.leader]) } else { team.missing.clone() })
     });
     let nodes = team.as_ref().map(|(team, missing)| {
-        json!({ "count": team.nodes, "generation": team.generation, "attempt": team.attempt, "started": team.is_running, "next": team.call.as_ref().map(|call| &call.name), "missing": missing.below(team.nodes).collect::<Vec<_>>() })
+        json!({ "count": team.nodes, "leader": team.leader, "generation": team.generation, "attempt": team.attempt, "started": team.is_running, "next": team.call.as_ref().map(|call| &call.name), "missing": missing.below(team.nodes).collect::<Vec<_>>() })
     });
     let value = json!({
         "nodes": nodes,

@@ -15,14 +15,14 @@ use crate::daemon::control;
 use crate::disk::ledger::Held;
 use crate::disk::state_dir::StateDir;
 use crate::error::{Error, Kind, Result, Tolerate};
-use crate::layout::{self, LocalTree, Rules, SurveyContext, SurveyMemory, Tree};
+use crate::layout::Tree;
+use crate::model::keys;
 use crate::model::node::Node;
 use crate::model::path::RelPath;
 use crate::model::text::nearest;
-use crate::model::{keys, time};
 use crate::repo::{Finder, Look, Repo};
-use crate::session;
 use crate::transfer::Budget;
+use crate::{publish, session};
 
 /// A look at a directory costs no request, so it can come sooner than `--poll`.
 const LOCAL_POLL: Duration = Duration::from_millis(100);
@@ -112,15 +112,7 @@ async fn in_directory(dir: &Path, settings: &Settings, awaited: &Awaited) -> Res
             control::is_ready(&state.path).await.unwrap_or_else(|| state.marker(keys::READY).exists())
         }
         Awaited::Checkpoint => {
-            let (ledger, tree) = (state.ledger(), LocalTree::scan(&state).await?);
-            let (was_held, rules) = (ledger.base().is_some(), Rules::by_ledger(settings, &ledger));
-            let survey = layout::survey(SurveyContext {
-                tree: &tree,
-                rules,
-                ledger: &ledger,
-                memory: &SurveyMemory::default(),
-            })
-            .await?;
+            let (ledger, (tree, survey)) = (state.ledger(), publish::explain(&state, settings).await?);
             // What `include`, `exclude` or `link` has shaped is no checkpoint to a layout.
             let is_untouched =
                 |node: &Node| tree.file(node.path.as_str()).is_some_and(|now| now.stamp == node.stamp);
@@ -130,14 +122,7 @@ async fn in_directory(dir: &Path, settings: &Settings, awaited: &Awaited) -> Res
                 .map(Held::files)
                 .is_some_and(|files| !files.is_empty() && files.iter().all(is_untouched));
             let is_installing = !StateDir::read_only(dir, settings, None)?.ledger().installing.is_empty();
-            let is_quiet = |checkpoint: &layout::Checkpoint| {
-                checkpoint.nodes().all(|node| time::known_age(node.changed_ns) >= settings.settle)
-            };
-            !is_installing
-                && (is_installed
-                    || survey.current().is_some_and(|checkpoint| {
-                        !checkpoint.needs_quiet || was_held || is_quiet(checkpoint)
-                    }))
+            !is_installing && (is_installed || survey.current().is_some())
         }
     })
 }

@@ -30,7 +30,7 @@ fn built_in() -> Result<Vec<Description>, String> {
 
 type Fields = BTreeMap<String, Value>;
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Default, PartialEq)]
 pub struct Description {
     pub name: String,
     /// The last name of a checkpoint's folder or file. With none, the whole directory is one snapshot.

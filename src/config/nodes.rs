@@ -56,9 +56,6 @@ pub fn place(settings: &Settings, lookup: Lookup, command: &[OsString]) -> Resul
     if savers > nodes {
         return Err(usage(format!("--savers is {savers}, and --nodes is {nodes}"), "leave --savers out"));
     }
-    if savers > 1 && !settings.write_once.is_empty() {
-        return Err(usage("--write-once cannot check other nodes' files".into(), "leave it out"));
-    }
     if savers > 1 && settings.delta {
         return Err(usage(
             "--delta cannot patch other nodes' files".into(),

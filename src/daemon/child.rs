@@ -13,11 +13,11 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, getpgrp, tcgetpgrp};
 use serde::{Deserialize, Serialize};
 
-use super::lifecycle::Lifecycle;
 use super::{keeper, systemd};
 use crate::config::LogFormat;
 use crate::disk::presence;
 use crate::error::{Error, IoContext, Kind, Result};
+use crate::session::Lifecycle;
 
 /// The first argument of those runs. The second is a `CommandSetup`, and the command follows.
 pub const TRAMPOLINE: &str = "--exec-tethered";
@@ -100,7 +100,7 @@ impl CommandSetup {
 }
 
 #[derive(Clone, Copy)]
-pub struct Exit {
+pub struct ChildExit {
     pub code: u8,
     /// By a signal, as its status or a shell's exit code says; or with the 1 of an uncaught exception,
     /// which is also how launchers report a killed worker.
@@ -149,12 +149,12 @@ impl Child {
         }
     }
 
-    pub async fn wait(&mut self) -> Exit {
+    pub async fn wait(&mut self) -> ChildExit {
         let status = self.0.wait().await.ok();
         let code = status
             .and_then(|status| status.code().or(status.signal().map(|signal| 128 + signal)))
             .unwrap_or(1) as u8;
-        Exit { code, was_killed: matches!(code, 1 | 129..=192) }
+        ChildExit { code, was_killed: matches!(code, 1 | 129..=192) }
     }
 
     /// Has the keeper end the command and all that it has started, whether or not we stay.

@@ -17,10 +17,10 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::lifecycle::Lifecycle;
 use super::metrics;
-use super::probes::Probe;
+use super::probes::Probes;
 use crate::error::{Error, Kind, Result};
+use crate::session::Lifecycle;
 
 /// A probe sends its request at once; a connection that does not only holds a descriptor.
 const REQUEST_PATIENCE: Duration = Duration::from_secs(10);
@@ -28,7 +28,7 @@ const REQUEST_PATIENCE: Duration = Duration::from_secs(10);
 pub async fn serve(
     address: SocketAddr,
     life: watch::Receiver<Arc<Lifecycle>>,
-    probes: Arc<[Probe]>,
+    probes: Probes,
 ) -> Result<AbortOnDropHandle<()>> {
     let refuse = |cause| {
         Error::new(Kind::Usage, format!("cannot listen on {address}: {cause}"))
@@ -53,9 +53,9 @@ pub async fn serve(
     })))
 }
 
-fn answer(path: &str, life: &Lifecycle, probes: &Arc<[Probe]>) -> Response<Full<Bytes>> {
+fn answer(path: &str, life: &Lifecycle, probes: &Probes) -> Response<Full<Bytes>> {
     let (status, text) = match path {
-        "/livez" => match probes.iter().find_map(Probe::stuck) {
+        "/livez" => match probes.iter().find_map(|probe| probe.stuck()) {
             Some(why) => (StatusCode::SERVICE_UNAVAILABLE, why + "\n"),
             None => (StatusCode::OK, "alive\n".into()),
         },

@@ -1,14 +1,13 @@
 //! `/metrics`. Every value is read at the scrape, and one that is not known yet is left out.
 
 use std::fmt;
-use std::sync::Arc;
 
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 
-use super::probes::Probe;
+use super::probes::{Probe, Probes};
 use crate::config::Direction;
 use crate::model::limits;
 use crate::vitals::{LeaseState, Readings, Vitals};
@@ -54,7 +53,7 @@ const GAUGES: [(&str, &str, Option<Direction>, ReadGauge); 9] = [
     ("finished", "1 once the run has finished.", None, |r| Some(r.finished.into())),
 ];
 
-struct Syncs(Arc<[Probe]>);
+struct Syncs(Probes);
 
 impl fmt::Debug for Syncs {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -111,7 +110,7 @@ impl Collector for Syncs {
     }
 }
 
-pub fn render(probes: &Arc<[Probe]>) -> String {
+pub fn render(probes: &Probes) -> String {
     let (mut registry, mut text) = (Registry::with_prefix("ckpt_sync"), String::new());
     registry.register_collector(Box::new(Syncs(probes.clone())));
     // Writing to a string cannot fail.

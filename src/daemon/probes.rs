@@ -1,4 +1,4 @@
-//! Each sync as health checks see it. One is stuck when the thread that runs the syncs, its disk or its
+//! Each sync as health checks see it. One is stuck when its thread, its disk or its
 //! state file has stopped answering. The test sends no request, so no outage of the store can fail it.
 
 use std::convert::Infallible;
@@ -16,6 +16,8 @@ use crate::vitals::{LeaseState, Vitals};
 
 /// So many tests fit in the time after which a sync counts as stuck.
 const TESTS: u32 = 10;
+
+pub type Probes = Arc<[Arc<Probe>]>;
 
 pub struct Probe {
     pub direction: Direction,
@@ -40,7 +42,7 @@ impl Probe {
         }
     }
 
-    /// To be awaited on the thread that runs the syncs.
+    /// To be awaited on the sync's own thread.
     pub async fn keep_testing(&self) -> Infallible {
         loop {
             sleep(self.stuck_after / TESTS).await;

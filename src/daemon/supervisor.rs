@@ -3,29 +3,33 @@
 
 use std::ffi::OsString;
 use std::pin::pin;
-use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
 use nix::sys::signal::Signal;
+use tokio::time::sleep;
 
 use super::child::Child;
-use super::drain::keep_saying;
-use super::lifecycle::{self, Ending, Lifecycle};
 use super::signals::{self, Signals, exit_code_for};
-use crate::disk::state_dir::StateDir;
+use super::sync_thread::SyncThread;
 use crate::error::{Error, Kind};
 use crate::model::time::{self, spoken};
-use crate::repo::Repo;
+use crate::publish::Ending;
+use crate::publish::phase::RunEnd;
+use crate::session::{Lifecycle, expiry, keep_saying};
 use crate::side::inputs::Inputs;
 
 /// How long the command has to save where no sync could see that save, and `save_timeout` is not set.
 const UNSEEN_SAVE_TIME: Duration = Duration::from_secs(20);
 
+/// How long a sync has to close once its time has run out: its last check, its lease and its rank, and as much to spare.
+const CLOSING_TIME: Duration = Duration::from_secs(15);
+const BETWEEN_LOOKS: Duration = Duration::from_millis(100);
+
 pub struct Supervisor<'a> {
     pub life: &'a Lifecycle,
     pub signals: &'a mut Signals,
-    pub repos: &'a [Repo],
-    pub states: &'a [Arc<StateDir>],
+    pub syncs: &'a [SyncThread],
     pub inputs: &'a Inputs,
     pub command: &'a [OsString],
 }
@@ -33,19 +37,25 @@ pub struct Supervisor<'a> {
 impl Supervisor<'_> {
     /// Returns the command's exit code, unless we stopped it.
     pub async fn run(mut self) -> Option<u8> {
-        let (code, ending) = match self.await_ready().await {
-            Ok(()) if self.command.is_empty() => (None, self.idle().await),
-            Ok(()) => self.run_command().await,
-            Err(signal) => (signal.filter(|_| !self.command.is_empty()).map(exit_code_for), Ending::Stopped),
-        };
         let life = self.life;
+        self.signals.during_command = None;
+        let (code, how) = match self.await_ready().await {
+            Ok(()) if self.command.is_empty() => (None, self.idle().map(|()| None).await),
+            Ok(()) => self.run_command().await,
+            Err(signal) => (signal.filter(|_| !self.command.is_empty()).map(exit_code_for), None),
+        };
         let asks_again =
-            code.map_or(life.outlived.is_cancelled(), |code| life.settings.rerun_on.contains(&code));
-        life.end(ending, asks_again && !life.terminated.is_cancelled());
+            code.map_or(life.superseded.is_cancelled(), |code| life.settings.rerun_on.contains(&code));
+        let (is_stopped, runs_again) =
+            (life.terminated.is_cancelled(), asks_again && !life.terminated.is_cancelled());
+        let finishes_anyway =
+            life.settings.finish_on_any_exit && !is_stopped && !runs_again && life.failure().is_none();
+        life.end(how.map_or(RunEnd::Stopped, |how| RunEnd::Command { how, finishes_anyway }), runs_again);
+        let mut all_over = pin!(all_over(life, self.syncs));
         loop {
             tokio::select! {
-                () = life.all_left() => return code,
-                signal = self.signals.next_stop() => life.terminate(signal),
+                () = &mut all_over => return code,
+                signal = self.signals.next_stop() => self.signals.stop(life, signal),
             }
         }
     }
@@ -63,7 +73,9 @@ impl Supervisor<'_> {
             }
             life.let_syncs_start();
             life.syncs_ready().await;
-            self.inputs.fetch(self.states).await
+            self.inputs
+                .fetch(&self.syncs.iter().map(|sync| sync.probe.state.clone()).collect::<Vec<_>>())
+                .await
         };
         tokio::select! {
             biased;
@@ -76,33 +88,32 @@ impl Supervisor<'_> {
                 None
             }),
             signal = self.signals.next_stop() => {
-                life.terminate(signal);
+                self.signals.stop(self.life, signal);
                 Err(Some(signal))
             }
-            waited = lifecycle::expiry(life.settings.timeout) => {
+            waited = expiry(life.settings.timeout) => {
                 let late = Error::new(Kind::TimedOut, format!("not ready after {}", spoken(waited))).remedy("see above for what it waited for, or raise --timeout");
-                life.fail(self.repos.iter().find_map(|repo| repo.transfer.meter.blame()).or(self.inputs.blame()).unwrap_or(late));
+                life.fail(self.syncs.iter().find_map(|sync| sync.repo.transfer.meter.blame()).or(self.inputs.blame()).unwrap_or(late));
                 Err(None)
             }
         }
     }
 
-    async fn idle(&mut self) -> Ending {
+    async fn idle(&mut self) {
         tokio::select! {
             () = self.life.failed() => {}
             () = self.life.all_finished() => {}
-            signal = self.signals.next_stop() => self.life.terminate(signal),
+            signal = self.signals.next_stop() => self.signals.stop(self.life, signal),
         }
-        Ending::Stopped
     }
 
-    async fn run_command(&mut self) -> (Option<u8>, Ending) {
+    async fn run_command(&mut self) -> (Option<u8>, Option<Ending>) {
         let (life, settings) = (self.life, &self.life.settings);
         let mut child = match Child::spawn(self.command, life) {
             Ok(child) => child,
             Err(error) => {
                 life.fail(error);
-                return (None, Ending::Stopped);
+                return (None, None);
             }
         };
         let mut is_saving = false;
@@ -117,7 +128,7 @@ impl Supervisor<'_> {
                 signal = self.signals.next() => {
                     // Schedulers announce a preemption with other signals than SIGTERM too.
                     if signal != Signal::SIGWINCH {
-                        life.note_signal(signal);
+                        self.signals.during_command = Some(signal);
                     }
                     match settings.save_signal.filter(|_| signal == Signal::SIGTERM) {
                         // A scheduler that repeats itself must not cut the save short.
@@ -136,31 +147,31 @@ impl Supervisor<'_> {
                         }
                     }
                     if signals::is_stop(signal) {
-                        life.terminate(signal);
+                        self.signals.stop(self.life, signal);
                     }
                 }
-                () = life.aborted.cancelled() => {
+                _ = life.given_up() => {
                     child.begin_to_stop();
-                    return (Some(exit_code_for(Signal::SIGINT)), Ending::Killed);
+                    return (Some(exit_code_for(Signal::SIGINT)), Some(Ending::Killed));
                 }
                 exit = child.wait() => {
                     let ending = match exit {
                         _ if exit.was_killed => Ending::Killed,
-                        _ if exit.code == 0 && life.signal().is_none() => Ending::Succeeded,
+                        _ if exit.code == 0 && self.signals.during_command.is_none() => Ending::Succeeded,
                         _ => Ending::Exited,
                     };
                     tracing::info!("the command exited with code {}", exit.code);
-                    return (Some(exit.code), ending);
+                    return (Some(exit.code), Some(ending));
                 }
                 () = life.failed() => {
                     tracing::warn!("stopping the command, since its checkpoints can no longer be published");
                     child.stop().await;
-                    return (None, Ending::Killed);
+                    return (None, Some(Ending::Killed));
                 }
-                () = life.outlived.cancelled(), if !life.terminated.is_cancelled() => {
+                () = life.superseded.cancelled(), if !life.terminated.is_cancelled() => {
                     tracing::warn!("stopping the command, since the job's nodes are starting anew");
                     child.stop().await;
-                    return (None, Ending::Killed);
+                    return (None, Some(Ending::Killed));
                 }
                 () = &mut saved, if is_saving => {
                     is_saving = false;
@@ -179,9 +190,36 @@ async fn await_save(life: &Lifecycle) {
     tokio::select! {
         () = life.all_saved() => tracing::info!("the command has saved; stopping it"),
         never = keep_saying(|| "the command to save; --save-timeout sets a limit".into()) => match never {},
-        waited = lifecycle::expiry(limit) => tracing::warn!(
+        waited = expiry(limit) => tracing::warn!(
             "no save came within {}; stopping the command. To fix: raise --save-timeout, and the grace period",
             spoken(waited)
         ),
+    }
+}
+
+/// Resolves once each sync has left or is stuck on its disk, or at the latest soon after the deadline. One that is stuck
+/// cannot keep to the deadline by itself.
+async fn all_over(life: &Lifecycle, syncs: &[SyncThread]) {
+    let overdue = async {
+        let late = life.deadline().await;
+        sleep(CLOSING_TIME).await;
+        late.context("a sync has not ended")
+    };
+    let all_stuck = async {
+        loop {
+            sleep(BETWEEN_LOOKS).await;
+            let still_there = syncs.iter().enumerate().filter(|(index, _)| !life.has_left(*index));
+            let reasons: Option<Vec<_>> = still_there.map(|(_, sync)| sync.probe.stuck()).collect();
+            if let Some(why) = reasons.and_then(|reasons| reasons.into_iter().next()) {
+                return Error::new(Kind::TimedOut, format!("{why}, so its last work is left undone"))
+                    .remedy("check that disk or mount");
+            }
+        }
+    };
+    tokio::select! {
+        biased;
+        () = life.all_left() => {}
+        late = overdue => life.fail(late),
+        stuck = all_stuck => life.fail(stuck),
     }
 }

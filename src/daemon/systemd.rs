@@ -9,9 +9,9 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::lifecycle::Lifecycle;
-use super::probes::Probe;
+use super::probes::Probes;
 use crate::model::text::printable;
+use crate::session::Lifecycle;
 
 /// What systemd sets for us. A command that inherited them would speak in our name.
 pub const VARIABLES: [&str; 3] = ["NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID"];
@@ -19,7 +19,7 @@ const TICK: Duration = Duration::from_millis(500);
 /// From the last byte: a request that stalls is sent again within this, and files are synced.
 const EXTENSION: Duration = Duration::from_secs(120);
 
-pub fn serve(lives: watch::Receiver<Arc<Lifecycle>>, probes: Arc<[Probe]>) -> Option<AbortOnDropHandle<()>> {
+pub fn serve(lives: watch::Receiver<Arc<Lifecycle>>, probes: Probes) -> Option<AbortOnDropHandle<()>> {
     std::env::var_os(VARIABLES[0])?;
     let tick = sd_notify::watchdog_enabled().map_or(TICK, |limit| TICK.min(limit / 3));
     Some(AbortOnDropHandle::new(tokio::spawn(async move {
@@ -27,7 +27,8 @@ pub fn serve(lives: watch::Receiver<Arc<Lifecycle>>, probes: Arc<[Probe]>) -> Op
         loop {
             let life = lives.borrow().clone();
             let (is_ready, is_stopping) = (life.is_ready(), life.is_stopping());
-            let status = printable(&probes.iter().map(Probe::summary).collect::<Vec<_>>().join(" | "));
+            let status =
+                printable(&probes.iter().map(|probe| probe.summary()).collect::<Vec<_>>().join(" | "));
             let status = if is_ready || was_ready { status } else { format!("starting: {status}") };
             let moved_before =
                 std::mem::replace(&mut moved, probes.iter().map(|probe| probe.vitals.moved_bytes()).sum());

@@ -37,30 +37,36 @@ pub struct Ledger {
     /// A local `.finished` that is not the trainer's last word: we made it, or the trainer has saved since.
     pub finished: Option<Stamp>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub seat: Option<Seat>,
+    #[serde(rename = "seat")]
+    pub membership: Option<Membership>,
     /// Commits whose files are here, oldest first. The directory continues from the last.
     pub held: Vec<Held>,
 }
 
 /// The directory's part in one generation of a multi-node job. Without it, it has none.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Seat {
+pub struct Membership {
     pub generation: String,
     pub rank: u32,
     pub savers: u32,
+    /// The node that led when we last heard.
+    #[serde(default)]
+    pub leader: u32,
     pub attempt: Option<String>,
     /// The files that were here at the barrier. None of them is ever part of a share.
     pub found: BTreeMap<RelPath, Stamp>,
     pub resume_from: Option<PathBuf>,
     /// It has passed the barrier, so a trainer may have started.
-    pub is_taken: bool,
+    #[serde(rename = "is_taken")]
+    pub has_passed_barrier: bool,
     /// One has, under `exec`.
-    pub is_used: bool,
+    #[serde(rename = "is_used")]
+    pub has_run_trainer: bool,
     /// The share that has been sent, and not yet seen committed.
     pub delivered: Option<Held>,
 }
 
-impl Seat {
+impl Membership {
     /// Whether it is a file from before the generation.
     pub fn has_found(&self, node: &Node) -> bool {
         self.found.get(&node.path).is_some_and(|stamp| stamp.is_same_write(node.stamp))
@@ -151,6 +157,15 @@ impl Held {
 impl Ledger {
     pub fn base(&self) -> Option<&CommitId> {
         self.held.last().map(|held| &held.commit)
+    }
+
+    pub fn note_leader(&mut self, rank: u32) {
+        self.membership.iter_mut().for_each(|membership| membership.leader = rank);
+    }
+
+    /// Whether the file was here before the present generation of a job.
+    pub fn was_at_barrier(&self, node: &Node) -> bool {
+        self.membership.as_ref().is_some_and(|membership| membership.has_found(node))
     }
 
     pub fn continues_from(&self, id: &CommitId) -> bool {

@@ -25,6 +25,23 @@ use tokio::runtime::{Handle, RuntimeFlavor};
 
 use crate::error::{Error, Kind, Result};
 
+/// For blocking work that borrows. The runtime's other tasks move to another thread meanwhile.
+pub fn in_place<T>(work: impl FnOnce() -> T) -> T {
+    match Handle::current().runtime_flavor() {
+        RuntimeFlavor::CurrentThread => work(),
+        _ => tokio::task::block_in_place(work),
+    }
+}
+
+/// Like `blocking`, for work that has no failure to report.
+pub async fn best_effort(work: impl FnOnce() + Send + 'static) {
+    let _ = blocking(|| {
+        work();
+        Ok(())
+    })
+    .await;
+}
+
 /// Runs disk or hashing work off the async threads. A single-threaded runtime runs it in place,
 /// which keeps a simulation's order of events a function of its seed.
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {

@@ -24,7 +24,6 @@ use crate::repo::{Finder, Latest, Look, OTHER_RUN, Repo, Source};
 use crate::retry::{Backoff, UNTIL_REACHED};
 use crate::side::handshake::Listener;
 use crate::side::{Inbox, OnConflict};
-use crate::transfer::OnOutage;
 use gate::{Gate, Passage};
 use hooks::Hooks;
 use post::Installed;
@@ -173,7 +172,7 @@ impl Follower {
         self.finder.forget();
         self.poll().await?;
         let Some(gate) = &self.gate else { return Ok(()) };
-        gate.rounds.complete(OnOutage::Fail).await?;
+        gate.rounds.complete().await?;
         self.poll().await
     }
 

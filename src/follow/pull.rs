@@ -15,14 +15,14 @@ use crate::side::{Brought, Inbox, OnConflict};
 
 /// With no name it takes the newest. A pull that finds nothing makes no directory.
 pub async fn pull(repo: &Repo, name: Option<&str>, spec: &SyncSpec) -> Result<Arc<Manifest>> {
-    let mut latest = choose::by_name(&repo, name).await?;
+    let mut latest = choose::by_name(repo, name).await?;
     let mut follower =
         Follower { spare: Spare::Changed, ..Follower::new(repo, Arc::new(StateDir::open(spec)?)) };
     while let Err(error) = follower.bring(&latest).await {
         if !matches!(error.kind, Kind::Damaged | Kind::Changed) {
             return Err(error);
         }
-        let failed = std::mem::replace(&mut latest, choose::by_name(&repo, name).await?);
+        let failed = std::mem::replace(&mut latest, choose::by_name(repo, name).await?);
         if error.kind == Kind::Damaged
             && failed.source.as_ref().map(Source::id) == latest.source.as_ref().map(Source::id)
         {

@@ -9,7 +9,7 @@ use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 use serde_json::{Deserializer, Value};
 
-use super::shape::{Facts, FileBytes, HELD_BYTES, Shape, cut_in};
+use super::shape::{FileBytes, FileFacts, HELD_BYTES, Shape, cut_in};
 use crate::error::Result;
 use crate::model::text;
 
@@ -17,18 +17,20 @@ use crate::model::text;
 static NON_NUMBERS: LazyLock<Option<Regex>> =
     LazyLock::new(|| Regex::new(r"([:,\[][ \t\r\n]*)(NaN|-?Infinity|Na?$|-?I[a-z]*$)").ok());
 
-pub async fn inspect(name: &str, source: &dyn FileBytes, wanted: &[&str]) -> Result<Facts> {
+pub async fn inspect(name: &str, source: &dyn FileBytes, wanted: &[&str]) -> Result<FileFacts> {
     if source.size() > HELD_BYTES {
-        return Ok(Facts::default());
+        return Ok(FileFacts::default());
     }
-    let Some(text) = text::decode(&source.read(0..source.size()).await?) else { return Ok(Facts::default()) };
+    let Some(text) = text::decode(&source.read(0..source.size()).await?) else {
+        return Ok(FileFacts::default());
+    };
     if !text.trim_start().starts_with(['{', '[']) {
-        return Ok(Facts::default());
+        return Ok(FileFacts::default());
     }
     let text = NON_NUMBERS.as_ref().map_or(Cow::from(&text), |regex| regex.replace_all(&text, "${1}0"));
     match Deserializer::from_str(&text).into_iter::<IgnoredAny>().find_map(Result::err) {
         Some(fault) if fault.is_eof() => return Ok(cut_in("JSON").into()),
-        Some(_) => return Ok(Facts::default()),
+        Some(_) => return Ok(FileFacts::default()),
         None => {}
     }
     let top: BTreeMap<String, &RawValue> = serde_json::from_str(&text).unwrap_or_default();
@@ -44,7 +46,7 @@ pub async fn inspect(name: &str, source: &dyn FileBytes, wanted: &[&str]) -> Res
     let weight_map = top.get("weight_map").filter(|_| name.ends_with(".index.json"));
     let files: Option<BTreeMap<String, String>> =
         weight_map.and_then(|map| serde_json::from_str(map.get()).ok());
-    Ok(Facts {
+    Ok(FileFacts {
         is_unreadable: false,
         shape: Shape::Whole,
         siblings: files.unwrap_or_default().into_values().collect(),

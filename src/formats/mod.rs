@@ -11,7 +11,7 @@ mod torch;
 mod zip;
 
 use crate::error::Result;
-pub use shape::{Facts, FileBytes, Shape};
+pub use shape::{FileBytes, FileFacts, Shape};
 
 /// Every magic number, and the fixed part of an npy or HDF5 header.
 const START_BYTES: u64 = 128;
@@ -46,8 +46,8 @@ pub fn is_known(name: &str) -> bool {
 }
 
 /// `wanted` names the fields to read from a JSON or torch file.
-pub async fn inspect(name: &str, source: &dyn FileBytes, wanted: &[&str]) -> Result<Facts> {
-    let Some(format) = format_of(name) else { return Ok(Facts::default()) };
+pub async fn inspect(name: &str, source: &dyn FileBytes, wanted: &[&str]) -> Result<FileFacts> {
+    let Some(format) = format_of(name) else { return Ok(FileFacts::default()) };
     let start = source.read(0..source.size().min(START_BYTES)).await?;
     if start.iter().all(|byte| *byte == 0) {
         // `.bin` and `.tar` files of other kinds may well start with zeros.
@@ -62,8 +62,8 @@ pub async fn inspect(name: &str, source: &dyn FileBytes, wanted: &[&str]) -> Res
         Format::Zip | Format::Pickle if shape::starts_like(&start, zip::MAGIC) => {
             zip::inspect(name, source, wanted).await?
         }
-        Format::Zip | Format::Pickle if torch::is_legacy(&start) => Facts::default(),
-        Format::Zip => Facts::default(),
+        Format::Zip | Format::Pickle if torch::is_legacy(&start) => FileFacts::default(),
+        Format::Zip => FileFacts::default(),
         Format::Pickle => pickle::ends_well(source, &start).await?.into(),
         Format::ShardIndex => torch::shard_index(source, &start).await?,
     })

@@ -31,7 +31,7 @@ pub enum Shape {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Facts {
+pub struct FileFacts {
     pub shape: Shape,
     /// The files that must lie beside it.
     pub siblings: BTreeSet<String>,
@@ -41,7 +41,7 @@ pub struct Facts {
     pub is_unreadable: bool,
 }
 
-impl From<Shape> for Facts {
+impl From<Shape> for FileFacts {
     fn from(shape: Shape) -> Self {
         Self { shape, ..Self::default() }
     }

@@ -19,7 +19,7 @@ impl FileBytes for &[u8] {
     }
 }
 
-fn facts(name: &str, bytes: &[u8]) -> Facts {
+fn facts(name: &str, bytes: &[u8]) -> FileFacts {
     inspect(name, &bytes, &["global_step", "best"]).now_or_never().unwrap().unwrap()
 }
 

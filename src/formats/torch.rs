@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use super::pickle::{self, Token, Walk};
-use super::shape::{Facts, FileBytes, Shape, ZipEntries, cut_in, little_endian};
+use super::shape::{FileBytes, FileFacts, Shape, ZipEntries, cut_in, little_endian};
 use crate::error::Result;
 
 /// What the writer adds as it closes, even to an archive that got nothing else.
@@ -20,7 +20,7 @@ pub fn is_legacy(start: &[u8]) -> bool {
 }
 
 /// Any zip that is not PyTorch's is whole.
-pub async fn inspect(source: &dyn FileBytes, entries: &ZipEntries, wanted: &[&str]) -> Result<Facts> {
+pub async fn inspect(source: &dyn FileBytes, entries: &ZipEntries, wanted: &[&str]) -> Result<FileFacts> {
     let record = |name: &'_ String| name.split_once('/').map(|(_, record)| record.to_owned());
     let Some((name, entry)) = entries.iter().find(|(name, _)| record(name).as_deref() == Some("data.pkl"))
     else {
@@ -44,8 +44,8 @@ async fn read_pickle(
     range: Range<u64>,
     has_storage: impl Fn(&str) -> bool,
     wanted: &[&str],
-) -> Result<Facts> {
-    let (mut walk, mut facts) = (Walk::over(source, range), Facts::from(Shape::Whole));
+) -> Result<FileFacts> {
+    let (mut walk, mut facts) = (Walk::over(source, range), FileFacts::from(Shape::Whole));
     let (mut since_mark, mut before) = (Vec::new(), Token::Other);
     loop {
         let token = walk.next().await?;
@@ -82,11 +82,11 @@ async fn read_pickle(
 }
 
 /// A pickle that names each shard file.
-pub async fn shard_index(source: &dyn FileBytes, start: &[u8]) -> Result<Facts> {
+pub async fn shard_index(source: &dyn FileBytes, start: &[u8]) -> Result<FileFacts> {
     if !pickle::starts(start) {
-        return Ok(Facts::default());
+        return Ok(FileFacts::default());
     }
-    let (mut walk, mut facts) = (Walk::over(source, 0..source.size()), Facts::from(Shape::Whole));
+    let (mut walk, mut facts) = (Walk::over(source, 0..source.size()), FileFacts::from(Shape::Whole));
     loop {
         match walk.next().await? {
             Token::Text(name) if name.ends_with(".distcp") && name.starts_with("__") => {
@@ -94,7 +94,7 @@ pub async fn shard_index(source: &dyn FileBytes, start: &[u8]) -> Result<Facts> 
             }
             Token::Stop => return Ok(facts),
             Token::Cut => return Ok(cut_in("pickle").into()),
-            Token::Foreign => return Ok(Facts::default()),
+            Token::Foreign => return Ok(FileFacts::default()),
             _ => {}
         }
     }

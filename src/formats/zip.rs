@@ -6,7 +6,7 @@ use std::io;
 
 use rawzip::{CompressionMethod, MAX_CENTRAL_DIRECTORY_RECORD_SIZE, ReaderAt, ZipLocator};
 
-use super::shape::{Facts, FileBytes, HELD_BYTES, Shape, ZipEntries, ZipEntry};
+use super::shape::{FileBytes, FileFacts, HELD_BYTES, Shape, ZipEntries, ZipEntry};
 use super::torch;
 use crate::error::Result;
 
@@ -31,13 +31,13 @@ impl ReaderAt for Tail {
     }
 }
 
-pub async fn inspect(name: &str, source: &dyn FileBytes, wanted: &[&str]) -> Result<Facts> {
+pub async fn inspect(name: &str, source: &dyn FileBytes, wanted: &[&str]) -> Result<FileFacts> {
     let size = source.size();
     let mut from = size.saturating_sub(2 * END_RECORD_BYTES);
     let entries = loop {
         let tail = Tail { at: from, bytes: source.read(from..size).await?, wanted: Cell::default() };
         match (list(&tail, size), tail.wanted.get()) {
-            (_, Some(wanted)) if size - wanted > HELD_BYTES => return Ok(Facts::default()),
+            (_, Some(wanted)) if size - wanted > HELD_BYTES => return Ok(FileFacts::default()),
             (_, Some(wanted)) => from = wanted,
             (Some(entries), None) => break entries,
             (None, None) => return Ok(Shape::Torn("does not end in a zip's directory".into()).into()),

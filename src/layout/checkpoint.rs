@@ -13,7 +13,7 @@ use crate::model::id::CommitId;
 use crate::model::manifest::{Content, Entry, Manifest, Stored};
 use crate::model::node::{Node, NodeKind};
 use crate::model::path::RelPath;
-use crate::model::time::spoken;
+use crate::model::time::{self, spoken};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Status {
@@ -22,6 +22,18 @@ pub enum Status {
     /// Complete, and older than that.
     Earlier,
     Incomplete(String),
+}
+
+/// How a checkpoint's files lie in the directory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Form {
+    Folder,
+    /// Files that all start with its name, as under Coach and TensorFlow.
+    FileGroup,
+    /// One file, perhaps with others that have its step in their name.
+    File,
+    /// The whole directory.
+    Snapshot,
 }
 
 #[derive(Clone, Debug)]
@@ -104,6 +116,17 @@ impl Checkpoint {
         self.members.dedup();
     }
 
+    pub fn form(&self) -> Form {
+        match self.layout {
+            layout if layout.is_snapshot() => Form::Snapshot,
+            Layout::Described(_) if self.members.iter().any(|node| node.path.is_inside(&self.name)) => {
+                Form::Folder
+            }
+            Layout::Described(_) => Form::File,
+            _ => Form::FileGroup,
+        }
+    }
+
     pub fn attach(&mut self, node: Node, place: PathBuf) {
         self.attached.insert(node.path.clone(), place);
         match self.members.binary_search_by(|member| member.path.cmp(&node.path)) {
@@ -143,6 +166,11 @@ impl Checkpoint {
         let saved = || self.files().filter(|node| !self.attached.contains_key(&node.path));
         let times = || saved().filter(is_own).map(|node| node.written_ns);
         times().min().unwrap_or(0)..times().max().unwrap_or(0)
+    }
+
+    /// How long ago it last changed, as far as that can stand for having watched it.
+    pub fn known_age(&self) -> Duration {
+        self.nodes().map(|node| node.changed_ns).max().map_or(Duration::ZERO, time::known_age)
     }
 
     /// Why it is no checkpoint yet, while it needs quiet.

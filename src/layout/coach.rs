@@ -13,7 +13,8 @@ use crate::model::node::Node;
 use crate::model::path::RelPath;
 use crate::model::text;
 
-pub async fn survey(tree: &dyn Tree) -> Result<Survey> {
+/// `is_share` says that other nodes hold the rest of each checkpoint.
+pub async fn survey(tree: &dyn Tree, is_share: bool) -> Result<Survey> {
     let mut groups: BTreeMap<(u64, &str), Vec<Node>> = BTreeMap::new();
     for node in tree.nodes() {
         let path = node.path.as_str();
@@ -40,10 +41,12 @@ pub async fn survey(tree: &dyn Tree) -> Result<Survey> {
         None if state.is_none() => Status::Incomplete(format!("there is no {COACH_STATE} yet")),
         None => Status::Incomplete(format!("{COACH_STATE} names no checkpoint")),
         Some(named) if *key == named => {
-            shards::fault(key.1, members).map_or(Status::Current, Status::Incomplete)
+            shards::fault_of(key.1, members, is_share).map_or(Status::Current, Status::Incomplete)
         }
         Some(named) if key.0 >= named.0 => Status::Incomplete(format!("{COACH_STATE} does not name it yet")),
-        Some(named) => earlier_fault(key, named, &groups).map_or(Status::Earlier, Status::Incomplete),
+        Some(named) => {
+            earlier_fault(key, named, &groups, is_share).map_or(Status::Earlier, Status::Incomplete)
+        }
     };
     let describe = |(key, members): (&(u64, &str), &Vec<Node>)| {
         let bytes = if Some(*key) == named { written } else { key.1 }.as_bytes().to_vec();
@@ -72,11 +75,12 @@ fn earlier_fault(
     key: &(u64, &str),
     named: (u64, &str),
     groups: &BTreeMap<(u64, &str), Vec<Node>>,
+    is_share: bool,
 ) -> Option<String> {
     let (members, model) = (groups.get(key)?, groups.get(&named)?);
     // A trainer that died in a save uses the number again, with another step count.
     if groups.range((key.0, "")..).take_while(|(other, _)| other.0 == key.0).count() > 1 {
         return Some("another checkpoint has the same number".into());
     }
-    shards::fault_beside(key.1, members, (named.1, model))
+    shards::fault_beside(key.1, members, (named.1, model), is_share)
 }

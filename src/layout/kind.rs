@@ -76,6 +76,11 @@ impl Layout {
         self == Self::Coach && names::frozen_graph_number(path.as_str()).is_some()
     }
 
+    /// A state file that the trainer trusts over its own, and that must go with any checkpoint that it may name.
+    pub fn second_state_path(self) -> Option<&'static str> {
+        (self == Self::Coach).then_some(TENSORFLOW_STATE)
+    }
+
     pub fn state_path(self) -> Option<&'static str> {
         match self {
             Self::Coach => Some(COACH_STATE),

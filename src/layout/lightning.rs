@@ -13,7 +13,7 @@ use super::survey::Survey;
 use super::units;
 use crate::config::description::Description;
 use crate::error::Result;
-use crate::formats::{Facts, Shape};
+use crate::formats::{FileFacts, Shape};
 use crate::model::node::{Node, NodeKind};
 use crate::model::path::RelPath;
 
@@ -24,7 +24,7 @@ pub struct TorchFile<'a> {
     pub node: &'a Node,
     /// The file itself, or the one that it links to.
     target: Option<&'a Node>,
-    facts: Arc<Facts>,
+    facts: Arc<FileFacts>,
     pub step: Option<u64>,
     fault: Option<String>,
     is_latest: bool,

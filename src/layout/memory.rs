@@ -11,7 +11,7 @@ use super::names::family;
 use super::precedent::Makeup;
 use super::save_pattern::{EverChanging, SavePattern};
 use super::tree::Tree;
-use crate::formats::Facts;
+use crate::formats::FileFacts;
 use crate::model::commit::Commit;
 use crate::model::node::Stamp;
 use crate::model::path::RelPath;
@@ -21,7 +21,7 @@ pub struct SurveyMemory(Mutex<Recalled>);
 
 #[derive(Default)]
 pub(super) struct Recalled {
-    pub facts: HashMap<RelPath, (Stamp, Arc<Facts>)>,
+    pub facts: HashMap<RelPath, (Stamp, Arc<FileFacts>)>,
     /// The latest checkpoints by step, which rotation may have taken since.
     pub makeups: BTreeMap<u64, Makeup>,
     layout: Option<Layout>,

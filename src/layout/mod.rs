@@ -44,8 +44,8 @@ pub async fn survey(context: SurveyContext<'_>) -> Result<Survey> {
     let Some(layout) = auto::choose(context).await? else { return Ok(Survey::default()) };
     context.memory.turn_to(layout);
     let mut survey = match layout {
-        Layout::Coach => coach::survey(context.tree).await?,
-        Layout::Tensorflow => tensorflow::survey(context.tree).await?,
+        Layout::Coach => coach::survey(context.tree, context.holds_shares()).await?,
+        Layout::Tensorflow => tensorflow::survey(context.tree, context.holds_shares()).await?,
         Layout::Described(d) if d.has_single_files() => lightning::survey(context, d).await?,
         Layout::Described(d) if !d.is_snapshot() => described::survey(context, d).await?,
         Layout::Files | Layout::Described(_) => snapshot::survey(context, layout).await?,

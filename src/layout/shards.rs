@@ -61,12 +61,22 @@ pub fn fault(name: &str, members: &[Node]) -> Option<String> {
     }
 }
 
+/// The same, but whether one node's share lacks a file is decided over all the shares.
+pub fn fault_of(name: &str, members: &[Node], is_share: bool) -> Option<String> {
+    if is_share && !members.is_empty() { stranger(members) } else { fault(name, members) }
+}
+
 /// Nothing vouches for an older checkpoint, and rotation may have begun on it, so it must also have
 /// every kind of file that the current one has.
-pub fn fault_beside(name: &str, members: &[Node], current: (&str, &[Node])) -> Option<String> {
+pub fn fault_beside(
+    name: &str,
+    members: &[Node],
+    current: (&str, &[Node]),
+    is_share: bool,
+) -> Option<String> {
     let own = suffixes(name, members);
     let lacking = suffixes(current.0, current.1).into_iter().find(|suffix| !own.contains(suffix));
-    lacking.map(|suffix| format!("it has no {suffix:?} file")).or_else(|| fault(name, members))
+    lacking.map(|suffix| format!("it has no {suffix:?} file")).or_else(|| fault_of(name, members, is_share))
 }
 
 fn suffixes<'a>(name: &str, members: &'a [Node]) -> BTreeSet<&'a str> {

@@ -2,8 +2,9 @@
 //! any is missing is decided over all the shares together, as it would be for one directory.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::LazyLock;
 
-use super::checkpoint::{Checkpoint, Status};
+use super::checkpoint::{Checkpoint, Form, Status};
 use super::context::SurveyContext;
 use super::kind::Layout;
 use super::names::{self, family};
@@ -11,7 +12,7 @@ use super::precedent::{MODELS, Makeup};
 use super::tree::Tree;
 use super::units::{self, Unit};
 use super::{files, shards};
-use crate::config::description::BUILT_IN;
+use crate::config::description::{BUILT_IN, Description};
 use crate::error::Result;
 use crate::formats::Shape;
 use crate::model::manifest::Manifest;
@@ -20,23 +21,18 @@ use crate::model::path::RelPath;
 
 /// Whether its name says which save each node's files are of. Under a fixed name nothing does.
 pub fn can_be_shared(checkpoint: &Checkpoint) -> bool {
-    let is_its_folder =
-        |node: &Node| node.kind == NodeKind::Directory && node.path.as_str() == checkpoint.name;
-    checkpoint.layout.description().is_some()
-        && checkpoint.step.is_some()
-        && checkpoint.members.iter().any(is_its_folder)
+    checkpoint.step.is_some() && matches!(checkpoint.form(), Form::Folder | Form::FileGroup)
 }
 
-/// What the tree has in the checkpoint's folder, if that is any file at all.
+/// What the tree has of the checkpoint, if that is any file at all. It has no signal, so it needs quiet.
 pub fn find(tree: &dyn Tree, layout: Layout, name: &str) -> Option<Checkpoint> {
-    let is_member = |node: &&Node| node.path.is_at_or_inside(name);
-    let (drafts, members): (Vec<_>, Vec<_>) = tree
-        .nodes()
-        .iter()
-        .filter(is_member)
-        .cloned()
-        .partition(|node| node.is_file() && names::is_draft(node));
-    let mut share = Checkpoint::new(layout, name, None, members);
+    let is_member = |node: &&Node| node.path.is_at_or_inside(name) || group_of(&node.path) == Some(name);
+    let (drafts, members): (Vec<_>, Vec<_>) =
+        tree.nodes().iter().filter(is_member).cloned().partition(|node| {
+            node.is_file()
+                && (names::is_draft(node) || shards::is_temporary(&node.path.as_str()[name.len()..]))
+        });
+    let mut share = Checkpoint { needs_quiet: true, ..Checkpoint::new(layout, name, None, members) };
     share.status = match (drafts.first(), shards::stranger(&share.members)) {
         (Some(draft), _) => Status::Incomplete(format!("{:?} has not been renamed", draft.path)),
         (None, Some(fault)) => Status::Incomplete(fault),
@@ -46,7 +42,7 @@ pub fn find(tree: &dyn Tree, layout: Layout, name: &str) -> Option<Checkpoint> {
     (share.files().next().is_some() || !drafts.is_empty()).then_some(share)
 }
 
-/// The folders that are named as some trainer names its saves. Without node 0's files, a share may bear no other
+/// The folders that are named as some trainer names its saves. Without the leader's files, a share may bear no other
 /// sign. One without weights is what a kill left of a save or a rotation, unless it holds an input.
 pub fn named_folders(tree: &dyn Tree, is_input: impl Fn(&Node) -> bool) -> BTreeSet<RelPath> {
     let patterns = BUILT_IN.iter().flat_map(|description| description.checkpoint.iter());
@@ -68,7 +64,7 @@ pub fn named_folders(tree: &dyn Tree, is_input: impl Fn(&Node) -> bool) -> BTree
         .collect()
 }
 
-/// Whether both folders are checkpoints of one series.
+/// Whether both are checkpoints of one series.
 pub fn are_kin(name: &str, other: &str) -> bool {
     family(name) == family(other)
 }
@@ -77,17 +73,42 @@ fn numbers(name: &str) -> Vec<u128> {
     name.split(|c: char| !c.is_ascii_digit()).filter_map(|digits| digits.parse().ok()).collect()
 }
 
-/// The folders of the series that hold a file, by their numbers.
-fn series(tree: &dyn Tree, name: &str) -> BTreeMap<Vec<u128>, RelPath> {
+/// The checkpoint of Coach or TensorFlow that a file is named after, also while it is being written.
+pub fn group_of(path: &RelPath) -> Option<&str> {
+    let path = path.as_str();
+    let name = || {
+        let before_draft = path.split_once("_temp/").map(|(name, _)| name);
+        let before_kind = [".data-", ".index", ".meta"]
+            .into_iter()
+            .find_map(|kind| path.rsplit_once(kind))
+            .map(|(name, _)| name);
+        before_draft
+            .or(before_kind)
+            .filter(|name| name.ends_with(|c: char| c.is_ascii_digit()) || name.ends_with(".ckpt"))
+    };
+    names::parse_coach(path).map(|(name, _)| name).or_else(name)
+}
+
+/// The checkpoint that a file is of: one of the series of `like`, or with none any that has a number.
+pub fn save_of<'a>(path: &'a RelPath, like: Option<&str>) -> Option<&'a str> {
+    let is_checkpoint = |name: &&str| match like {
+        Some(like) => are_kin(name, like),
+        None => names::split(name).1.contains(|c: char| c.is_ascii_digit()),
+    };
+    let folders = path.as_str().match_indices('/').map(|(end, _)| &path.as_str()[..end]);
+    folders.chain(group_of(path)).find(is_checkpoint)
+}
+
+/// The checkpoints of the series that have a file here, by their numbers.
+fn series<'a>(tree: &'a dyn Tree, name: &str) -> BTreeMap<Vec<u128>, &'a str> {
     let files = tree.nodes().iter().filter(|node| node.is_file());
-    let folders: BTreeSet<_> = files.flat_map(|node| node.path.ancestors()).collect();
-    let kin = folders.into_iter().filter(|folder| are_kin(folder.as_str(), name));
-    kin.map(|folder| (numbers(folder.as_str()), folder)).collect()
+    let saves: BTreeSet<_> = files.filter_map(|node| save_of(&node.path, Some(name))).collect();
+    saves.into_iter().map(|save| (numbers(save), save)).collect()
 }
 
 /// Whether the file is of an earlier checkpoint of the same series.
 pub fn is_before(path: &RelPath, name: &str) -> bool {
-    path.ancestors().any(|folder| are_kin(folder.as_str(), name) && numbers(folder.as_str()) < numbers(name))
+    save_of(path, Some(name)).is_some_and(|save| numbers(save) < numbers(name))
 }
 
 pub fn has_later(tree: &dyn Tree, name: &str) -> bool {
@@ -97,13 +118,14 @@ pub fn has_later(tree: &dyn Tree, name: &str) -> bool {
 /// A kind of weights that the node's shares before this one ended up with. Those may have been committed too soon,
 /// so no commit can be the model.
 pub fn lacks_usual(tree: &dyn Tree, share: &Checkpoint) -> Option<String> {
-    let (description, series) = (share.layout.description()?, series(tree, &share.name));
+    let (description, series) = (described(share.layout), series(tree, &share.name));
     let makeup = |name: &str| {
-        let weights = files::weights(tree.nodes()).filter(|node| node.path.is_inside(name));
+        let weights =
+            files::weights(tree.nodes()).filter(|node| save_of(&node.path, Some(name)) == Some(name));
         Makeup::of(name, &weights.collect::<Vec<_>>(), description, false)
     };
     let before = series.range(..numbers(&share.name)).rev().take(MODELS);
-    let models: Vec<_> = before.map(|(_, folder)| makeup(folder.as_str())).collect();
+    let models: Vec<_> = before.map(|(_, save)| makeup(save)).collect();
     Makeup::of(&share.name, &share.files().collect::<Vec<_>>(), description, false)
         .lacks(&Vec::from_iter(&models), |_| false)
 }
@@ -140,7 +162,7 @@ impl SurveyContext<'_> {
 
 /// All the shares of one checkpoint.
 pub struct Whole<'a> {
-    /// Node 0's, which has the signal.
+    /// The leader's, which has the signal.
     pub checkpoint: &'a Checkpoint,
     /// Sorted by path.
     pub files: Vec<Node>,
@@ -169,14 +191,13 @@ impl Precedents {
     }
 
     fn learn(&mut self, name: &str, files: &[Node], layout: Layout, is_committed: bool) {
-        if let Some(description) = layout.description() {
-            let makeup = Makeup::of(name, &Vec::from_iter(files), description, true);
-            self.0.retain(|known| {
-                are_kin(&known.name, name) && (known.name != name || known.is_committed && !is_committed)
-            });
-            self.0.push_front(Precedent { name: name.into(), makeup, is_committed });
-            self.0.truncate(MODELS);
-        }
+        let description = described(layout);
+        let makeup = Makeup::of(name, &Vec::from_iter(files), description, true);
+        self.0.retain(|known| {
+            are_kin(&known.name, name) && (known.name != name || known.is_committed && !is_committed)
+        });
+        self.0.push_front(Precedent { name: name.into(), makeup, is_committed });
+        self.0.truncate(MODELS);
     }
 
     fn models<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a Makeup> {
@@ -194,7 +215,12 @@ impl Precedents {
     /// than those before.
     pub fn shortfall(&self, whole: &Whole, ranks: u64, is_final: bool) -> Option<String> {
         let Whole { checkpoint, files, listed } = whole;
-        let description = checkpoint.layout.description()?;
+        let description = described(checkpoint.layout);
+        if let Some(fault) =
+            shards::fault(&checkpoint.name, files).filter(|_| checkpoint.form() == Form::FileGroup)
+        {
+            return Some(fault);
+        }
         let has = |path: &str| files.binary_search_by(|node| node.path.as_str().cmp(path)).is_ok();
         if let Some(absent) = listed.iter().find(|path| !has(path)) {
             return Some(format!("no node has {absent:?}, which its index lists"));
@@ -214,20 +240,17 @@ impl Precedents {
     }
 }
 
-/// The checkpoint that a file is in.
-pub fn folder_of(node: &Node, like: Option<&str>) -> Option<RelPath> {
-    let is_checkpoint = |folder: &RelPath| match like {
-        Some(like) => are_kin(folder.as_str(), like),
-        None => folder.file_name().contains(|c: char| c.is_ascii_digit()),
-    };
-    node.path.ancestors().find(is_checkpoint)
-}
-
-/// The latest weights in a checkpoint's folder: one of the series of `like`, or with none any that has a number.
+/// The latest weights of a checkpoint: one of the series of `like`, or with none any that has a number.
 /// In a series without weights, it is the latest file that is no log.
 pub fn last_saved<'a>(tree: &'a dyn Tree, like: Option<&str>) -> Option<&'a Node> {
     let counts =
         |node: &&Node| node.is_file() && !files::is_log(node) && (like.is_some() || files::is_weights(node));
-    let saved = tree.nodes().iter().filter(counts).filter(|node| folder_of(node, like).is_some());
+    let saved = tree.nodes().iter().filter(counts).filter(|node| save_of(&node.path, like).is_some());
     saved.max_by_key(|node| (files::is_weights(node), node.written_ns))
+}
+
+/// A layout that is code names no marker and no rank's file.
+fn described(layout: Layout) -> &'static Description {
+    static BLANK: LazyLock<Description> = LazyLock::new(Description::default);
+    layout.description().unwrap_or(&BLANK)
 }

@@ -15,7 +15,7 @@ use crate::config::description::BUILT_IN;
 use crate::disk::blocking;
 use crate::disk::open_file::OpenFile;
 use crate::error::{Kind, Result};
-use crate::formats::{self, Facts, FileBytes, Shape};
+use crate::formats::{self, FileBytes, FileFacts, Shape};
 use crate::model::node::Node;
 
 /// Hides a bucket's latency, and with `formats`' bound on one file keeps memory in hand.
@@ -42,7 +42,7 @@ impl FileBytes for TreeFile<'_> {
 }
 
 impl SurveyContext<'_> {
-    pub(super) async fn facts(self, node: &Node) -> Result<Arc<Facts>> {
+    pub(super) async fn facts(self, node: &Node) -> Result<Arc<FileFacts>> {
         if !node.is_file() || !formats::is_known(node.path.file_name()) {
             return Ok(Arc::default());
         }
@@ -57,7 +57,7 @@ impl SurveyContext<'_> {
         let facts = match formats::inspect(node.path.file_name(), &TreeFile(self.tree, node), &wanted).await {
             // Whoever goes on to upload the file reports this, and other checkpoints are not held up.
             Err(error) if self.tree.is_local() && error.kind != Kind::Changed => {
-                return Ok(Arc::new(Facts { is_unreadable: true, ..Facts::default() }));
+                return Ok(Arc::new(FileFacts { is_unreadable: true, ..FileFacts::default() }));
             }
             facts => Arc::new(facts?),
         };
@@ -80,7 +80,7 @@ impl SurveyContext<'_> {
             .await
     }
 
-    pub(super) fn flaw<'n>(self, node: &'n Node, facts: &Facts) -> Option<Flaw<'n>> {
+    pub(super) fn flaw<'n>(self, node: &'n Node, facts: &FileFacts) -> Option<Flaw<'n>> {
         let folder = names::split(node.path.as_str()).0;
         let is_absent = |name: &&String| self.tree.node(&names::join(folder, name)).is_none();
         let absent = facts.siblings.iter().find(is_absent).filter(|_| !self.holds_shares());

@@ -43,6 +43,10 @@ impl Survey {
         })
     }
 
+    pub fn names(&self) -> BTreeSet<String> {
+        self.checkpoints.iter().map(|checkpoint| checkpoint.name.clone()).collect()
+    }
+
     pub fn members(&self) -> BTreeSet<&RelPath> {
         self.checkpoints.iter().flat_map(|checkpoint| &checkpoint.members).map(|node| &node.path).collect()
     }

@@ -35,7 +35,8 @@ pub fn awaits_pointer(nodes: &[Node]) -> bool {
     })
 }
 
-pub async fn survey(tree: &dyn Tree) -> Result<Survey> {
+/// `is_share` says that other nodes hold the rest of each checkpoint.
+pub async fn survey(tree: &dyn Tree, is_share: bool) -> Result<Survey> {
     let state = tree.file(TENSORFLOW_STATE);
     let written = match state {
         Some(node) => text::decode(&tree.read_state(node).await?).unwrap_or_default(),
@@ -47,7 +48,8 @@ pub async fn survey(tree: &dyn Tree) -> Result<Survey> {
     let describe = |(&name, members): (&&str, &Vec<Node>)| {
         let is_current = pointer.current.as_deref() == Some(name);
         let is_earlier = step(name).is_some() && step(name) < pointer.current.as_deref().and_then(step);
-        let status = match current.and_then(|current| shards::fault_beside(name, members, current)) {
+        let status = match current.and_then(|current| shards::fault_beside(name, members, current, is_share))
+        {
             _ if !is_current && !is_earlier => {
                 Status::Incomplete(format!("the file {TENSORFLOW_STATE:?} does not name it"))
             }

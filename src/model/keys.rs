@@ -23,6 +23,7 @@ pub const ATTEMPTS: &str = ".ckpt-sync/attempts/";
 pub const SIDE: &str = ".ckpt-sync/side/";
 pub const PROBES: &str = ".ckpt-sync/probes/";
 pub const REPORTS: &str = ".ckpt-sync/nodes/node-";
+pub const RANKS: &str = ".ckpt-sync/ranks/rank-";
 pub const PAGES: &str = ".ckpt-sync/manifests/page-";
 
 const PIECE: &str = "-piece-";
@@ -101,7 +102,7 @@ pub fn report(rank: u32) -> String {
 }
 
 pub fn rank_claim(rank: u32) -> String {
-    format!("{PRIVATE}/ranks/rank-{rank}.json")
+    format!("{RANKS}{rank}.json")
 }
 
 /// Where the bytes that someone else wrote at a plain key go before a plain copy takes that key.

@@ -17,6 +17,7 @@ pub mod retention;
 pub mod secrets;
 pub mod share;
 pub mod side;
+pub mod start;
 pub mod team;
 pub mod text;
 pub mod time;

@@ -1,4 +1,4 @@
-//! What the other nodes tell node 0, and the order that it answers their offers with. A report names its
+//! What the other nodes tell the leader, and the order that it answers their offers with. A report names its
 //! generation and its call, so one that lands late can delay a commit and never joins another.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -32,6 +32,10 @@ pub enum Message {
     Left {
         has_exited: bool,
     },
+    /// Its trainer writes the marker, so it asks to lead.
+    HasMarker,
+    /// Its trainer has exited without writing one, so it will not.
+    EndedWithoutMarker,
     Answers(CommitId, Answer),
 }
 
@@ -62,6 +66,9 @@ pub struct Offer {
     pub is_closed: bool,
     /// The trainer has ended well.
     pub has_finished: bool,
+    /// Its write-once files whose keys hold other bytes.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub overwrites: Vec<RelPath>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -76,33 +83,31 @@ pub struct Delivery {
 pub struct Order {
     /// By rank, the first bytes of the fingerprint of the share that was accepted.
     pub shares: Vec<u32>,
-    /// For each path that several nodes hold, the lowest of their ranks.
+    /// For each path that several nodes hold, the one that sends it: the leader, or else the lowest rank.
     pub senders: BTreeMap<RelPath, u32>,
     pub may_go_plain: bool,
 }
 
 /// Every node reads the whole order. The full fingerprint is compared at the delivery.
 fn abridge(fingerprint: Digest) -> u32 {
-    fingerprint.as_bytes().first_chunk().copied().map_or(0, u32::from_le_bytes)
+    fingerprint.short() as u32
 }
 
 impl Order {
-    /// `offers` are in the order of their ranks.
-    pub fn of(offers: &[Offer], may_go_plain: bool) -> Self {
+    /// Each offer comes with its node's rank, and the leader's comes first.
+    pub fn of(offers: &[(u32, Offer)], may_go_plain: bool) -> Self {
         let (mut first, mut senders) = (BTreeMap::new(), BTreeMap::new());
-        for (rank, offer) in (0..).zip(offers) {
+        let mut shares = vec![0; offers.iter().map(|(rank, _)| *rank as usize + 1).max().unwrap_or(0)];
+        for (rank, offer) in offers {
+            shares[*rank as usize] = abridge(offer.fingerprint);
             for path in offer.files.keys() {
-                let lowest: u32 = *first.entry(path).or_insert(rank);
-                if lowest != rank {
-                    senders.insert(path.clone(), lowest);
+                let sender: u32 = *first.entry(path).or_insert(*rank);
+                if sender != *rank {
+                    senders.insert(path.clone(), sender);
                 }
             }
         }
-        Self {
-            shares: offers.iter().map(|offer| abridge(offer.fingerprint)).collect(),
-            senders,
-            may_go_plain,
-        }
+        Self { shares, senders, may_go_plain }
     }
 
     pub fn accepts(&self, rank: u32, fingerprint: Digest) -> bool {

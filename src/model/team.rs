@@ -1,4 +1,4 @@
-//! What node 0 of a multi-node job tells the others, in head. A generation begins at a barrier where
+//! What the leader of a multi-node job tells the others, in head. A generation begins at a barrier where
 //! every node has restored the same commit, and no share outlives its generation.
 
 use std::fmt;
@@ -18,6 +18,9 @@ pub struct Team {
     pub nodes: u32,
     /// The nodes below this rank have a share in each checkpoint.
     pub savers: u32,
+    /// The node that holds the lease: node 0 at first, and then the one on which the trainer writes its marker.
+    #[serde(default)]
+    pub leader: u32,
     /// The launcher's id, which a node must have to join.
     pub attempt: Option<String>,
     /// Head's count when it began. A rollback or a reset ends it.
@@ -31,10 +34,22 @@ pub struct Team {
     pub call: Option<Call>,
     /// The name of the last checkpoint that was called in vain, and why. It may outlast the call of a later one.
     pub refused: Option<(String, String)>,
-    /// Node 0's trainer has exited, and no call will follow.
+    /// The leader's trainer has exited, and no call will follow.
     pub has_ended: bool,
     /// The ranks that the barrier or the call waits for.
     pub missing: Ranks,
+}
+
+impl Team {
+    /// All nodes but the leader.
+    pub fn peers(&self) -> impl Iterator<Item = u32> + '_ {
+        (0..self.nodes.min(super::limits::NODES)).filter(|rank| *rank != self.leader)
+    }
+
+    /// Whether the node has a share in each checkpoint. A leader beyond `savers` has one in place of node 0.
+    pub fn saves(&self, rank: u32) -> bool {
+        rank == self.leader || rank < self.savers && (rank > 0 || self.leader < self.savers)
+    }
 }
 
 /// The checkpoint that is to be committed next.

@@ -207,6 +207,14 @@ impl Repo {
         .remedy("save under a new name, or delete the key if it is the wrong one")
     }
 
+    pub fn has_numbered_checkpoints(&self) -> Error {
+        Error::new(
+            Kind::Usage,
+            format!("{} holds numbered checkpoints, which a `files` snapshot cannot follow", self.url()),
+        )
+        .remedy("leave --layout at auto, use another prefix, or run `ckpt-sync reset`")
+    }
+
     pub fn no_checkpoint(&self) -> Error {
         Error::new(Kind::NoCheckpoint, format!("{} holds no checkpoint", self.url()))
             .remedy("check the URL; for plain files of no known layout, add --layout files, and for side files alone --layout none")

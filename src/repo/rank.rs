@@ -62,7 +62,8 @@ pub struct RankClaim {
     repo: Repo,
     rank: u32,
     own: Holder,
-    settled: CancellationToken,
+    /// Cancelled once the rank is ours, or the store has refused to tell.
+    pub settled: CancellationToken,
 }
 
 impl RankClaim {
@@ -70,11 +71,6 @@ impl RankClaim {
     pub fn new(repo: &Repo, rank: u32, id: &str) -> Self {
         let own = this_process::holder(id, repo.settings.lease_ttl);
         Self { repo: repo.clone(), rank, own, settled: CancellationToken::new() }
-    }
-
-    /// Resolves once the rank is ours, or the store has refused to tell.
-    pub async fn settled(&self) {
-        self.settled.cancelled().await;
     }
 
     /// Takes the rank and answers for it. It ends only if a node that is alive has it.

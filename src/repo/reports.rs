@@ -23,6 +23,7 @@ struct Heard {
 }
 
 /// The latest message of each node in one generation.
+#[derive(Default)]
 pub struct Reports {
     generation: String,
     nodes: u32,

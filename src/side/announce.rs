@@ -17,20 +17,10 @@ use crate::install;
 use crate::model::keys;
 use crate::model::node::{Node, NodeKind};
 use crate::model::path::RelPath;
+use crate::model::start::StartKind;
 use crate::repo::{SideKeys, side_records};
 
-/// What a starting publisher knows of the program beside it.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Neighbour {
-    /// It is ours to start, so any marker is an earlier run's.
-    NotStarted,
-    /// It may have been quicker than we were.
-    New,
-    /// It ran on while we restarted.
-    Same,
-}
-
-pub async fn withdraw(side_keys: &SideKeys, state: &Arc<StateDir>, neighbour: Neighbour) -> Result<()> {
+pub async fn withdraw(side_keys: &SideKeys, state: &Arc<StateDir>, start: StartKind) -> Result<()> {
     let repo = &side_keys.repo;
     let Some(marker) = repo.settings.handshake.last() else { return Ok(()) };
     let was_sent =
@@ -38,12 +28,12 @@ pub async fn withdraw(side_keys: &SideKeys, state: &Arc<StateDir>, neighbour: Ne
     let is_this_run = side_records::read(repo, marker.as_str())
         .await?
         .is_none_or(|record| record.run == repo.settings.run_id);
-    let is_current = neighbour == Neighbour::Same && is_this_run;
+    let is_current = matches!(start, StartKind::Restart | StartKind::Push) && is_this_run;
     if was_sent && is_current {
         return Ok(());
     }
     // Here first: after a crash in between, nothing would show that the local one is old.
-    if neighbour == Neighbour::NotStarted || was_sent {
+    if start == StartKind::BeforeTrainer || was_sent {
         install::remove_file(state, marker).await?;
     }
     take_down(side_keys, state, marker).await

@@ -18,7 +18,7 @@ pub struct CaptureRules {
     /// How long weights must have been left alone.
     pub settle: Duration,
     /// Their writer may have been killed, so only their structure can show that they are whole.
-    pub distrusts_quiet: bool,
+    pub writer_may_be_killed: bool,
     pub checks_formats: bool,
 }
 
@@ -70,7 +70,7 @@ pub async fn capture(state: &Arc<StateDir>, node: &Node, rules: CaptureRules) ->
             Capture::NotYet(format!("has zeros where its header belongs; {ESCAPE}"))
         }
         Shape::Unknown
-            if is_weights && (rules.distrusts_quiet || state.side.is_suspect(&node.path, stamp)) =>
+            if is_weights && (rules.writer_may_be_killed || state.side.is_suspect(&node.path, stamp)) =>
         {
             Capture::NotYet(
                 "may be half written, since the trainer was killed or crashed; if it is whole, touch it"

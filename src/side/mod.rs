@@ -14,6 +14,6 @@ mod send;
 mod start;
 
 pub use inbox::{Brought, Inbox, OnConflict};
-pub use outbox::{Offer, has_unsent};
+pub use outbox::{DirectoryWatch, has_unsent};
 pub use rounds::{MARKER_PATIENCE, Rounds, Ticket};
 pub use start::start_uploads;

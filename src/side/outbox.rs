@@ -5,7 +5,6 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use parking_lot::Mutex;
 
 use super::claims::Claims;
 use super::rounds::{RoundOutcome, SideTask};
@@ -22,32 +21,36 @@ use crate::model::{keys, time};
 use crate::repo::SideKeys;
 
 /// What whoever watches the directory knows of it.
-#[derive(Default)]
-pub struct Offer {
+pub trait DirectoryWatch: Send + Sync {
     /// The files that are in no checkpoint, sorted by path. Without a lease, the directory is scanned instead.
-    pub files: Vec<Node>,
-    /// The trainer has been or may be killed.
-    pub distrusts_quiet: bool,
+    fn side_files(&self) -> Vec<Node>;
+
+    fn trainer_may_be_killed(&self) -> bool;
+
     /// When we began to watch, if a trainer may have died here before that.
-    pub interrupted_ns: Option<i64>,
+    fn interrupted_before_ns(&self) -> Option<i64>;
 }
 
 /// Whether a round would have anything to upload. It sends no request.
-pub fn has_unsent(offer: &Offer, state: &StateDir, settings: &Settings) -> bool {
-    let selection = Selection::of(settings);
-    let is_unsent = |path: &RelPath, stamp| !state.side.vouches_for(path, stamp);
-    let has_changed = |path: &RelPath| {
-        scan::inspect(&path.under(&state.dir))
-            .map_or(true, |now| now.is_some_and(|now| is_unsent(path, scan::stamp(&now))))
-    };
-    settings.handshake.iter().any(has_changed)
-        || settings.side_files != SideFiles::Off
-            && offer.files.iter().any(|node| selection.wants(&node.path) && is_unsent(&node.path, node.stamp))
+pub async fn has_unsent(files: Vec<Node>, state: &Arc<StateDir>, settings: &Arc<Settings>) -> Result<bool> {
+    let (state, settings) = (state.clone(), settings.clone());
+    blocking(move || {
+        let selection = Selection::of(&settings);
+        let is_unsent = |path: &RelPath, stamp| !state.side.vouches_for(path, stamp);
+        let has_changed = |path: &RelPath| {
+            scan::inspect(&path.under(&state.dir))
+                .map_or(true, |now| now.is_some_and(|now| is_unsent(path, scan::stamp(&now))))
+        };
+        Ok(settings.handshake.iter().any(has_changed)
+            || settings.side_files != SideFiles::Off
+                && files.iter().any(|node| selection.wants(&node.path) && is_unsent(&node.path, node.stamp)))
+    })
+    .await
 }
 
 pub struct Outbox {
     sender: SideSender,
-    offer: Arc<Mutex<Offer>>,
+    watch: Arc<dyn DirectoryWatch>,
     claims: Claims,
     /// What the last round left out, and what of that has been logged.
     left_out: BTreeSet<String>,
@@ -55,16 +58,16 @@ pub struct Outbox {
 }
 
 impl Outbox {
-    pub fn shared(sender: &SideSender, offer: Arc<Mutex<Offer>>) -> SharedOutbox {
+    pub fn shared(sender: &SideSender, watch: Arc<dyn DirectoryWatch>) -> SharedOutbox {
         let (claims, left_out, logged) = Default::default();
-        Arc::new(Self { sender: sender.clone(), offer, claims, left_out, logged }.into())
+        Arc::new(Self { sender: sender.clone(), watch, claims, left_out, logged }.into())
     }
 
     async fn changed_files(&self) -> Result<Vec<Node>> {
         let (state, selection) = (self.sender.state.clone(), Selection::of(&self.sender.keys.repo.settings));
         let is_alone = self.sender.keys.fenced.is_none();
         let mut offered = match self.sender.keys.fenced {
-            Some(_) => self.offer.lock().files.clone(),
+            Some(_) => self.watch.side_files(),
             None => LocalTree::scan(&state)
                 .await?
                 .nodes()
@@ -96,9 +99,9 @@ impl Outbox {
 
     /// So that a later start does not trust what this one will not.
     async fn note_suspects(&self, changed: &[Node], is_awaited: bool) {
-        let before_ns = match &*self.offer.lock() {
-            Offer { distrusts_quiet: true, .. } if is_awaited => i64::MAX,
-            Offer { interrupted_ns, .. } => interrupted_ns.unwrap_or(i64::MIN),
+        let before_ns = match self.watch.trainer_may_be_killed() && is_awaited {
+            true => i64::MAX,
+            false => self.watch.interrupted_before_ns().unwrap_or(i64::MIN),
         };
         let side = &self.sender.state.side;
         files::weights(changed)
@@ -112,8 +115,8 @@ impl Outbox {
         let notes = changed.iter().filter(|node| !files::is_log(node));
         let Some(youngest) = notes.map(|node| time::known_age(node.changed_ns)).min() else { return };
         tokio::time::sleep(self.sender.keys.repo.settings.settle.saturating_sub(youngest)).await;
-        let offer = self.offer.lock();
-        changed.retain(|node| offer.files.binary_search_by(|offered| offered.path.cmp(&node.path)).is_ok());
+        let still = self.watch.side_files();
+        changed.retain(|node| still.binary_search_by(|offered| offered.path.cmp(&node.path)).is_ok());
     }
 
     /// A file that a checkpoint has taken in since is no side file any more.
@@ -194,8 +197,8 @@ impl Outbox {
             );
         }
         changed.retain(|node| !reserved.holds(&node.path));
-        (sender.unnamed_keys, sender.rules.distrusts_quiet) =
-            (Arc::default(), self.offer.lock().distrusts_quiet);
+        (sender.unnamed_keys, sender.rules.writer_may_be_killed) =
+            (Arc::default(), self.watch.trainer_may_be_killed());
         if !is_awaited {
             (sender.keys, sender.rules.settle) = (sender.keys.modest(), sender.keys.repo.settings.settle);
         }

@@ -47,6 +47,7 @@ pub struct Rounds {
     asked: watch::Sender<Asked>,
     /// For each task, the last ticket that it has seen and how that round ended.
     answers: watch::Sender<Vec<(Ticket, RoundOutcome)>>,
+    seen: watch::Receiver<Vec<(Ticket, RoundOutcome)>>,
     _tasks: Arc<Vec<AbortOnDropHandle<()>>>,
 }
 
@@ -61,7 +62,7 @@ impl Rounds {
                 repeat(task, interval, asked.subscribe(), answer).in_current_span(),
             ))
         });
-        Self { _tasks: Arc::new(tasks.collect()), asked, answers }
+        Self { _tasks: Arc::new(tasks.collect()), seen: answers.subscribe(), asked, answers }
     }
 
     /// Has the next round come now.
@@ -98,17 +99,23 @@ impl Rounds {
         let _ = self.answers.subscribe().wait_for(|all| all.iter().all(|(seen, _)| *seen >= ticket)).await;
     }
 
+    /// Like `outcome`, but an outage that is to be sat out is none yet.
+    pub fn final_outcome(&self, ticket: Ticket, on_outage: OnOutage) -> Option<RoundOutcome> {
+        let is_sat_out = |error: &Error| error.kind == Kind::Unreachable && on_outage == OnOutage::Wait;
+        self.outcome(ticket).filter(|outcome| !outcome.as_ref().is_err_and(is_sat_out))
+    }
+
+    /// Resolves when a round has ended since this was last awaited.
+    pub async fn next_answer(&mut self) {
+        // The sender is ours, so the channel cannot close.
+        let _ = self.seen.changed().await;
+    }
+
     /// One round from now.
-    pub async fn complete(&self, on_outage: OnOutage) -> RoundOutcome {
-        let (mut answers, ticket) = (self.answers.subscribe(), self.ask());
-        loop {
-            match self.outcome(ticket) {
-                Some(Err(error)) if error.kind == Kind::Unreachable && on_outage == OnOutage::Wait => {}
-                Some(outcome) => return outcome,
-                None => {}
-            }
-            let _ = answers.changed().await;
-        }
+    pub async fn complete(&self) -> RoundOutcome {
+        let ticket = self.ask();
+        self.answered(ticket).await;
+        self.outcome(ticket).unwrap_or(Ok(Vec::new()))
     }
 }
 

@@ -3,11 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
-
 use super::announce::Announcer;
 use super::capture::CaptureRules;
-use super::outbox::{Offer, Outbox};
+use super::outbox::{DirectoryWatch, Outbox};
 use super::rounds::{Rounds, SideTask};
 use super::send::SideSender;
 use crate::config::SideFiles;
@@ -17,11 +15,11 @@ use crate::repo::SideKeys;
 /// A look at the handshake's marker costs no request, so it can come sooner than `--poll`.
 const HANDSHAKE_LOOK: Duration = Duration::from_millis(50);
 
-pub fn start_uploads(keys: SideKeys, state: &Arc<StateDir>, offer: Arc<Mutex<Offer>>) -> Rounds {
+pub fn start_uploads(keys: SideKeys, state: &Arc<StateDir>, watch: Arc<dyn DirectoryWatch>) -> Rounds {
     let settings = keys.repo.settings.clone();
     let rules = CaptureRules { checks_formats: settings.check_formats, ..CaptureRules::default() };
     let sender = SideSender { keys, state: state.clone(), rules, unnamed_keys: Arc::default() };
-    let outbox = (settings.side_files != SideFiles::Off).then(|| Outbox::shared(&sender, offer));
+    let outbox = (settings.side_files != SideFiles::Off).then(|| Outbox::shared(&sender, watch));
     let mut tasks = Vec::<(Box<dyn SideTask>, _)>::new();
     if !settings.handshake.is_empty() {
         let announcer = Announcer { sender, side_files: outbox.clone(), early_round: None };

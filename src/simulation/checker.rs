@@ -132,10 +132,11 @@ pub fn after_write(world: &World, sender: &str, key: &str, is_late: bool) {
         let is_ordered = call.is_some_and(|call| {
             let is_its =
                 key.starts_with(&format!("{}/", call.name)) || key.starts_with(&keys::blobs(&call.id));
-            call.order.is_some() && is_its && sender.starts_with("member")
+            call.order.is_some() && is_its && sender.starts_with("rank")
         });
         let is_straggler = key != keys::HEAD
             && !key.starts_with(keys::REPORTS)
+            && !key.starts_with(keys::RANKS)
             && (is_late || sender != facts.memo.holder && !is_ordered);
         facts.has_stragglers |= is_straggler;
         facts.is_disturbed |= is_straggler && !key.starts_with(keys::PRIVATE);

@@ -1,6 +1,8 @@
-//! Publishers, followers and commands as processes that can pause and die. They are wired as the
-//! daemon wires them, around the same pipelines.
+//! Publishers, followers and commands as processes that can pause and die. Each runs the `session` that the daemon runs,
+//! and this plays the daemon's part around it.
 
+use std::convert::Infallible;
+use std::future::pending;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::task::Poll;
@@ -9,7 +11,7 @@ use std::time::Duration;
 use futures::FutureExt;
 use tokio::sync::Notify;
 use tokio::task::spawn_local;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -20,10 +22,11 @@ use super::world::World;
 use crate::config::{Direction, Prefer, Settings, StoreUrl, SyncSpec};
 use crate::disk::state_dir::StateDir;
 use crate::error::{Error, Kind, Result};
-use crate::follow::Follower;
-use crate::publish::{Flush, Mode, Setup};
+use crate::model::start::StartKind;
+use crate::publish::phase::RunEnd;
+use crate::publish::{Ending, TrainerState};
 use crate::repo::{Claim, Repo, Writer, adopt};
-use crate::session;
+use crate::session::{self, Control, Lifecycle};
 use crate::transfer::Budget;
 
 pub struct Process {
@@ -101,7 +104,7 @@ impl Process {
     pub fn follower(world: &Arc<World>) -> Self {
         let shared = world.clone();
         Self::spawn(world, "follower", world.settings.clone(), async move |repo, _, _| {
-            let (mut follower, mut seen) = (Follower::new(&repo, open(&repo, &shared.worker())?), None);
+            let (spec, mut seen) = (spec(&repo, Direction::Follow, &shared.worker()), None);
             let check = |progress: &crate::follow::Progress| {
                 let now =
                     progress.installed.as_ref().map(|manifest| (manifest.id.clone(), progress.finished));
@@ -111,22 +114,34 @@ impl Process {
                     shared.require(verdict.map(drop));
                 }
             };
-            follower.follow(check).await.map(|never| match never {})
+            let (life, state) =
+                (Lifecycle::new(&repo.settings, std::slice::from_ref(&spec), false), StateDir::open(&spec)?);
+            Box::pin(session::follow(&life, 0, &repo, &Arc::new(state), check)).await
         })
     }
 
-    pub fn publisher(world: &Arc<World>, node: &Node, prefer: Option<Prefer>) -> Self {
-        let (dir, mode, boot) = (node.machine.dir.clone(), node.mode, node.machine.boots.to_string());
-        let role = dir.file_name().unwrap().to_string_lossy().into_owned();
-        Self::spawn(
-            world,
-            &role,
-            Settings { prefer, ..world.settings.clone() },
-            async move |repo, stop, ready| {
-                lead(Setup { state: open(&repo, &dir)?, repo, mode, boot, file_events: false }, stop, ready)
-                    .await
-            },
-        )
+    /// With `has_command`, the trainer is its command, and is killed when the publisher is told to stop.
+    pub fn publisher(
+        world: &Arc<World>,
+        role: &str,
+        machine: &Machine,
+        settings: Settings,
+        has_command: bool,
+    ) -> Self {
+        let (dir, boot) = (machine.dir.clone(), machine.boots.to_string());
+        Self::spawn(world, role, settings, async move |repo, stop, ready| {
+            let spec = spec(&repo, Direction::Publish, &dir);
+            let life = Lifecycle::new(&repo.settings, std::slice::from_ref(&spec), has_command);
+            let start = has_command.then_some(StartKind::BeforeTrainer);
+            let control = Control::new(&repo, &Arc::new(StateDir::open(&spec)?), start, boot).await?;
+            life.let_syncs_start();
+            let published = tokio::select! {
+                biased;
+                published = Box::pin(session::publish(&life, 0, &control, false)) => published,
+                never = supervise(&life, &control, stop, ready) => match never {},
+            };
+            life.failure().map_or(published.map(drop), Err)
+        })
     }
 
     pub fn command(
@@ -155,41 +170,46 @@ impl Process {
     }
 }
 
-/// The only publisher, or node 0.
-pub async fn lead(setup: Setup, stop: CancellationToken, ready: Arc<Notify>) -> Result<()> {
-    let mut held = None;
-    let started = stop.run_until_cancelled(Box::pin(setup.start(true, &mut held))).await.transpose();
-    let Ok(Some((mut publisher, handle))) = started else {
-        if let Some(writer) = held {
-            writer.release().await;
-        }
-        return started.map(drop);
+/// Stops the publisher as the daemon would, or as an orchestrator does once the job's generation is over.
+async fn supervise(
+    life: &Lifecycle,
+    control: &Control,
+    stop: CancellationToken,
+    ready: Arc<Notify>,
+) -> Infallible {
+    let run = async {
+        life.ready().await;
+        ready.notify_one();
+        control.superseded().await;
+        life.fail(Error::new(Kind::Superseded, "the generation is over"));
     };
-    ready.notify_one();
-    let drain = async {
-        stop.cancelled().await;
-        handle.hurry();
-        handle.distrust_quiet(true);
-        handle.flush(Flush { is_last: true, ..Flush::default() }).await.map(drop)
-    };
-    let outcome = tokio::select! {
+    tokio::select! {
         biased;
-        drained = drain => drained,
-        () = handle.outlived.cancelled() => Err(Error::new(Kind::Outlived, "outlived")),
-        lost = Box::pin(publisher.serve()) => lost.map(|never| match never {}),
-    };
-    publisher.close(false).await;
-    outcome
+        () = stop.cancelled() => {}
+        () = life.failed() => {}
+        () = run => {}
+    }
+    life.terminated.cancel();
+    // A plain sidecar would not learn of the kill, and could take half a snapshot for a whole one. `exec` tells it.
+    if !life.has_command && control.repo.settings.place.is_none() {
+        control.trainer.set(TrainerState::Lost);
+    }
+    let killed = RunEnd::Command { how: Ending::Killed, finishes_anyway: false };
+    life.end(if life.has_command && life.is_ready() { killed } else { RunEnd::Stopped }, false);
+    if life.failure().is_some() {
+        sleep(Duration::from_secs(5)).await;
+        life.give_up(Error::new(Kind::TimedOut, "the grace period is over"));
+    }
+    pending().await
 }
 
-pub fn open(repo: &Repo, dir: &Path) -> Result<Arc<StateDir>> {
-    let spec = SyncSpec {
-        direction: Direction::Publish,
+fn spec(repo: &Repo, direction: Direction, dir: &Path) -> SyncSpec {
+    SyncSpec {
+        direction,
         dir: dir.into(),
         url: repo.url().clone(),
         settings: Settings::clone(&repo.settings),
-    };
-    StateDir::open(&spec).map(Arc::new)
+    }
 }
 
 /// A machine with a disk, a publisher, and a trainer that starts once the publisher is ready.
@@ -231,20 +251,30 @@ impl Machine {
 /// The machine of a job that has no other.
 pub struct Node {
     pub machine: Machine,
-    pub mode: Mode,
+    pub has_command: bool,
 }
 
 impl Node {
     pub fn new(world: &Arc<World>) -> Self {
-        let mode = if fastrand::bool() { Mode::Sidecar } else { Mode::Supervisor };
-        let mut node = Self { machine: Machine::new(world, "node"), mode };
+        let mut node = Self { machine: Machine::new(world, "node"), has_command: fastrand::bool() };
         node.boot(world, None);
         node
     }
 
+    pub fn publisher(&self, world: &Arc<World>, prefer: Option<Prefer>, has_command: bool) -> Process {
+        let role = self.machine.dir.file_name().unwrap().to_string_lossy();
+        Process::publisher(
+            world,
+            &role,
+            &self.machine,
+            Settings { prefer, ..world.settings.clone() },
+            has_command,
+        )
+    }
+
     pub fn boot(&mut self, world: &Arc<World>, prefer: Option<Prefer>) {
         self.machine.boots += 1;
-        let publisher = Process::publisher(world, self, prefer);
+        let publisher = self.publisher(world, prefer, self.has_command);
         let (ready, link, world, dir) =
             (publisher.ready.clone(), publisher.link.clone(), world.clone(), self.machine.dir.clone());
         self.machine.publisher = Some(publisher);

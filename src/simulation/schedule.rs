@@ -16,7 +16,6 @@ use super::world::{Facts, Outcome, World, one_in, up_to};
 use crate::config::{Prefer, Settings};
 use crate::error::{Kind, Result};
 use crate::host::{self, Host};
-use crate::publish::Mode;
 use crate::repo::{pins, rewind};
 use crate::store::memory::Memory;
 use crate::store::{Condition, Payload, Store};
@@ -177,9 +176,9 @@ impl Director {
             world.require(Err(format!("a publisher exited with: {error}")));
         }
         world.facts.lock().fuses.remove(&node.machine.dir);
-        if failure.is_none() && node.mode == Mode::Sidecar && node.machine.is_training(world) && !one_in(3) {
+        if failure.is_none() && !node.has_command && node.machine.is_training(world) && !one_in(3) {
             sleep(RESTART + up_to(3000)).await;
-            node.machine.publisher = Some(Process::publisher(world, node, None));
+            node.machine.publisher = Some(node.publisher(world, None, false));
             return;
         }
         node.machine.power_off();

@@ -88,8 +88,8 @@ impl Directory {
     }
 
     /// An upload in one part. Its draft goes when the guard does, also if the caller is cancelled.
-    async fn start_whole(&self, key: &str, origin: Origin<'_>) -> Result<Draft> {
-        self.start(key, origin, |store, upload| Draft(store.drafts().join(&upload.id), upload)).await
+    async fn start_whole(&self, key: &str, origin: Origin<'_>) -> Result<DraftFile> {
+        self.start(key, origin, |store, upload| DraftFile(store.drafts().join(&upload.id), upload)).await
     }
 
     async fn start<T: Send + 'static>(
@@ -132,9 +132,9 @@ impl Directory {
     }
 }
 
-struct Draft(PathBuf, MultipartUpload);
+struct DraftFile(PathBuf, MultipartUpload);
 
-impl Drop for Draft {
+impl Drop for DraftFile {
     fn drop(&mut self) {
         // After a success it has been renamed away.
         let _ = fs::remove_file(&self.0);

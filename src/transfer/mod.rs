@@ -26,7 +26,7 @@ pub use unfenced::Unfenced;
 pub use upload::Uploader;
 
 /// What a caller does once the retries of a request have not reached the store.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum OnOutage {
     #[default]
     Wait,

@@ -11,18 +11,18 @@ use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-use super::desk::Desk;
-use super::{Arrival, Line, Reply, Request, SOCKET, with_socket_path};
-use crate::disk::access;
+use super::wire::{self, Line, Reply, Request, SOCKET, Welcome};
 use crate::disk::state_dir::StateDir;
+use crate::disk::{self, access};
 use crate::error::{Error, Kind, Result};
-use crate::publish::Flush;
+use crate::publish::{Ending, Flush, TrainerState};
+use crate::session::{Control, ExecArrival};
 
 fn bind(state: &StateDir) -> io::Result<UnixListener> {
     let path = state.path.join(SOCKET);
     // We hold the state directory's lock, so a socket here is a dead one.
     let _ = fs::remove_file(&path);
-    let listener = with_socket_path(&state.path, |path| UnixListener::bind(path))?;
+    let listener = wire::with_socket_path(&state.path, |path| UnixListener::bind(path))?;
     fs::set_permissions(
         &path,
         fs::Permissions::from_mode(fs::metadata(&state.dir)?.permissions().mode() & 0o666 | 0o600),
@@ -43,8 +43,8 @@ impl Drop for Server {
     }
 }
 
-pub fn serve(desk: Arc<Desk>) -> Server {
-    let state = desk.state.clone();
+pub fn serve(control: Arc<Control>) -> Server {
+    let state = control.state.clone();
     let warn = |cause: &io::Error| {
         tracing::warn!(
             "`ckpt-sync flush` and `exec` will not work: cannot make its socket: {cause}. To fix: put --state-dir on a local disk"
@@ -56,11 +56,13 @@ pub fn serve(desk: Arc<Desk>) -> Server {
         while let Some(bound) = &listener {
             match tokio::time::timeout(Duration::from_millis(500), bound.accept()).await {
                 Ok(Ok((stream, _))) => {
-                    drop(clients.spawn(answer(Line::on(stream), desk.clone()).in_current_span()))
+                    drop(clients.spawn(answer(Line::on(stream), control.clone()).in_current_span()))
                 }
                 Ok(Err(_)) => tokio::time::sleep(Duration::from_millis(100)).await,
                 // The directory may have been deleted and made anew.
-                Err(_) if !home.path.join(SOCKET).exists() => listener = bind(&home).ok().or(listener),
+                Err(_) if !disk::in_place(|| home.path.join(SOCKET).exists()) => {
+                    listener = bind(&home).ok().or(listener)
+                }
                 Err(_) => while clients.try_join_next().is_some() {},
             }
         }
@@ -68,41 +70,41 @@ pub fn serve(desk: Arc<Desk>) -> Server {
     Server { _task: AbortOnDropHandle::new(tokio::spawn(task.in_current_span())), state }
 }
 
-async fn answer(mut line: Line, desk: Arc<Desk>) -> io::Result<()> {
+async fn answer(mut line: Line, control: Arc<Control>) -> io::Result<()> {
     let request = match line.receive().await {
         Ok(Request::Attend(arrival)) => {
             let gone =
                 |_: &_| tracing::warn!("the trainer under `exec` is gone, perhaps in the middle of a save");
-            return attend(line, &desk, arrival).await.inspect_err(gone);
+            return attend(line, &control, arrival).await.inspect_err(gone);
         }
         request => request.ok(),
     };
     let reply = tokio::select! {
-        reply = reply_to(request, &desk) => reply.unwrap_or_else(Reply::Failed),
+        reply = reply_to(request, &control) => reply.unwrap_or_else(Reply::Failed),
         _ = line.receive::<Request>() => return Ok(()),
     };
     line.send(&reply).await
 }
 
-async fn reply_to(request: Option<Request>, desk: &Desk) -> Result<Reply> {
-    let flusher = async || desk.when_ready().await.0;
+async fn reply_to(request: Option<Request>, control: &Control) -> Result<Reply> {
+    let handle = || async { control.when_ready().await.0 };
     Ok(match request {
-        Some(Request::IsReady) => Reply::IsReady(desk.now().is_some()),
+        Some(Request::IsReady) => Reply::IsReady(control.is_ready()),
         Some(Request::Flush { finish }) => {
-            Reply::Flushed(flusher().await.flush(Flush { finish, ..Flush::default() }).await?.into())
+            Reply::Flushed(handle().await.flush(Flush { finish, ..Flush::default() }).await?.into())
         }
         Some(Request::AwaitSave { asked_ns }) => {
-            desk.note_ending();
-            flusher().await.await_save(asked_ns).await;
+            control.note_exec_ending();
+            handle().await.await_save(asked_ns).await;
             Reply::Saved
         }
-        Some(Request::LastFlush { finish, finish_anyway, distrusts_quiet }) => {
-            desk.note_ending();
-            let flusher = flusher().await;
-            desk.distrust_quiet(distrusts_quiet);
-            let flush = Flush { finish, finish_anyway, is_last: true, has_exited: true, ..Flush::default() };
-            let flushed = flusher.flush(flush).await?;
-            desk.note_last_flush(&flushed);
+        Some(Request::LastFlush { finish, finish_anyway, was_killed }) => {
+            control.note_exec_ending();
+            let handle = handle().await;
+            let unfinished = if was_killed { Ending::Killed } else { Ending::Exited };
+            control.trainer.set(TrainerState::Ended(if finish { Ending::Succeeded } else { unfinished }));
+            let flushed = handle.flush(Flush { finish_anyway, ..Flush::after_exit(finish) }).await?;
+            control.trainer.note_left_out(flushed.unfinished.is_some());
             Reply::Flushed(flushed.into())
         }
         _ => {
@@ -113,32 +115,44 @@ async fn reply_to(request: Option<Request>, desk: &Desk) -> Result<Reply> {
     })
 }
 
-async fn attend(mut line: Line, desk: &Desk, arrival: Arrival) -> io::Result<()> {
-    let (seat, welcome) = match desk.attend(arrival).await {
+async fn attend(mut line: Line, control: &Control, arrival: ExecArrival) -> io::Result<()> {
+    let (dir, settings) = (&control.state.dir, &control.repo.settings);
+    if arrival.restores && arrival.inode != disk::in_place(|| wire::inode(dir)) {
+        let error =
+            Error::new(Kind::Usage, format!("that is not the publisher's directory, which it calls {dir:?}"));
+        return line.send(&Reply::Failed(error.remedy("give `exec` the same directory or volume"))).await;
+    }
+    let (attended, resume_from) = match control.attend(arrival).await {
         Ok(attended) => attended,
         Err(error) => return line.send(&Reply::Failed(error)).await,
     };
+    let resume_from = resume_from.and_then(|path| Some(path.strip_prefix(dir).ok()?.into()));
+    let welcome =
+        Welcome { resume_from, has_checkpoints: settings.has_checkpoints(), unused: settings.of_command() };
     line.send(&Reply::Attending(welcome)).await?;
-    let mut is_outlived = false;
+    let mut is_superseded = false;
     loop {
         tokio::select! {
-            () = desk.outlived(), if !is_outlived => {
-                is_outlived = true;
-                line.send(&Reply::Outlived).await?;
+            () = control.superseded(), if !is_superseded => {
+                is_superseded = true;
+                line.send(&Reply::Superseded).await?;
             }
             request = line.receive() => match request? {
-                Request::DistrustQuiet(distrusts) => {
-                    desk.note_ending();
-                    desk.distrust_quiet(distrusts);
+                Request::Ending(may_be_killed) => {
+                    control.note_exec_ending();
+                    // How it has exited comes with its last flush.
+                    if may_be_killed {
+                        control.trainer.set_unless_ended(TrainerState::Stopping);
+                    }
                 }
                 _ => break,
             },
-            Some(error) = desk.failed() => {
+            Some(error) = control.failed() => {
                 line.send(&Reply::Failed(error)).await?;
                 break;
             }
         }
     }
-    seat.leave().await;
+    attended.leave().await;
     Ok(())
 }

@@ -3,16 +3,11 @@
 
 use std::sync::Arc;
 
-use super::{Deltas, Memory};
 use crate::disk::open_file::OpenFile;
 use crate::disk::state_dir::StateDir;
-use crate::error::Result;
 use crate::model::manifest::{Manifest, Stored};
 use crate::model::path::RelPath;
-use crate::model::retention;
-use crate::publish::compare::{Verdict, compare};
-use crate::publish::pin::Pinned;
-use crate::publish::save::namesake;
+use crate::publish::find::pin::Pinned;
 
 #[derive(Clone)]
 pub struct Base {
@@ -50,41 +45,5 @@ impl Base {
         self.pinned.is_some()
             || state.ledger().content(path, file.stamp()) == Some(stored.sums.identity())
             || file.matches(&stored.sums).unwrap_or(false)
-    }
-}
-
-impl Deltas {
-    /// Also brings `memory.base` up to date with head.
-    pub(super) async fn relate(&self, memory: &mut Memory, pinned: &Arc<Pinned>) -> Result<Relation> {
-        let (view, checkpoint) = (self.lease.view(), &pinned.checkpoint);
-        memory.base.take_if(|base| view.head.chain_end().is_none_or(|end| end.id != base.manifest.id));
-        let Some(end) = view.head.chain_end() else { return Ok(Relation::NoSuccessor) };
-        let base = match &mut memory.base {
-            Some(base) => base,
-            vacant => {
-                let manifest = self.repo.delta_manifest(end).await?;
-                vacant.insert(Base { manifest, pinned: None, was_tried: false })
-            }
-        };
-        match &base.pinned {
-            Some(held) if held.fingerprint == pinned.fingerprint => return Ok(Relation::Same),
-            Some(held) if held.ticket > pinned.ticket => return Ok(Relation::Earlier),
-            _ => {}
-        }
-        if checkpoint.layout.name() != end.layout || checkpoint.step < end.step {
-            return Ok(Relation::NoSuccessor);
-        }
-        let is_successor = if checkpoint.name == end.name {
-            let difference = compare(&self.repo.transfer, &self.state, pinned, &base.manifest).await?;
-            if difference.news().next().is_none() && !difference.is_partial && checkpoint.step == end.step {
-                base.pinned = Some(pinned.clone());
-                return Ok(Relation::Same);
-            }
-            matches!(difference.verdict(pinned, false), Verdict::Save)
-        } else {
-            end.step.is_some() && checkpoint.step > end.step && namesake(&view, checkpoint).is_none()
-        };
-        let is_halted = retention::is_halted(&view.commits, &view.head);
-        Ok(if is_successor && !is_halted { Relation::Successor } else { Relation::NoSuccessor })
     }
 }

@@ -1,18 +1,19 @@
 //! Finds each file's counterpart in the base, and decides from a sample whether a patch is worth its reading. A wrong
 //! guess here costs bytes or time, and never correctness.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::base::Base;
-use super::{Deltas, declined};
 use crate::disk::state_dir::StateDir;
 use crate::error::Result;
 use crate::model::manifest::{Entry, Location, Manifest, Patch, Stored};
 use crate::model::node::Node;
 use crate::model::path::RelPath;
 use crate::patch::{self, Pair};
-use crate::publish::pin::Pinned;
+use crate::publish::find::pin::Pinned;
+use crate::publish::send::plan::{Route, Shortcuts};
+use crate::transfer::Transfer;
 
 /// A smaller file takes one round trip, patched or whole.
 const LEAST_PATCHED_BYTES: u64 = 64 * 1024;
@@ -22,14 +23,6 @@ const LEAST_SHRINKING: u64 = 3;
 const LEAST_SPARED_PART: u64 = 10;
 /// Of the files whose names differ only in their numbers, the latest that are looked at.
 const MOST_CANDIDATES: usize = 64;
-
-#[derive(Default)]
-pub struct Plan {
-    /// The files whose bytes the base has.
-    pub unchanged: BTreeMap<RelPath, Stored>,
-    /// Each with its patch, which has no pieces yet.
-    pub patched: BTreeMap<RelPath, (Arc<Pair>, Patch)>,
-}
 
 enum Choice {
     Unchanged(Stored),
@@ -82,52 +75,52 @@ impl<'a> Counterparts<'a> {
     }
 }
 
-impl Deltas {
-    /// Fails as `Changed` if a delta does not pay.
-    pub(super) async fn plan(&self, base: &Base, pinned: &Arc<Pinned>) -> Result<Plan> {
-        let (transfer, checkpoint) = (&self.repo.transfer, &pinned.checkpoint);
-        let (counterparts, least) =
-            (Counterparts::of(&base.manifest), LEAST_PATCHED_BYTES.min(transfer.part_size));
-        let choose = async |files: Vec<&Node>| {
-            let choices = files.iter().map(|node| {
-                let counterpart = counterparts.find(&checkpoint.name, &node.path).cloned();
-                let (state, base, pinned, node) =
-                    (self.state.clone(), base.clone(), pinned.clone(), Node::clone(node));
-                transfer.compute(patch::WORKING_BYTES, move || match counterpart {
-                    Some(old) => choose(&state, &base, &old, &pinned, &node, node.stamp.size >= least),
-                    None => Ok(Choice::Whole),
-                })
-            });
-            let choices = transfer.each(choices.collect::<Vec<_>>()).await?;
-            Ok(files.into_iter().cloned().zip(choices).collect::<Vec<_>>())
-        };
-        let (large, small): (Vec<_>, Vec<_>) = checkpoint.files().partition(|node| node.stamp.size >= least);
-        let (mut changed, mut plan) =
-            (small.iter().map(|node| node.stamp.size).sum::<u64>(), Plan::default());
-        let (mut choices, mut spared) = (choose(large).await?, 0);
-        for (node, choice) in &choices {
-            changed += if matches!(choice, Choice::Unchanged(_)) { 0 } else { node.stamp.size };
-            spared += if let Choice::Patched(.., bytes) = choice { *bytes } else { 0 };
-        }
-        if spared <= changed / LEAST_SPARED_PART {
-            let lost = choices.iter().find(|(_, choice)| matches!(choice, Choice::Baseless));
-            return Err(match lost {
-                Some((node, _)) => {
-                    declined(format!("the last commit's version of {:?} is no longer on the disk", node.path))
-                }
-                None => declined("too little of it is as in the commit before"),
-            });
-        }
-        choices.extend(choose(small).await?);
-        for (Node { path, .. }, choice) in choices {
-            match choice {
-                Choice::Unchanged(stored) => drop(plan.unchanged.insert(path, stored)),
-                Choice::Patched(pair, patch, _) => drop(plan.patched.insert(path, (Arc::new(pair), patch))),
-                Choice::Whole | Choice::Baseless => {}
-            }
-        }
-        Ok(plan)
+/// Or why a delta does not pay.
+pub async fn shortcuts(
+    transfer: &Transfer,
+    state: &Arc<StateDir>,
+    base: &Base,
+    pinned: &Arc<Pinned>,
+) -> Result<Result<Shortcuts, String>> {
+    let checkpoint = &pinned.checkpoint;
+    let (counterparts, least) =
+        (Counterparts::of(&base.manifest), LEAST_PATCHED_BYTES.min(transfer.part_size));
+    let choose = async |files: Vec<&Node>| {
+        let choices = files.iter().map(|node| {
+            let counterpart = counterparts.find(&checkpoint.name, &node.path).cloned();
+            let (state, base, pinned, node) =
+                (state.clone(), base.clone(), pinned.clone(), Node::clone(node));
+            transfer.compute(patch::WORKING_BYTES, move || match counterpart {
+                Some(old) => choose(&state, &base, &old, &pinned, &node, node.stamp.size >= least),
+                None => Ok(Choice::Whole),
+            })
+        });
+        let choices = transfer.each(choices.collect::<Vec<_>>()).await?;
+        Ok(files.into_iter().cloned().zip(choices).collect::<Vec<_>>())
+    };
+    let (large, small): (Vec<_>, Vec<_>) = checkpoint.files().partition(|node| node.stamp.size >= least);
+    let mut changed: u64 = small.iter().map(|node| node.stamp.size).sum();
+    let (mut choices, mut spared) = (choose(large).await?, 0);
+    for (node, choice) in &choices {
+        changed += if matches!(choice, Choice::Unchanged(_)) { 0 } else { node.stamp.size };
+        spared += if let Choice::Patched(.., bytes) = choice { *bytes } else { 0 };
     }
+    if spared <= changed / LEAST_SPARED_PART {
+        let lost = choices.iter().find(|(_, choice)| matches!(choice, Choice::Baseless));
+        return Ok(Err(match lost {
+            Some((node, _)) => {
+                format!("the last commit's version of {:?} is no longer on the disk", node.path)
+            }
+            None => "too little of it is as in the commit before".into(),
+        }));
+    }
+    choices.extend(choose(small).await?);
+    let shortcut = |(Node { path, .. }, choice)| match choice {
+        Choice::Unchanged(stored) => Some((path, Route::Unchanged(stored))),
+        Choice::Patched(pair, patch, _) => Some((path, Route::Patch(Arc::new(pair), patch))),
+        Choice::Whole | Choice::Baseless => None,
+    };
+    Ok(Ok(choices.into_iter().filter_map(shortcut).collect()))
 }
 
 fn choose(

@@ -1,7 +1,6 @@
 //! One node of the job: a disk, a publisher, and a trainer that starts once the publisher is ready. A publisher
 //! whose generation is over exits, where the daemon would restart its command.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,10 +10,8 @@ use tokio_util::task::AbortOnDropHandle;
 use super::job::{self, Job, Trainer};
 use crate::config::{Place, Restore, Settings};
 use crate::disk::ledger::Ledger;
-use crate::error::{Error, Kind};
 use crate::model::{document, keys};
-use crate::publish::{Flush, Member, Mode, Setup};
-use crate::simulation::process::{self, Machine, Process};
+use crate::simulation::process::{Machine, Process};
 use crate::simulation::world::{World, one_in, up_to};
 
 pub struct Node {
@@ -24,30 +21,8 @@ pub struct Node {
     lag: Duration,
 }
 
-pub fn publisher(world: &Arc<World>, dir: PathBuf, settings: Settings, mode: Mode, boot: String) -> Process {
-    let place = settings.place.unwrap();
-    let role = format!("{}{}", if place.rank == 0 { "leader" } else { "member" }, place.rank);
-    Process::spawn(world, &role, settings, async move |repo, stop, ready| {
-        let setup = Setup { state: process::open(&repo, &dir)?, repo, mode, boot, file_events: false };
-        if place.rank == 0 {
-            return Box::pin(process::lead(setup, stop, ready)).await;
-        }
-        let started = stop.run_until_cancelled(Box::pin(Member::start(&setup, place))).await.transpose()?;
-        let Some((mut member, handle)) = started else { return Ok(()) };
-        ready.notify_one();
-        let drain = async {
-            stop.cancelled().await;
-            handle.flush(Flush { is_last: true, ..Flush::default() }).await.map(drop)
-        };
-        let outcome = tokio::select! {
-            biased;
-            drained = drain => drained,
-            () = handle.outlived.cancelled() => Err(Error::new(Kind::Outlived, "outlived")),
-            never = Box::pin(member.serve()) => match never {},
-        };
-        member.close().await;
-        outcome
-    })
+pub fn publisher(world: &Arc<World>, machine: &Machine, settings: Settings) -> Process {
+    Process::publisher(world, &format!("rank{}", settings.place.unwrap().rank), machine, settings, false)
 }
 
 impl Node {
@@ -70,13 +45,7 @@ impl Node {
             restore: if self.restores_share { Restore::Share } else { Restore::Whole },
             ..world.settings.clone()
         };
-        let publisher = publisher(
-            world,
-            self.machine.dir.clone(),
-            settings,
-            Mode::Sidecar,
-            self.machine.boots.to_string(),
-        );
+        let publisher = publisher(world, &self.machine, settings);
         *publisher.link.lag.lock() = self.lag;
         self.machine.publisher = Some(publisher);
     }
@@ -113,5 +82,5 @@ impl Node {
 
 fn generation_of(dir: &std::path::Path) -> Option<String> {
     let bytes = std::fs::read(dir.join(keys::PRIVATE).join("state.json")).ok()?;
-    Some(document::decode::<Ledger>(&bytes, "the ledger").unwrap().seat?.generation)
+    Some(document::decode::<Ledger>(&bytes, "the ledger").unwrap().membership?.generation)
 }

@@ -10,7 +10,7 @@ use super::{job, node};
 use crate::config::{Place, Settings};
 use crate::model::head::Head;
 use crate::model::{document, keys};
-use crate::publish::Mode;
+use crate::simulation::process::Machine;
 use crate::simulation::schedule;
 use crate::simulation::trainer::write;
 use crate::simulation::world::World;
@@ -38,7 +38,11 @@ async fn measure(world: &Arc<World>, nodes: u32) -> Traffic {
             Settings { place: Some(Place { nodes, rank, savers: nodes }), ..Settings::standard(&[]) };
         // A file event would show node 0 the save at once.
         let scan = if rank == 0 { Duration::from_millis(100) } else { settings.scan };
-        node::publisher(world, dir(rank), Settings { scan, ..settings }, Mode::Sidecar, "boot".into())
+        node::publisher(
+            world,
+            &Machine { dir: dir(rank), boots: 0, publisher: None, trainer: None },
+            Settings { scan, ..settings },
+        )
     };
     let publishers: Vec<_> = (0..nodes).map(start).collect();
     for publisher in &publishers {

@@ -65,7 +65,7 @@ impl Director {
         let (world, node) = (&self.world, &mut self.nodes[rank]);
         let failure = node.machine.publisher.take().and_then(|mut publisher| publisher.failure());
         if let Some(error) =
-            failure.as_ref().filter(|error| !matches!(error.kind, Kind::LeaseHeld | Kind::Outlived))
+            failure.as_ref().filter(|error| !matches!(error.kind, Kind::LeaseHeld | Kind::Superseded))
         {
             world.require(Err(format!("a publisher exited with: {error}")));
         }

@@ -1,0 +1,209 @@
+//! The one check of whether a checkpoint on disk is complete. It does no I/O. The scanner, a restore, another node's
+//! share and `explain` all go by it, and differ only in what they have observed.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::config::Settings;
+use crate::disk::ledger::{Ledger, SeenComplete};
+use crate::layout::{Checkpoint, Rules, Status, files, rewritten};
+use crate::model::keys;
+use crate::model::node::{Node, Stamp};
+use crate::model::path::RelPath;
+use crate::publish::trainer::TrainerFacts;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Readiness {
+    Complete,
+    /// It will be, if it is left alone for so much longer.
+    Settling(String, Duration),
+    /// Only standing still speaks for it, and the trainer may have been killed in the middle of it.
+    MayBeCutShort(String),
+    /// It is meant to stay incomplete until the trainer next exits.
+    BetweenSaves(String),
+    Incomplete(String),
+}
+
+impl Readiness {
+    /// Why it is not complete.
+    pub fn reason(self) -> Option<String> {
+        match self {
+            Self::Complete => None,
+            Self::Settling(why, _)
+            | Self::MayBeCutShort(why)
+            | Self::BetweenSaves(why)
+            | Self::Incomplete(why) => Some(why),
+        }
+    }
+}
+
+/// What holds for the whole directory at one look.
+#[derive(Clone)]
+pub struct Circumstances {
+    pub settings: Arc<Settings>,
+    pub rules: Rules,
+    pub ledger: Arc<Ledger>,
+    pub trainer: TrainerFacts,
+    /// A trainer may have died in a save before we began to watch.
+    pub was_interrupted: bool,
+    /// The trainer's own `.lock`.
+    pub lock: Option<Node>,
+    pub has_finished_marker: bool,
+}
+
+/// What it takes more than a listing to learn of one checkpoint.
+#[derive(Clone, Copy, Default)]
+pub struct Observed<'a> {
+    pub open_for_writing: Option<&'a RelPath>,
+    pub unchanged_for: Duration,
+}
+
+/// The layout has judged its signal and its files' structure. This adds the rules that need memory or a clock.
+pub fn check(checkpoint: &Checkpoint, now: &Circumstances, observed: Observed) -> Readiness {
+    if let Status::Incomplete(why) = &checkpoint.status {
+        return Readiness::Incomplete(why.clone());
+    }
+    if let Some(why) = awaits_resume_marker(checkpoint, now) {
+        return Readiness::BetweenSaves(why);
+    }
+    let fault = locked(checkpoint, now)
+        .or_else(|| match checkpoint.layout.description() {
+            Some(_) => rewritten_since_seen(checkpoint, &now.ledger)
+                .flatten()
+                .or_else(|| ended_unseen(checkpoint, now)),
+            None => not_covered_by_state(checkpoint, &now.ledger, now.rules.since_ns),
+        })
+        .or_else(|| observed.open_for_writing.map(is_open));
+    if let Some(why) = fault {
+        return Readiness::Incomplete(why);
+    }
+    if !needs_quiet(checkpoint) || was_seen(checkpoint, &now.ledger) {
+        return Readiness::Complete;
+    }
+    if now.trainer.state.may_be_killed() && !checkpoint.is_signalled {
+        return Readiness::MayBeCutShort(
+            "the trainer was killed or crashed, perhaps in the middle of a save; one that saves on a signal should exit 0".into(),
+        );
+    }
+    match now.settings.settle.saturating_sub(observed.unchanged_for) {
+        Duration::ZERO => Readiness::Complete,
+        left => Readiness::Settling(checkpoint.unsettled(now.settings.settle), left),
+    }
+}
+
+pub fn is_open(path: &RelPath) -> String {
+    format!("{path:?} is open for writing")
+}
+
+/// A description says itself which files may come after the signal. Under any other layout, such a file needs quiet.
+fn needs_quiet(checkpoint: &Checkpoint) -> bool {
+    let saved = checkpoint.members.iter().filter(|node| !checkpoint.attached.contains_key(&node.path));
+    checkpoint.needs_quiet
+        || checkpoint.layout.description().is_none() && written_after_state(checkpoint, saved).is_some()
+}
+
+/// The resume marker, if the checkpoint needs one and the trainer has not written it.
+pub fn missing_resume_marker<'a>(checkpoint: &Checkpoint, now: &'a Circumstances) -> Option<&'a RelPath> {
+    let marker = now.settings.resume_marker.as_ref().filter(|_| checkpoint.layout.is_snapshot())?;
+    let has_ended =
+        now.has_finished_marker || now.rules.is_final || checkpoint.files().any(|node| node.path == *marker);
+    (!has_ended).then_some(marker)
+}
+
+/// A trainer with a resume marker saves as it exits, and may write on after the marker. Only a save that we asked for
+/// counts without one.
+fn awaits_resume_marker(checkpoint: &Checkpoint, now: &Circumstances) -> Option<String> {
+    now.settings.resume_marker.as_ref().filter(|_| checkpoint.layout.is_snapshot())?;
+    if was_seen(checkpoint, &now.ledger)
+        || now.trainer.save_asked_ns.is_some_and(|asked| saved_ns(checkpoint) >= asked)
+    {
+        return None;
+    }
+    match missing_resume_marker(checkpoint, now) {
+        Some(marker) => Some(format!("the trainer has not written {marker:?}")),
+        None => now.trainer.state.is_yet_to_exit().then(|| "it is taken once the command has exited".into()),
+    }
+}
+
+/// When the trainer last wrote more than notes and logs into it.
+pub fn saved_ns(checkpoint: &Checkpoint) -> i64 {
+    let data = checkpoint.files().filter(|node| files::holds_more_than_notes([*node]) && node.stamp.size > 0);
+    data.map(|node| node.changed_ns).max().unwrap_or(0)
+}
+
+pub fn seen_complete(checkpoint: &Checkpoint) -> SeenComplete {
+    let data = checkpoint.vouched().map(|node| (node.path.clone(), node.stamp)).collect();
+    SeenComplete { fingerprint: checkpoint.save_fingerprint(), state: state_stamps(checkpoint), data }
+}
+
+pub fn was_seen(checkpoint: &Checkpoint, ledger: &Ledger) -> bool {
+    ledger.complete.as_ref().is_some_and(|seen| seen.fingerprint == checkpoint.save_fingerprint())
+}
+
+fn state_stamps(checkpoint: &Checkpoint) -> BTreeMap<RelPath, Stamp> {
+    checkpoint.signals().map(|node| (node.path.clone(), node.stamp)).collect()
+}
+
+/// The first of the files that was written after the state file that should vouch for it.
+pub fn written_after_state<'a>(
+    checkpoint: &Checkpoint,
+    mut files: impl Iterator<Item = &'a Node>,
+) -> Option<String> {
+    let state = checkpoint.signals().max_by_key(|node| node.written_ns)?;
+    files.find(|node| node.written_ns > state.written_ns).map(|node| rewritten(node, &state.path))
+}
+
+/// `None` unless it was seen complete with the signal that it has now.
+fn rewritten_since_seen(checkpoint: &Checkpoint, ledger: &Ledger) -> Option<Option<String>> {
+    let (seen, state) = (ledger.complete.as_ref()?, checkpoint.signals().next()?);
+    let is_as_seen =
+        |node: &Node| seen.state.get(&node.path).is_some_and(|stamp| stamp.is_same_write(node.stamp));
+    let is_rewritten =
+        |node: &&Node| seen.data.get(&node.path).is_some_and(|stamp| !stamp.is_same_write(node.stamp));
+    checkpoint
+        .signals()
+        .all(is_as_seen)
+        .then(|| checkpoint.vouched().find(is_rewritten).map(|node| rewritten(node, &state.path)))
+}
+
+fn ended_unseen(checkpoint: &Checkpoint, now: &Circumstances) -> Option<String> {
+    let went_unwatched =
+        now.was_interrupted && checkpoint.files().all(|node| node.changed_ns < now.rules.since_ns);
+    (went_unwatched
+        && !checkpoint.is_signalled
+        && !checkpoint.layout.is_snapshot()
+        && !was_seen(checkpoint, &now.ledger))
+    .then(|| "the trainer may have died in this save, and nothing shows that it ended".into())
+}
+
+fn locked(checkpoint: &Checkpoint, now: &Circumstances) -> Option<String> {
+    let lock = now.lock.as_ref()?;
+    // A snapshot is also changed by a deletion, which leaves no time behind.
+    let is_older =
+        !checkpoint.layout.is_snapshot() && checkpoint.nodes().all(|node| node.changed_ns < lock.changed_ns);
+    (!was_seen(checkpoint, &now.ledger) && !is_older).then(|| format!("the trainer holds {}", keys::LOCK))
+}
+
+/// A state file speaks for the files as they were when it was written, and for no later write to them.
+fn not_covered_by_state(checkpoint: &Checkpoint, ledger: &Ledger, since_ns: i64) -> Option<String> {
+    let state = &checkpoint.state.first()?.node;
+    if checkpoint.status == Status::Earlier {
+        return written_after_state(checkpoint, checkpoint.vouched());
+    }
+    if let Some(verdict) = rewritten_since_seen(checkpoint, ledger) {
+        return verdict;
+    }
+    // In a directory that we meet for the first time, the order of mtimes may be that of `cp -r`.
+    ledger.boot.as_ref()?;
+    let is_late = |node: &Node| node.written_ns > state.written_ns;
+    // A writer that puts the state file first leaves all its files late, and we saw it begin.
+    let went_unwatched = ledger.interrupted && state.changed_ns < since_ns;
+    if checkpoint.vouched().all(is_late) && !went_unwatched {
+        return None;
+    }
+    written_after_state(
+        checkpoint,
+        checkpoint.vouched().filter(|node| ledger.content(&node.path, node.stamp).is_none()),
+    )
+}

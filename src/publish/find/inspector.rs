@@ -1,0 +1,121 @@
+//! One look at the directory: its files, its checkpoints, and which of those are complete. It changes nothing in it.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::attach;
+use super::completeness::{self, Circumstances, Observed, Readiness};
+use crate::config::Settings;
+use crate::disk::ledger::Ledger;
+use crate::disk::state_dir::StateDir;
+use crate::disk::{blocking, writers};
+use crate::error::Result;
+use crate::layout::{Checkpoint, Layout, LocalTree, Rules, Survey, SurveyContext, SurveyMemory, Tree, files};
+use crate::model::head::Head;
+use crate::model::node::Node;
+use crate::model::start::StartKind;
+use crate::model::{keys, time};
+use crate::publish::trainer::TrainerFacts;
+
+#[derive(Clone)]
+pub struct Inspector {
+    pub state: Arc<StateDir>,
+    pub settings: Arc<Settings>,
+    pub rules: Rules,
+    /// A trainer may have died in a save before we began to watch.
+    pub was_interrupted: bool,
+    memory: Arc<SurveyMemory>,
+}
+
+pub struct Inspected {
+    pub tree: LocalTree,
+    pub survey: Survey,
+    pub circumstances: Circumstances,
+}
+
+impl Inspector {
+    /// `before` is the ledger as this process found it.
+    pub fn new(state: &Arc<StateDir>, settings: Arc<Settings>, start: StartKind, before: &Ledger) -> Self {
+        let (is_once, since_ns) = (start == StartKind::Push, time::steady_ns());
+        let rules = Rules { insist: is_once, is_once, since_ns, ..Rules::by_ledger(&settings, before) };
+        let was_interrupted = before.interrupted && start != StartKind::Restart;
+        Self { state: state.clone(), settings, rules, was_interrupted, memory: Arc::default() }
+    }
+
+    /// The same, expecting checkpoints like the newest commit.
+    pub fn continuing(mut self, head: &Head) -> Self {
+        self.rules.established = head.newest.as_ref().and_then(|newest| Layout::named(&newest.layout));
+        Self { memory: Arc::new(SurveyMemory::expecting(head.newest.as_ref())), ..self }
+    }
+
+    /// A checkpoint that only has yet to stand still counts as complete here, so that no earlier one takes its place.
+    pub async fn look(&self, trainer: TrainerFacts) -> Result<Inspected> {
+        let (tree, ledger, state) =
+            (LocalTree::scan(&self.state).await?, self.state.ledger(), self.state.clone());
+        let context = SurveyContext { tree: &tree, rules: self.rules, ledger: &ledger, memory: &self.memory };
+        let mut survey = attach::survey_without(context, &tree, &self.settings.attach, &state.dir).await?;
+        let mut now = self.circumstances(&tree, trainer);
+        now.ledger = ledger;
+        let inspected = blocking(move || {
+            now.has_finished_marker = state.marker(keys::FINISHED).exists();
+            for checkpoint in survey.checkpoints.iter_mut().filter(|checkpoint| checkpoint.is_complete()) {
+                drop_busy_logs(checkpoint, &state.dir, now.rules.settle);
+                checkpoint.carries = completeness::missing_resume_marker(checkpoint, &now).cloned();
+                if checkpoint.layout.description().is_some_and(|description| description.absolute_paths) {
+                    checkpoint.origin = state.dir.to_str().map(String::from);
+                }
+                let readiness = completeness::check(checkpoint, &now, Observed::default());
+                survey.is_between_saves |= matches!(readiness, Readiness::BetweenSaves(_));
+                if let Readiness::BetweenSaves(why) | Readiness::Incomplete(why) = readiness {
+                    checkpoint.mark_incomplete(why);
+                }
+            }
+            survey.elect(now.rules.since_ns);
+            attach::attach(&mut survey, &now.settings.attach, &tree, &state.dir)?;
+            attach::detach_doubtful(&mut survey, &state, &now);
+            Ok(Inspected { tree, survey, circumstances: now })
+        });
+        let inspected = inspected.await?;
+        // It may have noted an attachment that the trainer died in.
+        self.state.side.save().await;
+        Ok(inspected)
+    }
+
+    pub fn circumstances(&self, tree: &LocalTree, trainer: TrainerFacts) -> Circumstances {
+        Circumstances {
+            settings: self.settings.clone(),
+            rules: self.rules,
+            ledger: self.state.ledger(),
+            trainer,
+            was_interrupted: self.was_interrupted,
+            lock: tree.file(keys::LOCK).cloned(),
+            has_finished_marker: false,
+        }
+    }
+}
+
+impl Inspected {
+    /// Whether the trainer here has completed a numbered checkpoint since the job's barrier, marker and all.
+    pub fn has_own_marker(&self) -> bool {
+        let is_new = |node: &Node| !self.circumstances.ledger.was_at_barrier(node);
+        self.survey.current().is_some_and(|current| {
+            current.step.is_some() && current.files().any(is_new) && current.signals().all(is_new)
+        })
+    }
+}
+
+/// A log never stands still, and must not hold back the weights of a snapshot.
+fn drop_busy_logs(checkpoint: &mut Checkpoint, root: &Path, settle: Duration) {
+    if !checkpoint.layout.is_snapshot() || !files::holds_weights(&checkpoint.members) {
+        return;
+    }
+    let others = checkpoint.files().filter(|node| !files::is_log(node));
+    let settled_at =
+        others.map(|node| node.changed_ns).max().unwrap_or(0).saturating_add(settle.as_nanos() as i64);
+    let is_busy = |node: &Node| {
+        node.changed_ns > settled_at && time::age(node.changed_ns) < settle
+            || writers::is_open_for_writing(&node.path.under(root))
+    };
+    checkpoint.members.retain(|node| !files::is_log(node) || !is_busy(node));
+}

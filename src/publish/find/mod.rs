@@ -1,0 +1,12 @@
+//! Finds the checkpoints in the directory, judges whether each is complete, and holds on to the newest.
+
+pub mod attach;
+pub mod completeness;
+pub mod explain;
+pub mod inspector;
+pub mod no_checkpoint;
+pub mod pin;
+pub mod remarks;
+pub mod scanner;
+pub mod scans;
+pub mod share;

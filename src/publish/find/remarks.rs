@@ -1,0 +1,107 @@
+//! Tells the user, once each, which layout was chosen and which data it leaves behind.
+
+use std::collections::BTreeSet;
+
+use super::attach;
+use super::completeness::Circumstances;
+use crate::config::{LayoutChoice, SideFiles};
+use crate::disk::state_dir::StateDir;
+use crate::install::Selection;
+use crate::layout::{Layout, Survey, Tree, files};
+use crate::model::node::{Node, NodeKind};
+use crate::model::path::RelPath;
+use crate::model::text::MOST_NAMED;
+use crate::model::time::spoken;
+
+#[derive(Default)]
+pub struct LayoutNotices {
+    layout: Option<Layout>,
+    named: BTreeSet<RelPath>,
+    has_named_state_dir: bool,
+}
+
+impl LayoutNotices {
+    pub fn make(
+        &mut self,
+        tree: &dyn Tree,
+        survey: &Survey,
+        side_files: &[&Node],
+        now: &Circumstances,
+        state: &StateDir,
+    ) {
+        state.withheld.log_news();
+        let Some(layout) = survey.layout else { return };
+        let is_guess = layout == Layout::Files
+            && now.rules.choice == LayoutChoice::Auto
+            && now.rules.established.is_none();
+        match self.layout.replace(layout) {
+            Some(before) if before == layout => {}
+            _ if is_guess => tracing::warn!(
+                "no known layout is here, so guessing `files`: a snapshot whenever all files have been closed and \
+                 unchanged for {}. Set --layout files to confirm",
+                spoken(now.rules.settle)
+            ),
+            _ => tracing::info!("the layout is `{}`", layout.name()),
+        }
+        let is_at_top =
+            survey.checkpoints.iter().any(|checkpoint| checkpoint.name.starts_with("checkpoint_"));
+        if layout.description().is_some_and(|description| description.crowded_by_strays)
+            && is_at_top
+            && state.path.parent() == Some(&state.dir)
+            && !std::mem::replace(&mut self.has_named_state_dir, true)
+        {
+            tracing::warn!(
+                "with automatic names this trainer takes every entry of {:?} for a checkpoint, and fails on {:?}. \
+                 To fix: publish the folder above, or set --state-dir",
+                state.dir,
+                state.path
+            );
+        }
+        if layout.is_snapshot() {
+            for path in survey.checkpoints.iter().flat_map(|snapshot| &snapshot.debris) {
+                self.leave_out(
+                    path,
+                    "keeps changing between saves; until it comes to rest, it is at most a side file",
+                );
+            }
+            for node in tree.nodes() {
+                if let NodeKind::Alien(what) = node.kind {
+                    self.leave_out(&node.path, &format!("is {what}"));
+                }
+            }
+            return;
+        }
+        let mut travelling = survey.members();
+        travelling.extend(side_files.iter().map(|node| &node.path));
+        let selection = Selection::of(&now.settings);
+        let is_stray = |node: &&Node| {
+            let name = node.path.file_name();
+            !travelling.contains(&node.path)
+                && !layout.description().is_some_and(|d| d.checkpoint.matches(name) && d.has_single_files())
+                && files::may_travel_alone(node)
+                && selection.wants(&node.path)
+                && !layout.is_frozen_graph(&node.path)
+                && !attach::is_attachment(&node.path, &now.settings.attach, &state.dir)
+        };
+        let why = match now.settings.side_files {
+            SideFiles::Off => "side files are off",
+            _ => "is named too much like one to be a side file",
+        };
+        for node in files::weights(tree.nodes()).filter(is_stray) {
+            let layout = layout.name();
+            self.leave_out(
+                &node.path,
+                &format!(
+                    "is in no checkpoint of the `{layout}` layout, and {why}; --layout files takes every file"
+                ),
+            );
+        }
+    }
+
+    fn leave_out(&mut self, path: &RelPath, why: &str) {
+        if self.named.len() < MOST_NAMED && self.named.insert(path.clone()) {
+            let rest = if self.named.len() == MOST_NAMED { "; any more go unnamed" } else { "" };
+            tracing::warn!("leaving out {path:?}, which {why}{rest}");
+        }
+    }
+}

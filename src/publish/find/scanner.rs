@@ -1,0 +1,258 @@
+//! Watches the directory while uploads run. A checkpoint is offered only if a second look, after it is pinned, finds it
+//! the same.
+
+use std::future::pending;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
+
+use super::completeness::{self, Circumstances, Observed, Readiness};
+use super::explain;
+use super::inspector::{Inspected, Inspector};
+use super::no_checkpoint::NoCheckpointWarning;
+use super::pin::Pinned;
+use super::remarks::LayoutNotices;
+use super::scans::{Scan, Scans};
+use crate::disk::watch::Hints;
+use crate::disk::{self, blocking, scan, watched};
+use crate::error::{Error, Kind, Result};
+use crate::layout::{Checkpoint, Layout, Status};
+use crate::model::digest::Digest;
+use crate::model::keys;
+use crate::model::limits::MIB;
+use crate::model::node::{Node, Stamp};
+use crate::publish::setup::Setup;
+use crate::publish::trainer::TrainerFacts;
+
+/// Gathers the events of one save into one scan, and bounds the scans in a storm of them.
+const LEAST_PAUSE: Duration = Duration::from_millis(5);
+
+/// How soon to look again at a directory that changed during the look.
+const UNSTEADY_PAUSE: Duration = Duration::from_millis(50);
+
+/// A few seconds of a file server's time. Larger checkpoints are saved so seldom that an upload rarely meets their deletion.
+const QUICK_COPY_BYTES: u64 = 1024 * MIB;
+
+pub struct Scanner {
+    setup: Setup,
+    scans: Arc<Scans>,
+    inspector: Inspector,
+    hints: Option<Hints>,
+    /// As of the last scan.
+    layout: Option<Layout>,
+    /// The current checkpoint's fingerprint, when it was first seen, and how old it was then.
+    unchanged: Option<(Digest, Instant, Duration)>,
+    /// Whether a writer has been seen since the last pin.
+    has_seen_writer: bool,
+    notices: LayoutNotices,
+    no_checkpoint: NoCheckpointWarning,
+    /// The latest, and those before it that are still in use.
+    pins: Vec<Weak<Pinned>>,
+}
+
+impl Scanner {
+    /// It watches until the handle is dropped.
+    pub fn spawn(setup: &Setup, scans: &Arc<Scans>, inspector: Inspector) -> AbortOnDropHandle<()> {
+        let (unchanged, notices, no_checkpoint, pins) = Default::default();
+        let (setup, scans, layout) = (setup.clone(), scans.clone(), inspector.rules.established);
+        let scanner = Self {
+            setup,
+            scans,
+            inspector,
+            hints: None,
+            layout,
+            unchanged,
+            has_seen_writer: false,
+            notices,
+            no_checkpoint,
+            pins,
+        };
+        AbortOnDropHandle::new(tokio::spawn(scanner.run().in_current_span()))
+    }
+
+    async fn run(mut self) {
+        let state = self.setup.state.clone();
+        self.hints = self.setup.file_events.then(|| disk::in_place(|| Hints::new(&state.dir, &state.path)));
+        loop {
+            let (started, mut pause) = (Instant::now(), self.setup.settings().scan);
+            let mut scan = Scan { ticket: self.scans.begin(&mut self.inspector.rules), ..Scan::default() };
+            let pinned = self.scan(&mut scan, &mut pause).await.unwrap_or_else(|error| {
+                scan.unfinished = Some(error.to_string());
+                if error.kind == Kind::Changed {
+                    (scan.is_settling, pause) = (true, UNSTEADY_PAUSE);
+                    scan.activity = Some(Digest::of(scan.ticket.to_le_bytes()));
+                } else {
+                    scan.failure = Some(error);
+                }
+                None
+            });
+            let (pinned, vitals) = (pinned.map(Arc::new), &self.setup.repo.transfer.vitals);
+            if let Some(pinned) = &pinned {
+                self.pins.retain(|earlier| earlier.strong_count() > 0);
+                self.pins.push(Arc::downgrade(pinned));
+                vitals.note_waiting();
+            }
+            vitals.skipped.add(self.scans.end(scan, pinned).into());
+            let took = started.elapsed();
+            let hinted = async {
+                match &self.hints {
+                    Some(hints) => hints.next().await,
+                    None => pending().await,
+                }
+                // A large directory is scanned at most half the time.
+                sleep(LEAST_PAUSE.max(took)).await;
+            };
+            tokio::select! {
+                biased;
+                () = self.scans.until_asked() => {}
+                () = sleep(pause) => {}
+                () = hinted => {}
+            }
+        }
+    }
+
+    async fn scan(&mut self, scan: &mut Scan, pause: &mut Duration) -> Result<Option<Pinned>> {
+        let trainer = self.setup.trainer.facts();
+        let (state, next_scan) = (self.setup.state.clone(), (!self.setup.is_push()).then_some(*pause));
+        let (was_replaced, finished, is_ready) = blocking(move || {
+            next_scan.inspect(|time| watched::end_in(&state, *time));
+            let marker = |usual| scan::inspect(&state.marker(usual));
+            Ok((
+                state.reclaim()?,
+                marker(keys::FINISHED)?,
+                marker(keys::READY)?.is_some_and(|ready| ready.is_file()),
+            ))
+        })
+        .await?;
+        if let Some(hints) = &mut self.hints {
+            disk::in_place(|| hints.follow_directory(was_replaced));
+        }
+        let (state, settings) = (&self.setup.state, self.setup.settings());
+        // A trainer may write on after its marker, and in a snapshot only its exit shows that it has not.
+        let may_write_on = trainer.state.is_yet_to_exit() && self.layout.is_none_or(Layout::is_snapshot);
+        let is_last_word = |marker: &Stamp| !may_write_on && Some(*marker) != state.ledger().finished;
+        scan.finished = finished.as_ref().map(scan::stamp).filter(is_last_word);
+        self.inspector.rules.is_final |= scan.finished.is_some();
+
+        let mut found = self.inspector.look(trainer).await?;
+        scan.has_own_marker = found.has_own_marker();
+        let Inspected { tree, survey, circumstances } = &mut found;
+        if std::mem::replace(&mut self.layout, survey.layout) != survey.layout
+            && may_write_on
+            && finished.is_some()
+        {
+            *pause = Duration::ZERO;
+        }
+        let side_files = explain::side_files(tree, survey, settings, &state.dir);
+        self.notices.make(tree, survey, &side_files, circumstances, state);
+        self.no_checkpoint.watch(tree, survey, settings.alarm_after);
+        self.scans.note_side_files(side_files.into_iter().cloned().collect());
+
+        // The trainer may have been killed during the look, which closes its files.
+        (circumstances.ledger, circumstances.trainer) = (state.ledger(), self.setup.trainer.facts());
+        // What has been published and is no longer named, or is being rotated out, is no save under way.
+        let ledger = &circumstances.ledger;
+        survey
+            .checkpoints
+            .retain(|c| c.is_complete() || c.files().next().is_none() || !ledger.vouches_for(&c.members));
+        (scan.ready, scan.is_between_saves, scan.unfinished) =
+            (is_ready, survey.is_between_saves, survey.unfinished());
+        scan.activity = survey.checkpoints.last().map(Checkpoint::fingerprint);
+        scan.earlier = survey.checkpoints.iter().filter(|c| c.status == Status::Earlier).cloned().collect();
+        match survey.current().filter(|current| !self.scans.was_offered(current.fingerprint())) {
+            Some(current) => self.pin_if_ready(current, circumstances, scan, pause).await,
+            None => Ok(None),
+        }
+    }
+
+    async fn pin_if_ready(
+        &mut self,
+        current: &Checkpoint,
+        now: &Circumstances,
+        scan: &mut Scan,
+        pause: &mut Duration,
+    ) -> Result<Option<Pinned>> {
+        let unchanged_for = self.unchanged_for(current, scan.ticket);
+        let mut readiness =
+            completeness::check(current, now, Observed { unchanged_for, ..Observed::default() });
+        // While a writer is about, its close must not find the time of quiet already served.
+        if readiness == Readiness::Complete
+            || self.has_seen_writer && matches!(readiness, Readiness::Settling(..))
+        {
+            let pinned = Pinned::hold(&self.setup.state, current.clone()).await?;
+            readiness = completeness::check(current, now, pinned.observed(unchanged_for));
+            if readiness == Readiness::Complete {
+                return self.confirm(pinned, scan.ticket, now.trainer).await.map(Some);
+            }
+            if pinned.open_for_writing.is_some() {
+                (self.unchanged, self.has_seen_writer) = (None, true);
+            }
+        }
+        if let Readiness::Settling(_, left) = readiness {
+            // No file event comes from a folder outside.
+            let left = if now.settings.attach.is_empty() { left } else { left.min(UNSTEADY_PAUSE) };
+            (scan.is_settling, *pause) = (true, left.min(*pause));
+        }
+        scan.unfinished = readiness.reason().map(|why| format!("{:?} is incomplete: {why}", current.name));
+        Ok(None)
+    }
+
+    /// A scan is not atomic: it may have listed the folder before a save ended, and read the state file after.
+    async fn confirm(&mut self, mut pinned: Pinned, ticket: u64, trainer: TrainerFacts) -> Result<Pinned> {
+        let again = self.inspector.look(trainer).await?.survey.checkpoints;
+        if !again
+            .iter()
+            .any(|checkpoint| checkpoint.is_complete() && checkpoint.has_files_of(&pinned.checkpoint))
+        {
+            return Err(Error::new(Kind::Changed, format!("{:?} is still changing", pinned.checkpoint.name)));
+        }
+        (self.has_seen_writer, pinned.ticket) = (false, ticket);
+        pinned.await_next_tick().await;
+        if self.setup.state.is_writable() {
+            self.protect(&mut pinned).await?;
+        }
+        let seen = Some(completeness::seen_complete(&pinned.checkpoint));
+        let recorded = self.setup.state.record(|ledger| ledger.complete = seen).await;
+        recorded.unwrap_or_else(|error| tracing::warn!("{error}"));
+        Ok(pinned)
+    }
+
+    /// Copies what a rewrite could take from an upload, or from the next delta. Without a copy both may still succeed.
+    async fn protect(&mut self, pinned: &mut Pinned) -> Result<()> {
+        let keeps_bases =
+            self.setup.settings().delta && !self.setup.is_push() && !self.setup.hurry.is_cancelled();
+        // The trainer is furthest from deleting a checkpoint right after it has saved it, so it is read now.
+        let spools = self.scans.spools()
+            || self.setup.state.room.open_files_block_deletion()
+                && pinned.checkpoint.bytes() <= QUICK_COPY_BYTES
+                && !self.inspector.rules.is_once
+                && !self.inspector.rules.is_final;
+        // The ledger vouches for a restored checkpoint, which the first delta needs all the same.
+        let (is_first, ledger) = (self.pins.is_empty(), self.setup.state.ledger());
+        self.pins.iter().filter_map(Weak::upgrade).for_each(|earlier| pinned.inherit_copies(&earlier));
+        let at_risk = |checkpoint: &Checkpoint, node: &Node| {
+            let is_new = || ledger.content(&node.path, node.stamp).is_none();
+            let has_fixed_name = checkpoint.step.is_none() || checkpoint.shared.contains(&node.path);
+            spools && is_new() || keeps_bases && has_fixed_name && (is_first || is_new())
+        };
+        match pinned.spool(&self.setup.state, self.setup.settings().spool_limit, at_risk).await {
+            Err(error) if error.kind != Kind::Changed => {
+                tracing::warn!("{:?} may be rewritten while we need it: {error}", pinned.checkpoint.name);
+                Ok(())
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn unchanged_for(&mut self, checkpoint: &Checkpoint, ticket: u64) -> Duration {
+        let fingerprint = checkpoint.save_fingerprint();
+        self.unchanged.take_if(|(before, ..)| *before != fingerprint);
+        // A file server's clock may be behind ours, so only the first scan goes by the files' age.
+        let age = || if ticket == 1 { checkpoint.known_age() } else { Duration::ZERO };
+        let (_, since, age) = self.unchanged.get_or_insert_with(|| (fingerprint, Instant::now(), age()));
+        since.elapsed().saturating_add(*age)
+    }
+}

@@ -1,0 +1,250 @@
+//! What the scanner and the rest of the publisher tell each other. The newest complete checkpoint stays pinned here
+//! until the leader takes it or a newer one replaces it. Every scan has a ticket, so a caller can wait for one that began
+//! after it asked.
+
+use std::collections::HashSet;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+
+use super::completeness;
+use super::pin::Pinned;
+use crate::error::Error;
+use crate::layout::{Checkpoint, Layout, Rules};
+use crate::model::digest::Digest;
+use crate::model::node::{Node, Stamp};
+use crate::publish::flush::Flushed;
+use crate::publish::trainer::Trainer;
+use crate::side::DirectoryWatch;
+
+#[derive(Clone, Default)]
+pub struct Scan {
+    pub ticket: u64,
+    pub ready: bool,
+    /// The local `.finished`, if it was there before the scan began and is the trainer's last word.
+    pub finished: Option<Stamp>,
+    /// Complete checkpoints before the current one, oldest first.
+    pub earlier: Vec<Checkpoint>,
+    /// Why the newest thing in the directory is not a complete checkpoint.
+    pub unfinished: Option<String>,
+    /// Whether it will be one if it is only left alone.
+    pub is_settling: bool,
+    /// Whether it is meant to be so for hours.
+    pub is_between_saves: bool,
+    /// Changes whenever an unfinished checkpoint does.
+    pub activity: Option<Digest>,
+    /// See `Inspected::has_own_marker`.
+    pub has_own_marker: bool,
+    pub failure: Option<Error>,
+}
+
+/// A scan of which every checkpoint and marker is in the bucket.
+pub struct Concluded {
+    pub scan: Arc<Scan>,
+    /// Of its current checkpoint.
+    pub fingerprint: Option<Digest>,
+    pub flushed: Flushed,
+}
+
+#[derive(Default)]
+struct ScanState {
+    tickets: u64,
+    scan: Arc<Scan>,
+    slot: Option<Arc<Pinned>>,
+    /// The fingerprint that was last put in the slot.
+    offered: Option<Digest>,
+    offers_again: bool,
+    /// It goes as soon as another checkpoint is pinned.
+    concluded: Option<Concluded>,
+    spools: bool,
+    insists: bool,
+    /// How many flushes are under way that say that the trainer has ended well.
+    finishers: usize,
+    established: Option<Layout>,
+    side_files: Vec<Node>,
+    interrupted_before_ns: Option<i64>,
+}
+
+pub struct Scans {
+    trainer: Trainer,
+    shared: Mutex<ScanState>,
+    asked: Notify,
+    answered: Notify,
+    /// When the latest save that is safe from the trainer's exit was made.
+    saved_ns: watch::Sender<i64>,
+    latest: watch::Sender<Weak<Pinned>>,
+}
+
+impl Scans {
+    pub fn new(trainer: &Trainer) -> Self {
+        let (shared, asked, answered, saved_ns, latest) = Default::default();
+        Self { trainer: trainer.clone(), shared, asked, answered, saved_ns, latest }
+    }
+
+    /// Forgets what an earlier scanner found, so that a node that no longer leads answers no flush by it.
+    pub fn clear(&self) {
+        let mut shared = self.shared.lock();
+        (shared.scan, shared.slot, shared.offered, shared.concluded) = Default::default();
+    }
+
+    /// Returns the new scan's ticket, and brings the rules up to what has been asked for.
+    pub(super) fn begin(&self, rules: &mut Rules) -> u64 {
+        let mut shared = self.shared.lock();
+        if std::mem::take(&mut shared.offers_again) {
+            shared.offered = None;
+        }
+        rules.established = shared.established.or(rules.established);
+        (rules.insist, rules.is_final) = (rules.insist || shared.insists, shared.finishers > 0);
+        shared.tickets += 1;
+        shared.tickets
+    }
+
+    /// Says whether the checkpoint has taken the place of another that was never taken.
+    pub(super) fn end(&self, scan: Scan, pinned: Option<Arc<Pinned>>) -> bool {
+        let mut shared = self.shared.lock();
+        shared.scan = Arc::new(scan);
+        self.answered.notify_one();
+        let Some(pinned) = pinned else { return false };
+        self.latest.send_replace(Arc::downgrade(&pinned));
+        self.note_saved(completeness::saved_ns(&pinned.checkpoint));
+        shared.offered = Some(pinned.fingerprint);
+        shared.concluded.take_if(|concluded| concluded.fingerprint != Some(pinned.fingerprint));
+        shared.slot.replace(pinned.clone()).is_some_and(|old| old.fingerprint != pinned.fingerprint)
+    }
+
+    pub(super) async fn until_asked(&self) {
+        self.asked.notified().await;
+    }
+
+    pub(super) fn was_offered(&self, fingerprint: Digest) -> bool {
+        self.shared.lock().offered == Some(fingerprint)
+    }
+
+    pub(super) fn spools(&self) -> bool {
+        self.shared.lock().spools
+    }
+
+    pub(super) fn note_side_files(&self, files: Vec<Node>) {
+        self.shared.lock().side_files = files;
+    }
+
+    pub fn note_interrupted(&self, before_ns: Option<i64>) {
+        self.shared.lock().interrupted_before_ns = before_ns;
+    }
+
+    pub fn note_saved(&self, saved_ns: i64) {
+        self.saved_ns.send_replace(saved_ns);
+    }
+
+    pub async fn await_save(&self, asked_ns: i64) {
+        self.asked.notify_one();
+        // The sender is ours, so the channel cannot close.
+        let _ = self.saved_ns.subscribe().wait_for(|saved| *saved >= asked_ns).await;
+    }
+
+    /// `None` if the checkpoint that is pinned must wait, and with it the scan that showed it.
+    pub fn take(&self, must_wait: impl Fn(&Pinned) -> bool) -> Option<(Arc<Scan>, Option<Arc<Pinned>>)> {
+        let mut shared = self.shared.lock();
+        (!shared.slot.as_deref().is_some_and(must_wait)).then(|| (shared.scan.clone(), shared.slot.take()))
+    }
+
+    /// Each checkpoint as it is pinned, whether or not it has been taken.
+    pub fn pins(&self) -> watch::Receiver<Weak<Pinned>> {
+        self.latest.subscribe()
+    }
+
+    pub fn has_pinned(&self) -> bool {
+        self.shared.lock().slot.is_some()
+    }
+
+    /// The size of the checkpoint that is pinned, unless it is this one.
+    pub fn bytes_of_newer(&self, fingerprint: Digest) -> Option<u64> {
+        let shared = self.shared.lock();
+        shared
+            .slot
+            .as_ref()
+            .filter(|pinned| pinned.fingerprint != fingerprint)
+            .map(|newer| newer.checkpoint.bytes())
+    }
+
+    /// Asks for a scan that offers the current checkpoint even if it has been offered before, and
+    /// returns its ticket.
+    pub fn rescan(&self) -> u64 {
+        self.ask_for_scan(|shared| shared.offers_again = true)
+    }
+
+    /// The same, but it offers only what is new.
+    pub fn look_again(&self) -> u64 {
+        self.ask_for_scan(|_| ())
+    }
+
+    fn ask_for_scan(&self, prepare: impl FnOnce(&mut ScanState)) -> u64 {
+        let mut shared = self.shared.lock();
+        prepare(&mut shared);
+        self.asked.notify_one();
+        shared.tickets + 1
+    }
+
+    pub fn note_concluded(&self, concluded: Option<Concluded>) {
+        let mut shared = self.shared.lock();
+        let pinned = shared.slot.as_ref().map(|pinned| pinned.fingerprint);
+        shared.concluded = concluded.filter(|concluded| pinned.is_none() || pinned == concluded.fingerprint);
+    }
+
+    /// The latest scan, if it has that ticket or a later one, and no checkpoint or marker that is news.
+    pub fn unchanged_since_concluded(&self, ticket: u64) -> Option<(Arc<Scan>, Flushed)> {
+        let shared = self.shared.lock();
+        let (now, Concluded { scan: then, flushed, .. }) = (&shared.scan, shared.concluded.as_ref()?);
+        let known: HashSet<_> = then.earlier.iter().map(Checkpoint::fingerprint).collect();
+        let is_unchanged = now.ticket >= ticket
+            && now.failure.is_none()
+            && (now.ready, now.finished) == (then.ready, then.finished)
+            && now.earlier.iter().all(|earlier| known.contains(&earlier.fingerprint()));
+        is_unchanged.then(|| (now.clone(), flushed.clone()))
+    }
+
+    pub async fn changed(&self) {
+        self.answered.notified().await;
+    }
+
+    /// From now on, checkpoints are copied as soon as they are seen.
+    pub fn start_spooling(&self) {
+        self.shared.lock().spools = true;
+    }
+
+    /// The user has said that there is a checkpoint here.
+    pub fn insist(&self) {
+        self.shared.lock().insists = true;
+    }
+
+    pub fn establish(&self, layout: Layout) {
+        self.shared.lock().established = Some(layout);
+    }
+
+    /// No file is still to come, for as long as the value lives.
+    pub fn finish(&self) -> impl Drop {
+        struct Finisher<'a>(&'a Scans);
+        impl Drop for Finisher<'_> {
+            fn drop(&mut self) {
+                self.0.shared.lock().finishers -= 1;
+            }
+        }
+        self.shared.lock().finishers += 1;
+        Finisher(self)
+    }
+}
+
+impl DirectoryWatch for Scans {
+    fn side_files(&self) -> Vec<Node> {
+        self.shared.lock().side_files.clone()
+    }
+
+    fn trainer_may_be_killed(&self) -> bool {
+        self.trainer.state().may_be_killed()
+    }
+
+    fn interrupted_before_ns(&self) -> Option<i64> {
+        self.shared.lock().interrupted_before_ns
+    }
+}

@@ -1,0 +1,91 @@
+//! Chooses the earlier checkpoints on disk that are worth a late upload. One that the bucket once had
+//! and has pruned is never sent again.
+
+use std::collections::BTreeSet;
+
+use crate::layout::Checkpoint;
+use crate::model::commit::Standing;
+use crate::model::{retention, time};
+use crate::publish::send::compare;
+use crate::repo::Writer;
+
+pub struct Backlog {
+    /// Those that have had their turn.
+    tried: BTreeSet<String>,
+    /// Those that were on disk at the start, or have been saved since: if the bucket lacks one, it may be by choice.
+    maybe_pruned: BTreeSet<String>,
+}
+
+impl Backlog {
+    pub fn new(inherited: BTreeSet<String>) -> Self {
+        Self { tried: BTreeSet::new(), maybe_pruned: inherited }
+    }
+
+    pub fn note_saved(&mut self, name: &str) {
+        self.maybe_pruned.insert(name.into());
+    }
+
+    pub fn note_tried(&mut self, name: String) {
+        self.tried.insert(name);
+    }
+
+    /// Of those in `earlier` that the bucket lacks: the best, or else the newest that retention would keep.
+    pub fn next(&self, writer: &Writer, earlier: &[Checkpoint]) -> Option<Checkpoint> {
+        let (view, policy) = (writer.view(), writer.fenced.repo.settings.retention());
+        if earlier.is_empty() || view.gap.is_some() || retention::is_halted(&view.commits, &view.head) {
+            return None;
+        }
+        let names = |is_abandoned| {
+            view.commits
+                .iter()
+                .filter(|c| c.abandoned.is_some() == is_abandoned)
+                .map(|c| &c.name)
+                .collect::<BTreeSet<_>>()
+        };
+        let (present, abandoned) = (names(false), names(true));
+        let is_lacking = |Checkpoint { name, step, .. }: &&Checkpoint| {
+            let was_never_had = *step > view.head.retired_step
+                || !self.maybe_pruned.contains(name)
+                || abandoned.contains(name)
+                || view.head.best() == Some(name);
+            was_never_had
+                && *step <= view.head.newest_step()
+                && step.is_some()
+                && !present.contains(name)
+                && !self.tried.contains(name)
+        };
+        let steps: BTreeSet<_> =
+            view.commits.iter().filter(|commit| commit.is_resumable()).map(|commit| commit.step).collect();
+        let is_wanted = |checkpoint: &&Checkpoint| {
+            let newer = steps
+                .iter()
+                .rev()
+                .take(policy.keep.unwrap_or(0))
+                .take_while(|step| **step > checkpoint.step)
+                .count();
+            let age = checkpoint.members.iter().map(|node| time::age(node.written_ns)).min();
+            policy.has_no_rule()
+                || !policy.reasons(newer, checkpoint.step.unwrap_or(0), age.unwrap_or_default()).is_empty()
+        };
+        let is_imported = |checkpoint: &&Checkpoint| {
+            checkpoint.layout.description().is_some()
+                && self.maybe_pruned.contains(&checkpoint.name)
+                && writer.inventory.has_found(checkpoint)
+        };
+        let has_late_attachment = |checkpoint: &&Checkpoint| {
+            let files = || (checkpoint.files().count() + checkpoint.state.len()) as u64;
+            !checkpoint.attached.is_empty()
+                && !self.tried.contains(&checkpoint.name)
+                && checkpoint.step < view.head.newest_step()
+                && compare::namesake(&view, checkpoint)
+                    .is_some_and(|commit| commit.standing == Standing::Regular && commit.files < files())
+        };
+        let lacking =
+            || earlier.iter().rev().filter(is_lacking).filter(|checkpoint| !is_imported(checkpoint));
+        lacking()
+            .find(|checkpoint| view.head.best() == Some(&checkpoint.name))
+            .or_else(|| lacking().find(is_wanted))
+            .or_else(|| earlier.iter().rev().find(has_late_attachment))
+            .cloned()
+    }
+}

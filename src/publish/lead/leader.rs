@@ -1,0 +1,469 @@
+//! The leader's step. In order of urgency: hear the other nodes, recover the prefix, commit the newest checkpoint and
+//! then earlier ones, raise the markers, answer flushes, and prune.
+
+use std::future::pending;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures::future::LocalBoxFuture;
+use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::backlog::Backlog;
+use super::flushes::{LeaderFlush, LeaderProgress};
+use super::full_copy;
+use super::markers::{Markers, MarkersWanted};
+use super::outcome::SaveOutcome;
+use super::peers::Peers;
+use super::prefix::HeldPrefix;
+use super::problems::Problems;
+use super::save::{Save, Saver};
+use super::succession::Succession;
+use crate::error::{Error, Kind, Result, log_error};
+use crate::layout::Checkpoint;
+use crate::model::digest::Digest;
+use crate::publish::alarm::Alarm;
+use crate::publish::delta::chain::Deltas;
+use crate::publish::find::completeness;
+use crate::publish::find::inspector::Inspector;
+use crate::publish::find::pin::Pinned;
+use crate::publish::find::scanner::Scanner;
+use crate::publish::find::scans::{Concluded, Scan, Scans};
+use crate::publish::flush::{FlushRequest, Flushed};
+use crate::publish::role::{Role, Step};
+use crate::publish::setup::Setup;
+use crate::publish::start::duty::LeaderStart;
+use crate::repo::{CommitKind, SideKeys, View, Writer};
+use crate::side::{self, Rounds};
+
+/// How often the alarm is looked at while nothing happens.
+const IDLE_PAUSE: Duration = Duration::from_secs(1);
+
+pub struct Leader {
+    saver: Saver,
+    _scanner: AbortOnDropHandle<()>,
+    side: Rounds,
+    queue: Queue,
+    backlog: Backlog,
+    markers: Markers,
+    flushes: Vec<LeaderFlush>,
+    problems: Problems,
+    succession: Succession,
+    /// Whether the flush after our trainer's exit has come.
+    has_last_flush: bool,
+    /// Whether the last step left a call to the other nodes open.
+    awaits_nodes: bool,
+}
+
+/// The checkpoints on their way from the scanner to a commit.
+#[derive(Default)]
+struct Queue {
+    latest: Arc<Scan>,
+    /// The current checkpoint, until it has been dealt with.
+    pending: Option<Arc<Pinned>>,
+    /// The latest scan of which it has.
+    done: Arc<Scan>,
+    /// A scan before this ticket showed a checkpoint that was then lost to a rewrite.
+    first_valid: u64,
+    /// The fingerprint of the last checkpoint that was committed, or found to be.
+    saved: Option<Digest>,
+    /// Whether an earlier checkpoint goes before the next new one, so that a flush is not starved.
+    owes_backlog: bool,
+}
+
+impl Leader {
+    pub fn new(
+        setup: &Setup,
+        scans: &Arc<Scans>,
+        inspector: Inspector,
+        writer: Writer,
+        start: LeaderStart,
+    ) -> Self {
+        let (fenced, head) = (writer.fenced.clone(), &writer.view().head);
+        Self {
+            _scanner: Scanner::spawn(setup, scans, inspector.continuing(head)),
+            side: side::start_uploads(SideKeys::with_lease(&fenced), &setup.state, scans.clone()),
+            saver: Saver {
+                setup: setup.clone(),
+                scans: scans.clone(),
+                prefix: HeldPrefix::new(writer),
+                peers: Peers::new(setup, start.team.as_ref(), start.precedents),
+                deltas: setup.settings().delta.then(|| Deltas::new(setup, &fenced)),
+                gave_way_for: None,
+            },
+            queue: Queue { first_valid: 1, ..Queue::default() },
+            backlog: Backlog::new(start.inherited),
+            markers: Markers::default(),
+            flushes: Vec::new(),
+            problems: Problems::default(),
+            succession: Succession::new(head),
+            has_last_flush: false,
+            awaits_nodes: false,
+        }
+    }
+
+    fn view(&self) -> Arc<View> {
+        self.saver.prefix.writer.view()
+    }
+
+    /// A checkpoint that the other nodes are being asked for gives way only to a new save of itself.
+    fn take_scan(&mut self) {
+        let Saver { setup, scans, peers, .. } = &self.saver;
+        let called = self.queue.pending.as_ref().filter(|pinned| peers.is_calling(pinned));
+        let must_wait =
+            |next: &Pinned| called.is_some_and(|called| called.checkpoint.name != next.checkpoint.name);
+        let Some((scan, pinned)) = scans.take(must_wait) else { return };
+        self.queue.latest = scan;
+        if let Some(pinned) = pinned {
+            let passed_over = self.queue.pending.replace(pinned.clone());
+            setup
+                .repo
+                .transfer
+                .vitals
+                .skipped
+                .add(passed_over.is_some_and(|old| old.fingerprint != pinned.fingerprint).into());
+        }
+    }
+
+    /// Says whether we still lead.
+    async fn hear_peers(&mut self) -> Result<bool> {
+        let Saver { setup, peers, prefix, .. } = &mut self.saver;
+        let (fenced, has_ended) = (&prefix.writer.fenced, self.has_last_flush && self.flushes.is_empty());
+        peers.tend(fenced, std::mem::take(&mut self.awaits_nodes), has_ended).await?;
+        if peers.restart().is_some() {
+            setup.superseded.cancel();
+        }
+        if let Some(successor) = self.succession.successor(peers, &self.queue.latest) {
+            tracing::info!(
+                "the trainer writes its marker on node {successor}, so that node leads from now on"
+            );
+            fenced
+                .update_team(|team| {
+                    (team.leader, team.call, team.refused, team.has_ended) = (successor, None, None, false)
+                })
+                .await?;
+        }
+        Ok(fenced.view().head.team.as_ref().is_none_or(|team| team.leader == peers.rank))
+    }
+
+    async fn save_current(&mut self, pinned: Arc<Pinned>) -> Result<Step> {
+        let saved = full_copy::save_current(&mut self.saver, &pinned, !self.flushes.is_empty()).await;
+        let (name, view) = (&pinned.checkpoint.name, self.view());
+        if let Ok(outcome) = &saved {
+            self.saver.peers.note_outcome(
+                &pinned.checkpoint,
+                outcome,
+                &self.queue.latest.earlier,
+                &view.head,
+            );
+        }
+        match saved {
+            Ok(SaveOutcome::Overtaken) => return Ok(Step::Again),
+            Ok(SaveOutcome::Awaiting { why, since }) => {
+                let why = format!("{name:?} is incomplete: {why}");
+                self.turn_away_flushes(&why, since);
+                self.problems.incomplete = Some(why);
+                return Ok(self.await_nodes());
+            }
+            Ok(SaveOutcome::Incomplete(why)) => {
+                self.problems.incomplete = Some(format!("{name:?} is incomplete: {why}"))
+            }
+            Ok(SaveOutcome::Refused(error)) => self.problems.refusal = Some(error),
+            Ok(SaveOutcome::Done) => {
+                let inventory = &self.saver.prefix.writer.inventory;
+                self.problems.note_commit(
+                    view.head.newest.as_ref().is_some_and(|newest| inventory.is_suspect(&newest.id)),
+                );
+                self.backlog.note_saved(name);
+                // Workers that the first checkpoint wakes may need what the trainer wrote before it.
+                if self.queue.saved.replace(pinned.fingerprint).is_none() {
+                    self.side.nudge();
+                }
+            }
+            Err(error) if error.kind == Kind::Changed => {
+                tracing::info!("discarding the upload of {name:?}: {error}");
+                self.problems.lost_races += 1;
+                self.saver.setup.repo.transfer.vitals.skipped.add(1);
+                self.saver.scans.start_spooling();
+                (self.queue.pending, self.queue.first_valid) = (None, self.saver.scans.rescan());
+                return Ok(Step::Again);
+            }
+            Err(error) => return Err(error),
+        }
+        let queue = &mut self.queue;
+        (queue.pending, queue.done, queue.owes_backlog) =
+            (None, queue.latest.clone(), !self.flushes.is_empty());
+        Ok(Step::Again)
+    }
+
+    async fn save_earlier(&mut self, checkpoint: Checkpoint, kind: CommitKind) -> Result<Step> {
+        let (name, was_owed) = (checkpoint.name.clone(), std::mem::take(&mut self.queue.owes_backlog));
+        let saved = match Pinned::hold(&self.saver.setup.state, checkpoint).await {
+            Ok(Pinned { open_for_writing: Some(path), .. }) => {
+                Ok(SaveOutcome::Incomplete(completeness::is_open(&path)))
+            }
+            Ok(pinned) => {
+                Box::pin(self.saver.save(Save {
+                    pinned: &Arc::new(pinned),
+                    kind,
+                    with_logs: false,
+                    delta: None,
+                }))
+                .await
+            }
+            Err(error) if error.kind == Kind::Changed => Err(error),
+            Err(error) => Ok(SaveOutcome::Incomplete(error.to_string())),
+        };
+        let tries_another = matches!(saved, Ok(SaveOutcome::Incomplete(_))) && self.queue.pending.is_none();
+        match saved {
+            Ok(SaveOutcome::Overtaken) => return Ok(Step::Again),
+            Ok(SaveOutcome::Awaiting { since, .. })
+                if since.elapsed() < self.saver.setup.settings().node_patience() =>
+            {
+                self.queue.owes_backlog = was_owed;
+                return Ok(self.await_nodes());
+            }
+            Ok(SaveOutcome::Done) => {}
+            Ok(SaveOutcome::Incomplete(why) | SaveOutcome::Awaiting { why, .. }) => {
+                tracing::warn!("leaving out the earlier checkpoint {name:?}: {why}")
+            }
+            Ok(SaveOutcome::Refused(error)) => {
+                log_error!(error.kind, "leaving out the earlier checkpoint {name:?}: {error}")
+            }
+            // The trainer has rotated it away.
+            Err(error) if error.kind == Kind::Changed => {}
+            Err(error) => return Err(error),
+        }
+        self.saver.peers.passed_over.retain(|earlier| tries_another && earlier.name != name);
+        self.backlog.note_tried(name);
+        Ok(Step::Again)
+    }
+
+    fn await_nodes(&mut self) -> Step {
+        (self.problems.failure, self.awaits_nodes) = (None, true);
+        if self.saver.prefix.is_in_doubt() { Step::Again } else { Step::Idle(self.saver.peers.pause()) }
+    }
+
+    /// Answers the flushes that have waited `node_timeout` for a node that has been missing since then.
+    fn turn_away_flushes(&mut self, why: &str, since: Instant) {
+        let (Saver { setup, peers, .. }, view) = (&self.saver, self.view());
+        let limit = setup.settings().node_patience();
+        // After a crash here the other trainers only hang, and a wait would put off the restart.
+        let may_yet_save = setup.settings().node_timeout.is_none()
+            && !setup.trainer.state().may_be_killed()
+            && peers.hears_missing_nodes(limit);
+        let is_over = |LeaderFlush { request, .. }: &mut LeaderFlush| {
+            request.asked.max(since).elapsed() >= limit && !(request.flush.is_last() && may_yet_save)
+        };
+        for waiting in self.flushes.extract_if(.., is_over) {
+            waiting
+                .request
+                .answer(Ok(Flushed { unfinished: Some(why.into()), ..Flushed::as_of(&view.head) }));
+        }
+    }
+
+    /// Once all of a scan is in the bucket: its side files, then the markers that it calls for, then the flushes.
+    async fn conclude(&mut self) -> Result<()> {
+        let (scan, view, is_uploading) = (self.queue.done.clone(), self.view(), self.queue.pending.is_some());
+        let Saver { setup, scans, prefix, peers, .. } = &mut self.saver;
+        let shortfall = self.problems.shortfall();
+        let unfinished = scan.unfinished.clone().or(shortfall.clone());
+        let (sequence, settle) = (view.head.sequence, setup.settings().settle);
+        let now = LeaderProgress {
+            scan: &scan,
+            sequence,
+            is_uploading,
+            has_next: is_uploading || scans.has_pinned(),
+            settle,
+        };
+        let side_files = |waiting: &mut LeaderFlush| {
+            let is_held =
+                self.succession.holds_back(peers, &view.head, &waiting.request, unfinished.is_some());
+            waiting.side_files(&now, &self.side).filter(|_| !is_held)
+        };
+        let mut answers: Vec<_> = self.flushes.iter_mut().map(side_files).collect();
+        let may_finish = unfinished.is_none() && view.halt().is_none();
+        let mut done = self.flushes.iter().zip(&answers).filter(|(_, answer)| matches!(answer, Some(Ok(_))));
+        let wanted = MarkersWanted {
+            ready: scan.ready,
+            finished: scan.finished.filter(|marker| {
+                Some(*marker) != setup.state.ledger().finished && !is_uploading && may_finish
+            }),
+            is_told_to_finish: done.any(|(waiting, _)| {
+                waiting.request.flush.finish && may_finish || waiting.request.flush.finish_anyway
+            }),
+        };
+        let owes_marker = self.markers.raise(prefix, &self.side, wanted).await?;
+        if owes_marker && self.side.failure().is_none() {
+            answers.fill(None);
+        }
+        let view = prefix.writer.view();
+        let warning = view.halt().or(setup.repo.integrations.failure().map(|error| error.to_string()));
+        let flushed = Flushed { unfinished, warning, ..Flushed::as_of(&view.head) };
+        if !is_uploading {
+            // A last flush that may be for another leader to answer is not to take the short way.
+            let may_wait = !self.succession.is_settled(peers, &view.head) && !self.flushes.is_empty();
+            let is_all_in = !owes_marker && shortfall.is_none() && !may_wait;
+            scans.note_concluded(is_all_in.then(|| Concluded {
+                scan: scan.clone(),
+                fingerprint: self.queue.saved,
+                flushed: flushed.clone(),
+            }));
+        }
+        for (waiting, answer) in std::mem::take(&mut self.flushes).into_iter().zip(answers) {
+            match (answer, scan.failure.as_ref().or(self.problems.refusal.as_ref())) {
+                (None, _) => self.flushes.push(waiting),
+                (Some(_), Some(error)) => waiting.request.answer(Err(error.clone())),
+                (Some(left_out), None) => {
+                    waiting.request.answer(left_out.map(|left_out| Flushed { left_out, ..flushed.clone() }))
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+#[async_trait(?Send)]
+impl Role for Leader {
+    fn accept(&mut self, request: FlushRequest) {
+        self.has_last_flush |= request.flush.is_after_exit();
+        self.flushes.push(LeaderFlush::new(request, self.saver.scans.rescan()));
+    }
+
+    async fn step(&mut self) -> Result<Step> {
+        self.flushes.retain(|waiting| !waiting.request.reply.is_closed());
+        self.take_scan();
+        if !self.hear_peers().await? {
+            return Ok(Step::ChangeRole);
+        }
+        if self.saver.prefix.needs_check() {
+            self.problems.damage = self.saver.prefix.check().await?;
+            // Its files are uploaded again if they are still here.
+            if self.problems.damage.is_some() {
+                self.saver.scans.rescan();
+            }
+            return Ok(Step::Again);
+        }
+        if self.queue.pending.is_none() {
+            if full_copy::of_last_delta(&mut self.saver).await? {
+                return Ok(Step::Again);
+            }
+            self.queue.done = self.queue.latest.clone();
+        }
+        if let Some(checkpoint) = self.saver.peers.passed_over.last().cloned() {
+            return self.save_earlier(checkpoint, CommitKind::Newest).await;
+        }
+        let is_hurried = self.saver.setup.hurry.is_cancelled();
+        match self.backlog.next(&self.saver.prefix.writer, &self.queue.done.earlier) {
+            Some(earlier) => {
+                let is_urgent = self.queue.owes_backlog || self.view().head.best() == Some(&earlier.name);
+                if self.queue.pending.is_none() || is_urgent && !is_hurried {
+                    return self.save_earlier(earlier, CommitKind::Backlog).await;
+                }
+            }
+            None if self.queue.done.ticket >= self.queue.first_valid => self.conclude().await?,
+            None => {}
+        }
+        let mut pause = if self.flushes.is_empty() { IDLE_PAUSE } else { IDLE_PAUSE / 10 };
+        if !is_hurried && !self.saver.setup.is_push() {
+            // A sweep would delete what a new attempt can still use.
+            let is_idle = self.queue.pending.is_none()
+                && self.queue.latest.ticket > 0
+                && !self.queue.latest.is_settling;
+            match self.saver.prefix.prune_between_uploads(is_idle, self.saver.deltas.as_ref()).await? {
+                Some(next) => pause = pause.min(next),
+                None => return Ok(Step::Again),
+            }
+        }
+        let Some(pinned) = self.queue.pending.clone() else {
+            self.problems.failure = None;
+            return Ok(Step::Idle(pause));
+        };
+        // A flush offers the last one again, and finding it unchanged takes no `.lock`.
+        let gap = self.saver.prefix.writer.plain_keys.lock.gap_owed();
+        if !gap.is_zero()
+            && self.queue.saved != Some(pinned.fingerprint)
+            && !self.saver.setup.hurry.is_cancelled()
+        {
+            return Ok(Step::Idle(gap));
+        }
+        self.save_current(pinned).await
+    }
+
+    fn fail(&mut self, error: Error) {
+        if error.kind != Kind::Changed {
+            for waiting in self.flushes.extract_if(.., |waiting| !waiting.request.flush.outlasts(&error)) {
+                waiting.request.answer(Err(error.clone()));
+            }
+            self.problems.failure = Some(error);
+        }
+    }
+
+    fn is_failing(&self) -> bool {
+        self.problems.failure.is_some()
+    }
+
+    async fn news(&mut self) {
+        let rounds = self.flushes.iter().filter_map(|waiting| waiting.round).chain(self.markers.rounds());
+        let round = rounds.filter(|ticket| self.side.outcome(*ticket).is_none()).min();
+        tokio::select! {
+            biased;
+            () = pending(), if self.is_failing() => {}
+            () = self.saver.scans.changed(), if !self.is_failing() => {}
+            () = self.side.answered(round.unwrap_or_default()), if round.is_some() && !self.is_failing() => {}
+        }
+    }
+
+    fn report(&mut self, alarm: &mut Alarm) {
+        let (Saver { setup, scans, prefix, peers, .. }, view) = (&self.saver, self.view());
+        let own = self.problems.alarm_cause(&self.queue.latest, &view, setup.settings().alarm_after);
+        let cause =
+            peers.restart().or(own).or_else(|| self.side.failure().or(setup.repo.integrations.failure()));
+        // `push` reports the same as its error.
+        alarm.set(cause.filter(|_| !setup.is_push()), |cause| prefix.writer.fenced.lease.note_alarm(cause));
+        if self.queue.pending.is_none() && self.problems.lost_races == 0 && !scans.has_pinned() {
+            setup.repo.transfer.vitals.readings().waiting_since = None;
+        }
+    }
+
+    fn background(&self) -> LocalBoxFuture<'static, Error> {
+        let Saver { scans, prefix, deltas, .. } = &self.saver;
+        let (fenced, deltas, scans) = (prefix.writer.fenced.clone(), deltas.clone(), scans.clone());
+        Box::pin(async move {
+            let Some(deltas) = deltas else { return fenced.lease.lost().await };
+            tokio::select! {
+                biased;
+                lost = fenced.lease.lost() => lost,
+                never = deltas.serve(&scans) => match never {},
+            }
+        })
+    }
+
+    /// No publisher need follow a `push`, so that leaves nothing undone.
+    async fn prune(&mut self) -> Result<()> {
+        let Saver { setup, prefix, deltas, .. } = &mut self.saver;
+        while prefix.prune().await? && setup.is_push() {}
+        if setup.is_push() { prefix.sweep(deltas.as_ref()).await } else { Ok(()) }
+    }
+
+    fn take_requests(&mut self) -> Vec<FlushRequest> {
+        // The flush after the trainer's exit is now the next role's to answer.
+        self.has_last_flush &= self.flushes.is_empty();
+        self.flushes.drain(..).map(|waiting| waiting.request).collect()
+    }
+
+    async fn close(self: Box<Self>) {
+        let Self {
+            saver: Saver { setup, scans, prefix, peers, .. },
+            _scanner: scanner,
+            side,
+            has_last_flush,
+            ..
+        } = *self;
+        drop((scanner, side));
+        scans.clear();
+        let fenced = prefix.writer.fenced.clone();
+        Box::pin(prefix.close(!setup.is_push(), peers.end_call(&fenced, has_last_flush))).await;
+    }
+}

@@ -1,0 +1,17 @@
+//! The node that holds the lease and commits. A single node is a leader with no peers.
+
+mod backlog;
+mod deliveries;
+mod flushes;
+mod full_copy;
+mod judge;
+pub mod leader;
+mod markers;
+mod merge;
+mod outcome;
+mod own_share;
+mod peers;
+mod prefix;
+mod problems;
+mod save;
+mod succession;

@@ -1,0 +1,92 @@
+//! Whether what the leader holds of a checkpoint calls for the other nodes' shares.
+
+use std::sync::Arc;
+
+use super::judge;
+use super::outcome::SaveOutcome;
+use crate::error::{Error, Kind, Result};
+use crate::layout::{Checkpoint, files, shares};
+use crate::model::id::CommitId;
+use crate::model::manifest::Manifest;
+use crate::model::node::Node;
+use crate::model::share::Offer;
+use crate::model::team::Call;
+use crate::publish::find::pin::Pinned;
+use crate::publish::find::{completeness, share};
+use crate::publish::send::compare;
+use crate::publish::setup::Setup;
+use crate::repo::{CommitKind, Writer};
+
+pub enum OwnShare {
+    Ends(SaveOutcome),
+    /// It only adds to a commit, which has this manifest.
+    Amends(Arc<Manifest>),
+    Needs(Call, Box<Offer>),
+}
+
+pub async fn examine(setup: &Setup, writer: &Writer, pinned: &Pinned, kind: CommitKind) -> Result<OwnShare> {
+    let (checkpoint, view, ledger) = (&pinned.checkpoint, writer.view(), setup.state.ledger());
+    let ends = |outcome| Ok(OwnShare::Ends(outcome));
+    let own = || checkpoint.members.iter().filter(|node| !ledger.was_at_barrier(node));
+    if !shares::can_be_shared(checkpoint) {
+        return ends(if own().any(files::is_weights) {
+            SaveOutcome::Refused(cannot_be_shared(checkpoint))
+        } else {
+            SaveOutcome::Done
+        });
+    }
+    if !own().any(Node::is_file) {
+        return ends(SaveOutcome::Done);
+    }
+    let previous = match compare::namesake(&view, checkpoint)
+        .filter(|commit| !writer.inventory.is_suspect(&commit.id))
+    {
+        Some(commit) => writer.inventory.sound_manifest(commit).await?,
+        None if kind != CommitKind::Backlog && judge::is_no_new_save(checkpoint, kind, &ledger, &view) => {
+            return ends(SaveOutcome::Done);
+        }
+        None => None,
+    };
+    if let Some(previous) = &previous {
+        let entries = previous.by_path();
+        let is_rewritten = |node: &&Node| {
+            let entry = entries.get(&node.path).filter(|entry| !entry.shared && !entry.attached);
+            // A file that another node sent has that node's mtime.
+            let is_known = ledger.was_at_barrier(node) || ledger.content(&node.path, node.stamp).is_some();
+            !is_known && entry.is_some_and(|entry| entry.mtime_ns != node.stamp.mtime_ns)
+        };
+        if !checkpoint.files().filter(is_rewritten).any(files::is_weights) {
+            return Ok(OwnShare::Amends(previous.clone()));
+        }
+        if let Some(fault) =
+            completeness::written_after_state(checkpoint, checkpoint.vouched().filter(is_rewritten))
+        {
+            return ends(SaveOutcome::Incomplete(fault));
+        }
+    }
+    let tree = share::written_since_barrier(&setup.state).await?;
+    let share = Checkpoint { members: own().cloned().collect(), ..checkpoint.clone() };
+    let listed = match share::inspect(setup, &tree, &share).await? {
+        Ok(inspection) => inspection.listed,
+        Err(flaw) => return ends(SaveOutcome::Incomplete(flaw)),
+    };
+    let call = Call {
+        id: CommitId::unique(),
+        name: checkpoint.name.clone(),
+        step: checkpoint.step,
+        layout: checkpoint.layout.name().into(),
+        is_resave: previous.is_some(),
+        order: None,
+    };
+    Ok(OwnShare::Needs(call, Box::new(share::offer(pinned.fingerprint, &share, listed))))
+}
+
+fn cannot_be_shared(checkpoint: &Checkpoint) -> Error {
+    let message = format!(
+        "{:?}, of the {} layout, is no numbered folder or group of files, so nothing shows which of the other nodes' files are of the same save",
+        checkpoint.name,
+        checkpoint.layout.name()
+    );
+    Error::new(Kind::Usage, message)
+        .remedy("if node 0 saves all of it, set --savers 1; otherwise save each step in a folder of its own")
+}

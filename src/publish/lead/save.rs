@@ -1,0 +1,253 @@
+//! Takes one pinned checkpoint through a commit: gather the other nodes' shares, plan, raise `.lock`, send, swap head,
+//! and bring the plain keys up to it. A single node takes the same steps, and has nobody to wait for.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, timeout};
+
+use super::judge::{self, News};
+use super::outcome::SaveOutcome;
+use super::peers::{Peers, Shares};
+use super::prefix::HeldPrefix;
+use super::{deliveries, merge};
+use crate::config::ReadyWhen;
+use crate::disk::state_dir::StateDir;
+use crate::disk::{blocking, scan};
+use crate::error::{Kind, Result, Tolerate};
+use crate::layout::Checkpoint;
+use crate::model::id::CommitId;
+use crate::model::manifest::Manifest;
+use crate::model::node::{Node, Stamp};
+use crate::model::path::RelPath;
+use crate::model::share::Order;
+use crate::model::{keys, time};
+use crate::publish::delta::chain::Deltas;
+use crate::publish::find::pin::Pinned;
+use crate::publish::find::scans::Scans;
+use crate::publish::send::compare::Difference;
+use crate::publish::send::plan::{Placement, Route, SendPlan};
+use crate::publish::send::sender::{self, FileSender};
+use crate::publish::send::write_once;
+use crate::publish::setup::Setup;
+use crate::repo::{CommitKind, Uploaded};
+
+/// How often an upload that a newer checkpoint waits for is checked for progress.
+const BETWEEN_LOOKS: Duration = Duration::from_millis(500);
+
+pub struct Saver {
+    pub setup: Setup,
+    pub scans: Arc<Scans>,
+    pub prefix: HeldPrefix,
+    pub peers: Peers,
+    /// With `--delta`.
+    pub deltas: Option<Deltas>,
+    /// The delta for whose sake an upload was given up. That happens once, or endless rewrites would stop all commits.
+    pub gave_way_for: Option<CommitId>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Save<'a> {
+    pub pinned: &'a Arc<Pinned>,
+    pub kind: CommitKind,
+    /// A flush waits for it, so a change to a snapshot's logs counts too.
+    pub with_logs: bool,
+    /// The same checkpoint, if it has been committed as a delta.
+    pub delta: Option<&'a Arc<Manifest>>,
+}
+
+impl Saver {
+    pub async fn save(&mut self, save: Save<'_>) -> Result<SaveOutcome> {
+        let (Save { pinned, kind, with_logs, .. }, writer) = (save, &self.prefix.writer);
+        let shares = match Box::pin(self.peers.gather(writer, pinned, kind)).await? {
+            ControlFlow::Continue(shares) => shares,
+            ControlFlow::Break(outcome) => return Ok(outcome),
+        };
+        let judged = match shares {
+            Shares::Offered(_) => ControlFlow::Continue(News::default()),
+            _ => Box::pin(judge::news(&self.setup, writer, pinned, kind, with_logs)).await?,
+        };
+        let news = match judged {
+            ControlFlow::Continue(news) => news,
+            ControlFlow::Break(outcome) => return Ok(outcome),
+        };
+        let (started, is_progress) = (Instant::now(), !news.is_only_notes);
+        let (plan, order) = self.plan(save, &shares, news);
+        if let Some(path) = self.overwrites(&plan, &shares, &order).await? {
+            return Ok(SaveOutcome::Refused(self.setup.repo.written_once(&path)));
+        }
+        let sender = self.sender(save).await?;
+        self.prefix.begin(&plan.attempt, kind).await?;
+        let manifest = match Box::pin(self.upload(save, &sender, &plan, &shares, &order)).await? {
+            ControlFlow::Continue(manifest) => manifest,
+            ControlFlow::Break(outcome) => return Ok(outcome),
+        };
+        Box::pin(self.commit(save, manifest, is_progress, sender, started)).await.map(|()| SaveOutcome::Done)
+    }
+
+    /// Which node sends each file, and how we send ours. The attempt lists the keys of all of them.
+    fn plan(&self, Save { pinned, kind, .. }: Save, shares: &Shares, news: News) -> (SendPlan, Order) {
+        let (checkpoint, transfer) = (&pinned.checkpoint, &self.setup.repo.transfer);
+        let may_go_plain = self.prefix.writer.may_go_plain(&checkpoint.name, checkpoint.step, kind);
+        let order = Order::of(shares.offers(), may_go_plain);
+        let id = shares.call().map_or_else(CommitId::unique, |call| call.id.clone());
+        let shortcuts =
+            news.unchanged.into_iter().map(|(path, stored)| (path, Route::Unchanged(stored))).collect();
+        let (may_be_ours, ledger) = (judge::is_ours(&self.setup, checkpoint), self.setup.state.ledger());
+        let is_ours = |node: &Node| {
+            if shares.call().is_some() { !ledger.was_at_barrier(node) } else { may_be_ours(node) }
+        };
+        let mut plan =
+            SendPlan::new(transfer, pinned, id, Placement::of_full_commit(may_go_plain), shortcuts, is_ours);
+        for (rank, offer) in shares.of_peers() {
+            for (path, size) in offer.files.iter().filter(|(path, _)| order.is_sent_by(*rank, path)) {
+                plan.expect(transfer, path, *size, false);
+            }
+        }
+        (plan, order)
+    }
+
+    /// A write-once key that holds other bytes than some node is to send, and that is no leftover of ours.
+    async fn overwrites(&self, plan: &SendPlan, shares: &Shares, order: &Order) -> Result<Option<RelPath>> {
+        let inventory = &self.prefix.writer.inventory;
+        let may_differ = |node: &Node| plan.sends(node) && !inventory.is_leftover(&node.path);
+        let own = write_once::overwrites(&self.setup.repo, &plan.pinned, may_differ).await?;
+        let others = shares.of_peers().iter().flat_map(|(rank, offer)| {
+            offer
+                .overwrites
+                .iter()
+                .filter(|path| order.is_sent_by(*rank, path) && !inventory.is_leftover(path))
+        });
+        Ok(own.iter().chain(others).next().cloned())
+    }
+
+    /// It reuses the blocks of the newest commit, and of the files that the delta sent whole.
+    async fn sender(&self, Save { pinned, delta, .. }: Save<'_>) -> Result<FileSender> {
+        let (writer, transfer, mut earlier) = (&self.prefix.writer, &self.setup.repo.transfer, Vec::new());
+        let head = &writer.view().head;
+        if let Some(newest) =
+            head.newest.as_ref().filter(|_| sender::may_reuse_blocks(transfer, &pinned.checkpoint))
+        {
+            earlier.extend(writer.inventory.manifest(newest).await.tolerate(Kind::Damaged)?);
+            earlier.extend(delta.cloned());
+        }
+        FileSender::resuming(transfer, &self.setup.state, &pinned.checkpoint.name, head, &earlier).await
+    }
+
+    /// Returns the manifest once the bytes of every node are in the store.
+    async fn upload(
+        &mut self,
+        save: Save<'_>,
+        sender: &FileSender,
+        plan: &SendPlan,
+        shares: &Shares,
+        order: &Order,
+    ) -> Result<ControlFlow<SaveOutcome, Manifest>> {
+        let fenced = &self.prefix.writer.fenced;
+        if let Shares::Offered(offered) = shares {
+            return deliveries::collect(&mut self.peers, fenced, offered, order, plan, sender.send(plan))
+                .await;
+        }
+        // A delta's files are being rewritten, so the save before it is current again. The rewrite may end first.
+        let view = fenced.view();
+        let undone = view
+            .head
+            .delta_beyond(save.pinned.checkpoint.step)
+            .filter(|_| save.kind == CommitKind::Newest && save.delta.is_none());
+        let undone = undone.map(|last| last.id.clone());
+        let own = tokio::select! {
+            biased;
+            sent = sender.send(plan) => sent?,
+            () = self.overtaken(save.pinned, undone.is_some() && undone != self.gave_way_for) => {
+                self.gave_way_for = undone;
+                return Ok(ControlFlow::Break(SaveOutcome::Overtaken));
+            }
+        };
+        Ok(ControlFlow::Continue(match shares {
+            Shares::Amending(previous) => merge::carry_over(own, previous),
+            _ => own,
+        }))
+    }
+
+    /// Resolves when a newer checkpoint is to take this upload's place: at once if it `gives_way`, and otherwise only
+    /// when time is short. Nobody tells us how much is left. An upload that is nearly done costs the newer one little,
+    /// and may be all that there is time for.
+    async fn overtaken(&self, pinned: &Pinned, gives_way: bool) {
+        if !gives_way {
+            self.setup.hurry.cancelled().await;
+        }
+        let transfer = &self.setup.repo.transfer;
+        let is_stuck = || transfer.longest_stall() >= self.setup.settings().stall_timeout / 6;
+        let is_worth_it = |newer: u64| gives_way || transfer.bytes_left() > newer / 2 || is_stuck();
+        while !self.scans.bytes_of_newer(pinned.fingerprint).is_some_and(is_worth_it) {
+            let _ = timeout(BETWEEN_LOOKS, self.scans.changed()).await;
+        }
+    }
+
+    async fn commit(
+        &mut self,
+        save: Save<'_>,
+        mut manifest: Manifest,
+        is_progress: bool,
+        sender: FileSender,
+        started: Instant,
+    ) -> Result<()> {
+        let (Save { pinned, kind, delta, .. }, repo) = (save, self.setup.repo.clone());
+        let (checkpoint, view) = (&pinned.checkpoint, self.prefix.writer.view());
+        if let Some((marker, newest)) = checkpoint.carries.as_ref().zip(view.head.newest.as_ref())
+            && let Some(before) =
+                self.prefix.writer.inventory.manifest(newest).await.tolerate(Kind::Damaged)?
+        {
+            manifest.entries.extend(before.entries.iter().find(|entry| entry.path == *marker).cloned());
+        }
+        repo.integrations.before_commit(&mut manifest);
+        let (ready, copy_of) =
+            (repo.settings.ready_when == ReadyWhen::FirstCommit, delta.map(|delta| delta.id.clone()));
+        let uploaded = Uploaded { manifest: Arc::new(manifest), kind, is_progress, ready, copy_of };
+        if view.head.finished && is_progress && kind == CommitKind::Newest {
+            outdate_finished(&self.setup.state, checkpoint).await?;
+        }
+        let commit = self.prefix.commit(&uploaded).await?;
+        if let Some(last) =
+            view.head.delta_beyond(commit.step).filter(|_| self.prefix.writer.view().head.deltas.is_empty())
+        {
+            let (last, whole) = (&last.name, &commit.name);
+            tracing::warn!(
+                "withdrawing {last:?}, which reached the bucket only as a delta; the last whole save on the disk is {whole:?}"
+            );
+        }
+        sender.forget().await;
+        self.scans.establish(checkpoint.layout);
+        judge::remember(
+            &self.setup,
+            &uploaded.manifest,
+            checkpoint,
+            &Difference::default(),
+            kind == CommitKind::Newest,
+        )
+        .await;
+        self.prefix.conclude(&uploaded).await?;
+        repo.transfer.vitals.note_arrival(uploaded.manifest.bytes(), started.elapsed());
+        if kind == CommitKind::Newest {
+            repo.transfer.vitals.readings().waiting_since = self.scans.has_pinned().then(Instant::now);
+        }
+        let late = match kind {
+            CommitKind::Newest => "",
+            CommitKind::Backlog => ", an earlier checkpoint",
+            CommitKind::Behind => ", but not as the newest",
+        };
+        tracing::info!(commit = %commit.id, "committed {:?}{late} ({})", commit.name, uploaded.manifest.summary(started.elapsed()));
+        Ok(())
+    }
+}
+
+/// The trainer has gone on after its `.finished`, which counts again only once it is written anew.
+async fn outdate_finished(state: &StateDir, checkpoint: &Checkpoint) -> Result<()> {
+    let path = state.marker(keys::FINISHED);
+    let marker = blocking(move || scan::inspect(&path)).await?.map(|marker| scan::stamp(&marker));
+    let saved = checkpoint.nodes().map(|node| node.written_ns).max();
+    let is_older = |marker: &Stamp| Some(time::to_steady(marker.mtime_ns.min(marker.ctime_ns))) < saved;
+    let Some(marker) = marker.filter(is_older) else { return Ok(()) };
+    state.record(|ledger| ledger.finished = Some(marker)).await
+}

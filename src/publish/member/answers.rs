@@ -1,0 +1,413 @@
+//! The step of a node that does not lead: read head, answer its call, and send the share that it orders. Once its
+//! generation is over it sends nothing more, and says so.
+
+use std::future::pending;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tokio::time::{Instant, timeout};
+use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
+
+use super::delivery::{Delivered, OrderedUpload};
+use super::flushes::{self, MemberFlush, MemberProgress};
+use super::held_share::ShareWatch;
+use crate::config::Place;
+use crate::disk::ledger::Membership;
+use crate::disk::{self, watched};
+use crate::error::{Error, Kind, Result, Tolerate};
+use crate::layout::{Layout, LocalTree, Tree, files, shares};
+use crate::model::head::Head;
+use crate::model::id::CommitId;
+use crate::model::manifest::Manifest;
+use crate::model::node::Node;
+use crate::model::share::{Answer, Message};
+use crate::model::team::{Call, Team};
+use crate::model::time;
+use crate::publish::alarm::Alarm;
+use crate::publish::find::inspector::Inspector;
+use crate::publish::find::scans::Scans;
+use crate::publish::find::{completeness, share};
+use crate::publish::flush::FlushRequest;
+use crate::publish::job;
+use crate::publish::leader_link::LeaderLink;
+use crate::publish::role::{Role, Step};
+use crate::publish::send::sender::FileSender;
+use crate::publish::setup::Setup;
+use crate::publish::start::duty::MemberStart;
+use crate::repo::reports;
+use crate::retry::Backoff;
+
+/// How long an exit spends on telling the leader.
+const CLOSING_PATIENCE: Duration = Duration::from_millis(1500);
+
+enum Sending {
+    UnderWay(AbortOnDropHandle<Result<Delivered>>),
+    Over(Answer),
+}
+
+pub struct Member {
+    setup: Setup,
+    scans: Arc<Scans>,
+    inspector: Inspector,
+    place: Place,
+    membership: Membership,
+    link: LeaderLink,
+    flushes: Vec<MemberFlush>,
+    share: ShareWatch,
+    sending: Option<(CommitId, Sending)>,
+    /// Of the last upload: what it sent, and until its commit, its sender and when it began.
+    last_sent: Option<Arc<Manifest>>,
+    uncommitted: Option<(FileSender, Instant)>,
+    /// The name of the last checkpoint that was called or committed.
+    series: Option<String>,
+    marker: MarkerPlace,
+    /// The latest weights here, and since when some have been in no commit.
+    unprotected: Option<(Node, Instant)>,
+    scanned: Option<Instant>,
+    /// When an upload was last under way, or the store out of reach.
+    moved: Instant,
+    superseded: Option<Error>,
+    failure: Option<Error>,
+    /// Why our last upload failed, and the pause before the next.
+    refusal: Option<Error>,
+    refusals: Backoff,
+}
+
+/// What this node knows of where the trainer writes its marker.
+#[derive(Default)]
+struct MarkerPlace {
+    is_here: bool,
+    /// The leader has called or committed a numbered checkpoint since we first read head.
+    is_at_leader: bool,
+    first_step: Option<Option<u64>>,
+}
+
+impl MarkerPlace {
+    fn may_ask_to_lead(&self, rank: u32, team: &Team) -> bool {
+        !team.has_ended && (!self.is_at_leader || rank < team.leader)
+    }
+}
+
+impl Member {
+    pub fn new(
+        setup: &Setup,
+        scans: &Arc<Scans>,
+        inspector: Inspector,
+        MemberStart { place, membership, link }: MemberStart,
+    ) -> Self {
+        Self {
+            setup: setup.clone(),
+            scans: scans.clone(),
+            inspector,
+            place,
+            membership,
+            link,
+            flushes: Vec::new(),
+            share: ShareWatch::default(),
+            sending: None,
+            last_sent: None,
+            uncommitted: None,
+            series: None,
+            marker: MarkerPlace::default(),
+            unprotected: None,
+            scanned: None,
+            moved: Instant::now(),
+            superseded: None,
+            failure: None,
+            refusal: None,
+            refusals: Backoff::default(),
+        }
+    }
+
+    fn team(&self) -> Option<&Team> {
+        job::team_of(self.link.head()?, &self.membership)
+    }
+
+    fn saves(&self) -> bool {
+        self.team().map_or(self.place.rank < self.place.savers, |team| team.saves(self.place.rank))
+    }
+
+    fn asks_to_lead(&self) -> bool {
+        self.marker.is_here
+            && self.team().is_some_and(|team| self.marker.may_ask_to_lead(self.place.rank, team))
+    }
+
+    /// Says whether we are still to answer, and not to lead.
+    async fn follow_leader(&mut self) -> Result<bool> {
+        let has_new_flush = self.flushes.iter().any(|waiting| waiting.owed.is_none());
+        if let Err(error) = self.link.look().await {
+            // A flush that is owed nothing need not wait for the store.
+            return if has_new_flush { self.scan().await.and(Err(error)) } else { Err(error) };
+        }
+        let (head, team) = (self.link.head().cloned().unwrap_or_default(), self.team().cloned());
+        self.note_head(&head, team.as_ref()).await;
+        if team.as_ref().is_some_and(|team| team.leader == self.place.rank) {
+            return Ok(false);
+        }
+        let call = team.as_ref().and_then(|team| team.call.as_ref()).filter(|_| self.saves());
+        self.sending.take_if(|(id, _)| call.is_none_or(|call| call.id != *id));
+        let is_due = has_new_flush
+            || self.scanned.is_none_or(|scanned| scanned.elapsed() >= self.setup.settings().scan);
+        let is_sending = matches!(self.sending, Some((_, Sending::UnderWay(_))));
+        let tree = if is_due || call.is_some() && !is_sending { Some(self.scan().await?) } else { None };
+        let message = match call {
+            _ if team.is_none() => None,
+            _ if self.asks_to_lead() && call.is_none_or(|call| call.order.is_none()) => {
+                Some(Message::HasMarker)
+            }
+            Some(call) => {
+                self.answer(call, &head, tree).await?.map(|answer| Message::Answers(call.id.clone(), answer))
+            }
+            None if self.has_ended_without_marker() => Some(Message::EndedWithoutMarker),
+            // It takes the place of a report that we have left, or that we ask to lead.
+            None => {
+                matches!(self.link.last_said(), None | Some(Message::HasMarker)).then_some(Message::Restored)
+            }
+        };
+        if let Some(message) = message {
+            let repeats = matches!(message, Message::HasMarker | Message::Answers(_, Answer::Sending));
+            self.link.say(&self.membership.generation, message, repeats).await?;
+        }
+        Ok(true)
+    }
+
+    fn has_ended_without_marker(&self) -> bool {
+        let is_scanned_since =
+            |waiting: &MemberFlush| waiting.request.flush.is_after_exit() && waiting.owed.is_some();
+        !self.marker.is_at_leader && self.flushes.iter().any(is_scanned_since)
+    }
+
+    async fn note_head(&mut self, head: &Head, team: Option<&Team>) {
+        let call = team.and_then(|team| team.call.as_ref());
+        let first_step = *self.marker.first_step.get_or_insert(head.newest_step());
+        self.marker.is_at_leader |= call.is_some() || head.newest_step() > first_step;
+        let name = call.map(|call| &call.name).or(head.newest.as_ref().map(|newest| &newest.name));
+        self.series = name.cloned().or(self.series.take());
+        // A node that never saves cannot tell which commit holds the save that its trainer was asked for.
+        if !self.saves() && team.is_none_or(|team| team.has_ended) {
+            self.scans.note_saved(time::steady_ns());
+        }
+        self.note_commit(head).await;
+        match team {
+            Some(team) => {
+                let recorded = self.setup.state.record(|ledger| ledger.note_leader(team.leader));
+                if std::mem::replace(&mut self.membership.leader, team.leader) != team.leader {
+                    recorded.await.unwrap_or_else(|error| tracing::warn!("{error}"));
+                }
+            }
+            None if self.superseded.is_none() => {
+                self.superseded = Some(job::superseded("the job has started anew or been rolled back"));
+                self.share.let_go();
+                self.setup.superseded.cancel();
+            }
+            None => {}
+        }
+    }
+
+    /// The leader commits nothing more without us, so our last share is among the latest commits or in none.
+    async fn note_commit(&mut self, head: &Head) {
+        let (state, ledger) = (&self.setup.state, self.setup.state.ledger());
+        let is_committed =
+            |id: &CommitId| head.is_newest(id) || head.catalog.commits.iter().any(|c| c.id == *id);
+        let delivered = ledger.membership.as_ref().and_then(|own| own.delivered.as_ref());
+        let Some(held) = delivered.filter(|held| is_committed(&held.commit)) else { return };
+        let recorded = state.record(|ledger| {
+            ledger.membership.iter_mut().for_each(|own| own.delivered = None);
+            ledger.hold(held.clone(), head.is_newest(&held.commit));
+        });
+        recorded.await.unwrap_or_else(|error| tracing::warn!("{error}"));
+        if let Some((sender, started)) = self.uncommitted.take() {
+            sender.forget().await;
+            let bytes = held.files().iter().map(|node| node.stamp.size).sum();
+            self.setup.repo.transfer.vitals.note_arrival(bytes, started.elapsed());
+        }
+        tracing::info!(commit = %held.commit, "committed {:?}, with this node's share", held.name);
+        self.share.let_go();
+        (self.unprotected, self.scanned) = (None, None);
+    }
+
+    async fn scan(&mut self) -> Result<LocalTree> {
+        let (state, next_scan) = (self.setup.state.clone(), self.setup.settings().scan);
+        let tree = share::written_since_barrier(&state).await?;
+        state.withheld.log_news();
+        disk::in_place(|| watched::end_in(&state, next_scan));
+        let may_ask = self.team().is_none_or(|team| self.marker.may_ask_to_lead(self.place.rank, team));
+        if may_ask
+            && !self.marker.is_here
+            && tree.nodes().iter().any(|node| node.is_file() && !files::is_log(node))
+        {
+            // What one node holds need not make sense as a checkpoint.
+            self.marker.is_here = match self.inspector.look(self.setup.trainer.facts()).await {
+                Err(error) if error.kind == Kind::Changed => return Err(error),
+                found => found.is_ok_and(|found| found.has_own_marker()),
+            };
+        }
+        let latest = shares::last_saved(&tree, self.series.as_deref());
+        let owed = latest.filter(|file| {
+            (self.saves() || self.asks_to_lead()) && !flushes::is_protected(file, &state.ledger())
+        });
+        for waiting in &mut self.flushes {
+            waiting.owed.get_or_insert_with(|| owed.cloned());
+        }
+        let since = self.unprotected.take().map_or_else(Instant::now, |(_, since)| since);
+        (self.unprotected, self.scanned) = (owed.map(|file| (file.clone(), since)), Some(Instant::now()));
+        self.setup.repo.transfer.vitals.readings().waiting_since = owed.map(|_| since);
+        let name = owed.and_then(|file| shares::save_of(&file.path, self.series.as_deref()));
+        if let Some(save) = name.and_then(|name| shares::find(&tree, Layout::Files, name)) {
+            self.share.note_closed(&state, save).await.tolerate(Kind::Changed)?;
+        }
+        Ok(tree)
+    }
+
+    /// `None` if there is nothing worth a report.
+    async fn answer(&mut self, call: &Call, head: &Head, tree: Option<LocalTree>) -> Result<Option<Answer>> {
+        if call.order.is_some() && self.link.hears_holder() {
+            self.moved = Instant::now();
+        }
+        // Another node's upload may take much longer than ours.
+        if let (Some((_, Sending::Over(Answer::Delivered(_)))), Some(tree), Some(pinned)) =
+            (&self.sending, &tree, self.share.pinned())
+            && let Err(error) = share::check_unchanged(tree, &pinned.checkpoint)
+        {
+            self.note_sent(Err(error));
+        }
+        let answer = match (&self.sending, tree) {
+            (Some((_, Sending::Over(answer))), _) => answer.clone(),
+            (None, Some(_)) if !self.refusals.left().is_zero() => {
+                Answer::Waiting("its last upload failed; see its log".into())
+            }
+            (None, Some(tree)) => self.offer_or_send(call, head, &tree).await?,
+            _ => Answer::Sending,
+        };
+        // The leader does nothing with that one, and it would be a third of all reports.
+        Ok(Some(answer).filter(|answer| *answer != Answer::Settling || call.order.is_some()))
+    }
+
+    async fn offer_or_send(&mut self, call: &Call, head: &Head, tree: &LocalTree) -> Result<Answer> {
+        let answer = self.share.answer(&self.setup, &self.inspector, call, tree).await?;
+        let (Answer::Offers(_), Some(pinned)) = (&answer, self.share.pinned().cloned()) else {
+            return Ok(answer);
+        };
+        self.scans.note_saved(completeness::saved_ns(&pinned.checkpoint));
+        let Some(link) = &call.order else { return Ok(answer) };
+        let (order, rank) =
+            (reports::read_order(&self.setup.repo, link).await.tolerate(Kind::Damaged)?, self.place.rank);
+        let Some(order) = order.filter(|order| order.accepts(rank, pinned.fingerprint)) else {
+            return Ok(Answer::Waiting("its share is not the one that was ordered".into()));
+        };
+        let (setup, last_sent) = (self.setup.clone(), self.last_sent.clone());
+        let upload =
+            OrderedUpload { setup, rank, pinned, call: call.clone(), order, head: head.clone(), last_sent };
+        let task = AbortOnDropHandle::new(tokio::spawn(upload.run().in_current_span()));
+        self.sending = Some((call.id.clone(), Sending::UnderWay(task)));
+        Ok(Answer::Sending)
+    }
+
+    fn note_sent(&mut self, sent: Result<Delivered>) {
+        let answer = match sent {
+            Ok(Delivered { delivery, manifest, sender, started }) => {
+                self.refusals.succeed();
+                (self.refusal, self.last_sent, self.uncommitted) =
+                    (None, Some(manifest), Some((sender, started)));
+                Answer::Delivered(delivery)
+            }
+            Err(error) => {
+                tracing::warn!("discarding the upload of this node's share: {error}");
+                if error.kind == Kind::Changed {
+                    self.share.let_go();
+                } else {
+                    self.refusals.fail();
+                    self.refusal = Some(error.clone());
+                }
+                Answer::Waiting(error.to_string())
+            }
+        };
+        if let Some((_, sending)) = &mut self.sending {
+            *sending = Sending::Over(answer);
+        }
+    }
+
+    fn answer_flushes(&mut self) {
+        let (trainer, settings) = (self.setup.trainer.facts(), self.setup.settings());
+        let now = MemberProgress {
+            ledger: &self.setup.state.ledger(),
+            head: self.link.head(),
+            superseded: self.superseded.as_ref(),
+            failure: self.failure.as_ref(),
+            moved: self.moved,
+            was_killed: trainer.state.may_be_killed(),
+            exited: trainer.ended_at,
+            node_timeout: settings.node_patience(),
+            awaits_leader: settings.node_timeout.is_none() && self.link.hears_holder(),
+            asks_to_lead: self.asks_to_lead(),
+        };
+        for waiting in
+            std::mem::take(&mut self.flushes).into_iter().filter(|waiting| !waiting.request.reply.is_closed())
+        {
+            match waiting.answer(&now) {
+                Some(answer) => waiting.request.answer(answer),
+                None => self.flushes.push(waiting),
+            }
+        }
+    }
+}
+
+#[async_trait(?Send)]
+impl Role for Member {
+    fn accept(&mut self, request: FlushRequest) {
+        self.flushes.push(MemberFlush { request, owed: None });
+    }
+
+    async fn step(&mut self) -> Result<Step> {
+        if self.follow_leader().await.tolerate(Kind::Changed)? == Some(false) {
+            return Ok(Step::ChangeRole);
+        }
+        self.failure = self.refusal.clone();
+        self.answer_flushes();
+        Ok(Step::Idle(job::poll_period(self.setup.settings())))
+    }
+
+    fn fail(&mut self, error: Error) {
+        (self.failure, self.moved) = (Some(error), Instant::now());
+        self.answer_flushes();
+    }
+
+    fn is_failing(&self) -> bool {
+        self.failure.is_some()
+    }
+
+    async fn news(&mut self) {
+        let Some((_, Sending::UnderWay(task))) = &mut self.sending else { return pending().await };
+        let sent = task.await.unwrap_or_else(|cause| Err(Error::new(Kind::Other, cause.to_string())));
+        self.note_sent(sent);
+    }
+
+    fn report(&mut self, alarm: &mut Alarm) {
+        let is_overdue = |(_, since): &&(Node, Instant)| {
+            self.moved.max(*since).elapsed() >= self.setup.settings().alarm_after
+        };
+        let late =
+            |(file, _): &(Node, Instant)| Error::new(Kind::TimedOut, flushes::holdup(file, self.link.head()));
+        let cause = self
+            .superseded
+            .clone()
+            .or(self.failure.clone())
+            .or_else(|| self.unprotected.as_ref().filter(is_overdue).map(late));
+        alarm.set(cause, |cause| self.setup.repo.transfer.vitals.readings().alarm = cause.map(String::from));
+    }
+
+    fn take_requests(&mut self) -> Vec<FlushRequest> {
+        self.flushes.drain(..).map(|waiting| waiting.request).collect()
+    }
+
+    /// Tells the leader not to wait.
+    async fn close(mut self: Box<Self>) {
+        self.sending = None;
+        if self.superseded.is_none() && self.team().is_none_or(|team| team.leader != self.place.rank) {
+            let left = Message::Left { has_exited: self.setup.trainer.facts().ended_at.is_some() };
+            drop(timeout(CLOSING_PATIENCE, self.link.say(&self.membership.generation, left, false)).await);
+        }
+    }
+}

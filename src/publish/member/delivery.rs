@@ -1,0 +1,89 @@
+//! Sends the files that the leader has ordered from this node. They are delivered only if nothing has been written into
+//! the share meanwhile.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use futures::future::try_join;
+use tokio::time::Instant;
+
+use crate::disk::blocking;
+use crate::disk::ledger::{Held, HeldPath};
+use crate::error::{Kind, Result, Tolerate};
+use crate::model::digest;
+use crate::model::head::Head;
+use crate::model::manifest::Manifest;
+use crate::model::node::Node;
+use crate::model::share::{Delivery, Order};
+use crate::model::team::Call;
+use crate::publish::find::pin::Pinned;
+use crate::publish::find::share;
+use crate::publish::send::plan::{Placement, SendPlan, Shortcuts};
+use crate::publish::send::sender::{self, FileSender};
+use crate::publish::setup::Setup;
+
+pub struct OrderedUpload {
+    pub setup: Setup,
+    pub rank: u32,
+    pub pinned: Arc<Pinned>,
+    pub call: Call,
+    pub order: Order,
+    pub head: Head,
+    /// What this node sent last. It spares every node the reading of the whole job's manifest.
+    pub last_sent: Option<Arc<Manifest>>,
+}
+
+pub struct Delivered {
+    pub delivery: Delivery,
+    pub manifest: Arc<Manifest>,
+    pub sender: FileSender,
+    pub started: Instant,
+}
+
+impl OrderedUpload {
+    pub async fn run(self) -> Result<Delivered> {
+        let Self { setup: Setup { repo, state, .. }, rank, pinned, call, order, head, last_sent } = self;
+        let (transfer, started, mut earlier) = (&repo.transfer, Instant::now(), Vec::new());
+        if let Some(newest) =
+            head.newest.as_ref().filter(|_| sender::may_reuse_blocks(transfer, &pinned.checkpoint))
+        {
+            earlier.extend(match last_sent {
+                None => repo.manifest(newest).await.tolerate(Kind::Damaged)?,
+                last_sent => last_sent,
+            });
+        }
+        let sender = FileSender::resuming(transfer, &state, &call.name, &head, &earlier).await?;
+        drop(earlier);
+        let is_ours = |node: &Node| order.is_sent_by(rank, &node.path);
+        let plan = SendPlan::new(
+            transfer,
+            &pinned,
+            call.id,
+            Placement::of_full_commit(order.may_go_plain),
+            Shortcuts::new(),
+            is_ours,
+        );
+        let twins: Vec<_> = pinned.checkpoint.files().filter(|node| !is_ours(node)).cloned().collect();
+        let hashes = twins.clone().into_iter().map(|node| {
+            let (pinned, block_size) =
+                (pinned.clone(), digest::block_size_for(node.stamp.size, transfer.part_size));
+            blocking(move || Ok(pinned.open(&node)?.checksums(block_size)?.identity()))
+        });
+        let (manifest, identities) = try_join(sender.send(&plan), transfer.each(hashes)).await?;
+        share::check_unchanged(&share::written_since_barrier(&state).await?, &pinned.checkpoint)?;
+        let stamps: BTreeMap<_, _> =
+            pinned.checkpoint.members.iter().map(|node| (&node.path, node.stamp)).collect();
+        let mut held = Held::new(&manifest, |path| stamps.get(path).copied());
+        for (node, identity) in twins.iter().zip(&identities) {
+            let known =
+                HeldPath { stamp: node.stamp, content: Some(*identity), state: false, outside: false };
+            held.paths.insert(node.path.clone(), known);
+        }
+        let noted = state
+            .record(|ledger| ledger.membership.iter_mut().for_each(|own| own.delivered = Some(held.clone())));
+        noted.await.unwrap_or_else(|error| tracing::warn!("{error}"));
+        let twins = twins.into_iter().map(|node| node.path).zip(identities).collect();
+        let delivery = Delivery { fingerprint: pinned.fingerprint, entries: manifest.entries.clone(), twins };
+        Ok(Delivered { delivery, manifest: Arc::new(manifest), sender, started })
+    }
+}

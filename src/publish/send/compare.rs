@@ -1,0 +1,134 @@
+//! Sets a checkpoint on disk against a commit of the same name. Bytes decide, not times; the ledger
+//! only spares the hashing of files that have not been touched.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::disk::blocking;
+use crate::disk::state_dir::StateDir;
+use crate::error::Result;
+use crate::layout::{Checkpoint, files};
+use crate::model::commit::{Commit, Standing};
+use crate::model::manifest::{Content, Entry, Manifest, Stored};
+use crate::model::node::{Node, NodeKind};
+use crate::model::path::RelPath;
+use crate::publish::find::completeness;
+use crate::publish::find::pin::Pinned;
+use crate::repo::View;
+use crate::transfer::Transfer;
+
+#[derive(Default)]
+pub struct Difference {
+    /// The files whose bytes the commit already has.
+    pub unchanged: BTreeMap<RelPath, Stored>,
+    /// What the commit has otherwise, sorted by path, and what it has not at all.
+    pub changed: Vec<Node>,
+    pub gained: Vec<Node>,
+    /// Whether the commit has something that the disk lacks, and whether that is weights.
+    pub is_partial: bool,
+    lacks_weights: bool,
+}
+
+pub enum Verdict {
+    /// The commit, or a part of it: rotation deletes, and never saves.
+    Known,
+    Save,
+    /// Why the change is no complete save.
+    Incomplete(String),
+}
+
+pub async fn compare(
+    transfer: &Transfer,
+    state: &StateDir,
+    pinned: &Arc<Pinned>,
+    manifest: &Manifest,
+) -> Result<Difference> {
+    let (members, entries) = (&pinned.checkpoint.members, manifest.by_path());
+    let ledger = state.ledger();
+    let stored = |node: &Node| {
+        entries
+            .get(&node.path)
+            .and_then(|entry| entry.file())
+            .filter(|stored| node.is_file() && stored.sums.size == node.stamp.size)
+    };
+    let checks = (0..members.len()).map(|index| {
+        let (ledger, pinned, sums) =
+            (ledger.clone(), pinned.clone(), stored(&members[index]).map(|stored| stored.sums.clone()));
+        async move {
+            let (Some(sums), node) = (sums, &pinned.checkpoint.members[index]) else { return Ok(false) };
+            if ledger.content(&node.path, node.stamp) == Some(sums.identity()) {
+                return Ok(true);
+            }
+            blocking(move || pinned.open(&pinned.checkpoint.members[index])?.matches(&sums)).await
+        }
+    });
+    let mut difference = Difference::default();
+    for (node, has_same_bytes) in members.iter().zip(transfer.each(checks).await?) {
+        let Some(entry) = entries.get(&node.path) else {
+            // Another program's checkpoint lists no folders.
+            let is_implied = node.kind == NodeKind::Directory
+                && pinned.checkpoint.layout.description().is_some()
+                && manifest.step.is_some();
+            difference.gained.extend((!is_implied).then(|| node.clone()));
+            continue;
+        };
+        let is_same = match (&node.kind, &entry.content) {
+            (NodeKind::File, Content::File(stored)) if has_same_bytes => {
+                difference.unchanged.insert(node.path.clone(), stored.clone());
+                node.mode == entry.mode || !pinned.checkpoint.layout.is_snapshot()
+            }
+            (NodeKind::Symlink(now), Content::Symlink { target }) => now == target,
+            (kind, content) => (kind, content) == (&NodeKind::Directory, &Content::Directory),
+        };
+        if !is_same {
+            difference.changed.push(node.clone());
+        }
+    }
+    // The user's own pointer may first appear after the checkpoint that it names.
+    let pointers =
+        pinned.checkpoint.state.iter().filter(|_| pinned.checkpoint.layout.description().is_some());
+    difference
+        .gained
+        .extend(pointers.map(|state| state.node.clone()).filter(|node| !entries.contains_key(&node.path)));
+    let is_lacking = |entry: &&Entry| {
+        !entry.state && !entry.alias && members.binary_search_by(|node| node.path.cmp(&entry.path)).is_err()
+    };
+    let mut lacking: Vec<_> = manifest.entries.iter().filter(is_lacking).map(Entry::node).collect();
+    // A commit may hold what is here too and no longer travels.
+    lacking.retain(|node| !state.withheld.covers(&node.path));
+    (difference.is_partial, difference.lacks_weights) = (!lacking.is_empty(), files::holds_weights(&lacking));
+    Ok(difference)
+}
+
+impl Difference {
+    pub fn news(&self) -> impl Iterator<Item = &Node> {
+        self.changed.iter().chain(&self.gained)
+    }
+
+    /// `with_logs` makes a change to logs alone a save. Otherwise each line logged would push a
+    /// version of the weights out of retention.
+    pub fn verdict(&self, pinned: &Pinned, with_logs: bool) -> Verdict {
+        let checkpoint = &pinned.checkpoint;
+        let (is_snapshot, holds_weights) =
+            (checkpoint.layout.is_snapshot(), files::holds_weights(&checkpoint.members));
+        let ignores_logs = is_snapshot && (!with_logs && holds_weights || self.lacks_weights);
+        let is_ignored =
+            |node: &Node| ignores_logs && (files::is_log(node) || node.kind == NodeKind::Directory);
+        if self.news().all(is_ignored) || is_snapshot && self.lacks_weights && !holds_weights {
+            return Verdict::Known;
+        }
+        let is_changed =
+            |node: &&Node| self.changed.binary_search_by(|changed| changed.path.cmp(&node.path)).is_ok();
+        completeness::written_after_state(checkpoint, checkpoint.vouched().filter(is_changed))
+            .map_or(Verdict::Save, Verdict::Incomplete)
+    }
+}
+
+/// The version of this checkpoint that a new save would replace.
+pub fn namesake<'a>(view: &'a View, checkpoint: &Checkpoint) -> Option<&'a Commit> {
+    let is_namesake = |c: &&Commit| {
+        c.name == checkpoint.name && c.layout == checkpoint.layout.name() && c.standing != Standing::Damaged
+    };
+    let namesakes = view.commits.iter().filter(|commit| commit.is_current()).filter(is_namesake);
+    namesakes.max_by_key(|commit| (commit.standing == Standing::Behind, commit.sequence))
+}

@@ -1,0 +1,6 @@
+//! Gets one checkpoint's bytes into the store, for a full commit, a delta or one node's share alike. It commits nothing.
+
+pub mod compare;
+pub mod plan;
+pub mod sender;
+pub mod write_once;

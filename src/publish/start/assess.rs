@@ -1,0 +1,200 @@
+//! Finds out how a starting publisher's directory stands to the bucket. It changes neither.
+
+use std::sync::Arc;
+
+use tokio::time::sleep;
+
+use super::plan::{HeadFacts, Local, LocalFacts};
+use crate::disk::ledger::Ledger;
+use crate::disk::{blocking, writers};
+use crate::error::{Kind, Result, Tolerate};
+use crate::layout::{Checkpoint, LocalTree, Status, Tree, files};
+use crate::model::commit::Commit;
+use crate::model::head::Head;
+use crate::model::node::Node;
+use crate::model::start::StartKind;
+use crate::model::{keys, time};
+use crate::publish::find::completeness;
+use crate::publish::find::inspector::Inspected;
+use crate::publish::find::pin::Pinned;
+use crate::publish::send::compare::{self, Difference, Verdict};
+use crate::publish::setup::Setup;
+use crate::publish::trainer::TrainerFacts;
+use crate::repo::{View, Writer};
+
+pub async fn local(
+    setup: &Setup,
+    writer: &Writer,
+    Inspected { tree, survey, .. }: &Inspected,
+) -> Result<LocalFacts> {
+    let (view, ledger) = (writer.view(), setup.state.ledger());
+    let holds_data = |checkpoint: &&Checkpoint| {
+        let is_known = |node: &Node| node.is_file() && ledger.known(&node.path).is_some();
+        !checkpoint.layout.is_snapshot()
+            || setup.is_push()
+            || files::holds_weights(&checkpoint.members)
+            || checkpoint.members.iter().any(is_known)
+    };
+    let (local, matched) = match survey.current().filter(holds_data) {
+        Some(checkpoint) => identify(setup, writer, checkpoint).await?,
+        None => (Local::Nothing, None),
+    };
+    let mut continues = false;
+    if let Some(newest) = &view.head.newest {
+        // A crash may have come between the commit and the ledger.
+        continues = newest.copy_of.iter().chain([&newest.id]).any(|id| ledger.continues_from(id))
+            || holds_delta(&view, &ledger)
+            || newest.source == setup.state.id && ledger.rewinds == view.head.rewinds;
+        if let Some(base) = survey
+            .checkpoints
+            .iter()
+            .find(|c| !continues && c.name == newest.name && c.status == Status::Earlier)
+        {
+            continues = against(setup, writer, base, newest)
+                .await?
+                .is_some_and(|(difference, _)| difference.news().next().is_none());
+        }
+    }
+    let descends_from_the_run =
+        ledger.base().is_some() || continues || matched.is_some_and(|commit| commit.abandoned.is_some());
+    Ok(LocalFacts {
+        checkpoint: local,
+        has_named_checkpoint: survey.newest_complete().is_some_and(|found| !found.layout.is_snapshot()),
+        is_blank: tree.nodes().iter().all(|node| keys::is_reserved(&node.path)),
+        has_base: ledger.base().is_some(),
+        continues,
+        is_rewound: view.head.rewinds > ledger.rewinds && descends_from_the_run,
+        was_interrupted: ledger.interrupted,
+        was_attended: ledger.attended,
+        is_mixture: !ledger.installing.is_empty(),
+        resumes_blindly: survey
+            .current()
+            .is_some_and(|c| c.layout.description().is_some() && c.state.is_empty()),
+    })
+}
+
+pub fn head(setup: &Setup, head: &Head) -> HeadFacts {
+    HeadFacts {
+        has_newest: head.newest.is_some(),
+        is_named: head.newest_step().is_some(),
+        finished: head.finished,
+        has_seed: setup.settings().init_from.is_some(),
+        prefer: setup.settings().prefer,
+        is_at_barrier: false,
+    }
+}
+
+/// Whether `pull` or `follow` has left a checkpoint here that the bucket has only as a delta.
+fn holds_delta(view: &View, ledger: &Ledger) -> bool {
+    view.head.ahead().iter().any(|delta| ledger.continues_from(&delta.commit.id))
+}
+
+/// What the directory's current checkpoint is, and the commit that it equals, if any.
+async fn identify(
+    setup: &Setup,
+    writer: &Writer,
+    checkpoint: &Checkpoint,
+) -> Result<(Local, Option<Commit>)> {
+    let (view, ledger) = (writer.view(), setup.state.ledger());
+    let was_seen_complete = checkpoint.is_signalled || completeness::was_seen(checkpoint, &ledger);
+    let has_work = |difference: &Difference| {
+        if !checkpoint.layout.is_snapshot() || setup.is_push() || !files::holds_weights(&checkpoint.members) {
+            return difference.news().next().is_some();
+        }
+        // What a launcher or a logger leaves beside the weights is no training, but a save may begin with its JSON.
+        let may_be_torn = ledger.interrupted
+            && !was_seen_complete
+            && difference.changed.iter().any(|node| !files::is_log(node));
+        may_be_torn || files::holds_more_than_notes(difference.news())
+    };
+    let mut namesakes: Vec<_> = view.kept().filter(|commit| commit.name == checkpoint.name).collect();
+    namesakes.sort_by_key(|commit| std::cmp::Reverse((view.head.is_newest(&commit.id), commit.sequence)));
+    let mut is_incomplete = false;
+    for commit in namesakes {
+        let Some((difference, verdict)) = against(setup, writer, checkpoint, commit).await? else { continue };
+        if !has_work(&difference) {
+            let local = match (view.head.is_newest(&commit.id), difference.is_partial) {
+                (true, true) => Local::PartOfNewest,
+                (true, false) => Local::Newest,
+                (false, _) => Local::Published,
+            };
+            return Ok((local, Some(commit.clone())));
+        }
+        is_incomplete |= matches!(verdict, Verdict::Incomplete(_));
+    }
+    let local = match () {
+        () if ledger.vouches_for(&checkpoint.members) => match ledger.held.last() {
+            Some(held) if holds_delta(&view, &ledger) && held.name == checkpoint.name => {
+                Local::Work { was_seen_complete: true }
+            }
+            _ => Local::Published,
+        },
+        () if is_incomplete => Local::Nothing,
+        () if checkpoint.step < view.head.newest_step() => Local::Behind,
+        () => Local::Work { was_seen_complete },
+    };
+    Ok((local, None))
+}
+
+/// `None` if the commit's manifest is damaged.
+async fn against(
+    setup: &Setup,
+    writer: &Writer,
+    checkpoint: &Checkpoint,
+    commit: &Commit,
+) -> Result<Option<(Difference, Verdict)>> {
+    let Some(manifest) = writer.inventory.manifest(commit).await.tolerate(Kind::Damaged)? else {
+        return Ok(None);
+    };
+    let pinned = Arc::new(Pinned::unheld(&setup.state, checkpoint.clone()));
+    let difference = compare::compare(&setup.repo.transfer, &setup.state, &pinned, &manifest).await?;
+    let verdict = difference.verdict(&pinned, true);
+    Ok(Some((difference, verdict)))
+}
+
+/// By an open file, or by a change within the settle time. Logs do not count: one may be our own.
+pub async fn is_being_written(setup: &Setup, tree: &LocalTree) -> Result<bool> {
+    if setup.start == StartKind::BeforeTrainer {
+        return Ok(false);
+    }
+    let watched = |tree: &LocalTree| {
+        tree.nodes().iter().filter(|node| node.is_file() && !files::is_log(node)).cloned().collect::<Vec<_>>()
+    };
+    let (before, ledger) = (watched(tree), setup.state.ledger());
+    let paths: Vec<_> = before.iter().map(|node| node.path.under(&setup.state.dir)).collect();
+    if blocking(move || Ok(paths.iter().any(|path| writers::is_open_for_writing(path)))).await? {
+        return Ok(true);
+    }
+    let unknown = before.iter().filter(|node| ledger.content(&node.path, node.stamp).is_none());
+    let left =
+        unknown.map(|node| setup.repo.settings.settle.saturating_sub(time::known_age(node.changed_ns))).max();
+    let Some(left) = left.filter(|left| !left.is_zero()) else { return Ok(false) };
+    sleep(left).await;
+    Ok(watched(&LocalTree::scan(&setup.state).await?) != before)
+}
+
+pub async fn look(setup: &Setup, head: &Head) -> Result<Inspected> {
+    setup.inspector(head).look(TrainerFacts::default()).await
+}
+
+/// A look at a directory in which nothing is being written.
+pub async fn look_at_rest(setup: &Setup, head: &Head) -> Result<Inspected> {
+    let mut has_warned = false;
+    loop {
+        let found = look(setup, head).await?;
+        if !is_being_written(setup, &found.tree).await? {
+            return Ok(found);
+        }
+        await_writer(setup, &mut has_warned).await;
+    }
+}
+
+pub async fn await_writer(setup: &Setup, has_warned: &mut bool) {
+    if !std::mem::replace(has_warned, true) {
+        let dir = &setup.state.dir;
+        tracing::warn!(
+            "{dir:?} needs a restore, but something is writing there; start the trainer only once ckpt-sync is ready"
+        );
+    }
+    sleep(setup.settings().poll).await;
+}

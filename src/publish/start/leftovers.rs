@@ -1,0 +1,124 @@
+//! Lists what must be out of the trainer's sight before it resumes. It changes nothing.
+
+use std::collections::BTreeSet;
+
+use crate::config::Place;
+use crate::disk::ledger::Ledger;
+use crate::disk::{self, watched};
+use crate::install::Expendable;
+use crate::layout::{Checkpoint, Layout, LocalTree, Survey, Tree, files, shares};
+use crate::model::keys;
+use crate::model::node::Node;
+use crate::model::path::RelPath;
+use crate::publish::find::completeness;
+use crate::publish::find::inspector::Inspected;
+use crate::publish::job;
+use crate::publish::setup::Setup;
+use crate::repo::View;
+
+/// Whether a checkpoint can stay where it is: it is whole, or is not the save after the current one.
+pub fn is_at_rest(survey: &Survey) -> impl Fn(&Checkpoint) -> bool {
+    let current = survey.current();
+    move |checkpoint| {
+        let is_rival =
+            current.is_some_and(|current| current.layout.are_rivals(&current.name, &checkpoint.name));
+        !is_rival
+            && (checkpoint.is_complete()
+                || current.is_some_and(|current| checkpoint.step.is_none() || checkpoint.step < current.step))
+    }
+}
+
+pub fn state_files(tree: &LocalTree, survey: &Survey) -> impl Iterator<Item = RelPath> + use<> {
+    let fixed = tree.nodes().iter().map(|node| &node.path).filter(|path| Layout::is_state(path));
+    fixed.chain(survey.pointers()).cloned().collect::<BTreeSet<_>>().into_iter()
+}
+
+/// The files of the checkpoints that do not stay, and what a dead trainer left with them.
+pub fn of(
+    tree: &LocalTree,
+    survey: &Survey,
+    ledger: &Ledger,
+    stays: impl Fn(&Checkpoint) -> bool,
+) -> Vec<RelPath> {
+    let is_training = |node: &&Node| {
+        !survey.layout.is_some_and(Layout::is_snapshot)
+            || files::holds_more_than_notes([*node])
+            || ledger.known(&node.path).is_some()
+    };
+    let going = survey.checkpoints.iter().filter(|checkpoint| !stays(checkpoint));
+    let mut paths = Vec::new();
+    for checkpoint in going {
+        let members = checkpoint.members.iter().filter(is_training).map(|node| &node.path);
+        paths.extend(members.chain(&checkpoint.debris).cloned());
+    }
+    // An emptied `checkpoint-1` would still be resumed from.
+    let folders = paths
+        .iter()
+        .filter_map(|path| path.ancestors().last())
+        .filter(|_| survey.layout.is_some_and(Layout::is_snapshot));
+    let is_numbered = |folder: &RelPath| folder.file_name().ends_with(|c: char| c.is_ascii_digit());
+    let numbered: BTreeSet<_> = folders.filter(is_numbered).collect();
+    paths.splice(..0, numbered);
+    let outdated = survey.layout.and_then(Layout::second_state_path).filter(|_| !paths.is_empty());
+    paths.extend(
+        outdated.into_iter().chain([keys::LOCK]).filter_map(|path| Some(tree.file(path)?.path.clone())),
+    );
+    paths
+}
+
+/// The data of the saves that a trainer left unfinished while we watched it.
+pub fn half_saves(setup: &Setup, tree: &LocalTree, survey: &Survey) -> Expendable {
+    let (ledger, Some(watched)) = (setup.state.ledger(), disk::in_place(|| watched::span(&setup.state)))
+    else {
+        return Expendable::new();
+    };
+    let has_ended = |save: &Checkpoint| {
+        save.is_complete() && (save.is_signalled || completeness::was_seen(save, &ledger))
+    };
+    let mut files = Vec::new();
+    for save in survey.checkpoints.iter().filter(|save| !has_ended(save)) {
+        let drafts = save.debris.iter().filter_map(|path| tree.file(path.as_str()));
+        let is_data = |node: &&Node| match save.layout.is_snapshot() {
+            true => files::is_weights(node),
+            false => files::holds_more_than_notes([*node]),
+        };
+        files.extend(save.files().chain(drafts).filter(is_data));
+    }
+    // One node's share is never a whole save.
+    files.extend(files::weights(tree.nodes()).filter(|_| setup.repo.settings.has_shares()));
+    files.retain(|node| {
+        watched.contains(&node.stamp.ctime_ns) && ledger.content(&node.path, node.stamp).is_none()
+    });
+    files.into_iter().map(|node| (node.path.clone(), node.stamp)).collect()
+}
+
+/// What must go where there is no commit. Inputs, such as pretrained weights, stay.
+pub fn uncommitted_shares(
+    setup: &Setup,
+    view: &View,
+    Inspected { tree, survey, .. }: &Inspected,
+) -> Vec<RelPath> {
+    let ledger = &setup.state.ledger();
+    let was_here = |node: &Node| ledger.membership.is_none() || ledger.was_at_barrier(node);
+    let may_be_input = |checkpoint: &&Checkpoint| checkpoint.step.is_none() && ledger.base().is_none();
+    let is_input = |checkpoint: &Checkpoint| may_be_input(&checkpoint) && checkpoint.files().all(was_here);
+    let mut aside = of(tree, survey, ledger, is_input);
+    // A share of no known layout makes one snapshot with the inputs beside it.
+    let snapshots = survey.checkpoints.iter().filter(may_be_input).filter(|found| found.layout.is_snapshot());
+    let inputs = snapshots.flat_map(Checkpoint::files).filter(|node| was_here(node));
+    let kept: BTreeSet<_> =
+        inputs.flat_map(|node| node.path.ancestors().chain([node.path.clone()])).collect();
+    aside.retain(|path| !kept.contains(path));
+    aside.extend(state_files(tree, survey).filter(|_| !survey.checkpoints.iter().any(is_input)));
+    // On a job's first start, the leader has made sure by itself that it holds no earlier training.
+    let is_checked =
+        |place: Place| ledger.membership.is_none() && job::leader_of(Some(&view.head), place) == place.rank;
+    if setup
+        .settings()
+        .place
+        .is_some_and(|place| place.savers > 1 && place.rank < place.savers && !is_checked(place))
+    {
+        aside.splice(..0, shares::named_folders(tree, was_here));
+    }
+    aside
+}

@@ -1,0 +1,289 @@
+//! Carries out a `StartPlan`, for a single node and for each node of a job alike. The directory is changed only while no
+//! trainer can be running, and nothing in it is deleted.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use tokio::time::Instant;
+
+use super::plan::{Change, StartPlan};
+use super::{leftovers, seed, surroundings};
+use crate::config::LayoutChoice;
+use crate::disk::ledger::Ledger;
+use crate::disk::staging::Staging;
+use crate::disk::state_dir::StateDir;
+use crate::error::{Error, Kind, Result, Tolerate, log_error};
+use crate::install::{self, InstallPlan, Selection, Spare, Verified};
+use crate::layout::{Checkpoint, Layout, Tree, files};
+use crate::model::commit::Commit;
+use crate::model::id::CommitId;
+use crate::model::keys;
+use crate::model::manifest::Manifest;
+use crate::model::node::Node;
+use crate::model::path::RelPath;
+use crate::publish::find::inspector::Inspected;
+use crate::publish::setup::Setup;
+use crate::repo::{Source, View, Writer, rewind};
+
+/// What the plan is to put in the directory.
+pub struct Sources<'a> {
+    pub staged: Option<Staged<'a>>,
+    /// The checkpoint of `--init-from`.
+    pub seed: Option<&'a str>,
+}
+
+pub struct Staged<'a> {
+    commit: &'a Commit,
+    verified: Verified,
+    started: Instant,
+}
+
+/// Fails as `Damaged` if the commit is.
+pub async fn stage<'a>(setup: &Setup, commit: &'a Commit) -> Result<Staged<'a>> {
+    let (started, selection) = (Instant::now(), Selection::for_restore(setup.settings()));
+    let verified =
+        install::stage_source(&setup.repo, &setup.state, &Source::from(commit), &selection).await?;
+    Ok(Staged { commit, verified, started })
+}
+
+/// What the trainer is to resume from.
+struct Resumed {
+    place: PathBuf,
+    /// The other checkpoints that it refers to.
+    companions: Vec<String>,
+}
+
+/// Returns the path for the trainer to resume from. `has_save` says that the directory's current checkpoint is training.
+pub async fn directory(
+    setup: &Setup,
+    view: &View,
+    found: &Inspected,
+    has_save: bool,
+    plan: &StartPlan,
+    sources: Sources<'_>,
+) -> Result<Option<PathBuf>> {
+    let (state, Inspected { tree, survey, .. }) = (&setup.state, found);
+    let here = |checkpoint: &Checkpoint| Resumed {
+        place: install::place_of(&state.dir, &checkpoint.name, checkpoint.step),
+        companions: survey
+            .current()
+            .iter()
+            .flat_map(|current| current.best.iter().chain(&current.needs))
+            .cloned()
+            .collect(),
+    };
+    let current = survey.current().filter(|_| has_save);
+    let mut resumed = match (plan.change, sources.staged) {
+        (Change::Install { discards_work }, Some(Staged { commit, verified, started })) => {
+            let manifest = install_over(setup, view, commit, verified, found, discards_work).await?;
+            tracing::info!(commit = %commit.id, "restored {:?} ({})", commit.name, manifest.summary(started.elapsed()));
+            let place = install::place_of(&state.dir, &commit.name, commit.step);
+            Some(Resumed { place, companions: manifest.companions().cloned().collect() })
+        }
+        (Change::Tidy, _) => tidy(setup, found).await?.or(current).map(here),
+        (Change::Abandon, _) => clear(setup, found, abandon_run(state, found)).await.map(|()| None)?,
+        (Change::DropShares, _) => {
+            clear(setup, found, leftovers::uncommitted_shares(setup, view, found)).await.map(|()| None)?
+        }
+        _ => current.map(here),
+    };
+    if let Some(url) = setup.settings().init_from.as_ref().filter(|_| plan.seeds) {
+        // Where no publisher has run, weights under a fixed name are more likely an input than another run's save.
+        let ledger = state.ledger();
+        let stays = |checkpoint: &Checkpoint| {
+            plan.change == Change::DropShares || checkpoint.step.is_none() && ledger.complete.is_none()
+        };
+        let aside = leftovers::of(tree, survey, &ledger, stays);
+        state.record(|ledger| ledger.rewinds = view.head.rewinds).await?;
+        resumed = Some(Resumed {
+            place: seed::fill(setup, url, sources.seed, aside).await?,
+            companions: Vec::new(),
+        });
+    }
+    let (place, companions) = resumed.map(|resumed| (resumed.place, resumed.companions)).unzip();
+    if plan.may_change {
+        surroundings::bring(setup, view, companions).await?;
+    }
+    if plan.withdraws_finished {
+        install::withdraw_finished(state).await?;
+    }
+    if state.is_writable() {
+        Staging::of(state).clear().await?;
+    }
+    Ok(place)
+}
+
+/// The leader's part, once every directory is restored: head says which run this is, and what it has `restored`.
+pub async fn begin_run(
+    setup: &Setup,
+    writer: &mut Writer,
+    plan: &StartPlan,
+    restored: Option<&Commit>,
+) -> Result<()> {
+    let head = &writer.view().head;
+    if plan.withdraws_deltas {
+        writer.withdraw_deltas().await?;
+    }
+    if writer.is_new_run() {
+        surroundings::forget_last_run(setup, head, plan.may_change).await?;
+    }
+    writer.claim_markers().await?;
+    if plan.withdraws_finished {
+        writer.mark(None, Some(false)).await?;
+    }
+    let noted = writer.fenced.update_if(|head, _| {
+        let before = (head.restored.clone(), head.team.clone());
+        head.restored = restored.map(|commit| commit.id.clone()).or(head.restored.take());
+        head.team.iter_mut().for_each(|team| team.is_running = true);
+        (&before.0, &before.1) != (&head.restored, &head.team)
+    });
+    noted.await.map(drop)
+}
+
+/// Tries each commit, newest first, until one is not `Damaged`. `attempt` also gets the ids of those that were.
+pub async fn newest_whole<'v, T>(
+    setup: &Setup,
+    view: &'v View,
+    mut attempt: impl AsyncFnMut(&'v Commit, &[CommitId]) -> Result<T>,
+) -> Result<T> {
+    let (mut damaged, mut first_fault) = (Vec::new(), None);
+    for commit in view.resumable() {
+        match attempt(commit, &damaged).await {
+            Err(error) if error.kind == Kind::Damaged => {
+                log_error!(error.kind, commit = %commit.id, "cannot restore {:?}: {error}", commit.name);
+                damaged.push(commit.id.clone());
+                first_fault.get_or_insert(error);
+            }
+            outcome => return outcome,
+        }
+    }
+    let fault = first_fault.or(view.gap.clone());
+    Err(fault
+        .unwrap_or_else(|| Error::new(Kind::Damaged, "head lists no commit to resume from"))
+        .context(format!("no commit at {} is whole", setup.repo.url()))
+        .remedy("repair the objects, or start over with `ckpt-sync reset`"))
+}
+
+/// Makes the commit the newest, if any before it were `damaged`.
+pub async fn fall_back(writer: &mut Writer, commit: &Commit, damaged: &[CommitId]) -> Result<()> {
+    if !damaged.is_empty() {
+        log_error!(Kind::Damaged, commit = %commit.id, "falling back to {:?}; the training since then is lost", commit.name);
+        rewind::fall_back(writer, commit, damaged).await.tolerate(Kind::Damaged)?;
+    }
+    Ok(())
+}
+
+pub fn check_layout(setup: &Setup, view: &View) -> Result<()> {
+    let Some(newest) = view.head.newest.as_ref().filter(|newest| newest.step.is_some()) else {
+        return Ok(());
+    };
+    match setup.repo.settings.layout {
+        LayoutChoice::Files => Err(setup.repo.has_numbered_checkpoints()),
+        LayoutChoice::Auto if Layout::named(&newest.layout).is_none() => {
+            let message = format!(
+                "{} holds checkpoints of the layout {:?}, which is not built in",
+                setup.repo.url(),
+                newest.layout
+            );
+            Err(Error::new(Kind::Usage, message)
+                .remedy("give its description in `layout`, as for the run that wrote them"))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Returns the earlier checkpoint that the trainer now resumes from, if the latest save did not end.
+async fn tidy<'a>(
+    setup: &Setup,
+    Inspected { tree, survey, .. }: &'a Inspected,
+) -> Result<Option<&'a Checkpoint>> {
+    let state = &setup.state;
+    let mut aside = leftovers::of(tree, survey, &state.ledger(), leftovers::is_at_rest(survey));
+    let has_lost_current = survey.current().is_none() && aside.iter().any(|path| path.as_str() != keys::LOCK);
+    aside.extend(leftovers::state_files(tree, survey).filter(|_| has_lost_current));
+    install::set_aside(state, aside, leftovers::half_saves(setup, tree, survey)).await?;
+    let earlier = survey.newest_complete().filter(|_| has_lost_current);
+    earlier
+        .inspect(|earlier| tracing::warn!("the latest save did not end; resuming from {:?}", earlier.name));
+    if let Some(checkpoint) = earlier.or(survey.current().filter(|current| current.stand_in.is_some())) {
+        install::point_at(state, checkpoint).await?;
+    }
+    Ok(earlier)
+}
+
+/// Forgets the run's side files, and returns all of it that must go.
+fn abandon_run(state: &StateDir, Inspected { tree, survey, .. }: &Inspected) -> Vec<RelPath> {
+    let mut aside = leftovers::of(tree, survey, &Ledger::default(), |_| false);
+    aside.extend(leftovers::state_files(tree, survey));
+    // An export of the old run would be taken for a snapshot of the new one.
+    let is_export =
+        |node: &&Node| state.side.vouches_for(&node.path, node.stamp) && !state.side.is_input(&node.path);
+    aside.extend(files::weights(tree.nodes()).filter(is_export).map(|node| node.path.clone()));
+    state
+        .side
+        .paths()
+        .iter()
+        .filter(|path| !state.side.is_input(path))
+        .for_each(|path| state.side.forget(path));
+    aside
+}
+
+/// Leaves the directory with no checkpoint to continue from.
+async fn clear(setup: &Setup, found: &Inspected, aside: Vec<RelPath>) -> Result<()> {
+    install::set_marker(&setup.state, keys::READY, false).await?;
+    install::set_aside(&setup.state, aside, leftovers::half_saves(setup, &found.tree, &found.survey)).await?;
+    setup.state.record(|ledger| ledger.held.clear()).await
+}
+
+/// Installs it, and moves aside what the trainer would take for a later save.
+async fn install_over(
+    setup: &Setup,
+    view: &View,
+    commit: &Commit,
+    verified: Verified,
+    Inspected { tree, survey, .. }: &Inspected,
+    discards_work: bool,
+) -> Result<Arc<Manifest>> {
+    let (state, ledger) = (&setup.state, setup.state.ledger());
+    let listed: BTreeSet<_> =
+        view.commits.iter().filter(|other| other.is_resumable()).map(|other| &other.name).collect();
+    let stays = |checkpoint: &Checkpoint| {
+        let is_listed = listed.contains(&checkpoint.name);
+        // Such as pretrained weights, which no trainer takes for its latest save.
+        if checkpoint.step.is_none() && !checkpoint.layout.is_snapshot() && checkpoint.name != commit.name {
+            return true;
+        }
+        checkpoint.step.is_some()
+            && (checkpoint.step < commit.step || checkpoint.step == commit.step && !checkpoint.may_resume)
+            && !checkpoint.layout.are_rivals(&checkpoint.name, &commit.name)
+            && (ledger.vouches_for(&checkpoint.members)
+                || checkpoint.is_complete() && (is_listed || !discards_work))
+    };
+    let mut aside = leftovers::of(tree, survey, &ledger, stays);
+    aside.extend(leftovers::state_files(tree, survey).filter(|_| commit.step.is_some()));
+    let base_is_safe =
+        ledger.base().and_then(|base| view.commit(base).map(Commit::is_resumable)).unwrap_or(true);
+    // Known files that stay in the bucket are replaced; only a snapshot lists them among its leftovers.
+    aside.retain(|path| {
+        !(base_is_safe
+            && commit.step.is_none()
+            && tree.file(path.as_str()).is_some_and(|node| ledger.content(path, node.stamp).is_some()))
+    });
+    let manifest = verified.manifest.clone();
+    install::withdraw_finished(state).await?;
+    verified
+        .install(
+            state,
+            InstallPlan {
+                spare: if base_is_safe { Spare::Changed } else { Spare::All },
+                aside,
+                expendable: leftovers::half_saves(setup, tree, survey),
+                keeps_twins: setup.repo.settings.all,
+                ..InstallPlan::default()
+            },
+        )
+        .await?;
+    install::warn_if_moved(&manifest, &state.dir);
+    Ok(manifest)
+}
