@@ -193,6 +193,8 @@ fn check_head(world: &World, facts: &mut Facts, sender: &str) -> Verdict {
     )?;
     ensure(head.pins.len() >= was.pins.len(), || "a pin was lost".into())?;
     memo.commits = commits;
+    let leader = |head: &Head| head.team.as_ref().map_or(0, |team| team.leader);
+    *facts.tally.entry("lead moved").or_default() += u64::from(leader(&head) != leader(&was));
     *facts.tally.entry("commit").or_default() += head.sequence - was.sequence;
     Ok(())
 }

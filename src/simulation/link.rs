@@ -127,7 +127,7 @@ impl Link {
             sleep(lag.mul_f64(fastrand::f64())).await;
             self.until(|health| health == Health::Running).await;
         }
-        let is_data = key.contains("blob-") || key.contains(".index");
+        let is_data = ["blob-", ".index", ".safetensors", "step="].iter().any(|part| key.contains(part));
         let is_reordered = world.reorders && verb == "PUT" && is_data;
         let delay =
             if fault == Some(4) || is_reordered { Duration::from_secs(4) + up_to(9_000) } else { up_to(60) };

@@ -1,5 +1,5 @@
-//! Trainers that save in step, as Hugging Face's do: each writes its own files, and node 0 writes the marker
-//! without waiting for the others. One that loses a peer stops at its next step.
+//! Trainers that save in step, as Hugging Face's do: each writes its own files, and the trainer's rank 0 writes the
+//! marker without waiting for the others. That rank may be on another node in each generation. One that loses a peer stops at its next step.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -12,6 +12,7 @@ use std::time::Duration;
 use tokio::time::sleep;
 
 use crate::config::Place;
+use crate::model::digest::Digest;
 use crate::model::keys;
 use crate::simulation::checker::{Verdict, ensure};
 use crate::simulation::trainer::{EXPORT, Files, MARKER, Save, export, read_files, write};
@@ -32,7 +33,24 @@ struct Step {
 
 /// The saves of each generation.
 #[derive(Clone, Default)]
-pub struct Job(Rc<RefCell<BTreeMap<String, Vec<Step>>>>);
+pub struct Job {
+    steps: Rc<RefCell<BTreeMap<String, Vec<Step>>>>,
+    /// Whether the launcher orders the nodes anew for each generation.
+    pub shuffles: bool,
+}
+
+impl Job {
+    /// The trainer's rank on a node. Its rank 0 and node 0's have changed places.
+    pub fn rank_on(&self, place: Place, generation: &str) -> u32 {
+        let first =
+            if self.shuffles { (Digest::of(generation).short() % u64::from(place.nodes)) as u32 } else { 0 };
+        match place.rank {
+            0 => first,
+            rank if rank == first => 0,
+            rank => rank,
+        }
+    }
+}
 
 /// In the order of writing. Two files are on every node, and one of those differs.
 pub fn share(rank: u32, number: u64, version: usize) -> Vec<(String, Vec<u8>)> {
@@ -82,6 +100,7 @@ pub struct Trainer {
     pub world: Arc<World>,
     pub job: Job,
     pub dir: PathBuf,
+    /// With the trainer's own rank.
     pub place: Place,
     pub generation: String,
     /// The number of the checkpoint that it resumes from.
@@ -122,7 +141,7 @@ impl Trainer {
                 }
                 fs::remove_dir_all(self.dir.join(format!("checkpoint-{old}"))).unwrap();
             }
-            while self.job.0.borrow()[&self.generation][index].done.contains(&false) {
+            while self.job.steps.borrow()[&self.generation][index].done.contains(&false) {
                 sleep(STEP).await;
             }
             if is_last {
@@ -133,7 +152,7 @@ impl Trainer {
 
     /// A step is saved again only once it is committed: before that, nothing tells two saves of it apart.
     fn plan(&self, index: usize) -> (u64, usize, Duration, bool) {
-        let mut job = self.job.0.borrow_mut();
+        let mut job = self.job.steps.borrow_mut();
         let steps = job.entry(self.generation.clone()).or_default();
         if steps.len() == index {
             let mut facts = self.world.facts.lock();
@@ -155,7 +174,7 @@ impl Trainer {
     }
 
     fn note_saved(&self, index: usize) {
-        let mut job = self.job.0.borrow_mut();
+        let mut job = self.job.steps.borrow_mut();
         let step = &mut job.get_mut(&self.generation).unwrap()[index];
         step.done[self.place.rank as usize] = true;
         if !step.done.contains(&false) {

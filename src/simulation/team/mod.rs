@@ -15,6 +15,7 @@ const EVENTS: &[&str] = &[
     "trainer killed alone",
     "saved again",
     "share restored",
+    "lead moved",
 ];
 
 #[test]

@@ -29,7 +29,7 @@ impl Node {
     pub fn new(world: &Arc<World>, job: &Job, place: Place) -> Self {
         let machine = Machine::new(world, &format!("node{}-", place.rank));
         let lag = if one_in(3) { up_to(600) } else { Duration::ZERO };
-        let mut node = Self { machine, place, restores_share: one_in(3), lag };
+        let mut node = Self { machine, place, restores_share: one_in(3) && !job.shuffles, lag };
         node.boot(world, job);
         node
     }
@@ -73,6 +73,7 @@ impl Node {
             if restores_share && base.is_some() {
                 world.count("share restored");
             }
+            let place = Place { rank: job.rank_on(place, &generation), ..place };
             Trainer { world, job, dir, place, generation, base: base.map_or(0, |save| save.number) }
                 .run()
                 .await;

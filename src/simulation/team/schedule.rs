@@ -35,7 +35,9 @@ struct Director {
 
 async fn direct(world: &Arc<World>) {
     world.store.put(STRANGER, Payload::from_bytes("not ours"), Condition::Always).await.unwrap();
-    let (job, count) = (Job::default(), fastrand::u32(2..5));
+    let mut job = Job::default();
+    job.shuffles = one_in(2);
+    let count = fastrand::u32(2..5);
     let savers = if one_in(5) { fastrand::u32(1..=count) } else { count };
     let nodes = (0..count).map(|rank| Node::new(world, &job, Place { nodes: count, rank, savers })).collect();
     let mut director = Director { world: world.clone(), job, nodes, deposed: Vec::new(), follower: None };
@@ -150,10 +152,15 @@ impl Director {
                 std::mem::replace(&mut self.nodes[rank], next).machine.shut_down().await;
             }
             _ => {
-                self.nodes[0].machine.shut_down().await;
+                self.leader().machine.shut_down().await;
                 schedule::roll_back(&world).await;
             }
         }
+    }
+
+    fn leader(&mut self) -> &mut Node {
+        let rank = self.world.facts.lock().memo.head.team.as_ref().map_or(0, |team| team.leader);
+        &mut self.nodes[rank as usize]
     }
 
     async fn pass_until(&mut self, what: &str, holds: impl Fn(&Self) -> bool) {
@@ -184,7 +191,7 @@ impl Director {
         .await;
         world.facts.lock().wants_finish = true;
         self.pass_until("the run finishes", |_| world.has_finished()).await;
-        self.nodes[0].machine.shut_down().await;
+        self.leader().machine.shut_down().await;
         let generations = world.facts.lock().memo.bases.len() as u64;
         world.facts.lock().tally.insert("generation", generations);
         schedule::prune_and_check(&world).await;
