@@ -1,8 +1,9 @@
-//! A local disk that fills up, loses events, or loses the directory.
+//! A local disk that fills up, hangs, loses events, or loses the directory.
 
 use std::fs;
 
 use nix::sys::signal::Signal;
+use nix::sys::stat::Mode;
 
 use crate::harness::{BINARY, Dir, MIB, Process, Site, eventually, name, on_each_server};
 
@@ -67,4 +68,42 @@ fn a_follower_with_a_full_disk_keeps_what_it_has_and_catches_up() {
     assert_eq!((worker.current(), worker.names().len()), (Some((1, "first".into())), 4));
     disk.remove("ballast");
     worker.await_checkpoint(2);
+}
+
+/// A publisher and a follower in one process, on prefixes of their own.
+fn start_two_syncs(site: &Site) -> Process {
+    site.push([1]);
+    let publish = format!("{{publish: hung, url: {}-other}}", site.url);
+    let follow = format!("{{follow: worker, url: {}}}", site.url);
+    site.dir("").write("syncs.yaml", format!("stuck_after: 2s\nsyncs: [{publish}, {follow}]"));
+    site.start("run -c syncs.yaml").ready()
+}
+
+fn assert_that_the_follower_goes_on_and_sigterm_ends_both(site: &Site, daemon: Process) {
+    site.push([2]);
+    site.dir("worker").await_checkpoint(2);
+    daemon.signal(Signal::SIGTERM);
+    daemon.exits(14).said("stuck");
+}
+
+#[test]
+fn a_write_that_hangs_under_one_sync_stops_neither_another_nor_sigterm() {
+    let site = Site::directory();
+    let daemon = start_two_syncs(&site);
+    // To open a pipe that nobody reads is to hang, as on a dead mount.
+    nix::unistd::mkfifo(&site.dir("hung").path(".ckpt-sync/state.new"), Mode::S_IRWXU).unwrap();
+    site.dir("hung").save(1);
+    assert_that_the_follower_goes_on_and_sigterm_ends_both(&site, daemon);
+}
+
+#[test]
+#[ignore = "needs root, and bindfs"]
+fn a_mount_that_hangs_under_one_sync_stops_neither_another_nor_sigterm() {
+    let site = Site::directory();
+    let bindfs = site.mount_fuse("hung");
+    let daemon = start_two_syncs(&site);
+    bindfs.signal(Signal::SIGSTOP);
+    assert_that_the_follower_goes_on_and_sigterm_ends_both(&site, daemon);
+    bindfs.signal(Signal::SIGCONT);
+    bindfs.terminate();
 }

@@ -27,6 +27,8 @@ mod lease;
 mod main_job;
 mod migrations;
 mod multi_node;
+mod multi_node_files;
+mod multi_node_leader;
 mod multi_node_starts;
 mod observing;
 mod old_data;

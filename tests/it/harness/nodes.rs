@@ -23,11 +23,16 @@ impl Site {
 
     /// As Hugging Face's Trainer does: the model and the marker on node 0, and a file of its own on each node.
     pub fn save_share(&self, rank: u32, step: u64, version: u64) {
+        self.save_rank_on(rank, rank, step, version);
+    }
+
+    /// Writes the files of the trainer's `rank` on a node that need not have the same number.
+    pub fn save_rank_on(&self, node: u32, rank: u32, step: u64, version: u64) {
         let own = [format!("shard_{rank}.pt"), format!("rng_state_{rank}.pth")];
         let common = HUGGING_FACE[..3].iter().filter(|_| rank == 0).copied();
         let marker = (rank == 0).then_some("trainer_state.json");
         for file in common.chain(own.iter().map(String::as_str)).chain(marker) {
-            self.node(rank).write(&format!("checkpoint-{step}/{file}"), suited_to(file, version));
+            self.node(node).write(&format!("checkpoint-{step}/{file}"), suited_to(file, version));
         }
     }
 
