@@ -23,11 +23,14 @@ mod repo;
 mod transfer;
 
 mod layout;
+
 mod patch;
 
-mod disk;
 mod formats;
+
 mod store;
+
+mod disk;
 
 mod vitals;
 

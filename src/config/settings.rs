@@ -162,7 +162,7 @@ settings! {
         |text| number_or_auto(text, 1)?;
     Nodes node_rank: Number [R] = "auto", "Which of them this is, from 0",
         |text| number_or_auto(text, 0)?;
-    Nodes savers: Option<u32> [N], "How many of them, from node 0 up, write into each checkpoint; 1 if node 0 saves it whole [default: all]",
+    Nodes savers: Option<u32> [N], "How many of them, from node 0 up, write into each checkpoint; 1 if one node saves it whole [default: all]",
         |text| Some(count(text, NODES)?);
     Nodes attempt: Option<String> [ID], "The launcher's id for this start of the job; nodes with different ones never meet",
         |text| Some(run_id(text)?);

@@ -1,5 +1,5 @@
 //! What we remember about a directory between runs. Losing it costs hashing and perhaps a question
-//! to the user, never a checkpoint: it vouches for a file only while the file's stamp is unchanged.
+//! to the user, never a checkpoint: what it says of a file counts only while the file's stamp is unchanged.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -77,7 +77,7 @@ impl Membership {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SeenComplete {
     pub fingerprint: Digest,
-    /// Its state files, and the files that they vouched for. Empty in a layout without state files.
+    /// Its state files, and the files that they named. Empty in a layout without state files.
     pub state: BTreeMap<RelPath, Stamp>,
     pub data: BTreeMap<RelPath, Stamp>,
 }
@@ -187,7 +187,7 @@ impl Ledger {
     }
 
     /// Whether each file among these is untouched since it was published or installed.
-    pub fn vouches_for(&self, nodes: &[Node]) -> bool {
+    pub fn is_synced(&self, nodes: &[Node]) -> bool {
         nodes.iter().all(|node| !node.is_file() || self.content(&node.path, node.stamp).is_some())
     }
 

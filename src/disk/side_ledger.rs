@@ -61,7 +61,7 @@ impl SideLedger {
     }
 
     /// Whether the file has not been written since we uploaded or installed it.
-    pub fn vouches_for(&self, path: &RelPath, stamp: Stamp) -> bool {
+    pub fn is_synced(&self, path: &RelPath, stamp: Stamp) -> bool {
         self.contents.lock().files.get(path).is_some_and(|known| known.stamp.is_same_write(stamp))
     }
 

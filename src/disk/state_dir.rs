@@ -149,8 +149,8 @@ impl StateDir {
     }
 
     /// Whether the file is as we last published or installed it, with a checkpoint or by itself.
-    pub fn vouches_for(&self, path: &RelPath, stamp: Stamp) -> bool {
-        self.side.vouches_for(path, stamp) || self.ledger().content(path, stamp).is_some()
+    pub fn is_synced(&self, path: &RelPath, stamp: Stamp) -> bool {
+        self.side.is_synced(path, stamp) || self.ledger().content(path, stamp).is_some()
     }
 
     pub fn is_writable(&self) -> bool {

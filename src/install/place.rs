@@ -204,7 +204,7 @@ impl Installer {
                 set_attributes(&entry.path.under(&self.state.dir), entry, shift)?;
             }
         }
-        // Renaming moves the ctime. A file that a worker has already rewritten is not vouched for.
+        // Renaming moves the ctime. A file that a worker has already rewritten is not recorded as ours.
         let stamp_of = |path: &RelPath| {
             let metadata = self.folder.inspect(path).ok()??;
             Some(scan::stamp(&metadata)).filter(|now| {
@@ -306,7 +306,7 @@ impl Installer {
 
     fn spares(&self, path: &RelPath, present: &Metadata) -> bool {
         match (self.spare, self.ledger.known(path)) {
-            _ if self.state.side.vouches_for(path, scan::stamp(present)) => false,
+            _ if self.state.side.is_synced(path, scan::stamp(present)) => false,
             (Spare::All, _) | (_, None) => true,
             (Spare::Edited, Some(known)) => is_edited(&path.under(&self.state.dir), present, known),
             (Spare::Changed, Some(known)) => known.stamp != scan::stamp(present),

@@ -52,7 +52,7 @@ impl Draft {
             folder.create(&ancestor, self.folder_modes.get(index).copied())?;
         }
         let stamp = self.prepare()?;
-        let is_unknown = |present: Metadata| !state.vouches_for(path, scan::stamp(&present));
+        let is_unknown = |present: Metadata| !state.is_synced(path, scan::stamp(&present));
         if folder.inspect(path)?.is_some_and(is_unknown) && same_file(&full, sums).is_none() {
             folder.link_aside(path)?;
         }

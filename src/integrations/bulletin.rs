@@ -21,8 +21,8 @@ pub struct Bulletin {
 
 impl Bulletin {
     #[expect(clippy::disallowed_methods, reason = "its bytes are the same whoever writes them")]
-    pub fn new(run: &Transfer, board: &Transfer) -> Self {
-        Self { store: Unfenced::new(board), run: run.url.clone(), posted: Mutex::default() }
+    pub fn new(run: &Transfer, target: &Transfer) -> Self {
+        Self { store: Unfenced::new(target), run: run.url.clone(), posted: Mutex::default() }
     }
 
     /// After a failure it is tried again with the next commit, and at the next check of the plain keys.

@@ -237,7 +237,7 @@ impl Checkpoint {
 
     /// The files that the trainer does not write to again once it has given its signal. TensorFlow's Saver
     /// exports its graph afterwards, and other ranks take their time.
-    pub fn vouched(&self) -> impl Iterator<Item = &Node> + Send {
+    pub fn final_files(&self) -> impl Iterator<Item = &Node> + Send {
         let trails = |node: &Node| match self.layout {
             Layout::Described(description) => {
                 files::is_log(node)

@@ -150,7 +150,7 @@ impl<'a> Judge<'a> {
         checkpoint.may_resume =
             description.latest.is_empty() || description.latest.matches(names::split(unit.name).1);
         let mut fault = self.lacks_signal(unit).or_else(|| shards::stranger(&checkpoint.members));
-        if fault.is_none() && !context.ledger.vouches_for(&checkpoint.members) {
+        if fault.is_none() && !context.ledger.is_synced(&checkpoint.members) {
             let written_before = unit.files().filter(|node| unit.is(node, &description.written_before));
             fault = signals::unmarked(context, written_before, &markers, description)
                 .or_else(|| self.disturbed(unit));

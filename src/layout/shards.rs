@@ -66,7 +66,7 @@ pub fn fault_of(name: &str, members: &[Node], is_share: bool) -> Option<String> 
     if is_share && !members.is_empty() { stranger(members) } else { fault(name, members) }
 }
 
-/// Nothing vouches for an older checkpoint, and rotation may have begun on it, so it must also have
+/// No state file names an older checkpoint, and rotation may have begun on it, so it must also have
 /// every kind of file that the current one has.
 pub fn fault_beside(
     name: &str,

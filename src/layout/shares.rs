@@ -1,4 +1,4 @@
-//! Judges a checkpoint that lies on several disks. One node can vouch only for the files that it has; whether
+//! Judges a checkpoint that lies on several disks. One node can judge only the files that it has; whether
 //! any is missing is decided over all the shares together, as it would be for one directory.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};

@@ -11,7 +11,7 @@ use crate::error::{Error, Kind, Result};
 pub const FORMAT: u32 = 1;
 const SEAL: &str = ",\"seal\":\"";
 
-/// Names an immutable document and vouches for its bytes.
+/// Names an immutable document, with the hash of its bytes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Link {
     pub name: Name,
@@ -35,7 +35,7 @@ pub fn encode<T: Serialize>(body: &T) -> Result<Vec<u8>> {
         .map_err(|cause| Error::new(Kind::Other, format!("cannot encode a document: {cause}")))
 }
 
-/// For a document that no link vouches for: its last field is the SHA-256 of the bytes before it.
+/// For a document whose hash no link holds: its last field is the SHA-256 of the bytes before it.
 pub fn encode_sealed<T: Serialize>(body: &T) -> Result<Vec<u8>> {
     let mut bytes = encode(body)?;
     bytes.pop();

@@ -13,9 +13,9 @@ use crate::error::Kind;
 use crate::properties::seeded;
 use crate::weights::{noise, nudge, tensors};
 
-struct Desk(TempDir);
+struct Scratch(TempDir);
 
-impl Desk {
+impl Scratch {
     fn new() -> Self {
         Self(tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap())
     }
@@ -95,14 +95,14 @@ proptest! {
         steps in prop::collection::vec((edits(), 0..30usize, 40..1500u64), 1..5),
         block_size in 40..1500u64,
     ) {
-        let (desk, first) = (Desk::new(), noise(size as u64, size));
+        let (scratch, first) = (Scratch::new(), noise(size as u64, size));
         let (mut last, mut layers) = (first.clone(), Vec::new());
         for (edits, percent, block_size) in steps {
             let next = edited(&nudge(&last, block_size, percent), &edits);
-            layers.insert(0, desk.diff(&last, &next, block_size));
+            layers.insert(0, scratch.diff(&last, &next, block_size));
             last = next;
         }
-        prop_assert_eq!(desk.apply(&first, layers, block_size).unwrap(), last);
+        prop_assert_eq!(scratch.apply(&first, layers, block_size).unwrap(), last);
     }
 
     #[test]
@@ -111,13 +111,13 @@ proptest! {
         flip in any::<(Index, u8)>(),
         base_edits in edits(),
     ) {
-        let (desk, old) = (Desk::new(), noise(1, 3001));
-        let layer = desk.diff(&old, &nudge(&old, 2, 10), 4000);
+        let (scratch, old) = (Scratch::new(), noise(1, 3001));
+        let layer = scratch.diff(&old, &nudge(&old, 2, 10), 4000);
         let mut piece = fs::read(&layer.pieces[0].1).unwrap();
         *flip.0.get_mut(&mut piece) ^= flip.1;
         fs::write(&layer.pieces[0].1, edited(&piece, &piece_edits)).unwrap();
         // `apply` has compared the hashes that the follower goes by with what was written.
-        match desk.apply(&edited(&old, &base_edits), vec![layer], 1000) {
+        match scratch.apply(&edited(&old, &base_edits), vec![layer], 1000) {
             Ok(written) => prop_assert_eq!(written.len(), old.len()),
             Err(error) => prop_assert_eq!(error.kind, Kind::Damaged),
         }
@@ -126,46 +126,49 @@ proptest! {
 
 #[test]
 fn a_frame_that_unpacks_to_more_than_a_frame_or_points_far_away_is_harmless() {
-    let desk = Desk::new();
+    let scratch = Scratch::new();
     let layer = |shift: i64, gaps: &[u8]| {
         let piece = [&shift.to_le_bytes()[..], &(gaps.len() as u32).to_le_bytes(), &[0; 8], gaps].concat();
-        PatchFiles { size: 100, pieces: vec![(0..100, desk.put(&piece))] }
+        PatchFiles { size: 100, pieces: vec![(0..100, scratch.put(&piece))] }
     };
     let bomb = zstd::bulk::compress(&vec![255; 4 * MIB as usize], 1).unwrap();
-    assert_eq!(desk.apply(&[1; 100], vec![layer(0, &bomb)], 100).unwrap_err().kind, Kind::Damaged);
+    assert_eq!(scratch.apply(&[1; 100], vec![layer(0, &bomb)], 100).unwrap_err().kind, Kind::Damaged);
     for shift in [i64::MIN, i64::MAX] {
-        assert_eq!(desk.apply(&[1; 100], vec![layer(shift, &[]), layer(shift, &[])], 100).unwrap(), [0; 100]);
+        assert_eq!(
+            scratch.apply(&[1; 100], vec![layer(shift, &[]), layer(shift, &[])], 100).unwrap(),
+            [0; 100]
+        );
     }
 }
 
 #[test]
 fn one_value_in_a_hundred_costs_under_one_percent_wherever_the_tensors_have_moved() {
-    let (desk, old) = (Desk::new(), noise(1, 5 * MIB as usize));
+    let (scratch, old) = (Scratch::new(), noise(1, 5 * MIB as usize));
     let (new, added) = (nudge(&old, 2, 1), noise(3, 1000));
-    assert!(desk.cost(&old, &new) < 80);
+    assert!(scratch.cost(&old, &new) < 80);
     let before = tensors("step 9", &old);
-    assert!(desk.cost(&before, &tensors("step 10", &new)) < 100);
-    assert!(desk.cost(&before, &tensors("", &[&new[..], &added].concat())) < 100);
-    assert!(desk.cost(&old, &[&added[..], &new].concat()) < 100);
-    assert_eq!(desk.cost(&old, &old), 0);
+    assert!(scratch.cost(&before, &tensors("step 10", &new)) < 100);
+    assert!(scratch.cost(&before, &tensors("", &[&new[..], &added].concat())) < 100);
+    assert!(scratch.cost(&old, &[&added[..], &new].concat()) < 100);
+    assert_eq!(scratch.cost(&old, &old), 0);
 }
 
 #[test]
 fn patches_with_different_shifts_are_read_through_across_frames() {
-    let desk = Desk::new();
+    let scratch = Scratch::new();
     let mut versions = vec![noise(1, 5 * MIB as usize / 2)];
     for step in 1..4 {
         let last = nudge(&versions[step - 1], step as u64, 1);
         versions.push(if step == 2 { last[333..].to_vec() } else { [&noise(9, 77)[..], &last].concat() });
     }
-    let layers = versions.windows(2).rev().map(|pair| desk.diff(&pair[0], &pair[1], 2 * MIB)).collect();
-    assert!(desk.apply(&versions[0], layers, MIB + 1).unwrap() == versions[3]);
+    let layers = versions.windows(2).rev().map(|pair| scratch.diff(&pair[0], &pair[1], 2 * MIB)).collect();
+    assert!(scratch.apply(&versions[0], layers, MIB + 1).unwrap() == versions[3]);
 }
 
 #[test]
 fn a_sample_tells_weights_from_optimizer_state() {
-    let (desk, old) = (Desk::new(), noise(1, 4 * MIB as usize));
-    let percent = |new: &[u8]| 100 * desk.pair(&old, new).estimate().unwrap() / new.len() as u64;
+    let (scratch, old) = (Scratch::new(), noise(1, 4 * MIB as usize));
+    let percent = |new: &[u8]| 100 * scratch.pair(&old, new).estimate().unwrap() / new.len() as u64;
     let (weights, state) = (nudge(&old, 2, 1), noise(2, old.len()));
     assert!(percent(&weights) <= 1);
     assert!(percent(&state) >= 99);

@@ -137,7 +137,7 @@ impl Repo {
         Ok(Arc::new(manifest))
     }
 
-    /// Nothing vouches for it, so it serves only as a hint.
+    /// No hash covers it, so it serves only as a hint.
     pub async fn unchecked_manifest(&self, id: &CommitId) -> Option<Manifest> {
         let bytes = self.transfer.read(&keys::manifest(id), limits::MANIFEST_BYTES).await.ok()??;
         let manifest: Manifest = blocking(move || document::decode(&bytes, "a manifest")).await.ok()?;

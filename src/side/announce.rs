@@ -23,8 +23,7 @@ use crate::repo::{SideKeys, side_records};
 pub async fn withdraw(side_keys: &SideKeys, state: &Arc<StateDir>, start: StartKind) -> Result<()> {
     let repo = &side_keys.repo;
     let Some(marker) = repo.settings.handshake.last() else { return Ok(()) };
-    let was_sent =
-        inspect(state, marker).await?.is_some_and(|node| state.side.vouches_for(marker, node.stamp));
+    let was_sent = inspect(state, marker).await?.is_some_and(|node| state.side.is_synced(marker, node.stamp));
     let is_this_run = side_records::read(repo, marker.as_str())
         .await?
         .is_none_or(|record| record.run == repo.settings.run_id);
@@ -68,7 +67,7 @@ impl SideTask for Announcer {
         let SideSender { keys: side_keys @ SideKeys { repo, .. }, state, .. } = &self.sender;
         let Some((marker, files)) = repo.settings.handshake.split_last() else { return Ok(Vec::new()) };
         let Some(last) = inspect(state, marker).await? else { return Ok(Vec::new()) };
-        let is_known = |node: &Node| state.side.vouches_for(&node.path, node.stamp);
+        let is_known = |node: &Node| state.side.is_synced(&node.path, node.stamp);
         let mut nodes = Vec::new();
         for path in files {
             match inspect(state, path).await? {

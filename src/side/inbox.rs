@@ -261,7 +261,7 @@ impl Fetcher {
             Ok((is_blocked || is_open, scan::inspect(&place.under(&owner.dir))?.as_ref().map(scan::stamp)))
         })
         .await?;
-        let is_ours = present.is_none_or(|stamp| state.vouches_for(path, stamp));
+        let is_ours = present.is_none_or(|stamp| state.is_synced(path, stamp));
         let is_later = present.is_some_and(|stamp| stamp.mtime_ns >= version.mtime_ns());
         let is_input = state.side.is_input(path) && present.is_some();
         if is_blocked || is_input || !is_ours && is_later && self.on_conflict == OnConflict::KeepLater {

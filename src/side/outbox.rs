@@ -36,7 +36,7 @@ pub async fn has_unsent(files: Vec<Node>, state: &Arc<StateDir>, settings: &Arc<
     let (state, settings) = (state.clone(), settings.clone());
     blocking(move || {
         let selection = Selection::of(&settings);
-        let is_unsent = |path: &RelPath, stamp| !state.side.vouches_for(path, stamp);
+        let is_unsent = |path: &RelPath, stamp| !state.side.is_synced(path, stamp);
         let has_changed = |path: &RelPath| {
             scan::inspect(&path.under(&state.dir))
                 .map_or(true, |now| now.is_some_and(|now| is_unsent(path, scan::stamp(&now))))
@@ -90,7 +90,7 @@ impl Outbox {
                         *node = timeline::dated_alone(Node { stamp, ..node.clone() });
                     }
                 }
-                selection.wants(&node.path) && !state.side.vouches_for(&node.path, node.stamp)
+                selection.wants(&node.path) && !state.side.is_synced(&node.path, node.stamp)
             });
             Ok(offered)
         })

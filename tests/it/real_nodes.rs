@@ -16,6 +16,8 @@ const PATIENCE: Duration = Duration::from_secs(300);
 struct Job {
     site: Site,
     script: &'static str,
+    /// `--node-rank` for the node of each of the trainer's ranks.
+    node_ranks: [&'static str; 2],
     port: u16,
     nodes: Vec<Process>,
 }
@@ -41,7 +43,16 @@ impl Job {
             ("CKPT_SYNC_SETTLE", "300ms"),
             ("CKPT_SYNC_POLL", "100ms"),
         ]);
-        command.args(["publish", &dir, &self.site.url, "--nodes", "auto", "--"]);
+        command.args([
+            "publish",
+            &dir,
+            &self.site.url,
+            "--nodes",
+            "auto",
+            "--node-rank",
+            self.node_ranks[rank],
+            "--",
+        ]);
         self.trainer(command, rank, &dir)
     }
 
@@ -113,9 +124,14 @@ fn weights(run: &Process) -> String {
     run.out().lines().find_map(|line| line.strip_prefix("weights ")).expect("weights").into()
 }
 
-fn survives(script: &'static str, marker: &str, own_file: fn(usize) -> String) {
+fn survives(
+    script: &'static str,
+    node_ranks: [&'static str; 2],
+    marker: &str,
+    own_file: fn(usize) -> String,
+) {
     let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-    let mut job = Job { site: Site::minio(), script, port, nodes: Vec::new() };
+    let mut job = Job { site: Site::minio(), script, node_ranks, port, nodes: Vec::new() };
     let mut alone = [0, 1].map(|rank| {
         std::fs::create_dir(job.site.dir(&format!("alone{rank}")).0).unwrap();
         job.trainer(job.site.program("env"), rank, &format!("alone{rank}"))
@@ -144,12 +160,12 @@ fn survives(script: &'static str, marker: &str, own_file: fn(usize) -> String) {
 
 #[test]
 #[ignore = "needs MinIO and the trainers"]
-fn distributed_checkpoint_survives_the_loss_of_either_node() {
-    survives("with_dcp", ".metadata", |rank| format!("__{rank}_0.distcp"));
+fn distributed_checkpoint_with_its_first_rank_on_node_1_survives_the_loss_of_either_node() {
+    survives("with_dcp", ["1", "0"], ".metadata", |rank| format!("__{rank}_0.distcp"));
 }
 
 #[test]
 #[ignore = "needs MinIO and the trainers"]
 fn hugging_face_trainer_survives_the_loss_of_either_node() {
-    survives("with_huggingface", "trainer_state.json", |rank| format!("rng_state_{rank}.pth"));
+    survives("with_huggingface", ["auto"; 2], "trainer_state.json", |rank| format!("rng_state_{rank}.pth"));
 }

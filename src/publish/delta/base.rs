@@ -41,7 +41,7 @@ impl Base {
     }
 
     /// Blocks, and may read all of the file.
-    pub fn vouches_for(&self, state: &StateDir, path: &RelPath, stored: &Stored, file: &OpenFile) -> bool {
+    pub fn has_bytes_of(&self, state: &StateDir, path: &RelPath, stored: &Stored, file: &OpenFile) -> bool {
         self.pinned.is_some()
             || state.ledger().content(path, file.stamp()) == Some(stored.sums.identity())
             || file.matches(&stored.sums).unwrap_or(false)

@@ -150,7 +150,7 @@ fn choose(
     let pair = Pair::new(old_file.clone(), file)?;
     let estimate = pair.estimate()?;
     Ok(match estimate <= node.stamp.size / LEAST_SHRINKING {
-        true if base.vouches_for(state, &old.path, stored, &old_file) => {
+        true if base.has_bytes_of(state, &old.path, stored, &old_file) => {
             Choice::Patched(pair, patch, node.stamp.size - estimate)
         }
         true => Choice::Baseless,

@@ -133,7 +133,7 @@ pub fn saved_ns(checkpoint: &Checkpoint) -> i64 {
 }
 
 pub fn seen_complete(checkpoint: &Checkpoint) -> SeenComplete {
-    let data = checkpoint.vouched().map(|node| (node.path.clone(), node.stamp)).collect();
+    let data = checkpoint.final_files().map(|node| (node.path.clone(), node.stamp)).collect();
     SeenComplete { fingerprint: checkpoint.save_fingerprint(), state: state_stamps(checkpoint), data }
 }
 
@@ -145,7 +145,7 @@ fn state_stamps(checkpoint: &Checkpoint) -> BTreeMap<RelPath, Stamp> {
     checkpoint.signals().map(|node| (node.path.clone(), node.stamp)).collect()
 }
 
-/// The first of the files that was written after the state file that should vouch for it.
+/// The first of the files that was written after the state file, which should have come last.
 pub fn written_after_state<'a>(
     checkpoint: &Checkpoint,
     mut files: impl Iterator<Item = &'a Node>,
@@ -164,7 +164,7 @@ fn rewritten_since_seen(checkpoint: &Checkpoint, ledger: &Ledger) -> Option<Opti
     checkpoint
         .signals()
         .all(is_as_seen)
-        .then(|| checkpoint.vouched().find(is_rewritten).map(|node| rewritten(node, &state.path)))
+        .then(|| checkpoint.final_files().find(is_rewritten).map(|node| rewritten(node, &state.path)))
 }
 
 fn ended_unseen(checkpoint: &Checkpoint, now: &Circumstances) -> Option<String> {
@@ -189,7 +189,7 @@ fn locked(checkpoint: &Checkpoint, now: &Circumstances) -> Option<String> {
 fn not_covered_by_state(checkpoint: &Checkpoint, ledger: &Ledger, since_ns: i64) -> Option<String> {
     let state = &checkpoint.state.first()?.node;
     if checkpoint.status == Status::Earlier {
-        return written_after_state(checkpoint, checkpoint.vouched());
+        return written_after_state(checkpoint, checkpoint.final_files());
     }
     if let Some(verdict) = rewritten_since_seen(checkpoint, ledger) {
         return verdict;
@@ -199,11 +199,11 @@ fn not_covered_by_state(checkpoint: &Checkpoint, ledger: &Ledger, since_ns: i64)
     let is_late = |node: &Node| node.written_ns > state.written_ns;
     // A writer that puts the state file first leaves all its files late, and we saw it begin.
     let went_unwatched = ledger.interrupted && state.changed_ns < since_ns;
-    if checkpoint.vouched().all(is_late) && !went_unwatched {
+    if checkpoint.final_files().all(is_late) && !went_unwatched {
         return None;
     }
     written_after_state(
         checkpoint,
-        checkpoint.vouched().filter(|node| ledger.content(&node.path, node.stamp).is_none()),
+        checkpoint.final_files().filter(|node| ledger.content(&node.path, node.stamp).is_none()),
     )
 }

@@ -25,7 +25,7 @@ pub async fn explain(state: &Arc<StateDir>, settings: &Settings) -> Result<(Loca
     inspector.rules = Rules::by_ledger(settings, &ledger);
     let Inspected { tree, mut survey, circumstances } = inspector.look(TrainerFacts::default()).await?;
     for checkpoint in survey.checkpoints.iter_mut().filter(|checkpoint| checkpoint.is_complete()) {
-        let is_known = ledger.vouches_for(&checkpoint.members);
+        let is_known = ledger.is_synced(&checkpoint.members);
         let unchanged_for = if is_known { Duration::MAX } else { checkpoint.known_age() };
         let pinned = Pinned::hold(state, checkpoint.clone()).await?;
         if let Some(why) =
@@ -54,7 +54,7 @@ pub async fn holds_unsent_checkpoint(setup: &Setup) -> bool {
         return false;
     }
     match setup.inspector(&Head::default()).look(TrainerFacts::default()).await {
-        Ok(found) => found.survey.current().is_some_and(|current| !ledger.vouches_for(&current.members)),
+        Ok(found) => found.survey.current().is_some_and(|current| !ledger.is_synced(&current.members)),
         Err(error) => error.kind == Kind::Changed,
     }
 }

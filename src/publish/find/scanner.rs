@@ -157,7 +157,7 @@ impl Scanner {
         let ledger = &circumstances.ledger;
         survey
             .checkpoints
-            .retain(|c| c.is_complete() || c.files().next().is_none() || !ledger.vouches_for(&c.members));
+            .retain(|c| c.is_complete() || c.files().next().is_none() || !ledger.is_synced(&c.members));
         (scan.ready, scan.is_between_saves, scan.unfinished) =
             (is_ready, survey.is_between_saves, survey.unfinished());
         scan.activity = survey.checkpoints.last().map(Checkpoint::fingerprint);
@@ -230,7 +230,7 @@ impl Scanner {
                 && pinned.checkpoint.bytes() <= QUICK_COPY_BYTES
                 && !self.inspector.rules.is_once
                 && !self.inspector.rules.is_final;
-        // The ledger vouches for a restored checkpoint, which the first delta needs all the same.
+        // A restored checkpoint needs no upload, but the first delta is made against it.
         let (is_first, ledger) = (self.pins.is_empty(), self.setup.state.ledger());
         self.pins.iter().filter_map(Weak::upgrade).for_each(|earlier| pinned.inherit_copies(&earlier));
         let at_risk = |checkpoint: &Checkpoint, node: &Node| {

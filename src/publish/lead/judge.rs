@@ -42,7 +42,7 @@ pub fn is_no_new_save(checkpoint: &Checkpoint, kind: CommitKind, ledger: &Ledger
     let is_remnant = is_elected
         && checkpoint.step == view.head.newest_step()
         && compare::namesake(view, checkpoint).is_none();
-    (kind == CommitKind::Behind || is_remnant) && ledger.vouches_for(&checkpoint.members)
+    (kind == CommitKind::Behind || is_remnant) && ledger.is_synced(&checkpoint.members)
         || kind == CommitKind::Behind
             && is_elected
             && checkpoint.state.is_empty()
@@ -94,7 +94,7 @@ pub async fn news(
     }
     if resaved.as_ref().is_none_or(|difference| difference.unchanged.is_empty())
         && checkpoint.layout.description().is_none()
-        && completeness::written_after_state(checkpoint, checkpoint.vouched()).is_some()
+        && completeness::written_after_state(checkpoint, checkpoint.final_files()).is_some()
     {
         let name = &checkpoint.name;
         tracing::warn!(

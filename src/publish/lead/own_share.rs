@@ -59,7 +59,7 @@ pub async fn examine(setup: &Setup, writer: &Writer, pinned: &Pinned, kind: Comm
             return Ok(OwnShare::Amends(previous.clone()));
         }
         if let Some(fault) =
-            completeness::written_after_state(checkpoint, checkpoint.vouched().filter(is_rewritten))
+            completeness::written_after_state(checkpoint, checkpoint.final_files().filter(is_rewritten))
         {
             return ends(SaveOutcome::Incomplete(fault));
         }

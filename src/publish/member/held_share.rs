@@ -50,7 +50,7 @@ fn still_old<'a>(share: &'a Checkpoint, state: &StateDir) -> Option<&'a Node> {
     let is_old = |node: &&Node| ledger.content(&node.path, node.stamp).is_some();
     files::weights(&share.members)
         .find(is_old)
-        .or(share.files().next().filter(|_| ledger.vouches_for(&share.members)))
+        .or(share.files().next().filter(|_| ledger.is_synced(&share.members)))
 }
 
 impl ShareWatch {

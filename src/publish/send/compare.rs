@@ -119,7 +119,7 @@ impl Difference {
         }
         let is_changed =
             |node: &&Node| self.changed.binary_search_by(|changed| changed.path.cmp(&node.path)).is_ok();
-        completeness::written_after_state(checkpoint, checkpoint.vouched().filter(is_changed))
+        completeness::written_after_state(checkpoint, checkpoint.final_files().filter(is_changed))
             .map_or(Verdict::Save, Verdict::Incomplete)
     }
 }

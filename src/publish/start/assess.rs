@@ -123,7 +123,7 @@ async fn identify(
         is_incomplete |= matches!(verdict, Verdict::Incomplete(_));
     }
     let local = match () {
-        () if ledger.vouches_for(&checkpoint.members) => match ledger.held.last() {
+        () if ledger.is_synced(&checkpoint.members) => match ledger.held.last() {
             Some(held) if holds_delta(&view, &ledger) && held.name == checkpoint.name => {
                 Local::Work { was_seen_complete: true }
             }

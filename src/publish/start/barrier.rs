@@ -84,7 +84,7 @@ async fn refuse_unknown_work(setup: &Setup, view: &View) -> Result<()> {
     let is_work = |checkpoint: &&Checkpoint| {
         let is_ahead = checkpoint.step > view.head.newest_step();
         let replaces = checkpoint.step.is_none() && view.head.newest.is_some() && ledger.base().is_some();
-        (is_ahead || replaces) && !ledger.vouches_for(&checkpoint.members)
+        (is_ahead || replaces) && !ledger.is_synced(&checkpoint.members)
     };
     let Some(work) = survey.newest_complete().filter(is_work) else { return Ok(()) };
     let message = format!(

@@ -218,7 +218,7 @@ fn abandon_run(state: &StateDir, Inspected { tree, survey, .. }: &Inspected) -> 
     aside.extend(leftovers::state_files(tree, survey));
     // An export of the old run would be taken for a snapshot of the new one.
     let is_export =
-        |node: &&Node| state.side.vouches_for(&node.path, node.stamp) && !state.side.is_input(&node.path);
+        |node: &&Node| state.side.is_synced(&node.path, node.stamp) && !state.side.is_input(&node.path);
     aside.extend(files::weights(tree.nodes()).filter(is_export).map(|node| node.path.clone()));
     state
         .side
@@ -257,7 +257,7 @@ async fn install_over(
         checkpoint.step.is_some()
             && (checkpoint.step < commit.step || checkpoint.step == commit.step && !checkpoint.may_resume)
             && !checkpoint.layout.are_rivals(&checkpoint.name, &commit.name)
-            && (ledger.vouches_for(&checkpoint.members)
+            && (ledger.is_synced(&checkpoint.members)
                 || checkpoint.is_complete() && (is_listed || !discards_work))
     };
     let mut aside = leftovers::of(tree, survey, &ledger, stays);

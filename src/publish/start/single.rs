@@ -106,7 +106,7 @@ async fn leave_job(setup: &Setup, writer: &Writer) -> Result<()> {
         }
         let Inspected { tree, survey, .. } = assess::look_at_rest(setup, &writer.view().head).await?;
         let stays = |found: &Checkpoint| {
-            found.files().all(|node| ledger.was_at_barrier(node)) || ledger.vouches_for(&found.members)
+            found.files().all(|node| ledger.was_at_barrier(node)) || ledger.is_synced(&found.members)
         };
         let aside = leftovers::of(&tree, &survey, &ledger, stays);
         install::set_aside(state, aside, leftovers::half_saves(setup, &tree, &survey)).await?;

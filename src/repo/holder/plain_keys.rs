@@ -161,7 +161,7 @@ impl PlainKeys {
         self.replace_plain_keys(inventory, Some(manifest), copies, stale).await.map(drop)
     }
 
-    /// A marker is absent for as long as the files that it vouches for are changing.
+    /// A marker is absent for as long as the files of its checkpoint are changing.
     async fn replace_plain_keys(
         &mut self,
         inventory: &mut Inventory,

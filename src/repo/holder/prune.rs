@@ -202,7 +202,7 @@ impl BucketPruner {
                 tracing::warn!("the files of {:?} stay, since a damaged commit may share them", commit.name);
                 Vec::new()
             });
-        // Another version may claim the marker, and not all that the marker at the plain key vouches for.
+        // Another version may claim the marker, and not all that the marker at the plain key stands for.
         let has_taken_over = |other: &&Commit| {
             let is_later = other.sequence > commit.sequence
                 || commit.abandoned.is_some()
