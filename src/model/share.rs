@@ -34,8 +34,10 @@ pub enum Message {
     },
     /// Its trainer writes the marker, so it asks to lead.
     HasMarker,
-    /// Its trainer has exited without writing one, so it will not.
-    EndedWithoutMarker,
+    /// Its trainer has exited without writing one. It may have ended well and left new weights, such as an export.
+    EndedWithoutMarker {
+        has_weights: bool,
+    },
     Answers(CommitId, Answer),
 }
 

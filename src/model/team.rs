@@ -41,9 +41,24 @@ pub struct Team {
 }
 
 impl Team {
+    /// What the last leader said of its own calls and its own trainer no longer holds.
+    pub fn hand_to(&mut self, leader: u32) {
+        (self.leader, self.call, self.refused, self.has_ended) = (leader, None, None, false);
+    }
+
     /// All nodes but the leader.
     pub fn peers(&self) -> impl Iterator<Item = u32> + '_ {
         (0..self.nodes.min(super::limits::NODES)).filter(|rank| *rank != self.leader)
+    }
+
+    /// Whether this generation has made a commit.
+    pub fn has_committed(&self, newest: Option<&Commit>) -> bool {
+        newest.map(|newest| &newest.id) != self.restore.as_ref().map(|restored| &restored.id)
+    }
+
+    /// Whether it has committed a later step than it restored. Only a leader that has the trainer's marker does.
+    pub fn has_committed_a_step(&self, newest: Option<&Commit>) -> bool {
+        newest.and_then(|newest| newest.step) > self.restore.as_ref().and_then(|restored| restored.step)
     }
 
     /// Whether the node has a share in each checkpoint. A leader beyond `savers` has one in place of node 0.

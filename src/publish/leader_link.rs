@@ -1,14 +1,15 @@
 //! How a node talks to the leader: it reads head and writes its own report. It takes the lease only to remove the `.lock`
-//! of a leader that has fallen silent, and the lower its rank, the sooner.
+//! of a leader that has fallen silent, or to take the lead from one that has left before it could hand it over.
 
 use tokio::time::Instant;
 
 use super::job;
 use crate::config::Place;
-use crate::error::Result;
+use crate::error::{Kind, Result, Tolerate};
 use crate::model::head::Head;
 use crate::model::share::Message;
-use crate::repo::{HeadVersion, Repo, adopt, reports};
+use crate::model::team::Team;
+use crate::repo::{Claim, HeadVersion, Repo, Writer, adopt, reports};
 
 /// Two reports in a row may be lost before the leader gives up on an upload.
 const REPORTS_PER_TTL: u32 = 3;
@@ -46,6 +47,28 @@ impl LeaderLink {
         self.changed.elapsed() < self.repo.settings.lease_ttl
     }
 
+    pub fn is_leader_gone(&self) -> bool {
+        !self.hears_holder() || self.head().is_some_and(|head| head.lease.is_none())
+    }
+
+    /// Names this node as the leader in head, unless somebody has the lease.
+    pub async fn take_lead(&self, generation: &str) -> Result<()> {
+        let claim = Claim::once();
+        let acquired = Box::pin(Writer::acquire(&self.repo, &claim)).await;
+        let Some(writer) = acquired.tolerate(Kind::LeaseHeld)? else { return Ok(()) };
+        tracing::info!(
+            "the trainer writes its marker here and the leader has left, so this node leads from now on"
+        );
+        let hand_over = |team: &mut Team| {
+            if team.generation == generation {
+                team.hand_to(self.place.rank);
+            }
+        };
+        let taken = writer.fenced.update_team(hand_over).await;
+        writer.release().await;
+        taken.tolerate(Kind::LeaseHeld).map(drop)
+    }
+
     pub fn last_said(&self) -> Option<&Message> {
         self.said.as_ref().map(|(_, message, _)| message)
     }
@@ -69,6 +92,7 @@ impl LeaderLink {
         if before.as_ref() != Some(&head.token) {
             (self.still_since, self.changed) = (Some(Instant::now()), Instant::now());
         }
+        // The lower the rank, the sooner, so that the nodes do not all try at once.
         let patience = self.repo.settings.lease_ttl * (1 + self.place.rank.max(1).ilog2());
         let leader = job::leader_of(Some(head), self.place);
         if head.live_team().is_some() && self.still_since.is_some_and(|since| since.elapsed() >= patience) {

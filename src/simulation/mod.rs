@@ -12,11 +12,18 @@ mod team;
 mod trainer;
 mod world;
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 
+use crate::config::{Settings, StoreUrl};
+use crate::error::Kind;
+use crate::repo::{Claim, Writer};
+use crate::session;
+use crate::store::memory::Memory;
+use crate::transfer::Budget;
 use world::{Outcome, Tally};
 
 fn setting(name: &str, default: u64) -> u64 {
@@ -76,4 +83,22 @@ fn the_checker_catches_data_that_lands_after_its_commit() {
         let violation = schedule::run(seed, true).violation.unwrap();
         assert!(violation.contains("lacks"), "{violation}");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_holder_that_has_been_replaced_writes_nothing() {
+    let (store, settings) = (Memory::default(), Settings::standard(&[]));
+    let url = StoreUrl::S3 { bucket: "bucket".into(), prefix: String::new() };
+    let repo = session::open_on(Arc::new(store), &url, &settings, Budget::new(&settings)).await.unwrap();
+    // Dropping the writer ends its renewals, as a pause of the process would.
+    let old = Writer::acquire(&repo, &Claim::once()).await.unwrap().fenced.clone();
+    old.put("kept", "old").await.unwrap();
+    let _new = Writer::acquire(&repo, &Claim { waits: true, ..Claim::once() }).await.unwrap();
+    let writes = [
+        old.put("kept", "late").await.map(drop),
+        old.copy("kept", "copy", 3).await.map(drop),
+        old.delete("kept").await,
+    ];
+    assert_eq!(writes.map(|write| write.map_err(|error| error.kind)), [Err(Kind::LeaseHeld); 3]);
+    assert_eq!(repo.transfer.read("kept", 10).await.unwrap().unwrap(), b"old");
 }

@@ -96,6 +96,11 @@ impl Inspector {
 }
 
 impl Inspected {
+    /// Whether weights have been written here since the job's barrier.
+    pub fn has_own_weights(&self) -> bool {
+        files::weights(self.tree.nodes()).any(|node| !self.circumstances.ledger.was_at_barrier(node))
+    }
+
     /// Whether the trainer here has completed a numbered checkpoint since the job's barrier, marker and all.
     pub fn has_own_marker(&self) -> bool {
         let is_new = |node: &Node| !self.circumstances.ledger.was_at_barrier(node);

@@ -138,7 +138,7 @@ impl Scanner {
         self.inspector.rules.is_final |= scan.finished.is_some();
 
         let mut found = self.inspector.look(trainer).await?;
-        scan.has_own_marker = found.has_own_marker();
+        (scan.has_own_marker, scan.has_own_weights) = (found.has_own_marker(), found.has_own_weights());
         let Inspected { tree, survey, circumstances } = &mut found;
         if std::mem::replace(&mut self.layout, survey.layout) != survey.layout
             && may_write_on

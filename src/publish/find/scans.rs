@@ -34,8 +34,9 @@ pub struct Scan {
     pub is_between_saves: bool,
     /// Changes whenever an unfinished checkpoint does.
     pub activity: Option<Digest>,
-    /// See `Inspected::has_own_marker`.
+    /// See the methods of `Inspected`.
     pub has_own_marker: bool,
+    pub has_own_weights: bool,
     pub failure: Option<Error>,
 }
 

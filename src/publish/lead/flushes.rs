@@ -50,6 +50,11 @@ impl LeaderFlush {
         Self { request, ticket, round: None, still: None, sequence: None }
     }
 
+    /// Whether our trainer had ended well before this scan began.
+    pub fn finishes_with(&self, scan: &Scan) -> bool {
+        self.request.flush.is_after_exit() && self.request.flush.finish && scan.ticket >= self.ticket
+    }
+
     /// How its side files fared, once its checkpoint and they have been dealt with.
     pub fn side_files(&mut self, now: &LeaderProgress, side: &Rounds) -> Option<Result<Vec<String>>> {
         let flush = self.request.flush;

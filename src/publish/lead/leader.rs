@@ -97,7 +97,7 @@ impl Leader {
             markers: Markers::default(),
             flushes: Vec::new(),
             problems: Problems::default(),
-            succession: Succession::new(head),
+            succession: Succession::default(),
             has_last_flush: false,
             awaits_nodes: false,
         }
@@ -134,17 +134,25 @@ impl Leader {
         if peers.restart().is_some() {
             setup.superseded.cancel();
         }
-        if let Some(successor) = self.succession.successor(peers, &self.queue.latest) {
-            tracing::info!(
-                "the trainer writes its marker on node {successor}, so that node leads from now on"
-            );
-            fenced
-                .update_team(|team| {
-                    (team.leader, team.call, team.refused, team.has_ended) = (successor, None, None, false)
-                })
-                .await?;
+        let (view, scan) = (fenced.view(), &self.queue.latest);
+        let is_last_scan = self.flushes.iter().any(|waiting| waiting.finishes_with(scan));
+        let leader = self.succession.leader(peers, &view.head, scan, is_last_scan);
+        let is_named = view.head.team.as_ref().is_none_or(|team| team.leader == leader);
+        if leader != peers.rank {
+            if !is_named {
+                fenced.update_team(|team| team.hand_to(leader)).await?;
+            }
+            tracing::info!("the trainer's first rank is on node {leader}, so that node leads from now on");
+            return Ok(false);
         }
-        Ok(fenced.view().head.team.as_ref().is_none_or(|team| team.leader == peers.rank))
+        // A `pin` by release 0.1.0 writes head without that field.
+        if !is_named && !peers.all.is_empty() {
+            fenced.update_team(|team| team.leader = leader).await?;
+        }
+        let is_last = |waiting: &LeaderFlush| waiting.request.flush.is_last();
+        let awaited = self.flushes.iter().any(is_last).then(|| self.succession.candidates(peers, &view.head));
+        peers.listen_for(fenced, awaited.unwrap_or_default());
+        Ok(true)
     }
 
     async fn save_current(&mut self, pinned: Arc<Pinned>) -> Result<Step> {
@@ -380,6 +388,11 @@ impl Role for Leader {
             self.problems.failure = None;
             return Ok(Step::Idle(pause));
         };
+        if pinned.checkpoint.step.is_none()
+            && self.succession.doubts(&self.saver.peers, &self.view().head, &self.flushes)
+        {
+            return Ok(Step::Idle(self.saver.peers.pause()));
+        }
         // A flush offers the last one again, and finding it unchanged takes no `.lock`.
         let gap = self.saver.prefix.writer.plain_keys.lock.gap_owed();
         if !gap.is_zero()

@@ -87,6 +87,7 @@ fn cannot_be_shared(checkpoint: &Checkpoint) -> Error {
         checkpoint.name,
         checkpoint.layout.name()
     );
-    Error::new(Kind::Usage, message)
-        .remedy("if node 0 saves all of it, set --savers 1; otherwise save each step in a folder of its own")
+    Error::new(Kind::Usage, message).remedy(
+        "if this node saves all of it, set --savers 1; otherwise save each step in a folder of its own",
+    )
 }

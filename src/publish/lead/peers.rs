@@ -43,6 +43,8 @@ pub struct Peers {
     pub passed_over: Vec<Checkpoint>,
     /// The checkpoint whose upload was last given up, and when that first happened.
     given_up: Option<(Digest, Instant)>,
+    /// The nodes that head lists as missing while there is no call.
+    listened_for: Ranks,
 }
 
 /// A call that has no order yet.
@@ -91,7 +93,7 @@ enum Tally<'a> {
 impl Peers {
     pub fn new(setup: &Setup, team: Option<&Team>, precedents: Precedents) -> Self {
         let all: Vec<_> = team.into_iter().flat_map(Team::peers).collect();
-        let (heard, open, refused, passed_over, given_up) = Default::default();
+        let (heard, open, refused, passed_over, given_up, listened_for) = Default::default();
         Self {
             setup: setup.clone(),
             rank: team.map_or(0, |team| team.leader),
@@ -104,6 +106,7 @@ impl Peers {
             refused,
             passed_over,
             given_up,
+            listened_for,
         }
     }
 
@@ -158,6 +161,15 @@ impl Peers {
 
     pub fn saying(&self, is_said: impl Fn(&Message) -> bool) -> impl Iterator<Item = u32> {
         self.all.iter().copied().filter(move |rank| self.reports.message(*rank).is_some_and(&is_said))
+    }
+
+    /// Lists the nodes as missing, so that each repeats its report for as long as its trainer runs.
+    pub fn listen_for(&mut self, fenced: &Fenced, ranks: Vec<u32>) {
+        let ranks = Ranks::of(ranks);
+        if self.open.is_none() && ranks != self.listened_for {
+            fenced.lease.note_missing(ranks.clone());
+            self.listened_for = ranks;
+        }
     }
 
     /// Why every trainer must start anew.

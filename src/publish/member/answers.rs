@@ -79,14 +79,15 @@ pub struct Member {
 #[derive(Default)]
 struct MarkerPlace {
     is_here: bool,
-    /// The leader has called or committed a numbered checkpoint since we first read head.
+    /// The leader has called or committed a numbered checkpoint in this generation.
     is_at_leader: bool,
-    first_step: Option<Option<u64>>,
+    /// Weights have been written here in this generation, with a marker or without.
+    has_weights_here: bool,
 }
 
 impl MarkerPlace {
     fn may_ask_to_lead(&self, rank: u32, team: &Team) -> bool {
-        !team.has_ended && (!self.is_at_leader || rank < team.leader)
+        !self.is_at_leader || rank < team.leader && !team.has_ended
     }
 }
 
@@ -152,6 +153,9 @@ impl Member {
             || self.scanned.is_none_or(|scanned| scanned.elapsed() >= self.setup.settings().scan);
         let is_sending = matches!(self.sending, Some((_, Sending::UnderWay(_))));
         let tree = if is_due || call.is_some() && !is_sending { Some(self.scan().await?) } else { None };
+        if self.asks_to_lead() && !self.marker.is_at_leader && self.link.is_leader_gone() {
+            self.link.take_lead(&self.membership.generation).await?;
+        }
         let message = match call {
             _ if team.is_none() => None,
             _ if self.asks_to_lead() && call.is_none_or(|call| call.order.is_none()) => {
@@ -160,11 +164,7 @@ impl Member {
             Some(call) => {
                 self.answer(call, &head, tree).await?.map(|answer| Message::Answers(call.id.clone(), answer))
             }
-            None if self.has_ended_without_marker() => Some(Message::EndedWithoutMarker),
-            // It takes the place of a report that we have left, or that we ask to lead.
-            None => {
-                matches!(self.link.last_said(), None | Some(Message::HasMarker)).then_some(Message::Restored)
-            }
+            None => self.between_calls(),
         };
         if let Some(message) = message {
             let repeats = matches!(message, Message::HasMarker | Message::Answers(_, Answer::Sending));
@@ -173,16 +173,27 @@ impl Member {
         Ok(true)
     }
 
-    fn has_ended_without_marker(&self) -> bool {
-        let is_scanned_since =
-            |waiting: &MemberFlush| waiting.request.flush.is_after_exit() && waiting.owed.is_some();
-        !self.marker.is_at_leader && self.flushes.iter().any(is_scanned_since)
+    /// What to report while there is no call to answer.
+    fn between_calls(&self) -> Option<Message> {
+        let last_flush = self
+            .flushes
+            .iter()
+            .find(|waiting| waiting.request.flush.is_after_exit() && waiting.owed.is_some());
+        if let Some(waiting) = last_flush.filter(|_| !self.marker.is_at_leader) {
+            let has_weights = self.marker.has_weights_here && waiting.request.flush.finish;
+            return Some(Message::EndedWithoutMarker { has_weights });
+        }
+        // The leader may be waiting to hear that our trainer still runs.
+        let may_yet_save = !self.marker.is_at_leader && self.setup.trainer.state().is_yet_to_exit();
+        // It also takes the place of a report that we have left, or that we ask to lead.
+        (may_yet_save || matches!(self.link.last_said(), None | Some(Message::HasMarker)))
+            .then_some(Message::Restored)
     }
 
     async fn note_head(&mut self, head: &Head, team: Option<&Team>) {
         let call = team.and_then(|team| team.call.as_ref());
-        let first_step = *self.marker.first_step.get_or_insert(head.newest_step());
-        self.marker.is_at_leader |= call.is_some() || head.newest_step() > first_step;
+        self.marker.is_at_leader |=
+            call.is_some() || team.is_some_and(|team| team.has_committed_a_step(head.newest.as_ref()));
         let name = call.map(|call| &call.name).or(head.newest.as_ref().map(|newest| &newest.name));
         self.series = name.cloned().or(self.series.take());
         // A node that never saves cannot tell which commit holds the save that its trainer was asked for.
@@ -233,6 +244,7 @@ impl Member {
         let tree = share::written_since_barrier(&state).await?;
         state.withheld.log_news();
         disk::in_place(|| watched::end_in(&state, next_scan));
+        self.marker.has_weights_here = files::weights(tree.nodes()).next().is_some();
         let may_ask = self.team().is_none_or(|team| self.marker.may_ask_to_lead(self.place.rank, team));
         if may_ask
             && !self.marker.is_here
