@@ -1,9 +1,11 @@
 //! What a publisher does about each thing that can happen to it, from its start to its exit. It does no I/O:
 //! `session::drive` brings the events and carries out the actions.
 //!
-//! SIGTERM never aborts an upload by itself. The trainer gets the signal and may save, the publisher goes on uploading,
-//! and once the trainer has exited a last upload sends all that is complete. Only a limit that the user has set, a second
-//! Ctrl-C or a disk that has stopped answering cuts that short, and then the commit before stays the newest.
+//! SIGTERM never aborts an upload by itself. The trainer gets the signal and may save, and the publisher goes on
+//! uploading. Once the trainer has exited, a last upload sends all that is complete, newest first. Then `.lock` is
+//! removed and the lease given up. That is cut short only by a time limit that the user has set, Ctrl-C after the first
+//! signal, a lost lease, a disk that has stopped answering, or an error that waiting cannot mend. The last commit then
+//! stays the newest.
 
 use super::flush::{Flush, FlushReason, Flushed};
 use super::trainer::Ending;
@@ -65,13 +67,15 @@ pub enum Event {
 pub enum Action {
     /// Lets the trainer start, and begins to commit.
     Serve,
-    /// From now on no delta is made and nothing is pruned. A newer checkpoint ends the upload of an older one, unless
-    /// that is nearly done or other nodes take part in it.
+    /// From now on no delta is made and nothing is pruned. A newer checkpoint ends the upload of an older one if that
+    /// is stalled, or has more than half the newer one's size left to send. It never does if other nodes take part.
     Hurry,
     AwaitSave(i64),
-    /// From now on, files that only stand still do not count as a save until the command's exit shows that they are one.
+    /// The signal may kill the trainer between two files. So a save that has no marker or state file, and has only
+    /// stopped changing, no longer counts as complete unless the trainer then exits by itself.
     NoteStopping,
     NoteEnd(RunEnd),
+    /// `--shutdown-timeout` and `--timeout` count from here.
     StartDeadline,
     LookForUnsent,
     AwaitExec,
@@ -136,7 +140,8 @@ pub fn next(phase: Phase, event: Event) -> (Phase, Vec<Action>) {
     }
 }
 
-/// `.finished` goes up only after a command that has succeeded, so never after a signal.
+/// We raise `.finished` for a command that has succeeded, or under `finish_on_any_exit`, and never for one that we were
+/// told to stop. A `.finished` that the trainer writes itself is published either way.
 fn last_flush(end: RunEnd) -> Flush {
     match end {
         RunEnd::Command { how, finishes_anyway } => {

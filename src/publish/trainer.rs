@@ -13,7 +13,7 @@ use crate::model::start::StartKind;
 pub enum Ending {
     /// It exited 0, and got no signal from us: the run has finished.
     Succeeded,
-    /// It exited by itself, in any other way.
+    /// It exited by itself in any other way, which includes exit code 0 after a signal.
     Exited,
     /// It was killed or crashed, perhaps in the middle of a save.
     Killed,

@@ -62,7 +62,7 @@ struct Queue {
     latest: Arc<Scan>,
     /// The current checkpoint, until it has been dealt with.
     pending: Option<Arc<Pinned>>,
-    /// The latest scan of which it has.
+    /// The latest scan whose current checkpoint has been dealt with.
     done: Arc<Scan>,
     /// A scan before this ticket showed a checkpoint that was then lost to a rewrite.
     first_valid: u64,
@@ -310,7 +310,8 @@ impl Leader {
         let warning = view.halt().or(setup.repo.integrations.failure().map(|error| error.to_string()));
         let flushed = Flushed { unfinished, warning, ..Flushed::as_of(&view.head) };
         if !is_uploading {
-            // A last flush that may be for another leader to answer is not to take the short way.
+            // With a concluded scan, a last flush that has nothing to send is answered outside this loop. That must
+            // not happen while the lead may yet move.
             let may_wait = !self.succession.is_settled(peers, &view.head) && !self.flushes.is_empty();
             let is_all_in = !owes_marker && shortfall.is_none() && !may_wait;
             scans.note_concluded(is_all_in.then(|| Concluded {
