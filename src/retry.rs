@@ -16,7 +16,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 pub enum Retry<'a> {
     /// Up to this many times in all, with no pause.
     AtOnce(&'a [Kind], usize),
-    /// The same, with this pause.
+    /// Up to this many times in all, with this pause between them.
     Every(&'a [Kind], usize, Duration),
     /// For as long as it takes, with growing pauses. Each failure is handed to the function.
     Patiently(&'a [Kind], &'a (dyn Fn(&Error) + Sync)),

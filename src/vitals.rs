@@ -50,15 +50,15 @@ impl From<&Commit> for CheckpointLabel {
 
 #[derive(Clone, Default)]
 pub struct Readings {
-    /// In the bucket.
+    /// The newest checkpoint in the bucket.
     pub newest: Option<CheckpointLabel>,
-    /// In a follower's directory.
+    /// The checkpoint that a follower has installed.
     pub installed: Option<CheckpointLabel>,
     /// Since when a complete checkpoint has been on its way, up or down, with none arriving.
     pub waiting_since: Option<Instant>,
     /// When a follower last heard from the store.
     pub polled: Option<Instant>,
-    /// Of the last commit or install.
+    /// The speed of the last commit or install.
     pub bytes_per_second: f64,
     pub lease: LeaseState,
     pub alarm: Option<String>,

@@ -16,7 +16,7 @@ use crate::model::text::MOST_NAMED;
 use crate::publish;
 use crate::retry::Retry;
 
-/// A look fails if a file changes under it, and a trainer does not write for ever.
+/// A scan fails if a file changes under it, so it is repeated until the trainer pauses.
 const UNTIL_STILL: Retry = Retry::Every(&[Kind::Changed], 100, Duration::from_millis(50));
 
 pub async fn explain(dir: &Path, settings: &Settings, syncs: &[SyncSpec]) -> Result<u8> {

@@ -34,7 +34,7 @@ pub fn man(folder: Option<&Path>) -> Result<u8> {
         .map(|()| 0)
 }
 
-/// By a rename, so that a container that is running the old copy is not disturbed.
+/// The copy arrives by a rename, so that a container that is running the old copy is not disturbed.
 pub fn copy_self(folder: &Path) -> Result<u8> {
     let (from, draft) =
         (std::env::current_exe().at("find", Path::new(NAME))?, folder.join(format!(".{}", id::token())));

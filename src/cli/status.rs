@@ -17,7 +17,7 @@ use crate::model::team::{Ranks, Team};
 use crate::model::time::{Timestamp, spoken};
 use crate::repo::Repo;
 
-/// A look is half a dozen requests, and is for a person.
+/// One refresh costs half a dozen requests, and a person needs no more than one a second.
 const LEAST_PAUSE: Duration = Duration::from_secs(1);
 /// Moves the cursor home, and clears the screen.
 const CLEAR: &str = "\x1b[H\x1b[2J";

@@ -5,7 +5,8 @@ use saphyr_parser::{Event, Parser};
 
 use crate::model::limits::YAML_DEPTH;
 
-/// So many nested brackets take the deserializer a few milliseconds.
+/// Text that our parser cannot read is passed on if it has at most this many brackets, which take the deserializer a
+/// few milliseconds.
 const UNMEASURED_BRACKETS: usize = 1000;
 
 /// Other faults are left for the deserializer, whose messages name the key.

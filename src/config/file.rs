@@ -47,7 +47,7 @@ pub fn parse(bytes: &[u8], file_name: &str, lookup: Lookup, overrides: &Layer) -
     Ok(Config { settings: Settings::standard(&[&top.layer, overrides]), syncs })
 }
 
-/// That one setting, from a file that is refused for something else.
+/// Reads only `log_format`, so that the error for a file that is refused comes in the format that it asks for.
 pub fn log_format_in(bytes: &[u8]) -> Layer {
     let (text, mut layer) = (text::decode(bytes).unwrap_or_default(), Layer::default());
     let written = text.lines().find_map(|line| line.strip_prefix("log_format:")?.split('#').next());

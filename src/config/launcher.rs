@@ -5,7 +5,7 @@ use std::ffi::OsString;
 
 use super::expand::Lookup;
 
-/// Of torchrun and Kubeflow, Open MPI, and a step of Slurm.
+/// The variables in which torchrun, Kubeflow, Open MPI and Slurm give a number of processes or nodes.
 const VARIABLES: [&str; 5] =
     ["WORLD_SIZE", "LOCAL_WORLD_SIZE", "PET_NPROC_PER_NODE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"];
 

@@ -9,9 +9,9 @@ use super::settings::Settings;
 use super::{launcher, values};
 use crate::error::{Error, Kind, Result};
 
-/// Of torchrun's options and Kubeflow, of torchrun's workers, and of Slurm's step and job.
+/// The variables in which torchrun, Kubeflow and Slurm give the number of nodes.
 const COUNTS: [&str; 4] = ["PET_NNODES", "GROUP_WORLD_SIZE", "SLURM_STEP_NUM_NODES", "SLURM_JOB_NUM_NODES"];
-/// The same, and of an Indexed Job, which is also what a JobSet makes.
+/// The variables in which torchrun, Kubeflow, Slurm and an Indexed Job or JobSet give this node's rank.
 const RANKS: [&str; 4] = ["PET_NODE_RANK", "GROUP_RANK", "SLURM_NODEID", "JOB_COMPLETION_INDEX"];
 const TORCHRUN: [&str; 3] = ["torchrun", "torch.distributed.run", "torch.distributed.launch"];
 

@@ -69,7 +69,7 @@ pub fn inputs(lines: &str) -> Result<Vec<Input>, String> {
 /// A file with a checkpoint's step in its name, which travels as a part of that checkpoint.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Attachment {
-    /// From the synced directory, unless absolute.
+    /// Relative to the synced directory, unless it is absolute.
     pub folder: PathBuf,
     pub name: Pattern,
 }

@@ -39,11 +39,11 @@ pub enum Group {
     Following,
     Store,
     Transfer,
-    /// Of the whole daemon, not of one sync.
+    /// These settings apply to the whole daemon, and not to one sync.
     Daemon,
-    /// Of the command after `--`, and of the end.
+    /// These concern the command after `--`, and how we exit.
     Command,
-    /// Of the whole process, not of one sync.
+    /// These apply to the whole process, and not to one sync.
     General,
 }
 

@@ -102,8 +102,8 @@ impl CommandSetup {
 #[derive(Clone, Copy)]
 pub struct ChildExit {
     pub code: u8,
-    /// By a signal, as its status or a shell's exit code says; or with the 1 of an uncaught exception,
-    /// which is also how launchers report a killed worker.
+    /// Whether a signal ended it, as its status or a shell's exit code says. Exit code 1 counts too: an uncaught
+    /// exception gives it, and so does a launcher whose worker was killed.
     pub was_killed: bool,
 }
 

@@ -22,7 +22,7 @@ use super::probes::Probes;
 use crate::error::{Error, Kind, Result};
 use crate::session::Lifecycle;
 
-/// A probe sends its request at once; a connection that does not only holds a descriptor.
+/// A probe sends its request at once, so a connection that stays silent this long is closed.
 const REQUEST_PATIENCE: Duration = Duration::from_secs(10);
 
 pub async fn serve(

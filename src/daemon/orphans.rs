@@ -19,7 +19,7 @@ pub struct Notice {
     pub at: Instant,
     /// It went to our whole process group.
     was_broadcast: bool,
-    /// Of each descendant, before we passed the signal on.
+    /// How each descendant handled signals before we passed this one on.
     handlers: BTreeMap<Pid, Handlers>,
 }
 
@@ -27,7 +27,7 @@ pub struct Notice {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Parent {
     Died,
-    /// It may have passed the signal on.
+    /// The command had a handler for the signal, so it may have passed it on.
     Handled,
 }
 

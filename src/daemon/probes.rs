@@ -14,7 +14,7 @@ use crate::disk::state_dir::StateDir;
 use crate::model::time::spoken;
 use crate::vitals::{LeaseState, Vitals};
 
-/// So many tests fit in the time after which a sync counts as stuck.
+/// How many times a sync is tested within `stuck_after`.
 const TESTS: u32 = 10;
 
 pub type Probes = Arc<[Arc<Probe>]>;

@@ -18,7 +18,7 @@ use crate::model::start::StartKind;
 use crate::repo::Repo;
 use crate::session::{self, Control, Lifecycle};
 
-/// That of a main thread. An unoptimised build needs more than the default.
+/// The stack size of a main thread. An unoptimised build needs more than a thread's default.
 const STACK_BYTES: usize = 8 * 1024 * 1024;
 /// Renames that are under way may end, but a read that hangs must not hold up the exit.
 const EXIT_PATIENCE: Duration = Duration::from_millis(500);
@@ -26,7 +26,7 @@ const EXIT_PATIENCE: Duration = Duration::from_millis(500);
 pub struct SyncThread {
     pub repo: Repo,
     pub probe: Arc<Probe>,
-    /// It takes part in each run that is sent here, and exits when this is dropped.
+    /// The thread takes part in each run that is sent here, and exits when this is dropped.
     runs: mpsc::UnboundedSender<Arc<Lifecycle>>,
     exited: oneshot::Receiver<()>,
 }

@@ -16,7 +16,7 @@ use crate::session::Lifecycle;
 /// What systemd sets for us. A command that inherited them would speak in our name.
 pub const VARIABLES: [&str; 3] = ["NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID"];
 const TICK: Duration = Duration::from_millis(500);
-/// From the last byte: a request that stalls is sent again within this, and files are synced.
+/// How much time we ask for after the last byte has moved. It covers resending a stalled request, and syncing files.
 const EXTENSION: Duration = Duration::from_secs(120);
 
 pub fn serve(lives: watch::Receiver<Arc<Lifecycle>>, probes: Probes) -> Option<AbortOnDropHandle<()>> {

@@ -23,7 +23,7 @@ pub enum Readers {
 }
 
 impl Readers {
-    /// Of a folder, those who may reach what is in it.
+    /// Who may read a file, or for a folder, who may reach what is in it.
     pub fn of(metadata: &Metadata) -> Self {
         let needed = if metadata.is_dir() { ENTER } else { READ };
         match [metadata.mode() >> 3, metadata.mode()].map(|bits| bits & needed != 0) {

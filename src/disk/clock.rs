@@ -20,7 +20,7 @@ fn await_tick(moment_ns: i64) -> Result<()> {
     use nix::sys::time::TimeValLike;
     use nix::time::ClockId;
 
-    /// A second's worth, in case the clock has been set back.
+    /// The wait ends after about a second, in case the clock has been set back.
     const MOST_LOOKS: usize = 2000;
     const PAUSE: Duration = Duration::from_micros(500);
 

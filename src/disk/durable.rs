@@ -28,7 +28,7 @@ pub fn create_directories(dir: &Path) -> Result<()> {
     missing.iter().filter_map(|created| created.parent()).try_for_each(sync_directory)
 }
 
-/// For a folder of ours that takes users' files out of the folders whose modes guarded them.
+/// Users' files that we move here leave the folders whose modes guarded them, so only the owner may enter.
 pub fn create_private_folder(folder: &Path) -> Result<()> {
     create_directories(folder).and_then(|()| access::close_folder(folder))
 }

@@ -34,7 +34,7 @@ pub struct Ledger {
     pub complete: Option<SeenComplete>,
     /// Head's count of rollbacks and resets when this directory last agreed with it.
     pub rewinds: u64,
-    /// A local `.finished` that is not the trainer's last word: we made it, or the trainer has saved since.
+    /// The stamp of a local `.finished` that must not be published: we made it, or the trainer has saved since.
     pub finished: Option<Stamp>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[serde(rename = "seat")]
@@ -56,10 +56,10 @@ pub struct Membership {
     /// The files that were here at the barrier. None of them is ever part of a share.
     pub found: BTreeMap<RelPath, Stamp>,
     pub resume_from: Option<PathBuf>,
-    /// It has passed the barrier, so a trainer may have started.
+    /// This node has passed the barrier, so a trainer may have started.
     #[serde(rename = "is_taken")]
     pub has_passed_barrier: bool,
-    /// One has, under `exec`.
+    /// A trainer has started under `exec`.
     #[serde(rename = "is_used")]
     pub has_run_trainer: bool,
     /// The share that has been sent, and not yet seen committed.

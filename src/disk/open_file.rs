@@ -28,7 +28,7 @@ const LOG_END_BYTES: u64 = 64 * 1024;
 #[derive(Clone)]
 enum Descriptor {
     Original(Arc<File>),
-    /// Of a file that only we have.
+    /// A private copy, which has no name and which nobody else can write.
     Private(Arc<File>),
     LetGo,
 }
@@ -39,7 +39,7 @@ pub struct OpenFile {
     stamp: Stamp,
     links: u64,
     pub readers: Readers,
-    /// Of a log, the last bytes of the part that we read. It may grow behind them.
+    /// For a log, the last bytes of the part that we read. They show whether it has only grown since.
     log_end: Option<Vec<u8>>,
 }
 

@@ -13,11 +13,11 @@ use super::blocking;
 use super::open_file::OpenFile;
 use crate::model::limits::MIB;
 
-/// Faster than an array of NVMe drives writes, so that the disk cannot fill between two looks.
+/// We assume that the disk may fill this fast, which is more than an array of NVMe drives can write.
 const FASTEST_BYTES_PER_SECOND: f64 = 10e9;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
-/// More than such a disk takes in the shortest pause.
+/// The largest safety margin. It is more than a disk that fast can take between two checks.
 const MOST_MARGIN: u64 = 256 * MIB;
 
 pub struct Room {

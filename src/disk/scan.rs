@@ -29,7 +29,7 @@ pub fn inspect(path: &Path) -> Result<Option<Metadata>> {
 
 pub enum Visit {
     Take,
-    /// With all that is inside it.
+    /// Leaves out the entry, and all that is inside it.
     Skip,
     OnlyEnter,
 }

@@ -16,7 +16,7 @@ use crate::model::path::RelPath;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SyncedFile {
     pub stamp: Stamp,
-    /// Of the object that has the same bytes. An input has none.
+    /// The ETag of the object that has the same bytes. An input has none.
     pub etag: Option<String>,
     /// Whether that object has a record, and so is not another program's.
     pub is_recorded: bool,
@@ -35,7 +35,7 @@ struct Contents {
 
 pub struct SideLedger {
     contents: Arc<Mutex<Contents>>,
-    /// Absent where we may only read. Locked while it is being written.
+    /// `None` for a directory that we may only read. It is locked while the file is being written.
     file: Option<Arc<Mutex<PathBuf>>>,
 }
 

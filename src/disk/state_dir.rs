@@ -1,5 +1,5 @@
-//! Our private corner of a synced directory. A lock that dies with its process keeps it to one
-//! ckpt-sync at a time, so holding it proves that the last user of this directory is gone.
+//! The folder inside a synced directory that holds our own state. Only one ckpt-sync at a time can lock it, and the
+//! lock ends with its process. So holding the lock proves that the last user of this directory is gone.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{Read, Write};
@@ -83,7 +83,7 @@ impl StateDir {
         Self::owned(spec, claim(&dir, &path)?, dir, path)
     }
 
-    /// For one who only reads the directory, and so goes on where the disk is full or closed to writes.
+    /// For commands that only read the directory. They go on if the disk is full or read-only.
     pub fn open_if_possible(spec: &SyncSpec) -> Result<Self> {
         let (dir, path) = (absolute(&spec.dir)?, locate(&spec.dir, spec.settings.state_dir.as_deref())?);
         match claim(&dir, &path) {
@@ -262,7 +262,7 @@ impl Drop for Scratch {
     }
 }
 
-/// With no `url`, the ledger is taken for whichever prefix it was written.
+/// With no `url`, the ledger is accepted whichever prefix it was written for.
 fn load_ledger(state_dir: &Path, url: Option<&StoreUrl>) -> Result<Ledger> {
     let (path, url) = (state_dir.join(LEDGER), url.map(StoreUrl::to_string).unwrap_or_default());
     let blank = Ledger { url: url.clone(), ..Ledger::default() };

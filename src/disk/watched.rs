@@ -21,7 +21,7 @@ pub fn end_in(state: &StateDir, time: Duration) {
     let _ = File::open(state.path.join(FILE)).and_then(|file| file.set_modified(SystemTime::now() + time));
 }
 
-/// By the wall clock.
+/// From when until when a trainer was last watched here, by the wall clock.
 pub fn span(state: &StateDir) -> Option<Range<i64>> {
     let path = state.path.join(FILE);
     let end_ns = scan::stamp(&fs::metadata(&path).ok()?).mtime_ns;

@@ -35,7 +35,7 @@ struct LastScan {
 pub struct Withheld {
     allowed: Patterns,
     last: Mutex<LastScan>,
-    /// By file name, so that one `__pycache__` speaks for all.
+    /// The file names that have been logged, so that many `__pycache__` folders make one line.
     logged: Mutex<HashSet<String>>,
 }
 
@@ -76,7 +76,7 @@ impl Withheld {
         !self.allowed.is_empty() && self.allowed.matches_within(path.as_str())
     }
 
-    /// As of the last scan.
+    /// What the last scan left out, and why.
     pub fn paths(&self) -> BTreeMap<RelPath, WhyWithheld> {
         self.last.lock().paths.clone()
     }

@@ -128,7 +128,7 @@ impl Batch {
         durable::replace(&file, &document::encode(&index)?)
     }
 
-    /// With the folders that it leaves empty.
+    /// Deletes the file, and the folders that this leaves empty.
     fn delete(&self, file: &Path) -> Result<()> {
         fs::remove_file(file).if_present("delete", file)?;
         file.ancestors().skip(1).find(|folder| *folder == self.root || fs::remove_dir(folder).is_err());

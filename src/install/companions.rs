@@ -18,7 +18,7 @@ use crate::model::manifest::Manifest;
 use crate::model::path::RelPath;
 use crate::repo::{Repo, Source, View, choose};
 
-/// More than the coarsest file system's clock.
+/// The gap between two folders' mtimes. It is large enough for the coarsest file system's clock.
 const BETWEEN_FOLDERS: Duration = Duration::from_secs(2);
 
 pub async fn bring_companions(

@@ -109,7 +109,7 @@ impl Folder {
         host::current().after_change(&self.root)
     }
 
-    /// For a file that a rename is about to replace, so that its name is never absent.
+    /// Keeps a file that a rename is about to replace. It is linked and not moved, so that its name is never absent.
     pub fn link_aside(&mut self, path: &RelPath) -> Result<()> {
         let to = self.shelter(path)?;
         fs::hard_link(path.under(&self.root), to).or_else(|_| self.move_aside(path))

@@ -45,7 +45,8 @@ impl Selection {
         Self { share_of: settings.place.filter(|_| settings.restore == Restore::Share), ..Self::default() }
     }
 
-    /// With another number of nodes, any of them may need any file.
+    /// With `restore: share`, keeps this node's files and those of every node. A commit that was saved by another
+    /// number of nodes stays whole, since any node may then need any file.
     fn narrow(&self, mut manifest: Arc<Manifest>) -> Arc<Manifest> {
         let is_sharing = |place: &Place| manifest.nodes == Some(place.savers) && place.rank < place.savers;
         if let Some(place) = self.share_of.filter(is_sharing) {

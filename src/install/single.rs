@@ -19,7 +19,7 @@ use crate::model::path::RelPath;
 pub struct Draft {
     pub draft: PathBuf,
     pub mode: u32,
-    /// For those of the folders on its way that have to be made, outermost first.
+    /// The modes of the folders that lead to it, outermost first, for any that have to be made.
     pub folder_modes: Vec<u32>,
     pub mtime_ns: i64,
 }

@@ -31,7 +31,7 @@ pub(super) enum Whereabouts {
 pub struct Verified {
     pub manifest: Arc<Manifest>,
     pub(super) files: BTreeMap<RelPath, Whereabouts>,
-    /// It goes beside the checkpoint that the directory continues from, and replaces nothing.
+    /// Whether it is installed beside the current checkpoint, and replaces nothing.
     pub(super) is_companion: bool,
     /// What it took to get there, if deltas were on offer.
     pub downloaded_bytes: Option<u64>,

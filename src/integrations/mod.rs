@@ -14,7 +14,7 @@ use crate::repo::Integrations;
 use crate::transfer::Transfer;
 use bulletin::Bulletin;
 
-/// Those that the settings call for.
+/// The integrations that the settings ask for.
 pub struct Configured {
     settings: Settings,
     bulletin: Option<Bulletin>,

@@ -17,7 +17,7 @@ use crate::model::node::Node;
 use crate::model::path::RelPath;
 use crate::model::time;
 
-/// Enough files to tell a trainer by, at a bounded number of requests.
+/// This many files are enough to recognise a trainer, and bound the number of requests.
 const SAMPLED_FILES: usize = 8;
 /// A folder that is pushed after this long is not in the middle of a save.
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
@@ -128,7 +128,8 @@ fn is_outdone(context: SurveyContext, held: &BTreeSet<&RelPath>, exported: &BTre
     context.tree.is_local() && newest.is_some_and(|newest| !held.contains(&newest.path))
 }
 
-/// A second such folder with no sign in either shows another program.
+/// Whether this trainer's first save seems to be under way. Once there is a second such folder and neither has the
+/// trainer's sign, they are taken for another program's.
 fn is_begun(context: SurveyContext, description: &'static Description, units: &[Unit]) -> bool {
     let [unit] = units else { return false };
     let held: BTreeSet<_> = unit.paths().collect();

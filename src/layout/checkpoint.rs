@@ -203,7 +203,7 @@ impl Checkpoint {
         self.fingerprint_of(self.nodes())
     }
 
-    /// The same, but for logs beside a snapshot's weights, which come and go with their writers.
+    /// Like `fingerprint`, but it ignores the logs beside a snapshot's weights, which come and go with their writers.
     pub fn save_fingerprint(&self) -> Digest {
         let ignores_logs = self.layout.is_snapshot() && files::holds_weights(&self.members);
         self.fingerprint_of(

@@ -21,14 +21,14 @@ use crate::model::node::{Node, NodeKind};
 
 /// How many checkpoints are remembered after rotation has taken them: two models and two in progress.
 const REMEMBERED: usize = 4;
-/// Longer than a trainer takes to tidy a folder after its last write.
+/// A trainer has tidied a folder within this time after its last write.
 const TIDYING_NS: i64 = 1_000_000_000;
 
 struct Judge<'a> {
     context: SurveyContext<'a>,
     description: &'static Description,
     pointers: BTreeMap<&'a str, Pointer<'a>>,
-    /// By step: the checkpoints here and those that were, as far as they have their signal.
+    /// What each checkpoint that has its signal is made of, by step. Those that rotation has deleted stay in it.
     makeups: BTreeMap<u64, Makeup>,
     highest: Option<u64>,
 }

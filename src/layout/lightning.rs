@@ -168,7 +168,7 @@ pub async fn survey(context: SurveyContext<'_>, description: &'static Descriptio
     Ok(Survey { layout: None, checkpoints, trouble: twins, ..Survey::default() })
 }
 
-/// That of the run's highest file, or of a later one that is higher still, such as `final.ckpt`.
+/// The step that the run is at: that of its highest file, or of a later file with a higher step, such as `final.ckpt`.
 fn current_step(context: SurveyContext, files: &[TorchFile]) -> Option<u64> {
     let whole = || files.iter().filter(|file| file.is_whole());
     // A lower step that was saved later, while we watched, shows a trainer that did not resume.

@@ -15,9 +15,9 @@ use crate::model::path::RelPath;
 #[derive(Clone, Default)]
 pub struct ReservedPaths {
     layouts: Vec<Layout>,
-    /// Of checkpoints and of their files, each with `#` for its numbers.
+    /// The names of checkpoints and of their files, each with `#` in place of its numbers.
     shapes: BTreeSet<String>,
-    /// The same for the last names of checkpoints, which count in any folder.
+    /// The last names of checkpoints in the same form. They are reserved in any folder.
     last_shapes: BTreeSet<String>,
     paths: BTreeSet<String>,
 }
@@ -33,7 +33,7 @@ fn shape(name: &str) -> String {
 }
 
 impl ReservedPaths {
-    /// For a directory whose layout has yet to show: the names of every known trainer.
+    /// Reserves the names of every known trainer, for a directory whose layout is not known yet.
     pub fn of_any_trainer() -> Self {
         let layouts = Layout::CODED.into_iter().chain(BUILT_IN.iter().map(Layout::Described));
         Self { layouts: layouts.collect(), ..Self::default() }

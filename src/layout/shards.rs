@@ -61,7 +61,8 @@ pub fn fault(name: &str, members: &[Node]) -> Option<String> {
     }
 }
 
-/// The same, but whether one node's share lacks a file is decided over all the shares.
+/// What keeps these files from being a whole checkpoint. Files that a share lacks are no fault here, since another node
+/// may hold them.
 pub fn fault_of(name: &str, members: &[Node], is_share: bool) -> Option<String> {
     if is_share && !members.is_empty() { stranger(members) } else { fault(name, members) }
 }

@@ -144,7 +144,7 @@ pub struct Inspection {
 }
 
 impl SurveyContext<'_> {
-    /// Or why one of its files is not whole.
+    /// Checks the structure of a share's files. The inner error says why one of them is not whole.
     pub async fn inspect_share(self, share: &Checkpoint) -> Result<Result<Inspection, String>> {
         if let Some(flaw) = self.first_flaw(share).await? {
             return Ok(Err(flaw));
@@ -185,7 +185,8 @@ impl Precedents {
         self.learn(&manifest.name, &own.map(|(entry, _)| entry.node()).collect::<Vec<_>>(), layout, true);
     }
 
-    /// So that a change in what the trainer saves holds back one checkpoint and no more.
+    /// Remembers a checkpoint that had fewer files than those before. If the trainer now saves less, only that one is
+    /// held back.
     pub fn learn_short(&mut self, whole: &Whole) {
         self.learn(&whole.checkpoint.name, &whole.files, whole.checkpoint.layout, false);
     }

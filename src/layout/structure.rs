@@ -18,11 +18,11 @@ use crate::error::{Kind, Result};
 use crate::formats::{self, FileBytes, FileFacts, Shape};
 use crate::model::node::Node;
 
-/// Hides a bucket's latency, and with `formats`' bound on one file keeps memory in hand.
+/// Parallel reads hide a bucket's latency. `formats` bounds what is held of each file, so memory stays small.
 const PARALLEL_READS: usize = 4;
 pub(super) const VERSION: &str = "pytorch-lightning_version";
 pub(super) const LAST_PATH: &str = "last_model_path";
-/// Absent under `save_weights_only`.
+/// Lightning leaves this key out under `save_weights_only`.
 pub(super) const OPTIMIZER: &str = "optimizer_states";
 const LIGHTNING_FIELDS: [&str; 3] = [VERSION, LAST_PATH, OPTIMIZER];
 
@@ -94,14 +94,14 @@ impl SurveyContext<'_> {
         Some(Flaw { node, is_blank: facts.shape == Shape::Blank, reason: format!("{:?} {fault}", node.path) })
     }
 
-    /// For a checkpoint of a prefix that the survey did not read, since a later one is whole.
+    /// Checks a checkpoint in the bucket that the survey did not read, because a later one was whole.
     pub async fn first_flaw(self, checkpoint: &Checkpoint) -> Result<Option<String>> {
         let flaws = self.flaws(checkpoint.files().collect()).await?;
         Ok(flaws.into_iter().next().map(|flaw| flaw.reason))
     }
 }
 
-/// For a file that is in no checkpoint.
+/// Checks a file that is in no checkpoint.
 pub async fn shape_of(name: &str, file: &Arc<OpenFile>) -> Result<Shape> {
     struct LocalFile(Arc<OpenFile>);
 

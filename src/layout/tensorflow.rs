@@ -15,7 +15,8 @@ use crate::model::{limits, text};
 
 const CURRENT: &str = "model_checkpoint_path";
 const LISTED: &str = "all_model_checkpoint_paths";
-/// Twice TensorFlow's default `max_to_keep`. A run that keeps all lists all.
+/// At most this many earlier checkpoints come back with a restore: twice TensorFlow's default `max_to_keep`. A run
+/// that keeps every checkpoint lists them all in its state file.
 const RESTORED_WITH: usize = 10;
 
 pub async fn has_pointer(tree: &dyn Tree) -> Result<bool> {

@@ -23,7 +23,7 @@ pub struct Unit<'a> {
     /// The marker that says that it is being written or deleted.
     pub unfinished: Option<&'a Node>,
     pub is_folder: bool,
-    /// It still has the name that it is built under.
+    /// It still has the temporary name that the trainer builds it under.
     pub is_temporary: bool,
     pub is_signed: bool,
 }
@@ -215,7 +215,7 @@ fn attach<'a>(nodes: &'a [Node], description: &Description, units: &mut [Unit<'a
     }
 }
 
-/// Two units of one step in different folders, which only separate runs write.
+/// Finds two units of one step in different folders, which means that separate runs share the directory.
 pub fn twins<'a>(names: impl IntoIterator<Item = (&'a str, Option<u64>)>) -> Option<String> {
     let mut first_of = BTreeMap::new();
     names.into_iter().find_map(|(name, step)| {

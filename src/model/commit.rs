@@ -80,6 +80,6 @@ pub struct Delta {
     pub commit: Commit,
     /// The delta before it, or the full commit that the chain began at.
     pub base: CommitId,
-    /// Of its own objects.
+    /// The size of the objects that this delta has uploaded.
     pub stored_bytes: u64,
 }

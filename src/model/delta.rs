@@ -5,9 +5,9 @@ use super::commit::{Commit, Delta};
 use super::head::Head;
 use super::id::CommitId;
 
-/// At about 400 bytes each, these keep head under 20 KiB.
+/// A delta takes about 400 bytes in head, so this many keep it under 20 KiB.
 pub const LONGEST_CHAIN: usize = 32;
-/// Those that a full copy has caught up with serve only followers that lag.
+/// How many deltas stay once a full copy has caught up with them. Only followers that lag need those.
 const MOST_COVERED: usize = 8;
 
 impl Head {

@@ -63,7 +63,7 @@ pub struct Head {
     pub rewinds: u64,
     /// Counts collections of leftovers. What an attempt uploaded before one may be deleted at any time.
     pub sweeps: u64,
-    /// Of a multi-node job.
+    /// Set only for a job of several nodes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub team: Option<Team>,
     pub catalog: Page,
@@ -89,7 +89,7 @@ impl Head {
         given.or(self.grace_ms.map(Duration::from_millis)).unwrap_or(DEFAULT_GRACE)
     }
 
-    /// For a command that is not the publisher: where it gives no rule, the publisher's hold.
+    /// The rules for a command such as `prune`: those that it was given, and the publisher's where it was given none.
     pub fn policy(&self, given: Policy) -> Policy {
         let rules = if given.has_no_rule() { self.retention } else { given };
         Policy { keep_abandoned: given.keep_abandoned.or(self.retention.keep_abandoned), ..rules }
@@ -111,7 +111,7 @@ impl Holder {
         Duration::from_millis(self.ttl_ms).min(Duration::from_secs(24 * 3600))
     }
 
-    /// By the wall clock, so only for readers: no takeover goes by it.
+    /// It goes by the wall clock, so it only informs readers. Taking over a lease never depends on it.
     pub fn is_live(&self) -> bool {
         self.renewed.age() < self.ttl()
     }

@@ -60,7 +60,7 @@ pub struct Entry {
     /// A link whose plain key gets a copy of the file that it leads to.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub alias: bool,
-    /// It has the checkpoint's step in its name, and is no part of the trainer's save.
+    /// An attachment: it has the checkpoint's step in its name, and is no part of the trainer's save.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub attached: bool,
     /// The node whose own it is. A file without one is common to all.

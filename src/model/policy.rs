@@ -47,7 +47,7 @@ pub enum Reason {
     Named,
     Halted,
     Abandoned,
-    /// Of a delta, which no rule here applies to.
+    /// A delta that is ahead of the newest full commit. No retention rule applies to it.
     Ahead,
 }
 

@@ -127,7 +127,7 @@ fn extension(path: &RelPath) -> Option<&str> {
     name(path).trim_start_matches('.').rsplit_once('.').map(|(_, extension)| extension)
 }
 
-/// By the last names of the path alone. What is inside such a folder is not judged again.
+/// Judges only the last names of the path, since a scan does not enter a folder that it has withheld.
 pub fn by_name(path: &RelPath) -> Option<WhyWithheld> {
     let ends_with = |end: &&str| {
         original(path).strip_suffix(end).is_some_and(|before| before.is_empty() || before.ends_with('/'))

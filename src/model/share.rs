@@ -22,7 +22,7 @@ pub struct Report {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Message {
-    /// It is at the barrier.
+    /// The node has restored, and waits at the barrier.
     Restored,
     FoundDamage(String),
     /// Its trainer is about to start anew, so the generation is over.
@@ -44,11 +44,11 @@ pub enum Message {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Answer {
-    /// Why it has no share yet.
+    /// Why the node has no share yet.
     Waiting(String),
-    /// Why it never will.
+    /// Why it will never have one.
     Passed(String),
-    /// It has one, which has yet to stay unchanged for long enough.
+    /// It has a share, which has yet to stay unchanged for long enough.
     Settling,
     Offers(Offer),
     Sending,

@@ -70,12 +70,12 @@ impl Team {
 /// The checkpoint that is to be committed next.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Call {
-    /// Of the commit that it would become.
+    /// The id that the commit will have.
     pub id: CommitId,
     pub name: String,
     pub step: Option<u64>,
     pub layout: String,
-    /// It has been committed before, so only a share that has been written since counts.
+    /// This checkpoint has been committed before, so only a share that has been written since counts.
     pub is_resave: bool,
     /// Set once all the shares are known to make a whole. Nothing is uploaded before.
     pub order: Option<Link>,
@@ -106,7 +106,7 @@ impl Ranks {
         self.0.iter().any(|(first, last)| (*first..=*last).contains(&rank))
     }
 
-    /// Those below `nodes`, which bounds what a damaged head can make of it.
+    /// The ranks below `nodes`. The bound keeps a damaged head from giving an endless list.
     pub fn below(&self, nodes: u32) -> impl Iterator<Item = u32> + '_ {
         (0..nodes.min(super::limits::NODES)).filter(|rank| self.contains(*rank))
     }

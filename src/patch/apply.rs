@@ -15,9 +15,9 @@ use crate::model::digest::Digest;
 
 /// One patch.
 pub struct PatchFiles {
-    /// Of the version that it makes.
+    /// The size of the file that this patch makes.
     pub size: u64,
-    /// In order, each with the file that holds it.
+    /// The patch's pieces in order, each with the file that holds it.
     pub pieces: Vec<(Range<u64>, PathBuf)>,
 }
 
@@ -79,7 +79,7 @@ impl OpenPiece {
 }
 
 impl Reader<'_> {
-    /// From the version that the layer at `depth` makes.
+    /// Reads from the version of the file that the patch at `depth` makes.
     fn read(&mut self, depth: usize, offset: i128, buffer: &mut [u8]) -> Result<()> {
         let Some(layer) = self.stack.layers.get(depth) else {
             // The sink's failures are the only ones that another base would not mend.

@@ -12,7 +12,7 @@ use crate::disk::open_file::OpenFile;
 use crate::error::{Error, Kind, Result};
 use crate::model::digest::Digest;
 
-/// A megabyte in all, from as many places as a model has layers.
+/// The samples come to a megabyte in all, taken from about as many places as a model has layers.
 const SAMPLES: u64 = 64;
 const SAMPLE_BYTES: u64 = 16 * 1024;
 /// Enough to tell the right shift from a wrong one.
@@ -25,9 +25,9 @@ pub struct Pair {
 }
 
 pub struct Diffed {
-    /// Of the new version's blocks.
+    /// The hashes of the new version's blocks.
     pub sha256: Vec<Digest>,
-    /// Otherwise the span needs no piece.
+    /// Whether the two versions differ in this span. If not, it needs no piece.
     pub differs: bool,
 }
 

@@ -20,9 +20,9 @@ pub use diff::Pair;
 const FRAME_BYTES: u64 = MIB;
 /// Both versions of a frame, its planes at their longest, and zstd's tables.
 pub const WORKING_BYTES: u64 = 6 * MIB;
-/// So that even a small model keeps that many cores and connections busy.
+/// Even a small model is cut into this many spans, to keep cores and connections busy.
 const LEAST_SPANS: u64 = 16;
-/// About 400 kB of patch where one value in a hundred has changed.
+/// A span this long gives about 400 kB of patch where one value in a hundred has changed.
 const LONGEST_SPAN: u64 = 64 * MIB;
 
 /// The runs of whole blocks that a file is cut into, each the work of one core.

@@ -37,7 +37,7 @@ impl LeaderLink {
         }
     }
 
-    /// As of the last look.
+    /// Head as we last read it.
     pub fn head(&self) -> Option<&Head> {
         self.version.as_ref().map(|version| &version.head)
     }

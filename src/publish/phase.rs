@@ -16,7 +16,7 @@ use crate::transfer::OnOutage;
 pub enum Phase {
     /// Takes the lease and restores.
     Starting,
-    /// The same, but the run is already over, so the start goes on only if there is something to upload.
+    /// Like `Starting`, but the run is already over, so the start goes on only if there is something to upload.
     StartingToUpload(RunEnd),
     /// Commits each checkpoint as it appears. It goes on doing so in all the phases below.
     Running,
@@ -47,7 +47,7 @@ pub enum Event {
     StopRequested {
         save_asked_ns: Option<i64>,
     },
-    /// That save is complete, or the command has been told to stop without it.
+    /// The save that we asked for is complete, or the command has been told to stop without it.
     SaveOver,
     RunEnded(RunEnd),
     NothingToUpload,
@@ -89,7 +89,7 @@ pub enum Action {
 pub enum Exit {
     Uploaded(Box<Flushed>),
     NeverStarted,
-    /// To restore for the next trainer.
+    /// The publisher starts again, to restore the directory for the next trainer.
     StartAgain,
 }
 

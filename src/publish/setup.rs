@@ -22,7 +22,7 @@ pub struct Setup {
     /// Tells this boot and pod from any other.
     pub boot: String,
     pub file_events: bool,
-    /// Cancelled once time is short.
+    /// Cancelled once we have been told to stop, so that time may be short.
     pub hurry: CancellationToken,
     /// Cancelled once the other nodes of the job start anew, so that our trainer must.
     pub superseded: CancellationToken,
@@ -39,7 +39,7 @@ impl Setup {
         self.start == StartKind::Push
     }
 
-    /// For looks at the directory as it is now, whose newest commit is that of `head`.
+    /// An inspector for this directory that expects checkpoints like the newest commit in `head`.
     pub fn inspector(&self, head: &Head) -> Inspector {
         Inspector::new(&self.state, self.repo.settings.clone(), self.start, &self.state.ledger())
             .continuing(head)

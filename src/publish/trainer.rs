@@ -98,7 +98,7 @@ impl Trainer {
         facts.state = state;
     }
 
-    /// For news that may have been overtaken by that of the trainer's exit.
+    /// Sets the state unless the trainer has exited meanwhile, since reports can arrive out of order.
     pub fn set_unless_ended(&self, state: TrainerState) {
         if self.facts().ended_at.is_none() {
             self.set(state);

@@ -30,7 +30,7 @@ impl Attempt {
         Self { id: CommitId::unique(), name: name.into(), step, plain: Vec::new(), large: Vec::new() }
     }
 
-    /// It has no checkpoint's name, since it explains no plain key.
+    /// A delta writes no plain key, so its attempt names no checkpoint.
     pub fn for_delta() -> Self {
         Self::new(keys::PRIVATE, Some(0))
     }
@@ -50,7 +50,7 @@ pub async fn announce(repo: &Repo, attempt: &Attempt) -> Result<()> {
         .map(drop)
 }
 
-/// Those that have not ended well, if none is under way, and those of deltas that `head` no longer has.
+/// The attempts that have failed, and those of deltas that have left `head`. No upload may be under way.
 pub async fn unfinished(repo: &Repo, head: &Head) -> Result<Vec<Attempt>> {
     let mut attempts = Vec::new();
     let in_use: BTreeSet<_> = head.deltas.iter().map(|delta| keys::attempt(&delta.commit.id)).collect();

@@ -11,9 +11,9 @@ use crate::model::head::{Head, Page};
 use crate::model::id::CommitId;
 use crate::model::{limits, retention, text};
 
-/// At about 350 bytes each, these keep head near 4 KiB.
+/// A commit takes about 350 bytes, so this many keep head near 4 KiB.
 const HEAD_COMMITS: usize = 8;
-/// About 180 KiB, a twentieth of `limits::INDEX_BYTES`.
+/// A full page is about 180 KiB, a twentieth of `limits::INDEX_BYTES`.
 const PAGE_COMMITS: usize = 512;
 
 /// As git abbreviates.

@@ -14,7 +14,7 @@ use crate::model::manifest::{Location, Manifest, Patch, Stored};
 use crate::model::path::RelPath;
 
 pub struct Chain {
-    /// Those that lead to the commit, the last first.
+    /// The deltas that lead to the commit, the last first.
     pub(super) deltas: Vec<Delta>,
     pub full: Commit,
     /// How many of them come after the full commit.
@@ -47,7 +47,7 @@ pub struct Recipe<Place> {
 pub struct Navigator<'a, Place> {
     repo: &'a Repo,
     chain: &'a Chain,
-    /// By `Checksums::identity`.
+    /// The files on the reader's disk, by their `Checksums::identity`.
     on_disk: HashMap<Digest, Place>,
     files: HashMap<CommitId, Result<HashMap<RelPath, Stored>>>,
 }

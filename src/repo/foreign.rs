@@ -147,7 +147,7 @@ impl ForeignFinder {
         })))
     }
 
-    /// By our own watch or by the store's timestamps, whichever says longer.
+    /// How long the prefix has not changed, by our own clock or by the store's timestamps, whichever says longer.
     fn still_for(&mut self, listing: &Listing) -> Duration {
         let digest = listing.digest(listing.objects.keys().map(String::as_str));
         if self.unchanged.is_none_or(|(before, _)| before != digest) {

@@ -112,7 +112,7 @@ impl Repo {
         })
     }
 
-    /// Of a full commit.
+    /// The manifest of a full commit.
     pub async fn manifest(&self, commit: &Commit) -> Result<Arc<Manifest>> {
         let manifest = self.delta_manifest(commit).await?;
         if manifest.files().any(|(_, stored)| matches!(stored.at, Location::Patch(_))) {
@@ -124,7 +124,7 @@ impl Repo {
         Ok(manifest)
     }
 
-    /// Of a commit that may be a delta.
+    /// The manifest of a commit that may be a delta.
     pub async fn delta_manifest(&self, commit: &Commit) -> Result<Arc<Manifest>> {
         let key = keys::manifest(&commit.id);
         let manifest: Manifest =

@@ -68,7 +68,7 @@ impl Source {
         commit.copy_of.as_ref().unwrap_or(&commit.id)
     }
 
-    /// For a delta: the full commit that it is ahead of, unless a reader that `has` a commit is there already.
+    /// The full commit that this delta is ahead of. `None` if the reader `has` that commit or a later one already.
     pub fn full_before(&self, has: impl Fn(&CommitId) -> bool) -> Option<Self> {
         let Self::Chained(chain) = self else { return None };
         let later = chain.deltas.iter().take(chain.ahead).map(|delta| &delta.commit.id);

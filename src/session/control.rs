@@ -49,9 +49,9 @@ pub struct ExecArrival {
     pub restores: bool,
     #[serde(rename = "distrusts_quiet")]
     pub is_stopping: bool,
-    /// From the launcher, which only `exec` sees.
+    /// How many processes the trainer has. Only `exec` sees the launcher that says so.
     pub ranks: Option<u64>,
-    /// Of the directory, which may be mounted elsewhere there.
+    /// The directory's inode, since it may be mounted under another path in the container of `exec`.
     pub inode: Option<u64>,
 }
 
@@ -159,7 +159,7 @@ impl Control {
         }
     }
 
-    /// For a publisher that restarts, and so misses the trainer's death.
+    /// Notes in the ledger whether a trainer runs under `exec`, in case we restart and miss its death.
     async fn record_attendance(&self, attended: bool) {
         let (path, ranks) = (self.state.path.clone(), self.ranks());
         disk::best_effort(move || presence::forget_exit(&path)).await;

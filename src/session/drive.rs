@@ -96,7 +96,7 @@ pub async fn drive(life: &Lifecycle, index: usize, uploads: &dyn Uploads) -> Res
 
 type Wait<'a> = LocalBoxFuture<'a, Event>;
 
-/// In the order in which they were begun, so that a simulation repeats itself.
+/// Polls the waits in the order in which they were begun, so that a simulation repeats itself.
 async fn first_of(waits: &mut Vec<Wait<'_>>) -> Event {
     std::future::poll_fn(|cx| {
         for index in 0..waits.len() {

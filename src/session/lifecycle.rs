@@ -44,7 +44,7 @@ pub struct Lifecycle {
     pub has_command: bool,
     /// We have been told to stop.
     pub terminated: CancellationToken,
-    /// And have passed that on to the command.
+    /// The command has been told to stop.
     pub stopping: CancellationToken,
     /// The other nodes of the job start anew, so the command must.
     pub superseded: CancellationToken,

@@ -17,7 +17,7 @@ use crate::publish::{self, Flushed};
 use crate::repo::{Repo, choose};
 use crate::transfer::OnOutage;
 
-/// It runs a publisher whose run is over from the start. `limit` resolves with the reason to give up.
+/// Runs a publisher that only uploads and exits. `limit` resolves with the reason to give up.
 pub async fn push(
     repo: &Repo,
     state: &Arc<StateDir>,
@@ -71,7 +71,7 @@ pub enum Pulled {
     Nothing,
 }
 
-/// It runs the steps of a follower once. With no name it takes the newest.
+/// Runs the steps of a follower once. With no name it takes the newest checkpoint.
 pub async fn pull(repo: &Repo, spec: &SyncSpec, name: Option<&str>, may_be_empty: bool) -> Result<Pulled> {
     if !spec.settings.has_checkpoints() {
         return match follow::pull_side_files(repo, spec).await {

@@ -26,7 +26,7 @@ use crate::transfer::Transfer;
 
 /// What is not pruned by then is left to the next publisher.
 const PRUNING_PATIENCE: Duration = Duration::from_secs(20);
-/// The same once we have been told to stop.
+/// How long pruning may take once we have been told to stop.
 const HURRIED_PRUNING_PATIENCE: Duration = Duration::from_millis(500);
 
 /// Returns how the last upload went, if it came to one.

@@ -97,7 +97,7 @@ impl Outbox {
         .await
     }
 
-    /// So that a later start does not trust what this one will not.
+    /// Records the files that a trainer may have died in, so that a later start does not upload them either.
     async fn note_suspects(&self, changed: &[Node], is_awaited: bool) {
         let before_ns = match self.watch.trainer_may_be_killed() && is_awaited {
             true => i64::MAX,

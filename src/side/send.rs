@@ -129,7 +129,7 @@ impl SideSender {
         self.keys.repo.settings.write_once.matches_within(path.as_str())
     }
 
-    /// By head as it is now, and by any run that lies below this prefix.
+    /// Whether a commit has a claim to the key: one in head as it is now, or one of a run that lies below this prefix.
     async fn is_claimed(&self, path: &RelPath, is_recorded: bool) -> Result<bool> {
         for folder in path.ancestors().filter(|_| !is_recorded) {
             if self.keys.repo.transfer.stat(&format!("{}/{}", folder.as_str(), keys::HEAD)).await?.is_some() {

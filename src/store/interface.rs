@@ -54,7 +54,7 @@ impl Read {
 
 pub struct Object {
     pub etag: Etag,
-    /// Of the whole object, also when a range was read.
+    /// The size of the whole object, also when a range was read.
     pub size: u64,
     pub body: Body,
 }

@@ -15,7 +15,8 @@ use crate::store::ByteCount;
 const ATTEMPTS: u32 = 12;
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-/// Between tries of a throttled request. S3 takes minutes to scale a prefix, and a lease lasts 15 seconds.
+/// The longest pause between tries of a throttled request. S3 takes minutes to scale a prefix, but a lease lasts only
+/// 15 seconds.
 const LONGEST_THROTTLED_PAUSE: Duration = Duration::from_secs(5);
 /// Each takes twice as long as the last, so by default these are three and a half minutes.
 const TIMEOUTS: u32 = 3;

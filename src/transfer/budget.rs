@@ -25,10 +25,10 @@ const UNIT: u64 = 1024;
 
 /// How many of the queue's places all that must not delay a checkpoint may hold or wait for.
 const MODEST_PLACES: usize = 2;
-/// Beside the window, for deltas alone: as many as a small model's patch has pieces.
+/// Places outside the window that only deltas may take: as many as a small model's patch has pieces.
 const URGENT_PLACES: usize = 16;
 
-/// So that a core has work while a job waits for the disk.
+/// With two jobs, a core has work while one of them waits for the disk.
 const JOBS_PER_CORE: usize = 2;
 
 /// Jobs beyond the window, which open and sync their files while the others use the link.
@@ -48,12 +48,12 @@ pub struct Budget {
     modest: Arc<Semaphore>,
     urgent: Arc<Semaphore>,
     places: Arc<Semaphore>,
-    /// With how many places exist. Those beyond the window go as they come back.
+    /// The window, and how many places exist now. After it shrinks, places are dropped as they are given back.
     window: Mutex<(Window, usize)>,
-    /// Those that have begun.
+    /// How many transfers have begun and not ended.
     running: AtomicUsize,
     starts: Pacer,
-    /// In bytes a second.
+    /// The `bandwidth` limit, in bytes a second.
     cap: Option<(u64, Arc<Pacer>)>,
     /// When the window was last halved because the store asked for that.
     slowed: Mutex<Option<Instant>>,
@@ -170,7 +170,7 @@ impl Permit {
         }
     }
 
-    /// For a transfer that has crossed the link.
+    /// Reports a transfer that has crossed the link, so that the window can adapt.
     pub fn end(self, way: Way, bytes: u64) {
         // The time of a throttled transfer tells nothing of the link.
         let Some((since, size)) = self.since.filter(|_| !self.budget.is_slowed()) else { return };

@@ -29,7 +29,7 @@ pub const READS: usize = 3;
 #[derive(Clone, Copy)]
 pub enum Expected<'a> {
     Checksums(&'a Checksums),
-    /// For an object that someone else wrote.
+    /// Only the size is known, as for an object that another program wrote.
     Size(u64),
 }
 

@@ -49,17 +49,17 @@ impl Transfer {
         }
     }
 
-    /// The same, with less patience for a silent request.
+    /// A handle that gives up sooner on a silent request.
     pub fn hurried(&self, stall: Duration) -> Self {
         Self { stall: self.stall.min(stall), ..self.clone() }
     }
 
-    /// The same, for work beside the checkpoints: it takes few places in the queue, and has a meter of its own.
+    /// A handle for work beside the checkpoints. It takes few places in the queue, and has a meter of its own.
     pub fn modest(&self) -> Self {
         Self { priority: Priority::Modest, meter: Arc::default(), ..self.clone() }
     }
 
-    /// The same, for a delta: it passes what waits in the queue, and has a meter of its own.
+    /// A handle for a delta. It goes ahead of what waits in the queue, and has a meter of its own.
     pub fn urgent(&self) -> Self {
         Self { priority: Priority::Urgent, meter: Arc::default(), ..self.clone() }
     }
@@ -69,7 +69,7 @@ impl Transfer {
         self.in_flight.longest_stall()
     }
 
-    /// Of the bytes that the meter has planned.
+    /// How many of the planned bytes have yet to move.
     pub fn bytes_left(&self) -> u64 {
         let (moved, planned) = self.meter.progress();
         planned.saturating_sub(moved + self.in_flight.moved_bytes(self.priority))
@@ -79,7 +79,7 @@ impl Transfer {
         self.store.keeps_modes()
     }
 
-    /// For another prefix, with the same budget, meter and patience.
+    /// A handle for another prefix, with the same budget, meter and time limits.
     pub async fn to(&self, url: &StoreUrl, settings: &Settings) -> Result<Self> {
         Ok(Self {
             url: Arc::new(url.clone()),

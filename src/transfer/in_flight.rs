@@ -12,7 +12,7 @@ use crate::store::ByteCount;
 
 struct OpenRequest {
     priority: Priority,
-    /// Of the present attempt.
+    /// The bytes that the present attempt has moved.
     moved: ByteCount,
     /// The most bytes that any attempt has been seen to move, and since when. Sending them again is no progress.
     furthest: (u64, Instant),

@@ -12,7 +12,7 @@ pub struct Pool {
 }
 
 impl Pool {
-    /// One for each sync. Each owns at least `least`, even where that exceeds the total.
+    /// Makes one pool for each sync. Each owns at least `least`, even where that exceeds the total.
     pub fn divide(total: u64, least: u64, syncs: usize) -> impl Iterator<Item = Self> {
         let semaphore = |permits: u64| Arc::new(Semaphore::new(permits as usize));
         let own_size = least.max(if syncs > 1 { total / 2 / syncs as u64 } else { total });
@@ -20,7 +20,7 @@ impl Pool {
         (0..syncs).map(move |_| Self { own: semaphore(own_size), own_size, common: common.clone() })
     }
 
-    /// That much, or as much as the sync owns.
+    /// Takes that amount, or all that the sync owns if that is less.
     pub async fn take(&self, amount: u64) -> Option<OwnedSemaphorePermit> {
         let amount = amount.min(self.own_size) as u32;
         tokio::select! {

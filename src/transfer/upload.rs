@@ -44,7 +44,7 @@ impl Uploader {
         self.upload_over(file, key, None).await
     }
 
-    /// The same, but it replaces the version with this ETag.
+    /// Like `upload`, but it replaces the version with this ETag.
     pub(super) async fn upload_over(
         &self,
         file: &Arc<OpenFile>,

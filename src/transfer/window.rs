@@ -6,11 +6,12 @@ use std::time::Duration;
 
 /// Where it starts, and below which only a slow link takes it.
 pub const FIRST: usize = 16;
-/// So that a request which hangs does not hold up all others.
+/// The smallest window. With fewer, one request that hangs would hold up all others.
 const FEWEST: usize = 4;
 /// Each transfer that ends makes room for this many more, which triples their number in one round.
 const GROWTH: usize = 2;
-/// Slowdowns. Between the two, the link is full and stays so through the pauses between requests.
+/// Bounds on how many times slower than its best a transfer is. Between the two, the link is full, and stays so through
+/// the pauses between requests.
 const HAS_ROOM_BELOW: f64 = 1.5;
 const QUEUES_ABOVE: f64 = 3.0;
 /// The weight of one transfer in the mean, so that no lucky one sets the standard.
@@ -25,7 +26,7 @@ pub enum Way {
 #[derive(Clone, Copy)]
 pub struct Crowd {
     pub window: usize,
-    /// Otherwise the transfer tells nothing of a larger one.
+    /// Whether the window was full. If not, the transfer says nothing about a larger window.
     pub was_full: bool,
 }
 
@@ -40,7 +41,7 @@ pub struct Window {
     most: usize,
     /// A transfer that takes longer is too slow whatever the others do: it risks its timeout.
     patience: Duration,
-    /// By the power of two of the size, since only like transfers compare.
+    /// Transfers are grouped by direction and by the power of two of their size, since only like ones can be compared.
     paces: HashMap<(Way, u32), Pace>,
 }
 

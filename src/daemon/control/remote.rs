@@ -44,7 +44,7 @@ impl<'a> Remote<'a> {
         }
     }
 
-    /// It may change when the publisher makes it.
+    /// Looked up each time, since the place may change when the publisher makes the directory.
     fn state_dir(&self) -> Result<PathBuf> {
         state_dir::locate(self.dir, self.life.settings.state_dir.as_deref())
     }

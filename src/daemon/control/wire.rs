@@ -63,7 +63,7 @@ pub enum Reply {
     IsReady(bool),
     Attending(Welcome),
     Saved,
-    /// To an attending `exec`: the other nodes of the job start anew.
+    /// Tells a connected `exec` that the other nodes of the job start anew, so that its trainer must stop.
     #[serde(rename = "outlived")]
     Superseded,
     Failed(Error),

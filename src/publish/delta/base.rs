@@ -25,12 +25,12 @@ pub enum Relation {
     Successor,
     /// Anything that only the full upload's rules can judge: a part of it, a lower step, a change to logs.
     NoSuccessor,
-    /// It was pinned before.
+    /// It was pinned before the base was.
     Earlier,
 }
 
 impl Base {
-    /// Blocks. `None` if it is gone or has been rewritten.
+    /// `None` if the file is gone or has been rewritten. It blocks.
     pub fn open(&self, state: &StateDir, path: &RelPath) -> Option<Arc<OpenFile>> {
         let file = match &self.pinned {
             Some(pinned) => pinned.open(pinned.member(path).filter(|_| pinned.holds(path))?),
@@ -40,7 +40,7 @@ impl Base {
         file.ok().filter(|file| file.check_closed().is_ok())
     }
 
-    /// Blocks, and may read all of the file.
+    /// It blocks, and may read all of the file.
     pub fn has_bytes_of(&self, state: &StateDir, path: &RelPath, stored: &Stored, file: &OpenFile) -> bool {
         self.pinned.is_some()
             || state.ledger().content(path, file.stamp()) == Some(stored.sums.identity())

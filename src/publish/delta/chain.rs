@@ -52,7 +52,7 @@ pub enum FullUpload {
     AsCopy(Original),
     /// No delta is made for as long as the value lives.
     Alone(OwnedMutexGuard<ChainEnd>),
-    /// It is no later save than the last delta, against whose full copy it must be judged.
+    /// It is not a later save than the last delta. It waits for that delta's full copy, and is then compared with it.
     After,
     /// A later one has been committed as a delta, and is waiting.
     Overtaken,

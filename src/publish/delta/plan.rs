@@ -21,12 +21,12 @@ const LEAST_PATCHED_BYTES: u64 = 64 * 1024;
 const LEAST_SHRINKING: u64 = 3;
 /// Patches must spare a tenth of what has changed, as bf16 weights do beside fp32 weights and Adam's two moments.
 const LEAST_SPARED_PART: u64 = 10;
-/// Of the files whose names differ only in their numbers, the latest that are looked at.
+/// Where many files' names differ only in their numbers, only this many of the latest are considered.
 const MOST_CANDIDATES: usize = 64;
 
 enum Choice {
     Unchanged(Stored),
-    /// With the bytes that it is expected to spare.
+    /// It is sent as a patch, which is expected to spare that many bytes.
     Patched(Pair, Patch, u64),
     Whole,
     /// Whole, since its counterpart has been deleted or rewritten.
@@ -36,7 +36,7 @@ enum Choice {
 struct Counterparts<'a> {
     base: &'a Manifest,
     by_path: HashMap<&'a str, &'a Entry>,
-    /// By the path without its digits, the latest last.
+    /// The base's files, grouped by their paths without digits. The latest comes last.
     by_shape: HashMap<String, Vec<&'a Entry>>,
 }
 
@@ -61,7 +61,8 @@ impl<'a> Counterparts<'a> {
         }
     }
 
-    /// The same path; the same within the checkpoint called `name`; or else the nearest that differs only in numbers.
+    /// The base's file to patch from. It is the one with the same path, or with the same path inside the checkpoint, or
+    /// else the nearest whose path differs only in numbers.
     fn find(&self, name: &str, path: &RelPath) -> Option<&'a Entry> {
         let renamed =
             || self.by_path.get(format!("{}{}", self.base.name, path.as_str().strip_prefix(name)?).as_str());
@@ -75,7 +76,7 @@ impl<'a> Counterparts<'a> {
     }
 }
 
-/// Or why a delta does not pay.
+/// The files that need not be sent whole. The inner error says why a delta does not pay.
 pub async fn shortcuts(
     transfer: &Transfer,
     state: &Arc<StateDir>,

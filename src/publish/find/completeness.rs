@@ -16,9 +16,9 @@ use crate::publish::trainer::TrainerFacts;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Readiness {
     Complete,
-    /// It will be, if it is left alone for so much longer.
+    /// It will be complete if it is left alone for this much longer.
     Settling(String, Duration),
-    /// Only standing still speaks for it, and the trainer may have been killed in the middle of it.
+    /// It has only stopped changing, and the trainer may have been killed in the middle of it.
     MayBeCutShort(String),
     /// It is meant to stay incomplete until the trainer next exits.
     BetweenSaves(String),

@@ -43,7 +43,7 @@ impl Inspector {
         Self { state: state.clone(), settings, rules, was_interrupted, memory: Arc::default() }
     }
 
-    /// The same, expecting checkpoints like the newest commit.
+    /// Makes it expect checkpoints like the newest commit.
     pub fn continuing(mut self, head: &Head) -> Self {
         self.rules.established = head.newest.as_ref().and_then(|newest| Layout::named(&newest.layout));
         Self { memory: Arc::new(SurveyMemory::expecting(head.newest.as_ref())), ..self }

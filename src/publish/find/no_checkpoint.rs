@@ -10,7 +10,7 @@ use crate::model::keys;
 use crate::model::node::Node;
 use crate::model::time::spoken;
 
-/// Fewer changes may be one export, or a trainer's start.
+/// How many changes it takes to warn. Fewer may be one export, or a trainer's start.
 const CHANGES: u32 = 3;
 /// Logs grow for a long time before any first save, so they get this many times the patience.
 const LOG_PATIENCE: u32 = 10;

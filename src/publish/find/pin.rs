@@ -23,7 +23,7 @@ use crate::model::{limits, time};
 pub struct Pinned {
     pub checkpoint: Checkpoint,
     pub fingerprint: Digest,
-    /// Of the scan that found it.
+    /// The ticket of the scan that found it.
     pub ticket: u64,
     /// A file that some process is writing. No file is held then.
     pub open_for_writing: Option<RelPath>,
@@ -105,7 +105,7 @@ impl Pinned {
         }
     }
 
-    /// Blocks, for a file beyond the descriptor budget.
+    /// It blocks if the file is not held open, as when the limit on open files was reached.
     pub fn open(&self, node: &Node) -> Result<Arc<OpenFile>> {
         match self.files.get(&node.path) {
             Some(file) => Ok(file.clone()),

@@ -33,7 +33,8 @@ const LEAST_PAUSE: Duration = Duration::from_millis(5);
 /// How soon to look again at a directory that changed during the look.
 const UNSTEADY_PAUSE: Duration = Duration::from_millis(50);
 
-/// A few seconds of a file server's time. Larger checkpoints are saved so seldom that an upload rarely meets their deletion.
+/// On a network file system, a checkpoint up to this size is copied, which takes a few seconds. Larger ones are saved
+/// so seldom that the trainer rarely deletes one during its upload.
 const QUICK_COPY_BYTES: u64 = 1024 * MIB;
 
 pub struct Scanner {
@@ -41,7 +42,7 @@ pub struct Scanner {
     scans: Arc<Scans>,
     inspector: Inspector,
     hints: Option<Hints>,
-    /// As of the last scan.
+    /// The layout that the last scan found.
     layout: Option<Layout>,
     /// The current checkpoint's fingerprint, when it was first seen, and how old it was then.
     unchanged: Option<(Digest, Instant, Duration)>,

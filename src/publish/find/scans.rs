@@ -22,7 +22,7 @@ use crate::side::DirectoryWatch;
 pub struct Scan {
     pub ticket: u64,
     pub ready: bool,
-    /// The local `.finished`, if it was there before the scan began and is the trainer's last word.
+    /// The local `.finished`, if the trainer wrote it before the scan began and has not saved since.
     pub finished: Option<Stamp>,
     /// Complete checkpoints before the current one, oldest first.
     pub earlier: Vec<Checkpoint>,
@@ -43,7 +43,7 @@ pub struct Scan {
 /// A scan of which every checkpoint and marker is in the bucket.
 pub struct Concluded {
     pub scan: Arc<Scan>,
-    /// Of its current checkpoint.
+    /// The fingerprint of the scan's current checkpoint.
     pub fingerprint: Option<Digest>,
     pub flushed: Flushed,
 }
@@ -56,7 +56,7 @@ struct ScanState {
     /// The fingerprint that was last put in the slot.
     offered: Option<Digest>,
     offers_again: bool,
-    /// It goes as soon as another checkpoint is pinned.
+    /// Cleared as soon as another checkpoint is pinned.
     concluded: Option<Concluded>,
     spools: bool,
     insists: bool,
@@ -175,7 +175,7 @@ impl Scans {
         self.ask_for_scan(|shared| shared.offers_again = true)
     }
 
-    /// The same, but it offers only what is new.
+    /// Like `rescan`, but the scan offers the current checkpoint only if it is new.
     pub fn look_again(&self) -> u64 {
         self.ask_for_scan(|_| ())
     }

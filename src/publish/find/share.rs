@@ -19,7 +19,7 @@ pub async fn written_since_barrier(state: &Arc<StateDir>) -> Result<LocalTree> {
     Ok(LocalTree::scan(state).await?.without(|node| ledger.was_at_barrier(node)))
 }
 
-/// Or why one of its files is not whole.
+/// Checks the structure of the share's files. The inner error says why one of them is not whole.
 pub async fn inspect(
     setup: &Setup,
     tree: &LocalTree,

@@ -10,9 +10,10 @@ use crate::publish::send::compare;
 use crate::repo::Writer;
 
 pub struct Backlog {
-    /// Those that have had their turn.
+    /// The checkpoints whose upload has been tried.
     tried: BTreeSet<String>,
-    /// Those that were on disk at the start, or have been saved since: if the bucket lacks one, it may be by choice.
+    /// The checkpoints that were on disk at the start, or have been committed since. If the bucket lacks one of these,
+    /// it may have been pruned on purpose.
     maybe_pruned: BTreeSet<String>,
 }
 
@@ -29,7 +30,8 @@ impl Backlog {
         self.tried.insert(name);
     }
 
-    /// Of those in `earlier` that the bucket lacks: the best, or else the newest that retention would keep.
+    /// Chooses among the `earlier` checkpoints that the bucket lacks: the best, or else the newest that retention would
+    /// keep.
     pub fn next(&self, writer: &Writer, earlier: &[Checkpoint]) -> Option<Checkpoint> {
         let (view, policy) = (writer.view(), writer.fenced.repo.settings.retention());
         if earlier.is_empty() || view.gap.is_some() || retention::is_halted(&view.commits, &view.head) {

@@ -23,7 +23,7 @@ const LAST_SAVES: u64 = 2;
 
 pub struct LeaderFlush {
     pub request: FlushRequest,
-    /// Of the first scan that counts for it.
+    /// The ticket of the first scan that began after the flush was asked for.
     ticket: u64,
     /// Its round of side files, once its checkpoint has been dealt with.
     pub round: Option<Ticket>,

@@ -24,7 +24,7 @@ use crate::repo::{CommitKind, View, Writer};
 pub struct News {
     /// The files whose bytes an earlier commit has.
     pub unchanged: BTreeMap<RelPath, Stored>,
-    /// It is no more than a log or a result beside a checkpoint that is committed, and so does not open the run again.
+    /// Only a log or a result has been added to a committed checkpoint. That does not withdraw `.finished`.
     pub is_only_notes: bool,
 }
 

@@ -271,7 +271,8 @@ impl Leader {
         }
     }
 
-    /// Once all of a scan is in the bucket: its side files, then the markers that it calls for, then the flushes.
+    /// Runs once a scan's checkpoints are all in the bucket. It sends the side files, raises the markers, and then
+    /// answers the flushes.
     async fn conclude(&mut self) -> Result<()> {
         let (scan, view, is_uploading) = (self.queue.done.clone(), self.view(), self.queue.pending.is_some());
         let Saver { setup, scans, prefix, peers, .. } = &mut self.saver;

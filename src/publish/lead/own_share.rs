@@ -19,7 +19,7 @@ use crate::repo::{CommitKind, Writer};
 
 pub enum OwnShare {
     Ends(SaveOutcome),
-    /// It only adds to a commit, which has this manifest.
+    /// The leader has only added files to a commit, which has this manifest.
     Amends(Arc<Manifest>),
     Needs(Call, Box<Offer>),
 }

@@ -24,7 +24,7 @@ use crate::publish::job;
 use crate::publish::setup::Setup;
 use crate::repo::{CommitKind, Fenced, Reports, Writer};
 
-/// Keeps head small.
+/// A reason is cut to this length, to keep head small.
 const REASON_BYTES: usize = 400;
 
 pub struct Peers {
@@ -199,7 +199,7 @@ impl Peers {
         Ok(())
     }
 
-    /// So that no node waits for a commit that will not come.
+    /// Takes the call out of head, so that no node waits for a commit that will not come.
     pub async fn end_call(&self, fenced: &Fenced, has_ended: bool) -> Result<()> {
         let end = |team: &mut Team| {
             if team.leader == self.rank {

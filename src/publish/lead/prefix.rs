@@ -15,7 +15,7 @@ use crate::retry::Backoff;
 const CHECK_EVERY: Duration = Duration::from_secs(300);
 /// How long a clean exit spends on a last check.
 const CLOSING_PATIENCE: Duration = Duration::from_millis(1500);
-/// The same where a `.lock` of ours may be up.
+/// How long an exit spends on cleaning up where a `.lock` of ours may be up.
 const CLEANUP_PATIENCE: Duration = Duration::from_secs(4);
 
 pub struct HeldPrefix {

@@ -13,9 +13,9 @@ const LOST_RACES_FOR_ALARM: u32 = 3;
 
 #[derive(Default)]
 pub struct Problems {
-    /// Of the last step.
+    /// Why the last step failed.
     pub failure: Option<Error>,
-    /// To the newest commit.
+    /// What is missing or damaged in the newest commit.
     pub damage: Option<Error>,
     /// Why the current checkpoint may not be committed.
     pub refusal: Option<Error>,

@@ -41,7 +41,7 @@ pub struct Saver {
     pub scans: Arc<Scans>,
     pub prefix: HeldPrefix,
     pub peers: Peers,
-    /// With `--delta`.
+    /// Set only with `--delta`.
     pub deltas: Option<Deltas>,
     /// The delta for whose sake an upload was given up. That happens once, or endless rewrites would stop all commits.
     pub gave_way_for: Option<CommitId>,

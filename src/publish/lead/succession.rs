@@ -20,7 +20,8 @@ pub struct Succession {
     has_marker: bool,
     /// Since when another node has been asking to lead.
     asked: Option<Instant>,
-    /// Once chosen it stays, since a write that names it may land even if it has failed.
+    /// The node that takes over. The choice never changes, since a write that names it may land even if it seemed to
+    /// fail.
     successor: Option<u32>,
     /// When we first had a checkpoint to commit with no marker.
     first_unmarked: Option<Instant>,

@@ -57,8 +57,9 @@ pub struct Member {
     flushes: Vec<MemberFlush>,
     share: ShareWatch,
     sending: Option<(CommitId, Sending)>,
-    /// Of the last upload: what it sent, and until its commit, its sender and when it began.
+    /// What the last upload sent.
     last_sent: Option<Arc<Manifest>>,
+    /// The sender and the start of the last upload, until it is committed.
     uncommitted: Option<(FileSender, Instant)>,
     /// The name of the last checkpoint that was called or committed.
     series: Option<String>,

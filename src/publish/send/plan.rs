@@ -61,7 +61,7 @@ pub struct SendPlan {
     pub pinned: Arc<Pinned>,
     /// One for each member of the checkpoint.
     pub routes: Vec<Route>,
-    /// Of the files that go whole.
+    /// The total size of the files that are sent whole.
     pub bytes: u64,
     placement: Placement,
 }

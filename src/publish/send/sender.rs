@@ -34,7 +34,7 @@ pub struct FileSender {
 }
 
 impl FileSender {
-    /// For a delta, which is small and is not taken up again after a failure.
+    /// A sender with no journal. It is for a delta, which is small and is not taken up again after a failure.
     pub fn new(transfer: &Transfer, state: &Arc<StateDir>) -> Self {
         Self {
             transfer: transfer.clone(),
@@ -66,7 +66,7 @@ impl FileSender {
         Ok(Self { uploader: Uploader::reusing(transfer, known), journal, ..Self::new(transfer, state) })
     }
 
-    /// Once what it sent has been committed.
+    /// Deletes the journal, once what was sent has been committed.
     pub async fn forget(self) {
         disk::best_effort(move || self.journal.clear()).await;
     }

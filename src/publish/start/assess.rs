@@ -152,7 +152,7 @@ async fn against(
     Ok(Some((difference, verdict)))
 }
 
-/// By an open file, or by a change within the settle time. Logs do not count: one may be our own.
+/// Whether a file is open for writing, or has changed within `settle`. Logs do not count, since one may be our own.
 pub async fn is_being_written(setup: &Setup, tree: &LocalTree) -> Result<bool> {
     if setup.start == StartKind::BeforeTrainer {
         return Ok(false);

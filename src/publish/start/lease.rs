@@ -20,7 +20,7 @@ pub async fn take<'a>(setup: &Setup, slot: &'a mut Option<Writer>) -> Result<&'a
     while_held(writer, async |writer| recover(setup, writer).await).await.map(|()| writer)
 }
 
-/// The same, but it gives up as soon as head no longer `names_us` as the leader.
+/// Takes the lease, but gives up as soon as head no longer names us as the leader.
 pub async fn take_while<'a>(
     setup: &Setup,
     slot: &'a mut Option<Writer>,

@@ -72,7 +72,7 @@ pub async fn run(setup: &Setup, slot: &LeaseSlot) -> Result<Started> {
     }
 }
 
-/// For a node whose trainer runs on, after the lead has moved or the lease was lost. It restores nothing.
+/// Finds a node's new role after the lead has moved or the lease was lost. Its trainer runs on, so it restores nothing.
 pub async fn rejoin(setup: &Setup, slot: &LeaseSlot) -> Result<Duty> {
     let setup = &Setup { start: StartKind::Restart, ..setup.clone() };
     let known = setup.settings().place.zip(setup.state.ledger().membership.clone());

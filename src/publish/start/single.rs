@@ -92,7 +92,8 @@ fn diverged(setup: &Setup, view: &View, survey: &Survey, why: &str) -> Error {
     .remedy(remedy)
 }
 
-/// For a directory or a prefix that was a job's. What one node saved last would pass for a whole checkpoint.
+/// Cleans up a directory or a prefix that a job of several nodes has used. Otherwise one node's share of its last save
+/// would pass for a whole checkpoint.
 async fn leave_job(setup: &Setup, writer: &Writer) -> Result<()> {
     let (state, ledger) = (&setup.state, setup.state.ledger());
     if ledger.membership.as_ref().is_some_and(|known| known.savers > 1)

@@ -27,7 +27,7 @@ impl Fenced {
         Self::through(repo, lease, &repo.transfer)
     }
 
-    /// For keys under another prefix, such as a shared `.lock`.
+    /// A handle with the same lease for keys under another prefix, such as a shared `.lock`.
     pub(super) fn at(&self, transfer: &Transfer) -> Self {
         Self::through(&self.repo, self.lease.clone(), transfer)
     }
@@ -55,7 +55,7 @@ impl Fenced {
         self.update_if(applies).await.map(drop)
     }
 
-    /// The same, but nothing is written if `change` returns false.
+    /// Like `update`, but nothing is written if `change` returns false.
     pub async fn update_if(&self, change: impl Fn(&mut Head, &mut Vec<Commit>) -> bool) -> Result<bool> {
         self.lease.update(change).await
     }

@@ -104,7 +104,8 @@ impl Inventory {
             && checkpoint.files().all(|node| self.found.contains(node.path.as_str()))
     }
 
-    /// To be called before a plain key is overwritten or a state file is removed.
+    /// Saves another program's bytes at this key. It must be called before a plain key is overwritten or a state file
+    /// is removed.
     pub(super) async fn rescue(&mut self, key: &str) -> Result<()> {
         if !self.found.other.contains(key) || self.found.rescued.contains(key) {
             return Ok(());

@@ -150,7 +150,8 @@ impl PlainKeys {
         Ok(now)
     }
 
-    /// For a commit that the state file does not name, and that shares no key with the one it does.
+    /// Writes the plain copies of a commit that is not the newest. No reader is kept out meanwhile, so it must share no
+    /// key with the one that the state file names.
     pub(super) async fn copy_quietly(
         &mut self,
         inventory: &mut Inventory,

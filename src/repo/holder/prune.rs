@@ -18,10 +18,11 @@ use crate::model::policy::Policy;
 use crate::model::time::{Timestamp, spoken};
 use crate::model::{keys, retention};
 
-/// A few seconds of requests, so that a new rule on a long run does not hold up the next upload.
+/// How many commits are deleted in one go. That takes a few seconds, so a new rule on a long run does not hold up the
+/// next upload.
 const PURGE_BATCH: usize = 32;
 
-/// For grace periods that began a moment after the wait for them.
+/// Added to the wait, for grace periods that began a moment after it did.
 const SLACK: Duration = Duration::from_secs(1);
 
 fn unkept(policy: &Policy, commits: &[Commit], head: &Head) -> BTreeSet<CommitId> {
@@ -33,7 +34,7 @@ pub struct BucketPruner {
     fenced: Fenced,
     /// When we first saw each commit dropped.
     dropped_at: BTreeMap<CommitId, Instant>,
-    /// Those that we dropped for their age, and of which no key has been deleted yet.
+    /// The commits that we dropped for their age, and of which no key has been deleted yet.
     untouched: BTreeSet<CommitId>,
 }
 

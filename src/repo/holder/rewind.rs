@@ -82,7 +82,8 @@ async fn go_back(
     writer.recover().await
 }
 
-/// So that a reader of the plain keys does not take a checkpoint that was passed over for the newest.
+/// Removes the markers of the checkpoints that were passed over, so that a reader of the plain keys does not take one
+/// for the newest.
 async fn withdraw_markers(writer: &mut Writer) -> Result<()> {
     let view = writer.view();
     let may_have_marker = |commit: &Commit| {

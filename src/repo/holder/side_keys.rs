@@ -36,7 +36,7 @@ impl SideKeys {
         Self { fenced: Some(fenced.clone()), ..Self::without_lease(&fenced.repo) }
     }
 
-    /// The same, with few places in the queue of transfers.
+    /// A handle that takes few places in the queue of transfers, so that it delays no checkpoint.
     pub fn modest(&self) -> Self {
         let mut repo = self.repo.clone();
         repo.transfer = repo.transfer.modest();

@@ -25,7 +25,7 @@ use rustls_pki_types::pem::PemObject;
 use crate::config::Settings;
 use crate::error::{Error, IoContext, Kind, Result};
 
-/// Two lost SYNs and their retransmissions, on a link that our own transfers have filled.
+/// Long enough for two lost SYNs to be sent again, on a link that our own transfers have filled.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// A connection keeps its buffers, which a checkpoint has grown to hundreds of KiB each.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(8);

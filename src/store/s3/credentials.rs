@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use crate::disk::blocking;
 use crate::model::digest::Digest;
 
-/// A look costs two small reads.
+/// How often the two files are read again. Both are small.
 const BETWEEN_LOOKS: Duration = Duration::from_secs(1);
 /// A store refuses bad keys as soon as it has the headers, so no such request is under way for longer.
 const REFUSAL_TIME: Duration = Duration::from_secs(2);
