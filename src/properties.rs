@@ -65,6 +65,9 @@ fn manifest() -> Manifest {
     ];
     Manifest {
         nodes: None,
+        habits: Default::default(),
+        counters: Default::default(),
+        evidence: Default::default(),
         id: CommitId::unique(),
         name: "aa".into(),
         step: Some(1),

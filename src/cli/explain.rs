@@ -39,35 +39,36 @@ pub async fn explain(dir: &Path, settings: &Settings, syncs: &[SyncSpec]) -> Res
     let side_files: Vec<_> = side_files.filter(|path| !members.contains(path)).collect();
     let left_out: Vec<_> =
         files::weights(tree.nodes()).map(|node| &node.path).filter(|path| !members.contains(path)).collect();
-    let newest_first = || survey.checkpoints.iter().rev();
+    let newest_first = || survey.series.iter().flat_map(|series| series.checkpoints.iter().rev());
 
-    let layout = match survey.layout {
+    let layout = match survey.layout() {
         None if !settings.has_checkpoints() => "none, so every file is a side file".into(),
         None => "none yet, since nothing here looks like weights; --layout files takes any file".into(),
         Some(layout) if layout.is_snapshot() => {
             format!("{}, the whole directory as one snapshot", layout.name())
         }
+        Some(Layout::Numbered) => "numbered, with the habits learned from the saves".into(),
         Some(layout) => layout.name().into(),
     };
     let mut lines = vec![format!("layout: {layout}")];
     let row = |checkpoint: &Checkpoint| {
         let verdict = match &checkpoint.status {
-            Status::Current => "complete, and the one to resume from".into(),
-            Status::Earlier => "complete".into(),
-            Status::Incomplete(reason) => format!("incomplete: {reason}"),
+            Status::Current => format!("complete, and the one to resume from; {}", checkpoint.evidence),
+            Status::Earlier => format!("complete; {}", checkpoint.evidence),
+            Status::Unconfirmed | Status::Incomplete(_) => checkpoint.fault().unwrap_or_default(),
         };
         let step = checkpoint.step.map_or("-".into(), |step| step.to_string());
         let (files, size) =
             (checkpoint.files().count().to_string(), ByteSize(checkpoint.bytes()).to_string());
         [checkpoint.name.clone(), step, files, size, verdict]
     };
-    if !survey.checkpoints.is_empty() {
+    if newest_first().next().is_some() {
         let heading = ["NAME", "STEP", "FILES", "SIZE", "STATE"].map(String::from);
         lines.extend(output::table([heading].into_iter().chain(newest_first().map(row)).collect()));
     }
     let best = survey.current().and_then(|current| current.best.as_ref());
     lines.extend(best.map(|best| format!("best: {best}")));
-    lines.extend(survey.trouble.iter().map(|trouble| format!("trouble: {trouble}")));
+    lines.extend(survey.trouble().iter().map(|trouble| format!("trouble: {trouble}")));
     let fate = |path| if side_files.contains(path) { "a side file" } else { "left out" };
     lines.extend(
         left_out
@@ -87,16 +88,19 @@ pub async fn explain(dir: &Path, settings: &Settings, syncs: &[SyncSpec]) -> Res
             "step": checkpoint.step,
             "complete": checkpoint.is_complete(),
             "current": checkpoint.status == Status::Current,
-            "reason": if let Status::Incomplete(reason) = &checkpoint.status { Some(reason) } else { None },
+            "reason": if let Status::Incomplete(reason) = &checkpoint.status { Some(&**reason) } else { checkpoint.evidence.doubt() },
+            "confirmed": checkpoint.is_complete() && checkpoint.evidence.confirms(),
+            "evidence": checkpoint.is_complete().then(|| checkpoint.evidence.word()),
+            "layout": checkpoint.layout.name(),
             "files": checkpoint.files().count(),
             "bytes": checkpoint.bytes(),
         })
     };
     let value = json!({
-        "layout": survey.layout.map(Layout::name),
+        "layout": survey.layout().map(Layout::name),
         "checkpoints": newest_first().map(describe).collect::<Vec<_>>(),
         "best": best,
-        "trouble": survey.trouble,
+        "trouble": survey.trouble(),
         "left_out": left_out,
         "side_files": side_files,
         "withheld": withheld,

@@ -42,7 +42,7 @@ pub fn verdict(commit: &Commit, reasons: &[Reason]) -> String {
     let standing = match commit.standing {
         Standing::Behind => "BEHIND the newest; ",
         Standing::Damaged => "DAMAGED; ",
-        Standing::Regular | Standing::Adopted => "",
+        Standing::Regular | Standing::Adopted | Standing::Pending => "",
     };
     let reasons: Vec<_> = reasons.iter().map(Reason::to_string).collect();
     format!("{standing}{}", if reasons.is_empty() { "no rule keeps it".into() } else { reasons.join(", ") })
@@ -51,8 +51,10 @@ pub fn verdict(commit: &Commit, reasons: &[Reason]) -> String {
 pub async fn ls(repo: &Repo, all: bool) -> Result<u8> {
     let (view, mut foreign) = persist(repo, async || read(repo).await).await?;
     foreign.retain(|checkpoint| view.kept().all(|commit| commit.name != checkpoint.name));
-    let (mut rows, mut values) =
-        (vec![["COMMIT", "NAME", "FILES", "SIZE", "CREATED", "KEPT"].map(String::from)], Vec::new());
+    let (mut rows, mut values) = (
+        vec![["COMMIT", "NAME", "FILES", "SIZE", "CREATED", "KEPT", "EVIDENCE"].map(String::from)],
+        Vec::new(),
+    );
     for checkpoint in &foreign {
         let (files, size) = (checkpoint.members.len().to_string(), ByteSize(checkpoint.bytes()).to_string());
         rows.push([
@@ -62,6 +64,7 @@ pub async fn ls(repo: &Repo, all: bool) -> Result<u8> {
             size,
             written(checkpoint).to_string(),
             Reason::Adopted.to_string(),
+            "-".into(),
         ]);
         values.push((describe_foreign(checkpoint), vec![Reason::Adopted]));
     }
@@ -73,7 +76,15 @@ pub async fn ls(repo: &Repo, all: bool) -> Result<u8> {
     );
     let row = |commit: &Commit, why: String| {
         let (files, size) = (commit.files.to_string(), ByteSize(commit.bytes).to_string());
-        [commit.id.to_string(), commit.name.clone(), files, size, commit.created.to_string(), why]
+        [
+            commit.id.to_string(),
+            commit.name.clone(),
+            files,
+            size,
+            commit.created.to_string(),
+            why,
+            commit.evidence.to_string(),
+        ]
     };
     for delta in view.head.ahead().iter().rev() {
         rows.push(row(

@@ -96,7 +96,7 @@ fn execute(command: Command, overrides: &Layer) -> Result<u8> {
     };
     let ranks = launcher::ranks(&|name| std::env::var(name).ok(), launched);
     for settings in config.syncs.iter_mut().map(|sync| &mut sync.settings).chain([&mut config.settings]) {
-        settings.ranks = settings.ranks.or(ranks);
+        settings.launcher_ranks = ranks;
     }
     let placed = place_nodes(&command, &mut config, launched);
     // The rest is for the program, manifests, and pages on their way to the disk.

@@ -73,6 +73,11 @@ pub async fn push(spec: &SyncSpec) -> Result<u8> {
 fn print_flushed(settings: &Settings, flushed: Flushed) -> Result<u8> {
     flushed.warning.iter().for_each(|warning| tracing::warn!("{warning}"));
     flushed.require_all()?;
+    if let Some((name, why)) =
+        flushed.newest.as_ref().and_then(|newest| Some((&newest.name, newest.evidence.doubt()?)))
+    {
+        tracing::warn!("{name:?} is in the bucket, but unconfirmed: {why}");
+    }
     let Flushed { newest, finished, left_out, .. } = flushed;
     let value =
         json!({ "newest": newest.as_ref().map(output::commit), "finished": finished, "left_out": left_out });

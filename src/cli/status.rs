@@ -12,9 +12,9 @@ use super::once::{limited, persist};
 use super::output;
 use crate::error::{Kind, Result};
 use crate::model::commit::Delta;
-use crate::model::keys;
 use crate::model::team::{Ranks, Team};
 use crate::model::time::{Timestamp, spoken};
+use crate::model::{keys, series};
 use crate::repo::Repo;
 
 /// One refresh costs half a dozen requests, and a person needs no more than one a second.
@@ -99,9 +99,15 @@ async fn look(repo: &Repo) -> Result<(Value, Vec<String>)> {
     let nodes = team.as_ref().map(|(team, missing)| {
         json!({ "count": team.nodes, "leader": team.leader, "generation": team.generation, "attempt": team.attempt, "started": team.is_running, "next": team.call.as_ref().map(|call| &call.name), "missing": missing.below(team.nodes).collect::<Vec<_>>() })
     });
+    let doubt =
+        head.newest.as_ref().filter(|_| foreign.is_empty()).and_then(|newest| newest.evidence.doubt());
+    let (others, unconfirmed) =
+        (series::others(&view.commits, head), series::unconfirmed(&view.commits, head));
     let value = json!({
         "nodes": nodes,
-        "safe": newest.is_some() && alarm.is_none(),
+        "safe": newest.is_some() && alarm.is_none() && doubt.is_none(),
+        "series": others.iter().map(|commit| output::commit(commit)).collect::<Vec<_>>(),
+        "unconfirmed": unconfirmed.iter().map(|commit| output::commit(commit)).collect::<Vec<_>>(),
         "step": step,
         "url": repo.url().to_string(),
         "newest": newest.as_ref().map(|(value, ..)| value),
@@ -127,7 +133,11 @@ async fn look(repo: &Repo) -> Result<(Value, Vec<String>)> {
         )
     });
     let safety = match (reach, &alarm) {
+        (None, _) if !unconfirmed.is_empty() => {
+            "NO, the only save is unconfirmed, and no restore takes it".into()
+        }
         (None, _) => "NO, nothing has been committed".into(),
+        _ if let Some(why) = doubt => format!("NOT YET, the only save is unconfirmed: {why}"),
         (Some(reach), Some(_)) => format!("ONLY {reach}; see the alarm"),
         (Some(reach), None) if finished.is_some() => format!("yes, {reach}; the run has finished"),
         (Some(reach), None) if head.lease.is_none() && foreign.is_empty() => {
@@ -173,6 +183,20 @@ async fn look(repo: &Repo) -> Result<(Value, Vec<String>)> {
     });
     let rows = rows
         .into_iter()
+        .chain(others.iter().map(|commit| {
+            ("series", format!("{}, commit {}, {}", commit.name, commit.id, ago(commit.created)))
+        }))
+        .chain(unconfirmed.iter().map(|commit| {
+            (
+                "unconfirmed",
+                format!(
+                    "{}, commit {}: {}",
+                    commit.name,
+                    commit.id,
+                    commit.evidence.doubt().unwrap_or_default()
+                ),
+            )
+        }))
         .chain(delta)
         .chain(team.map(|(team, missing)| ("nodes", describe_team(team, &missing))));
     Ok((value, output::table(rows.map(|(label, text)| [format!("{label}:"), text]).collect())))

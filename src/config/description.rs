@@ -7,16 +7,17 @@ use std::sync::LazyLock;
 use serde_yaml::Value;
 
 use super::pattern::{Pattern, Patterns};
+use crate::model::series_id::LEARNED;
 use crate::model::{id, keys, text};
 
 /// The layouts that are code, not descriptions.
 pub const CODED: [&str; 5] = ["auto", "coach", "tensorflow", "files", "none"];
 
 #[rustfmt::skip]
-const KEYS: [&str; 22] = [
+const KEYS: [&str; 24] = [
     "name", "checkpoint", "with", "marker", "pointer", "renamed_from", "unfinished", "requires", "ranks", "signs",
     "begins", "latest", "step_file", "step_field", "best_file", "best_field", "best_lowest", "absolute_paths", "written_before",
-    "implies", "yields_to", "crowded_by_strays",
+    "implies", "done_field", "pointer_copy", "yields_to", "crowded_by_strays",
 ];
 
 /// In the order in which `auto` tries them. A unit test proves that they parse.
@@ -39,7 +40,9 @@ pub struct Description {
 
     pub marker: Patterns,
     pub written_before: Patterns,
+    pub done_field: Option<String>,
     pub pointer: Option<String>,
+    pub pointer_copy: Patterns,
     pub renamed_from: Patterns,
     pub unfinished: Option<String>,
 
@@ -69,7 +72,7 @@ impl Description {
         })?;
         let description = Self::of(&fields, Pattern::checked)?;
         let name = description.name.as_str();
-        if CODED.contains(&name) || BUILT_IN.iter().any(|known| known.name == name) {
+        if CODED.contains(&name) || name == LEARNED || BUILT_IN.iter().any(|known| known.name == name) {
             return Err(format!("`{name}` is a built-in layout; give yours another `name`"));
         }
         Ok(description)
@@ -108,7 +111,9 @@ impl Description {
             checkpoint: patterns("checkpoint")?,
             with: patterns("with")?,
             marker: patterns("marker")?,
+            done_field: single("done_field")?,
             pointer: single("pointer")?,
+            pointer_copy: patterns("pointer_copy")?,
             renamed_from: patterns("renamed_from")?,
             unfinished: single("unfinished")?,
             requires: patterns("requires")?,
@@ -163,6 +168,10 @@ impl Description {
             (
                 !self.pointer.as_deref().is_none_or(is_file_name),
                 "`pointer` takes the name of a file beside the checkpoints",
+            ),
+            (
+                ![0, 2].contains(&self.pointer_copy.0.len()),
+                "`pointer_copy` takes two names: the copy's, and its original's",
             ),
             (self.best_file.is_some() && self.best_field.is_none(), "`best_file` needs `best_field`"),
         ];

@@ -92,6 +92,8 @@ macro_rules! settings {
             $(#[doc = $help] pub $name: $type,)*
             /// What `nodes`, `node_rank` and `savers` come to, once the launcher has been asked.
             pub place: Option<Place>,
+            /// How many processes the launcher says that it starts.
+            pub launcher_ranks: Option<u64>,
         }
 
         pub const SETTINGS: &[Setting] = &[$(Setting {

@@ -35,14 +35,42 @@
     - critic/optim_world_size_{ranks}_rank_{rank}.pt
     - critic/extra_state_world_size_{ranks}_rank_{rank}.pt
   signs: actor/**
-  begins: "{actor,critic}/**"
+  begins: ["{actor,critic}/**", data.pt]
+
+- name: verl-sft
+  checkpoint: global_step_{step}
+  pointer: latest_checkpointed_iteration.txt
+  requires: "{model_world_size_*.pt,model/**,dist_ckpt/**}"
+  ranks:
+    - model_world_size_{ranks}_rank_{rank}.pt
+    - optim_world_size_{ranks}_rank_{rank}.pt
+    - extra_state_world_size_{ranks}_rank_{rank}.pt
+  signs: ["model_world_size_*.pt", "{,model/}dist_ckpt/**"]
+  begins: ["*_world_size_*.pt", "{model,optimizer,extra,dist_ckpt,huggingface}/**", "data_*.pt"]
 
 - name: megatron
   checkpoint: ["iter_{step}", release]
   pointer: latest_checkpointed_iteration.txt
-  requires: "{mp_rank_*/*.pt,metadata.json}"
-  signs: ["mp_rank_*/*", common.pt]
-  begins: ["mp_rank_*/*", "*.distcp", common.pt]
+  pointer_copy: [latest_train_state.pt, train_state.pt] # Megatron Bridge, and Megatron-LM from 0.21
+  requires: "{mp_rank_*/*.pt,metadata.json,.metadata}"
+  signs: ["mp_rank_*/*", common.pt, train_state.pt]
+  begins: ["mp_rank_*/*", "*.distcp", "{tokenizer,hf}/**"]
+
+- name: nemo-rl
+  checkpoint: step_{step}
+  renamed_from: "{tmp,old}_step_{step}"
+  requires: [training_info.json, "*/weights/**"]
+  signs: "{policy,value}/weights/**"
+  begins: ["{policy,value}/**", train_dataloader.pt]
+
+- name: nemo-automodel
+  checkpoint: epoch_*_step_{step}
+  renamed_from: epoch_*_step_{step}.reserving-*
+  unfinished: "{name}/.incomplete"
+  marker: config.yaml
+  requires: model/**
+  signs: step_scheduler.pt
+  begins: ["*.pt", "{model,optim,dataloader,rng}/**"]
 
 - name: nemo
   checkpoint: ["*step={step}{,-*}{,.ckpt}", "*epoch={step}{,-*}{,.ckpt}"]
@@ -80,15 +108,18 @@
 - name: dcp
   checkpoint: ["*{step,iter}{,_,-,=}{step}*", "{,*_,*-,*=,*.,*checkpoint,*ckpt,*epoch}{step}"]
   renamed_from: ["*{step}{.,-,_}{tmp,temp,partial}*", "{,.}{tmp,temp}*{step}"]
-  marker: "{**/.metadata,model.safetensors.index.json}" # the second ends torchtitan's last export
+  marker: "{**/.metadata,**/__*.metadata,model.safetensors.index.json}" # the last ends torchtitan's last export
+  ranks: __{rank}.metadata # with use_collectives=False
   requires: "**/*.{distcp,safetensors}"
   written_before: "**/*.distcp"
-  signs: ["{,*/}*.distcp", "{,*/}.metadata"]
+  signs: ["{,*/}*.distcp", "{,*/}.metadata", __*.metadata]
 
 - name: orbax
   checkpoint: ["{step}", "*_{step}"]
   renamed_from: "*{step}.orbax-checkpoint-tmp*"
   marker: "{_CHECKPOINT_METADATA,commit_success.txt}"
+  done_field: commit_timestamp_nsecs
+  implies: ["*/commit_success.txt", commit_success.txt]
   requires: "*/**"
   signs: [_CHECKPOINT_METADATA, "*.orbax-checkpoint-tmp*"]
 

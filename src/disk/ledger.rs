@@ -7,10 +7,13 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use crate::model::digest::Digest;
+use crate::model::evidence::Evidence;
+use crate::model::habits::Habits;
 use crate::model::id::CommitId;
 use crate::model::manifest::Manifest;
 use crate::model::node::{Node, NodeKind, Stamp};
 use crate::model::path::RelPath;
+use crate::model::series_id::{self, SeriesId};
 use crate::model::time::Timestamp;
 
 /// How many commits the ledger describes. More than trainers keep on disk; an older one is only hashed again.
@@ -92,6 +95,10 @@ pub struct Held {
     pub step: Option<u64>,
     #[serde(default)]
     pub layout: String,
+    #[serde(default)]
+    pub evidence: Evidence,
+    #[serde(default, skip_serializing_if = "Habits::is_empty")]
+    pub habits: Habits,
     pub since: Timestamp,
     pub paths: BTreeMap<RelPath, HeldPath>,
 }
@@ -129,9 +136,22 @@ impl Held {
             name: manifest.name.clone(),
             step: manifest.step,
             layout: manifest.layout.clone(),
+            evidence: manifest.evidence.clone(),
+            habits: manifest.habits.clone(),
             since: Timestamp::now(),
             paths: paths.collect(),
         }
+    }
+
+    pub fn series(&self) -> Option<SeriesId> {
+        SeriesId::of(&self.layout, &self.name, self.step)
+    }
+
+    /// Whether each of the files is as it was in this commit.
+    pub fn has<'a>(&self, nodes: impl IntoIterator<Item = &'a Node>) -> bool {
+        let mut files = nodes.into_iter().filter(|node| node.is_file());
+        files
+            .all(|node| self.paths.get(&node.path).is_some_and(|known| known.stamp.is_same_write(node.stamp)))
     }
 
     pub fn is(&self, id: &CommitId) -> bool {
@@ -200,14 +220,22 @@ impl Ledger {
         }
     }
 
-    /// Notes a commit that was made from here, and forgets all but the last `HELD`.
+    /// Notes a commit that was made from here, and forgets all but the last `HELD` and the last of each series.
     pub fn hold(&mut self, held: Held, is_newest: bool) {
         if is_newest {
             self.continue_from(held);
         } else {
             self.hold_beside(held);
         }
-        self.held.drain(..self.held.len().saturating_sub(HELD));
+        let numbers = series_id::numbered(self.held.iter().map(Held::series));
+        let by_step = self.held.iter().zip(&numbers).enumerate().filter(|(_, (_, number))| number.is_some());
+        let mut by_step: Vec<_> = by_step.map(|(index, (held, number))| (held.step, number, index)).collect();
+        by_step.sort();
+        let last: BTreeMap<_, _> = by_step.into_iter().map(|(_, number, index)| (number, index)).collect();
+        let (last, old): (BTreeSet<_>, _) =
+            (last.into_values().collect(), self.held.len().saturating_sub(HELD));
+        let mut indexes = 0..;
+        self.held.retain(|_| indexes.next().is_some_and(|index| index >= old || last.contains(&index)));
     }
 
     /// Makes `held` the commit that the directory continues from.

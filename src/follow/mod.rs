@@ -18,8 +18,8 @@ use crate::disk::{blocking, durable};
 use crate::error::{Error, Kind, Result, Tolerate, log_error};
 use crate::install::{self, DirectoryPruner, InstallPlan, Selection, Spare};
 use crate::model::id::CommitId;
-use crate::model::keys;
 use crate::model::manifest::Manifest;
+use crate::model::{keys, series};
 use crate::repo::{Finder, Latest, Look, OTHER_RUN, Repo, Source};
 use crate::retry::{Backoff, UNTIL_REACHED};
 use crate::side::handshake::Listener;
@@ -45,6 +45,8 @@ struct Followed {
     source: Option<CommitId>,
     /// The count of commits as of which the earlier checkpoints are here too.
     population: Option<u64>,
+    /// The same for the newest of each other series.
+    series: Option<u64>,
     /// `.ready` and `.finished` as they were last set for that source.
     markers: Option<(bool, bool)>,
 }
@@ -299,6 +301,19 @@ impl Follower {
                     .await?;
             mirrored.population = Some(latest.sequence);
         }
+        // A link leads to one checkpoint.
+        if latest.has_other_series
+            && mirrored.series != Some(latest.sequence)
+            && self.repo.settings.link.is_none()
+        {
+            let (view, ledger) = (self.repo.view().await?.unwrap_or_default(), self.state.ledger());
+            let mut others = series::others(&view.commits, &view.head);
+            others.retain(|commit| !ledger.held.iter().any(|held| held.is(&commit.id)));
+            let brought =
+                install::bring_series(&self.repo, &self.state, &view, others, (&self.selection, self.spare));
+            self.damage = Box::pin(brought).await?.1.or(self.damage.take());
+            mirrored.series = Some(latest.sequence);
+        }
         Ok(())
     }
 
@@ -351,6 +366,7 @@ impl Follower {
         let downloaded =
             downloaded.map(|bytes| format!(" from a download of {}", ByteSize(bytes))).unwrap_or_default();
         tracing::info!(commit = %manifest.id, "installed {:?}{downloaded} ({})", manifest.name, manifest.summary(started.elapsed()));
+        install::warn_if_unconfirmed(&manifest);
         self.unannounced = Some(Installed::of(&manifest, source.step(), &self.state.dir));
         self.progress.installed = Some(manifest);
         Ok(())

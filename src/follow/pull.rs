@@ -5,10 +5,12 @@ use std::sync::Arc;
 
 use super::Follower;
 use crate::config::SyncSpec;
+use crate::disk::ledger::Held;
 use crate::disk::state_dir::StateDir;
 use crate::error::{Error, Kind, Result};
 use crate::install::{self, DirectoryPruner, Spare};
 use crate::model::manifest::Manifest;
+use crate::model::series_id;
 use crate::repo::{Listing, Repo, Source, choose};
 use crate::side::handshake::Listener;
 use crate::side::{Brought, Inbox, OnConflict};
@@ -49,7 +51,9 @@ pub async fn pull(repo: &Repo, name: Option<&str>, spec: &SyncSpec) -> Result<Ar
         }
         let mut held = follower.state.ledger().held.clone();
         held.sort_by_key(|held| (held.commit == manifest.id, held.step));
-        companions = held.into_iter().filter(|held| held.step.is_some()).map(|held| held.name).collect();
+        let is_of_it =
+            |held: &Held| held.step.is_some() && !series_id::are_apart(held.series(), manifest.series());
+        companions = held.into_iter().filter(is_of_it).map(|held| held.name).collect();
         if companions.len() > 1 {
             install::order_in_time(&follower.state, companions).await?;
         }

@@ -11,6 +11,7 @@ mod markers;
 mod place;
 mod prune;
 mod selection;
+mod series;
 mod single;
 mod stage;
 
@@ -24,6 +25,7 @@ pub use markers::{set_marker, withdraw_finished};
 pub use place::{InstallPlan, Spare};
 pub use prune::DirectoryPruner;
 pub use selection::Selection;
+pub use series::{bring_series, warn_if_unconfirmed};
 pub use single::{Draft, has_room_for, remove_file, same_file};
 pub use stage::{Verified, stage_source};
 

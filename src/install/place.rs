@@ -25,7 +25,7 @@ use crate::layout::Layout;
 use crate::model::manifest::{Content, Entry, PERMISSION_BITS};
 use crate::model::node::Stamp;
 use crate::model::path::RelPath;
-use crate::model::{digest, limits, secrets, time};
+use crate::model::{digest, limits, secrets, series_id, time};
 
 /// Which of the files in the way are moved aside. The others are replaced or deleted.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -75,7 +75,14 @@ impl Verified {
         };
         let (mut later, mut replaced) = (BTreeSet::new(), BTreeSet::new());
         let mut gone = Vec::new();
-        for held in ledger.held.iter().filter(|held| !is_companion && (is_later(held) || is_replaced(held))) {
+        // Under a link, a commit may be named for its id.
+        let is_apart =
+            |held: &Held| plan.link.is_none() && series_id::are_apart(held.series(), self.manifest.series());
+        for held in ledger
+            .held
+            .iter()
+            .filter(|held| !is_companion && !is_apart(held) && (is_later(held) || is_replaced(held)))
+        {
             let is_abandoned = is_later(held) || held.step.is_some() && self.manifest.step.is_none();
             if is_abandoned { &mut later } else { &mut replaced }.extend(held.paths_and_folders());
             gone.push(held.commit.clone());
@@ -87,6 +94,13 @@ impl Verified {
                     || path.ancestors().chain([path.clone()]).any(|part| secrets::by_name(&part).is_some())
             };
             [&mut later, &mut replaced].into_iter().for_each(|paths| paths.retain(|path| !is_private(path)));
+        }
+        // A snapshot that numbered checkpoints follow may hold those of another series too.
+        let beside = ledger.held.iter().filter(|held| {
+            held.step.is_some() && !gone.contains(&held.commit) && self.manifest.step.is_some()
+        });
+        for path in beside.filter(|held| is_apart(held)).flat_map(|held| held.paths.keys()) {
+            replaced.remove(path);
         }
         later.extend(plan.aside);
         let is_held = |path: &RelPath| ledger.held.iter().any(|held| held.paths.contains_key(path));

@@ -16,6 +16,7 @@ use crate::disk::{blocking, scan};
 use crate::error::Result;
 use crate::model::id::CommitId;
 use crate::model::policy::{DEFAULT_GRACE, Policy};
+use crate::model::series_id;
 use crate::repo::Latest;
 
 /// From the design: the checkpoints that a follower keeps when `keep` is not set.
@@ -24,6 +25,7 @@ const DEFAULT_KEEP: usize = 3;
 pub struct DirectoryPruner {
     policy: Policy,
     grace: Duration,
+    is_linked: bool,
     unkept_since: BTreeMap<CommitId, Instant>,
 }
 
@@ -31,7 +33,12 @@ impl DirectoryPruner {
     pub fn new(settings: &Settings) -> Self {
         let usual = if settings.all { usize::MAX } else { DEFAULT_KEEP };
         let policy = Policy { keep: settings.keep.or(Some(usual)), ..settings.retention() };
-        Self { policy, grace: settings.grace.unwrap_or(DEFAULT_GRACE), unkept_since: BTreeMap::new() }
+        Self {
+            policy,
+            grace: settings.grace.unwrap_or(DEFAULT_GRACE),
+            is_linked: settings.link.is_some(),
+            unkept_since: BTreeMap::new(),
+        }
     }
 
     /// `in_use` is a commit that a hook is working on.
@@ -78,14 +85,24 @@ impl DirectoryPruner {
     }
 
     fn due(&mut self, ledger: &Ledger, pins: &[CommitId]) -> Vec<CommitId> {
-        let mut newest_first: Vec<&Held> = ledger.held.iter().rev().collect();
-        // Earlier ones that came late are still earlier.
-        if let [_, earlier @ ..] = &mut newest_first[..] {
-            earlier.sort_by_key(|held| std::cmp::Reverse(held.step));
+        let numbers = series_id::numbered(ledger.held.iter().map(Held::series));
+        let mut series = BTreeMap::<_, Vec<&Held>>::new();
+        for (held, number) in ledger.held.iter().zip(numbers).rev() {
+            // Under a link, a commit may be named for its id.
+            series.entry(number.filter(|_| !self.is_linked)).or_default().push(held);
+        }
+        for newest_first in series.values_mut() {
+            // Earlier ones that came late are still earlier.
+            newest_first
+                .sort_by_key(|held| std::cmp::Reverse((ledger.continues_from(&held.commit), held.step)));
         }
         let keep = self.policy.keep.unwrap_or(DEFAULT_KEEP);
         let (earlier, mut due) = (std::mem::take(&mut self.unkept_since), Vec::new());
-        for (newer, held) in newest_first.iter().enumerate().skip(keep) {
+        let all = series
+            .values()
+            .flat_map(|newest_first| (keep..newest_first.len()).map(move |newer| (newest_first, newer)));
+        for (newest_first, newer) in all {
+            let held = newest_first[newer];
             if pins.iter().any(|pin| held.is(pin))
                 || !self.policy.reasons(newer, held.step.unwrap_or(0), held.since.age()).is_empty()
             {

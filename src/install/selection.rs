@@ -20,6 +20,8 @@ pub struct Selection {
     is_linked: bool,
     /// Leaves out what belongs to the newest checkpoint alone.
     pub(super) is_companion: bool,
+    /// For the newest of another series, which keeps all of that but for these paths.
+    taken: Option<Arc<BTreeSet<RelPath>>>,
     state_file: Option<Layout>,
     /// Leaves out what is another node's own.
     share_of: Option<Place>,
@@ -58,6 +60,10 @@ impl Selection {
 
     pub(super) fn for_companion(&self) -> Self {
         Self { is_companion: true, ..self.clone() }
+    }
+
+    pub(super) fn beside(&self, taken: &BTreeSet<RelPath>) -> Self {
+        Self { taken: Some(Arc::new(taken.clone())), state_file: None, ..self.for_companion() }
     }
 
     /// Gives the commit the state file of the reader's kind, in place of its own.
@@ -108,7 +114,10 @@ impl Selection {
             return Ok((whole, String::new()));
         }
         let mut manifest = Arc::unwrap_or_clone(whole);
-        manifest.entries.retain(|entry| !self.is_companion || !entry.state && !entry.shared);
+        let is_free = |path: &RelPath| self.taken.as_ref().is_some_and(|taken| !taken.contains(path));
+        manifest
+            .entries
+            .retain(|entry| !self.is_companion || !entry.state && !entry.shared || is_free(&entry.path));
         let leaves = manifest.entries.iter().filter(|entry| entry.content != Content::Directory);
         let folders: BTreeSet<_> =
             leaves.filter(|entry| self.wants(&entry.path)).flat_map(|entry| entry.path.ancestors()).collect();

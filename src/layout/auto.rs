@@ -1,112 +1,194 @@
-//! Chooses the layout. Once a prefix has named checkpoints of one, it stays. Until then a sure sign of a
-//! trainer wins, then what may be the start of its first save, and a snapshot comes last.
+//! Gives each folder of checkpoints its layout. A built-in one is a hint: it takes the saves that give its trainer's
+//! signal, the habits of all other numbered saves are learned, and a snapshot comes last.
 
-use std::collections::BTreeSet;
-use std::time::Duration;
+use std::collections::{BTreeMap, BTreeSet};
 
+use super::checkpoint::Checkpoint;
 use super::context::SurveyContext;
 use super::kind::{COACH_STATE, Layout};
+use super::learned::Joined;
 use super::names::{self, family};
+use super::survey::Series;
+use super::tree::Subtree;
 use super::units::{self, Unit};
-use super::{files, lightning, signals, tensorflow};
+use super::{coach, described, files, learned, lightning, signals, snapshot, tensorflow};
 use crate::config::LayoutChoice;
 use crate::config::description::{BUILT_IN, Description};
 use crate::error::Result;
 use crate::formats::Shape;
 use crate::model::node::Node;
 use crate::model::path::RelPath;
-use crate::model::time;
+use crate::model::series_id::{self, SeriesId};
 
 /// This many files are enough to recognise a trainer, and bound the number of requests.
 const SAMPLED_FILES: usize = 8;
-/// A folder that is pushed after this long is not in the middle of a save.
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
-pub async fn choose(context: SurveyContext<'_>) -> Result<Option<Layout>> {
+pub async fn series(context: SurveyContext<'_>) -> Result<Vec<Series>> {
+    if let Some(layout) = sole_layout(context).await? {
+        return of_layout(context, layout).await;
+    }
+    let (mut found, awaited) = Box::pin(known(context)).await?;
+    let rest = Subtree::without(context.tree, &paths(&found));
+    let learned = if context.tree.is_local() && !context.rules.is_marked_whole {
+        learned::find(context.of(&rest))
+    } else {
+        Vec::new()
+    };
+    found.extend(Box::pin(learned::series(context.of(&rest), &learned, &awaited, found.is_empty())).await?);
+    // Nothing says which of several runs in another program's prefix is the one to read, so all its files are taken.
+    let is_one_run = context.tree.is_local() || found.len() == 1 || context.rules.established.is_some();
+    if !found.is_empty() && is_one_run && !are_inputs(context, &found) {
+        return Ok(found);
+    }
+    let layout = match context.rules.established {
+        Some(Layout::Numbered) | None => snapshot_layout(context).await?,
+        established => established,
+    };
+    match layout {
+        Some(layout) => of_layout(context, layout).await,
+        None => Ok(Vec::new()),
+    }
+}
+
+async fn of_layout(context: SurveyContext<'_>, layout: Layout) -> Result<Vec<Series>> {
+    let mut series = match layout {
+        Layout::Coach => vec![coach::series(context.tree, context.holds_shares()).await?],
+        Layout::Tensorflow => vec![tensorflow::series(context).await?],
+        Layout::Described(d) if d.has_single_files() => {
+            lightning::series(context, d, lightning::find(context, d).await?)
+        }
+        Layout::Described(d) if !d.is_snapshot() => {
+            Box::pin(described::series(context, d, units::by_folder(context, d))).await?
+        }
+        Layout::Files | Layout::Numbered | Layout::Described(_) => {
+            vec![Box::pin(snapshot::series(context, layout)).await?]
+        }
+    };
+    if series.is_empty() {
+        series.push(Series::of(layout, Vec::new()));
+    }
+    Ok(series)
+}
+
+/// The layout that the user has named, or one whose state file speaks for the whole directory.
+async fn sole_layout(context: SurveyContext<'_>) -> Result<Option<Layout>> {
     let (tree, rules, nodes) = (context.tree, context.rules, context.tree.nodes());
     let has_coach_names = || nodes.iter().any(|node| names::is_coach_step(node.path.as_str()));
     Ok(match (rules.choice, rules.established) {
         (choice, _) if choice != LayoutChoice::Auto => Layout::chosen(choice),
-        (_, Some(Layout::Described(known))) if !known.is_snapshot() => {
-            let successor = BUILT_IN.iter().find(|other| Some(&other.name) == known.yields_to.as_ref());
-            let is_here =
-                |other: &&Description| units::find(context, other).iter().any(|unit| unit.is_signed);
-            Some(Layout::Described(successor.filter(is_here).unwrap_or(known)))
-        }
+        (_, Some(Layout::Described(known))) if !known.is_snapshot() => None,
         _ if tree.file(COACH_STATE).is_some() => Some(Layout::Coach),
         (_, Some(Layout::Coach)) if has_coach_names() => Some(Layout::Coach),
         _ if tensorflow::has_pointer(tree).await? => Some(Layout::Tensorflow),
-        (_, Some(known)) if !known.is_snapshot() => Some(known),
+        (_, Some(known @ (Layout::Coach | Layout::Tensorflow))) => Some(known),
         _ if has_coach_names() => Some(Layout::Coach),
         (_, None) if tensorflow::awaits_pointer(nodes) => Some(Layout::Tensorflow),
-        (_, established) => match trainer(context).await? {
-            Some(description) => Some(Layout::Described(description)),
-            None if established.is_some() => established,
-            None => snapshot(context).await?,
-        },
+        _ => None,
     })
 }
 
-/// A description without `begins` is the more general, and may match a part of another's checkpoint.
-async fn trainer(context: SurveyContext<'_>) -> Result<Option<&'static Description>> {
-    let mut begun = None;
+fn paths(series: &[Series]) -> BTreeSet<&RelPath> {
+    let checkpoints = series.iter().flat_map(|series| &series.checkpoints);
+    let own = checkpoints
+        .flat_map(|checkpoint| checkpoint.members.iter().map(|node| &node.path).chain(&checkpoint.debris));
+    own.chain(series.iter().flat_map(Series::pointers)).collect()
+}
+
+/// The series of the built-in trainers. Also the first saves that only resemble one's, each with what it lacks.
+async fn known(context: SurveyContext<'_>) -> Result<(Vec<Series>, BTreeMap<String, String>)> {
+    let (mut found, mut awaited, mut begun) = (Vec::new(), BTreeMap::new(), BTreeSet::new());
+    let mut rest = None::<(Subtree, usize)>;
     for description in BUILT_IN.iter().filter(|description| !description.is_snapshot()) {
-        if description.begins.is_empty() && begun.is_some() {
-            break;
+        // A description without `begins` is the more general, and may match a part of a save that another has begun.
+        let mut taken = paths(&found);
+        taken.extend(begun.iter().filter(|_| description.begins.is_empty()));
+        if rest.as_ref().map_or(0, |(_, without)| *without) != taken.len() {
+            rest = Some((Subtree::without(context.tree, &taken), taken.len()));
         }
+        let context = rest.as_ref().map_or(context, |(rest, _)| context.of(rest));
         if description.has_single_files() {
-            let found = lightning::find(context, description).await?;
-            let numbered = found.iter().filter(|file| file.is_numbered && file.step.is_some());
-            let is_one_run =
-                units::twins(numbered.map(|file| (file.node.path.as_str(), file.step))).is_none();
-            let held = found.iter().map(|file| &file.node.path).collect();
-            if found.iter().any(|file| file.is_signed)
-                && is_one_run
-                && !is_outdone(context, &held, &BTreeSet::new())
+            let files = lightning::find(context, description).await?;
+            if files.iter().any(|file| file.is_signed)
+                || context.rules.established == Some(Layout::Described(description))
             {
-                return Ok(Some(description));
+                found.extend(lightning::series(context, description, files));
             }
             continue;
         }
-        let units = units::find(context, description);
-        if is_sure(context, description, &units) {
-            return Ok(Some(description));
+        let mut claimed = Vec::new();
+        for units in units::by_folder(context, description) {
+            match resemblance(context, description, &units) {
+                Resemblance::Own => claimed.push(units),
+                Resemblance::Awaited(why) => {
+                    begun.extend(units.iter().flat_map(Unit::paths).cloned());
+                    for unit in &units {
+                        awaited.entry(unit.name.to_owned()).or_insert_with(|| why.clone());
+                    }
+                }
+                Resemblance::InPart => begun.extend(units.iter().flat_map(Unit::paths).cloned()),
+                Resemblance::Other => {}
+            }
         }
-        begun = begun.or(is_begun(context, description, &units).then_some(description));
+        found.extend(Box::pin(described::series(context, description, claimed)).await?);
     }
-    Ok(begun)
+    Ok((found, awaited))
 }
 
-fn is_sure(context: SurveyContext, description: &Description, units: &[Unit]) -> bool {
-    let has_pointer = |unit: &Unit| {
-        let pointer = description.pointer.as_ref().filter(|_| !description.begins.is_empty());
-        pointer.is_some_and(|name| context.tree.file(&names::join(names::split(unit.name).0, name)).is_some())
-    };
-    let signed = || units.iter().filter(|unit| unit.is_signed || has_pointer(unit));
-    let in_folders = signed().filter(|unit| unit.is_folder).flat_map(Unit::paths);
-    let exported = in_folders.map(|path| family(path.file_name())).collect();
-    signed().next().is_some()
-        && units::twins(signed().filter(|unit| !unit.is_temporary).map(|unit| (unit.name, unit.step)))
-            .is_none()
-        && !signed().any(|unit| description.pointer.is_some() && is_wrapped(unit))
-        && !is_outdone(context, &units.iter().flat_map(Unit::paths).collect(), &exported)
-        && !never_signals(context, description, &signed().collect::<Vec<_>>())
+enum Resemblance {
+    Own,
+    /// The text says which signal has yet to come.
+    Awaited(String),
+    /// It has the marker of one of the trainer's processes, which is all that another trainer writes.
+    InPart,
+    Other,
 }
 
-/// Whether a second save has begun and none has given its signal, as under DeepSpeed's `save_latest=False`.
-/// Where two processes each write a marker, one may well be a save ahead.
-fn never_signals(context: SurveyContext, description: &Description, signed: &[&Unit]) -> bool {
-    let lacks_signal = |unit: &&Unit| {
-        let pointer = description.pointer.as_ref().map(|name| names::join(names::split(unit.name).0, name));
-        signals::own_fault(unit, description).is_some()
-            || pointer.is_some_and(|path| context.tree.file(&path).is_none())
+/// `units` are those of one folder, by step.
+fn resemblance(context: SurveyContext, description: &'static Description, units: &[Unit]) -> Resemblance {
+    let Some(last) = units.last() else { return Resemblance::Other };
+    let pointer = description.pointer.as_ref().map(|name| names::join(names::split(last.name).0, name));
+    let has_pointer = pointer.as_ref().is_some_and(|path| context.tree.file(path).is_some());
+    let lacks = |unit: &Unit| {
+        signals::own_fault(unit, description)
+            .or_else(|| Some(format!("there is no {:?}", pointer.as_ref().filter(|_| !has_pointer)?)))
     };
-    let is_plain = signed.iter().all(|unit| !unit.is_temporary && unit.unfinished.is_none());
-    context.tree.is_local()
-        && signed.len() > 1
-        && description.marker.0.len() < 2
-        && is_plain
-        && signed.iter().all(lacks_signal)
+    let committed =
+        confirmed_layout(context, SeriesId::of(&description.name, last.name, last.step.or(Some(0))));
+    let is_established = committed.as_deref() == Some(&description.name);
+    let is_signed = units.iter().any(|unit| unit.is_signed) || has_pointer && !description.begins.is_empty();
+    let latest = || units.iter().rev().take(2);
+    // Where two processes each write a marker, one may well be a save ahead.
+    let signals = description.marker.0.len() > 1
+        || latest().any(|unit| lacks(unit).is_none() || unit.is_temporary || unit.unfinished.is_some());
+    let has_some_signal =
+        has_pointer || description.marker.iter().any(|marker| last.matching(marker).next().is_some());
+    let may_begin = last.may_be_begun(description) || is_signed && description.begins.is_empty();
+    let is_possible = |layout: Layout| layout.is_snapshot() || layout == Layout::Described(description);
+    let may_be_learned = || {
+        learned::find(context)
+            .iter()
+            .flat_map(Joined::parts)
+            .any(|save| save.nodes.iter().any(|node| node.path.as_str() == last.name))
+    };
+    match () {
+        () if !is_established && description.pointer.is_some() && units.iter().any(is_wrapped) => {
+            Resemblance::Other
+        }
+        () if (is_signed || is_established) && (signals || !context.tree.is_local()) => Resemblance::Own,
+        () if is_established && units.len() == 1 => Resemblance::Own,
+        () if units.len() > 1 || committed.is_some() || !may_begin => Resemblance::Other,
+        () if has_some_signal && description.marker.0.len() > 1 && context.tree.is_local() => {
+            Resemblance::InPart
+        }
+        () if has_some_signal => Resemblance::Other,
+        () if !context.tree.is_local() => Resemblance::Own,
+        () if !may_be_learned() && context.rules.established.is_none_or(is_possible) => Resemblance::Own,
+        () => Resemblance::Awaited(format!(
+            "it looks like the start of a `{}` save, and {}",
+            description.name,
+            lacks(last).unwrap_or("has no sign of one yet".into())
+        )),
+    }
 }
 
 /// Whether a pointer and its folder are only a part of what another program calls a checkpoint.
@@ -117,36 +199,33 @@ fn is_wrapped(unit: &Unit) -> bool {
     is_numbered || wrapper.ends_with(".ckpt")
 }
 
-/// Whether other weights are newer than all the held ones, which are then more likely a model to start from.
-/// A trainer's last export is named like the files of its checkpoints.
-fn is_outdone(context: SurveyContext, held: &BTreeSet<&RelPath>, exported: &BTreeSet<String>) -> bool {
+/// Whether each series is one checkpoint that was here before us, and other weights are newer. Those checkpoints are then
+/// more likely a model to start from. A trainer's last export is named like the files of its checkpoints.
+fn are_inputs(context: SurveyContext, found: &[Series]) -> bool {
+    let checkpoints = || found.iter().flat_map(|series| &series.checkpoints);
+    let own = || checkpoints().flat_map(|checkpoint| checkpoint.own_files());
+    let is_lone =
+        |series: &Series| series.checkpoints.len() == 1 && confirmed_layout(context, series.id()).is_none();
+    if !context.tree.is_local() || !found.iter().all(is_lone) || own().any(|node| context.has_watched(node)) {
+        return false;
+    }
+    // A known trainer's `best.ckpt` is its own, while all the fixed names lie around a learned save.
+    let known =
+        checkpoints().filter(|checkpoint| checkpoint.layout != Layout::Numbered).flat_map(Checkpoint::files);
+    let (held, exported): (BTreeSet<_>, BTreeSet<_>) =
+        own().chain(known).map(|node| (&node.path, family(node.path.file_name()))).unzip();
     let is_telling =
         |node: &&Node| held.contains(&node.path) || !exported.contains(&family(node.path.file_name()));
+    let is_pointer =
+        |node: &Node| BUILT_IN.iter().any(|known| known.pointer_copy.matches(node.path.file_name()));
     let newest = files::weights(context.tree.nodes())
+        .filter(|node| !is_pointer(node))
         .filter(is_telling)
         .max_by_key(|node| (node.written_ns, held.contains(&node.path)));
-    context.tree.is_local() && newest.is_some_and(|newest| !held.contains(&newest.path))
+    newest.is_some_and(|newest| !held.contains(&newest.path))
 }
 
-/// Whether this trainer's first save seems to be under way. Once there is a second such folder and neither has the
-/// trainer's sign, they are taken for another program's.
-fn is_begun(context: SurveyContext, description: &'static Description, units: &[Unit]) -> bool {
-    let [unit] = units else { return false };
-    let held: BTreeSet<_> = unit.paths().collect();
-    let is_alone = files::weights(context.tree.nodes()).all(|node| held.contains(&node.path));
-    let is_old = |node: &Node| time::age(node.written_ns) > LONGEST_PAUSE;
-    let is_meant = context.rules.is_final || context.rules.is_once && unit.files().all(is_old);
-    let is_known = context.rules.established.is_some()
-        && unit.files().any(|node| context.ledger.known(&node.path).is_some());
-    !is_meant
-        && is_alone
-        && !is_known
-        && unit.may_be_begun(description)
-        && context.memory.lock().beginnings.entry(&description.name).or_insert_with(|| unit.name.into())
-            == unit.name
-}
-
-async fn snapshot(context: SurveyContext<'_>) -> Result<Option<Layout>> {
+async fn snapshot_layout(context: SurveyContext<'_>) -> Result<Option<Layout>> {
     let nodes = context.tree.nodes();
     for description in BUILT_IN.iter().filter(|description| description.is_snapshot()) {
         let signs: Vec<_> = nodes
@@ -160,7 +239,24 @@ async fn snapshot(context: SurveyContext<'_>) -> Result<Option<Layout>> {
             }
         }
     }
-    let is_likely =
-        files::holds_weights(nodes) || context.rules.insist && files::holds_more_than_notes(nodes);
+    let is_first = context.rules.established.is_none();
+    let is_likely = files::holds_weights(nodes)
+        || is_first && context.rules.insist && files::holds_more_than_notes(nodes);
     Ok(is_likely.then_some(Layout::Files))
+}
+
+/// The layout under which a confirmed save of the series has been committed.
+fn confirmed_layout(context: SurveyContext, series: Option<SeriesId>) -> Option<String> {
+    let is_of_it = |other: Option<SeriesId>| {
+        other.is_some() && series.is_some() && !series_id::are_apart(other, series.clone())
+    };
+    let held =
+        context.ledger.held.iter().rev().find(|held| held.evidence.confirms() && is_of_it(held.series()));
+    let expected = context
+        .memory
+        .lock()
+        .expected
+        .clone()
+        .filter(|(layout, name)| is_of_it(SeriesId::of(layout, name, Some(0))));
+    held.map(|held| held.layout.clone()).or(expected.map(|(layout, _)| layout))
 }

@@ -9,10 +9,13 @@ use super::kind::Layout;
 use super::tree::Tree;
 use super::{files, names};
 use crate::model::digest::{Digest, Hasher};
+use crate::model::evidence::{Evidence, UNCONFIRMED};
+use crate::model::habits::{Counters, Habits};
 use crate::model::id::CommitId;
 use crate::model::manifest::{Content, Entry, Manifest, Stored};
 use crate::model::node::{Node, NodeKind};
 use crate::model::path::RelPath;
+use crate::model::series_id::SeriesId;
 use crate::model::time::{self, spoken};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -21,6 +24,8 @@ pub enum Status {
     Current,
     /// Complete, and older than that.
     Earlier,
+    /// It lacks evidence, and may not stand in for a save that has some. It is worth storing all the same.
+    Unconfirmed,
     Incomplete(String),
 }
 
@@ -55,8 +60,15 @@ pub struct Checkpoint {
     pub status: Status,
     /// The layout's signal is not enough: the files must also have been left alone for a while.
     pub needs_quiet: bool,
-    /// Something other than quiet shows that the save is over, so a crash cannot have cut it short.
-    pub is_signalled: bool,
+    pub evidence: Evidence,
+    /// Only notes have changed since its commit, and they may be the first files of the next save.
+    pub awaits_weights: bool,
+    /// It is of the series that leads in the directory.
+    pub leads: bool,
+    /// The saves of another series in its run also write fixed names, so the trainer resumes from those.
+    pub yields_lead: bool,
+    pub habits: Habits,
+    pub counters: Counters,
     /// Whether the trainer's own resume would take it.
     pub may_resume: bool,
     /// The members that say that it is whole.
@@ -69,8 +81,12 @@ pub struct Checkpoint {
     pub carries: Option<RelPath>,
     /// A link that is installed with it, in place of a `last.ckpt` or `latest` that is missing or of another step.
     pub stand_in: Option<Node>,
+    /// A pointer of the user's is empty, or was left naming another save.
+    pub is_mispointed: bool,
     /// What goes with it when it is moved aside, and never travels.
     pub debris: Vec<RelPath>,
+    /// Small files that never rest, and travel by themselves meanwhile.
+    pub restless: Vec<RelPath>,
     /// The names of the checkpoint that the trainer holds best, and of others that it refers to.
     pub best: Option<String>,
     pub needs: Vec<String>,
@@ -95,14 +111,21 @@ impl Checkpoint {
             state: Vec::new(),
             status: Status::Earlier,
             needs_quiet: false,
-            is_signalled: true,
+            evidence: Evidence::Signal,
+            awaits_weights: false,
+            leads: true,
+            yields_lead: false,
+            habits: Habits::default(),
+            counters: Counters::new(),
             may_resume: true,
             markers: Vec::new(),
             shared: BTreeSet::new(),
             attached: BTreeMap::new(),
             carries: None,
             stand_in: None,
+            is_mispointed: false,
             debris: Vec::new(),
+            restless: Vec::new(),
             best: None,
             needs: Vec::new(),
             origin: None,
@@ -116,15 +139,48 @@ impl Checkpoint {
         self.members.dedup();
     }
 
+    /// Takes in another folder of the same save. The whole is only as complete and as certain as either.
+    pub(super) fn absorb(&mut self, part: Self) {
+        match part.status {
+            Status::Incomplete(why) => {
+                self.mark_incomplete(format!("{:?} is saved with it, and {why}", part.name))
+            }
+            Status::Unconfirmed if self.is_complete() => self.status = Status::Unconfirmed,
+            Status::Earlier if self.status == Status::Current => self.status = Status::Earlier,
+            _ => {}
+        }
+        if !part.evidence.confirms() {
+            self.evidence = part.evidence;
+        }
+        self.needs_quiet |= part.needs_quiet;
+        self.members.extend(part.members);
+        self.members.sort_by(|a, b| a.path.cmp(&b.path));
+        self.state.extend(part.state);
+        self.markers.extend(part.markers);
+        self.shared.extend(part.shared);
+        self.debris.extend(part.debris);
+        self.habits.parts.push(part.name);
+    }
+
     pub fn form(&self) -> Form {
         match self.layout {
             layout if layout.is_snapshot() => Form::Snapshot,
-            Layout::Described(_) if self.members.iter().any(|node| node.path.is_inside(&self.name)) => {
+            _ if self.members.iter().any(|node| node.path.is_inside(&self.name))
+                && !self.layout.has_state_file() =>
+            {
                 Form::Folder
             }
             Layout::Described(_) => Form::File,
             _ => Form::FileGroup,
         }
+    }
+
+    pub fn series(&self) -> Option<SeriesId> {
+        SeriesId::of(self.layout.name(), &self.name, self.step)
+    }
+
+    pub fn member(&self, path: &RelPath) -> Option<&Node> {
+        self.members.binary_search_by(|node| node.path.cmp(path)).ok().map(|index| &self.members[index])
     }
 
     pub fn attach(&mut self, node: Node, place: PathBuf) {
@@ -160,11 +216,30 @@ impl Checkpoint {
         self.members.iter().filter(|node| node.is_file())
     }
 
+    /// The files that no other checkpoint has too.
+    pub fn own_files(&self) -> impl Iterator<Item = &Node> + Send {
+        let is_own = |node: &&Node| !self.shared.contains(&node.path) || node.path.as_str() == self.name;
+        self.files().filter(|node| !self.attached.contains_key(&node.path)).filter(is_own)
+    }
+
+    /// Whether a numbered save also writes files whose names stay the same.
+    pub fn rewrites_fixed_names(&self) -> bool {
+        let mut files = self
+            .habits
+            .rewrites
+            .values()
+            .flat_map(|saves| saves.first())
+            .flat_map(|save| save.kinds.values());
+        self.step.is_some() && files.any(|file| self.shared.iter().any(|path| path.as_str() == file.example))
+    }
+
+    pub fn own_bytes(&self) -> u64 {
+        self.own_files().map(|node| node.stamp.size).sum()
+    }
+
     /// From the earliest mtime of its files to the latest.
     pub fn written(&self) -> Range<i64> {
-        let is_own = |node: &&Node| !self.shared.contains(&node.path) || node.path.as_str() == self.name;
-        let saved = || self.files().filter(|node| !self.attached.contains_key(&node.path));
-        let times = || saved().filter(is_own).map(|node| node.written_ns);
+        let times = || self.own_files().map(|node| node.written_ns);
         times().min().unwrap_or(0)..times().max().unwrap_or(0)
     }
 
@@ -182,9 +257,7 @@ impl Checkpoint {
 
     /// The state files outside it and the markers inside it.
     pub fn signals(&self) -> impl Iterator<Item = &Node> + Send {
-        let markers = self.markers.iter().filter_map(|path| {
-            self.members.binary_search_by(|node| node.path.cmp(path)).ok().map(|index| &self.members[index])
-        });
+        let markers = self.markers.iter().filter_map(|path| self.member(path));
         self.state.iter().map(|state| &state.node).chain(markers)
     }
 
@@ -198,9 +271,10 @@ impl Checkpoint {
         }
     }
 
-    /// Changes whenever the checkpoint may have.
+    /// Changes whenever the checkpoint may have, or what may be done with it.
     pub fn fingerprint(&self) -> Digest {
-        self.fingerprint_of(self.nodes())
+        let standing = [self.evidence.confirms(), self.awaits_weights].map(u8::from);
+        Digest::of([self.fingerprint_of(self.nodes()).as_bytes(), &standing].concat())
     }
 
     /// Like `fingerprint`, but it ignores the logs beside a snapshot's weights, which come and go with their writers.
@@ -245,7 +319,7 @@ impl Checkpoint {
             }
             layout => layout == Layout::Tensorflow && node.path.as_str().ends_with(".meta"),
         };
-        let has_signal = self.signals().next().is_some();
+        let has_signal = self.signals().next().is_some() && self.layout != Layout::Numbered;
         self.files().filter(move |node| {
             has_signal
                 && !trails(node)
@@ -277,6 +351,9 @@ impl Checkpoint {
             needs: self.needs.clone(),
             origin: self.origin.clone(),
             nodes: None,
+            habits: self.habits.clone(),
+            counters: self.counters.clone(),
+            evidence: self.evidence.clone(),
             entries,
         }
     }
@@ -296,11 +373,22 @@ impl Checkpoint {
     }
 
     pub fn is_complete(&self) -> bool {
-        !matches!(self.status, Status::Incomplete(_))
+        matches!(self.status, Status::Current | Status::Earlier)
+    }
+
+    /// Completes "it is …", if it is not complete.
+    pub fn fault(&self) -> Option<String> {
+        match &self.status {
+            Status::Current | Status::Earlier => None,
+            Status::Unconfirmed => {
+                Some(format!("{UNCONFIRMED}{}", self.evidence.doubt().unwrap_or_default()))
+            }
+            Status::Incomplete(reason) => Some(format!("incomplete: {reason}")),
+        }
     }
 
     pub fn mark_incomplete(&mut self, reason: String) {
-        if self.is_complete() {
+        if !matches!(self.status, Status::Incomplete(_)) {
             self.status = Status::Incomplete(reason);
         }
     }

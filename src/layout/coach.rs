@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use super::checkpoint::{Checkpoint, StateFile, Status};
 use super::kind::{COACH_STATE, Layout};
-use super::survey::Survey;
+use super::survey::Series;
 use super::tree::Tree;
 use super::{names, shards};
 use crate::error::Result;
@@ -14,7 +14,7 @@ use crate::model::path::RelPath;
 use crate::model::text;
 
 /// `is_share` says that other nodes hold the rest of each checkpoint.
-pub async fn survey(tree: &dyn Tree, is_share: bool) -> Result<Survey> {
+pub async fn series(tree: &dyn Tree, is_share: bool) -> Result<Series> {
     let mut groups: BTreeMap<(u64, &str), Vec<Node>> = BTreeMap::new();
     for node in tree.nodes() {
         let path = node.path.as_str();
@@ -39,7 +39,13 @@ pub async fn survey(tree: &dyn Tree, is_share: bool) -> Result<Survey> {
     }
     let judge = |key: &(u64, &str), members: &[Node]| match named {
         None if state.is_none() => Status::Incomplete(format!("there is no {COACH_STATE} yet")),
-        None => Status::Incomplete(format!("{COACH_STATE} names no checkpoint")),
+        // An empty state file is one that was being rewritten, so the trainer has gone on from all but its last save.
+        None => match groups.keys().next_back().filter(|last| written.is_empty() && key.0 < last.0) {
+            Some(last) => {
+                earlier_fault(key, *last, &groups, is_share).map_or(Status::Earlier, Status::Incomplete)
+            }
+            None => Status::Incomplete(format!("{COACH_STATE} names no checkpoint")),
+        },
         Some(named) if *key == named => {
             shards::fault_of(key.1, members, is_share).map_or(Status::Current, Status::Incomplete)
         }
@@ -63,12 +69,7 @@ pub async fn survey(tree: &dyn Tree, is_share: bool) -> Result<Survey> {
     };
     let trouble =
         (!written.is_empty() && named.is_none()).then(|| format!("{COACH_STATE} names no checkpoint"));
-    Ok(Survey {
-        layout: None,
-        checkpoints: groups.iter().map(describe).collect(),
-        trouble,
-        ..Survey::default()
-    })
+    Ok(Series { trouble, ..Series::of(Layout::Coach, groups.iter().map(describe).collect()) })
 }
 
 fn earlier_fault(

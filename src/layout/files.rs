@@ -1,8 +1,10 @@
 //! Sorts files into weights, logs and notes, by name and size alone.
 
-use super::shards;
+use super::{numbers, shards};
+use crate::config::description::BUILT_IN;
 use crate::model::keys;
 use crate::model::node::{Node, NodeKind};
+use crate::model::path::RelPath;
 
 /// The name of a checkpoint that is the whole directory.
 pub const NAME: &str = "snapshot";
@@ -99,6 +101,30 @@ pub fn is_weights(node: &Node) -> bool {
     holds_more_than_notes([node])
         && !has_extension(node, MEDIA)
         && (has_extension(node, WEIGHTS) || is_shard() || node.stamp.size >= WEIGHT_BYTES)
+}
+
+/// Whether it is weights that a save writes, and no mere report such as `losses.npy`.
+pub fn is_saved(node: &Node) -> bool {
+    is_weights(node) && !numbers::is_report(node.path.as_str())
+}
+
+pub fn is_media(node: &Node) -> bool {
+    has_extension(node, MEDIA)
+}
+
+/// Whether it is only there to say that something is done.
+pub fn is_marker(node: &Node) -> bool {
+    node.is_file() && !is_weights(node) && (node.stamp.size == 0 || numbers::is_marker(node.path.file_name()))
+}
+
+/// The files of a learned save that a reader may take as the sign that it is whole, and that so travel last.
+pub fn possible_markers(members: &[Node]) -> Vec<RelPath> {
+    let is_known = |node: &Node| {
+        node.is_file()
+            && !is_weights(node)
+            && BUILT_IN.iter().any(|known| known.marker.matches(node.path.file_name()))
+    };
+    members.iter().filter(|node| is_marker(node) || is_known(node)).map(|node| node.path.clone()).collect()
 }
 
 pub fn holds_more_than_notes<'a>(nodes: impl IntoIterator<Item = &'a Node>) -> bool {

@@ -4,6 +4,7 @@ use super::names;
 use crate::config::LayoutChoice;
 use crate::config::description::{BUILT_IN, Description};
 use crate::model::path::RelPath;
+use crate::model::series_id::LEARNED;
 
 pub const COACH_STATE: &str = ".coach_checkpoint";
 pub const TENSORFLOW_STATE: &str = "checkpoint";
@@ -13,17 +14,20 @@ pub enum Layout {
     Coach,
     Tensorflow,
     Files,
+    /// Numbered saves whose habits are learned.
+    Numbered,
     Described(&'static Description),
 }
 
 impl Layout {
-    pub const CODED: [Self; 3] = [Self::Coach, Self::Tensorflow, Self::Files];
+    pub const CODED: [Self; 4] = [Self::Coach, Self::Tensorflow, Self::Files, Self::Numbered];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Coach => "coach",
             Self::Tensorflow => "tensorflow",
             Self::Files => "files",
+            Self::Numbered => LEARNED,
             Self::Described(description) => &description.name,
         }
     }
@@ -52,6 +56,11 @@ impl Layout {
     /// Whether its one checkpoint is the whole directory.
     pub fn is_snapshot(self) -> bool {
         self == Self::Files || self.description().is_some_and(Description::is_snapshot)
+    }
+
+    /// Whether one state file at the top names the checkpoint, and speaks for each of its files.
+    pub fn has_state_file(self) -> bool {
+        self.state_path().is_some()
     }
 
     /// Whether a checkpoint is one torch file with its step inside.
@@ -85,7 +94,7 @@ impl Layout {
         match self {
             Self::Coach => Some(COACH_STATE),
             Self::Tensorflow => Some(TENSORFLOW_STATE),
-            Self::Files | Self::Described(_) => None,
+            Self::Files | Self::Numbered | Self::Described(_) => None,
         }
     }
 

@@ -1,7 +1,7 @@
 //! Checkpoints that are single torch files with their step inside, as Lightning's. A file with a number
 //! in its name is a checkpoint; one with a fixed name, such as `last.ckpt`, travels with the newest.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::checkpoint::{Checkpoint, Status};
@@ -9,13 +9,13 @@ use super::context::SurveyContext;
 use super::kind::Layout;
 use super::names::{self, family};
 use super::structure::{LAST_PATH, OPTIMIZER, VERSION};
-use super::survey::Survey;
-use super::units;
+use super::survey::Series;
 use crate::config::description::Description;
 use crate::error::Result;
 use crate::formats::{FileFacts, Shape};
 use crate::model::node::{Node, NodeKind};
 use crate::model::path::RelPath;
+use crate::model::series_id::without_version;
 
 /// Each file costs three requests, so of those with their step in the name only the highest are read.
 const READ_IN_A_BUCKET: usize = 3;
@@ -113,10 +113,31 @@ pub async fn find<'a>(context: SurveyContext<'a>, description: &Description) -> 
     Ok(files)
 }
 
-pub async fn survey(context: SurveyContext<'_>, description: &'static Description) -> Result<Survey> {
-    let files = find(context, description).await?;
+/// One for each folder that a run saves in. A file anywhere else goes with the run that saved last.
+pub fn series(
+    context: SurveyContext,
+    description: &'static Description,
+    files: Vec<TorchFile>,
+) -> Vec<Series> {
+    let folder = |file: &TorchFile| without_version(names::split(file.node.path.as_str()).0).to_owned();
+    let mut own: Vec<_> = files.iter().filter(|file| file.is_own).collect();
+    own.sort_by_key(|file| file.node.written_ns);
+    let (folders, last): (BTreeSet<_>, _) =
+        (own.iter().map(|file| folder(file)).collect(), own.last().map(|file| folder(file)));
+    let mut runs = BTreeMap::<_, Vec<_>>::new();
+    for file in files {
+        runs.entry(Some(folder(&file)).filter(|own| folders.contains(own)).or(last.clone()))
+            .or_default()
+            .push(file);
+    }
+    runs.values().map(|files| of_one_run(context, description, files)).collect()
+}
+
+fn of_one_run(context: SurveyContext, description: &'static Description, files: &[TorchFile]) -> Series {
     let whole = || files.iter().filter(|file| file.is_whole());
-    let step = current_step(context, &files);
+    let step = current_step(context, files);
+    // Later weights that no run can resume from go with the last checkpoint that one can.
+    let is_ahead = |file: &TorchFile| file.step > step && !file.may_resume() && file.is_own;
     let latest = whole().rfind(|file| file.is_latest && file.step <= step);
     let at_step = || whole().filter(|file| file.step == step && file.node.is_file());
     let linked =
@@ -129,7 +150,9 @@ pub async fn survey(context: SurveyContext<'_>, description: &'static Descriptio
     let describe = |file: &TorchFile| single(context, description, file, &latests);
     let is_main = |file: &TorchFile| main.is_some_and(|main| main.node == file.node);
     let mut checkpoints: Vec<_> = whole()
-        .filter(|file| file.is_numbered && !is_main(file) && (file.is_own || file.step <= step))
+        .filter(|file| {
+            file.is_numbered && !is_main(file) && !is_ahead(file) && (file.is_own || file.step <= step)
+        })
         .map(describe)
         .collect();
     for (file, fault) in files.iter().filter_map(|file| Some((file, file.fault.clone()?))) {
@@ -152,6 +175,11 @@ pub async fn survey(context: SurveyContext<'_>, description: &'static Descriptio
         let fixed = whole().filter(|file| !file.is_numbered && !file.is_latest && file.node.is_file());
         let mut shared: Vec<_> =
             fixed.filter(|file| file.step <= Some(step)).chain(latest).map(|f| f.node).collect();
+        shared.extend(
+            whole()
+                .filter(|file| !file.is_latest && (is_ahead(file) || !file.is_numbered && !file.may_resume()))
+                .map(|file| file.node),
+        );
         shared.extend((!main.is_numbered).then_some(main.node));
         current.share(shared);
         current.stand_in.take_if(|_| latest.is_some());
@@ -162,15 +190,13 @@ pub async fn survey(context: SurveyContext<'_>, description: &'static Descriptio
             !is_abreast && !context.rules.is_final && (current.stand_in.is_some() || is_first);
         checkpoints.push(current);
     }
-    let twins = units::twins(
-        whole().filter(|file| file.is_numbered && file.is_own).map(|f| (f.node.path.as_str(), f.step)),
-    );
-    Ok(Survey { layout: None, checkpoints, trouble: twins, ..Survey::default() })
+    Series::of(Layout::Described(description), checkpoints)
 }
 
 /// The step that the run is at: that of its highest file, or of a later file with a higher step, such as `final.ckpt`.
 fn current_step(context: SurveyContext, files: &[TorchFile]) -> Option<u64> {
-    let whole = || files.iter().filter(|file| file.is_whole());
+    let can_resume = files.iter().any(|file| file.is_whole() && file.is_own && file.may_resume());
+    let whole = || files.iter().filter(|file| file.is_whole() && (file.may_resume() || !can_resume));
     // A lower step that was saved later, while we watched, shows a trainer that did not resume.
     let recent = whole().filter(|file| file.is_own).max_by_key(|file| file.node.written_ns);
     let recent = recent.filter(|file| file.node.changed_ns >= context.rules.since_ns);

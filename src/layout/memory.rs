@@ -1,18 +1,21 @@
-//! What earlier surveys of the same tree have shown. Losing it costs reads and waiting, and never
-//! makes a checkpoint complete.
+//! What earlier surveys of the same tree have shown. Losing it costs reads and waiting, and never confirms a save. The
+//! part of it that a later run needs is stored with each commit, as its `Habits`.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::kind::Layout;
+use super::ever_changing::EverChanging;
 use super::names::family;
-use super::precedent::Makeup;
-use super::save_pattern::{EverChanging, SavePattern};
+use super::precedent::FileCounts;
+use super::rewrites::Rewrites;
+use super::seen::{Begun, Rest, SeenSave, Stamps};
 use super::tree::Tree;
 use crate::formats::FileFacts;
 use crate::model::commit::Commit;
+use crate::model::habits::PointerText;
 use crate::model::node::Stamp;
 use crate::model::path::RelPath;
 
@@ -22,38 +25,47 @@ pub struct SurveyMemory(Mutex<Recalled>);
 #[derive(Default)]
 pub(super) struct Recalled {
     pub facts: HashMap<RelPath, (Stamp, Arc<FileFacts>)>,
-    /// The latest checkpoints by step, which rotation may have taken since.
-    pub makeups: BTreeMap<u64, Makeup>,
-    layout: Option<Layout>,
+    /// The layout and the name of the newest commit at the start.
+    pub expected: Option<(String, String)>,
+    /// By layout and folder, the latest checkpoints of a known trainer, which rotation may have taken since.
+    pub counts: HashMap<(String, String), BTreeMap<u64, FileCounts>>,
     /// The names of each layout's checkpoints, with their numbers left out.
     pub families: BTreeMap<String, BTreeSet<String>>,
-    /// The first folder that looked like the start of each layout's first save.
-    pub beginnings: BTreeMap<&'static str, String>,
     pub first_step: Option<u64>,
-    pub save_pattern: SavePattern,
-    pub ever_changing: EverChanging,
+    /// By line, when each number was written, and whether we watched that.
+    pub rising: HashMap<String, BTreeMap<u64, (Range<i64>, bool)>>,
+    pub not_steps: BTreeSet<String>,
+    pub begun: HashMap<String, Begun>,
+    pub saves: HashMap<String, BTreeMap<u64, SeenSave>>,
+    /// The numbered saves that this survey has found whole.
+    pub whole_saves: Vec<Stamps>,
+    /// What each pointer last held. Its trainer may die while it is empty or gone.
+    pub pointers: BTreeMap<RelPath, PointerText>,
+    pub marks: BTreeSet<String>,
+    /// By the folder of a run.
+    pub rewrites: HashMap<String, Rewrites>,
+    pub ever_changing: HashMap<String, EverChanging>,
+    /// By the name of a checkpoint.
+    pub rests: HashMap<String, Rest>,
 }
 
 impl SurveyMemory {
     pub fn expecting(newest: Option<&Commit>) -> Self {
         let families =
             newest.iter().map(|newest| (newest.layout.clone(), [family(&newest.name)].into())).collect();
-        Self(Mutex::new(Recalled { families, ..Recalled::default() }))
+        let expected = newest.filter(|newest| newest.step.is_some() && newest.evidence.confirms());
+        let expected = expected.map(|newest| (newest.layout.clone(), newest.name.clone()));
+        Self(Mutex::new(Recalled { families, expected, ..Recalled::default() }))
     }
 
     pub(super) fn lock(&self) -> MutexGuard<'_, Recalled> {
         self.0.lock()
     }
 
-    /// One layout's checkpoints are no model for another's.
-    pub(super) fn turn_to(&self, layout: Layout) {
-        let mut recalled = self.lock();
-        if recalled.layout.replace(layout) != Some(layout) {
-            recalled.makeups.clear();
-        }
-    }
-
     pub(super) fn forget_all_but(&self, tree: &dyn Tree) {
-        self.lock().facts.retain(|path, _| tree.file(path.as_str()).is_some());
+        let mut recalled = self.lock();
+        recalled.facts.retain(|path, _| tree.file(path.as_str()).is_some());
+        recalled.rests.retain(|name, _| name == super::files::NAME || tree.node(name).is_some());
+        recalled.whole_saves.clear();
     }
 }

@@ -5,17 +5,28 @@ mod auto;
 mod checkpoint;
 mod coach;
 mod context;
+mod contradictions;
 mod described;
+mod ever_changing;
 pub mod files;
+mod finding;
+mod fixed_names;
+mod in_step;
 mod kind;
+mod learned;
 mod lightning;
+mod likeness;
+mod lines;
 mod memory;
 mod names;
+mod numbered;
+mod numbers;
 mod order;
 mod pointers;
 mod precedent;
 mod reserved;
-mod save_pattern;
+mod rewrites;
+mod seen;
 mod shards;
 pub mod shares;
 mod signals;
@@ -27,35 +38,43 @@ mod tensorflow;
 mod tests;
 mod tree;
 mod units;
+mod weigh;
 
+use crate::disk::ledger::Held;
 use crate::error::Result;
 pub use checkpoint::{Checkpoint, Status, rewritten};
-pub use context::{Rules, SurveyContext};
+pub use context::{LastStop, Rules, SurveyContext, TrainerSeen};
 pub use kind::Layout;
+pub use likeness::LONGEST_PAUSE;
 pub use memory::SurveyMemory;
 pub use names::family;
+pub use numbers::is_occasional;
 pub use reserved::ReservedPaths;
 pub use structure::{ESCAPE, shape_of};
-pub use survey::Survey;
+pub use survey::{Series, Succeeded, Survey};
 pub use tree::{LocalTree, Tree};
 
 pub async fn survey(context: SurveyContext<'_>) -> Result<Survey> {
     context.memory.forget_all_but(context.tree);
-    let Some(layout) = auto::choose(context).await? else { return Ok(Survey::default()) };
-    context.memory.turn_to(layout);
-    let mut survey = match layout {
-        Layout::Coach => coach::survey(context.tree, context.holds_shares()).await?,
-        Layout::Tensorflow => tensorflow::survey(context.tree, context.holds_shares()).await?,
-        Layout::Described(d) if d.has_single_files() => lightning::survey(context, d).await?,
-        Layout::Described(d) if !d.is_snapshot() => described::survey(context, d).await?,
-        Layout::Files | Layout::Described(_) => snapshot::survey(context, layout).await?,
+    pointers::note_links(context);
+    let mut survey = Survey { series: auto::series(context).await?, ..Survey::default() };
+    survey.lead_with(context.ledger.held.last().and_then(Held::series));
+    let mut memory = context.memory.lock();
+    for checkpoint in survey.checkpoints_mut() {
+        checkpoint.habits.not_steps.clone_from(&memory.not_steps);
+    }
+    let rewrites =
+        memory.rewrites.values().flat_map(|rewrites| rewrites.succeeded.iter().chain(&rewrites.confirmed));
+    survey.succeeded = Succeeded {
+        is_snapshot: survey.layout().is_some_and(Layout::is_snapshot),
+        rewrites: rewrites.cloned().collect(),
+        saves: std::mem::take(&mut memory.whole_saves),
     };
-    survey.layout = Some(layout);
-    survey.sort();
-
-    if survey.checkpoints.is_empty() && survey.trouble.is_none() && files::holds_weights(context.tree.nodes())
+    if let [Series { layout, checkpoints, trouble: trouble @ None }] = &mut survey.series[..]
+        && checkpoints.is_empty()
+        && files::holds_weights(context.tree.nodes())
     {
-        survey.trouble =
+        *trouble =
             Some(format!("there are weight files, but none is a checkpoint of the {} layout", layout.name()));
     }
     Ok(survey)
@@ -66,6 +85,6 @@ pub fn state_naming(layout: Layout, name: &str) -> Option<Vec<u8>> {
     match layout {
         Layout::Coach => names::parse_coach(name).filter(|(parsed, _)| *parsed == name).map(|_| name.into()),
         Layout::Tensorflow => Some(tensorflow::naming(name).into()),
-        Layout::Files | Layout::Described(_) => None,
+        Layout::Files | Layout::Numbered | Layout::Described(_) => None,
     }
 }

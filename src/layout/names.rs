@@ -23,7 +23,7 @@ pub fn relative<'p>(name: &str, path: &'p str) -> &'p str {
 
 pub fn is_draft(node: &Node) -> bool {
     let name = node.path.file_name();
-    name.starts_with(".tmp") || name.ends_with(".tmp") || name.ends_with(".__lock")
+    name.starts_with(".tmp") || [".tmp", ".partial", ".__lock"].iter().any(|end| name.ends_with(end))
 }
 
 /// A run of this many hex digits is a random name, as of Orbax's data files.

@@ -8,13 +8,13 @@ use super::names::{self, family};
 use crate::config::description::Description;
 use crate::model::node::Node;
 
-/// A file that comes this long after the marker, such as an evaluation's result, is no part of the save.
+/// Weights that come this long after the marker are no part of the save.
 const LATEST_FILE_NS: i64 = 60_000_000_000;
 /// How many earlier checkpoints one is set against. With two, a change in what the trainer saves holds back only one.
 pub const MODELS: usize = 2;
 
 #[derive(Clone)]
-struct FileKind {
+struct KindCount {
     example: String,
     count: u64,
     bytes: u64,
@@ -22,24 +22,31 @@ struct FileKind {
 
 /// How many files of each kind a checkpoint has.
 #[derive(Clone, Default)]
-pub struct Makeup {
-    kinds: BTreeMap<String, FileKind>,
+pub struct FileCounts {
+    kinds: BTreeMap<String, KindCount>,
     ranks: u64,
+    /// The notes that came after its marker, such as an evaluation's result. A save that lacks them is whole.
+    pub late_notes: u64,
+    /// We watched it being written.
+    pub is_watched: bool,
 }
 
-impl Makeup {
+impl FileCounts {
     /// With `only_the_save`, files that were added long afterwards are left out.
     pub fn of(name: &str, files: &[&Node], description: &Description, only_the_save: bool) -> Self {
         let relative = |node: &&Node| names::relative(name, node.path.as_str()).to_owned();
         let markers =
             files.iter().filter(|node| only_the_save && description.marker.matches(&relative(node)));
-        let until = markers.map(|node| node.written_ns.saturating_add(LATEST_FILE_NS)).max();
-        let mut makeup = Self::default();
+        let marked_ns = markers.map(|node| node.written_ns).max();
+        let mut counts = Self::default();
         for node in files.iter().filter(|node| !files::is_log(node)) {
             let example = relative(node);
             let is_ranked = description.ranks.matches(&example);
-            makeup.ranks += u64::from(is_ranked);
-            if is_ranked || until.is_none_or(|until| node.written_ns <= until) {
+            counts.ranks += u64::from(is_ranked);
+            let after_ns = marked_ns.map_or(0, |marked_ns| node.written_ns.saturating_sub(marked_ns));
+            if !is_ranked && !files::is_weights(node) && after_ns > 0 {
+                counts.late_notes += u64::from(after_ns <= LATEST_FILE_NS);
+            } else if is_ranked || after_ns <= LATEST_FILE_NS {
                 let own_stem = names::stem(names::split(name).1);
                 let kind = family(
                     example
@@ -47,15 +54,15 @@ impl Makeup {
                         .filter(|rest| rest.starts_with(['.', '-', '_']))
                         .unwrap_or(&example),
                 );
-                let kind = makeup.kinds.entry(kind).or_insert(FileKind { example, count: 0, bytes: 0 });
+                let kind = counts.kinds.entry(kind).or_insert(KindCount { example, count: 0, bytes: 0 });
                 (kind.count, kind.bytes) = (kind.count + 1, kind.bytes.saturating_add(node.stamp.size));
             }
         }
-        makeup
+        counts
     }
 
     pub fn files(&self) -> u64 {
-        self.kinds.values().map(|kind| kind.count).sum()
+        self.kinds.values().map(|kind| kind.count).sum::<u64>() + self.late_notes
     }
 
     pub fn ranks(&self) -> u64 {

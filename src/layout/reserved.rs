@@ -10,6 +10,7 @@ use crate::config::description::{BUILT_IN, Description};
 use crate::config::pattern::Pattern;
 use crate::disk::ledger::Ledger;
 use crate::model::manifest::Manifest;
+use crate::model::node::Node;
 use crate::model::path::RelPath;
 
 #[derive(Clone, Default)]
@@ -39,10 +40,22 @@ impl ReservedPaths {
         Self { layouts: layouts.collect(), ..Self::default() }
     }
 
-    pub fn of(layout: Option<Layout>, checkpoints: &[Checkpoint]) -> Self {
-        let mut reserved = layout.map_or_else(Self::of_any_trainer, |layout| Self::default().with(layout));
-        for checkpoint in checkpoints.iter().filter(|checkpoint| !checkpoint.layout.is_snapshot()) {
-            reserved.add_name(&checkpoint.name);
+    pub fn of<'a>(
+        layouts: impl Iterator<Item = Layout>,
+        checkpoints: impl Iterator<Item = &'a Checkpoint>,
+    ) -> Self {
+        let mut reserved = Some(layouts.fold(Self::default(), Self::with))
+            .filter(|known| !known.layouts.is_empty())
+            .unwrap_or_else(Self::of_any_trainer);
+        for checkpoint in checkpoints.filter(|checkpoint| !checkpoint.layout.is_snapshot()) {
+            checkpoint.habits.parts.iter().chain([&checkpoint.name]).for_each(|name| reserved.add_name(name));
+            let is_beside = |node: &&Node| {
+                checkpoint.layout == Layout::Numbered
+                    && names::split(node.path.as_str()).0 == names::split(&checkpoint.name).0
+            };
+            reserved
+                .shapes
+                .extend(checkpoint.own_files().filter(is_beside).map(|node| shape(node.path.as_str())));
             reserved.shapes.extend(checkpoint.attached.keys().map(|path| shape(path.as_str())));
         }
         reserved
@@ -81,7 +94,11 @@ impl ReservedPaths {
     }
 
     pub fn add_ledger(&mut self, ledger: &Ledger) {
-        ledger.held.iter().for_each(|held| self.add_name(&held.name));
+        for held in &ledger.held {
+            held.habits.parts.iter().chain([&held.name]).for_each(|name| self.add_name(name));
+            let files = held.habits.saves.iter().flat_map(|(_, save)| save.kinds.values());
+            self.shapes.extend(files.map(|file| shape(&file.example)));
+        }
         ledger.installing.iter().for_each(|path| self.add_path(path));
     }
 
@@ -104,7 +121,7 @@ fn is_named_by(layout: Layout, path: &RelPath) -> bool {
     match layout {
         Layout::Coach => names::parse_coach(text).is_some() || names::frozen_graph_number(text).is_some(),
         Layout::Tensorflow => shards::parse(text).is_some() || text.ends_with(".index"),
-        Layout::Files => false,
+        Layout::Files | Layout::Numbered => false,
         Layout::Described(description) => is_described_by(description, path),
     }
 }
@@ -122,5 +139,6 @@ fn is_described_by(description: &Description, path: &RelPath) -> bool {
     patterns.any(|pattern| pattern.matches_within(path.as_str()))
         || description.with.matches(name)
         || description.pointer.as_deref() == Some(name)
+        || description.pointer_copy.iter().take(1).any(|copy| copy.matches(name))
         || unfinished.is_some_and(|end| !end.is_empty() && path.as_str().ends_with(end))
 }

@@ -8,7 +8,8 @@ use super::checkpoint::{Checkpoint, Form, Status};
 use super::context::SurveyContext;
 use super::kind::Layout;
 use super::names::{self, family};
-use super::precedent::{MODELS, Makeup};
+use super::numbers::{self, Meaning};
+use super::precedent::{FileCounts, MODELS};
 use super::tree::Tree;
 use super::units::{self, Unit};
 use super::{files, shards};
@@ -26,11 +27,18 @@ pub fn can_be_shared(checkpoint: &Checkpoint) -> bool {
 
 /// What the tree has of the checkpoint, if that is any file at all. It has no signal, so it needs quiet.
 pub fn find(tree: &dyn Tree, layout: Layout, name: &str) -> Option<Checkpoint> {
-    let is_member = |node: &&Node| node.path.is_at_or_inside(name) || group_of(&node.path) == Some(name);
+    let is_of_step =
+        |save: &str| names::split(save).0 == names::split(name).0 && numbers(save) == numbers(name);
+    let is_member = |node: &&Node| {
+        node.path.is_at_or_inside(name)
+            || group_of(&node.path) == Some(name)
+            || layout == Layout::Numbered && save_of(&node.path, None).is_some_and(is_of_step)
+    };
     let (drafts, members): (Vec<_>, Vec<_>) =
         tree.nodes().iter().filter(is_member).cloned().partition(|node| {
             node.is_file()
-                && (names::is_draft(node) || shards::is_temporary(&node.path.as_str()[name.len()..]))
+                && (names::is_draft(node)
+                    || node.path.as_str().strip_prefix(name).is_some_and(shards::is_temporary))
         });
     let mut share = Checkpoint { needs_quiet: true, ..Checkpoint::new(layout, name, None, members) };
     share.status = match (drafts.first(), shards::stranger(&share.members)) {
@@ -38,6 +46,9 @@ pub fn find(tree: &dyn Tree, layout: Layout, name: &str) -> Option<Checkpoint> {
         (None, Some(fault)) => Status::Incomplete(fault),
         (None, None) => Status::Current,
     };
+    if layout == Layout::Numbered {
+        share.markers = files::possible_markers(&share.members);
+    }
     share.debris = drafts.iter().map(|node| node.path.clone()).collect();
     (share.files().next().is_some() || !drafts.is_empty()).then_some(share)
 }
@@ -69,7 +80,12 @@ pub fn are_kin(name: &str, other: &str) -> bool {
     family(name) == family(other)
 }
 
+/// Those that put the saves of a series in order. A rank's is not among them.
 fn numbers(name: &str) -> Vec<u128> {
+    let (folder, last) = names::split(name);
+    if let Some(read) = numbers::read(folder, last).filter(|_| names::parse_coach(last).is_none()) {
+        return read.epoch.into_iter().chain(read.values).map(u128::from).collect();
+    }
     name.split(|c: char| !c.is_ascii_digit()).filter_map(|digits| digits.parse().ok()).collect()
 }
 
@@ -96,7 +112,11 @@ pub fn save_of<'a>(path: &'a RelPath, like: Option<&str>) -> Option<&'a str> {
         None => names::split(name).1.contains(|c: char| c.is_ascii_digit()),
     };
     let folders = path.as_str().match_indices('/').map(|(end, _)| &path.as_str()[..end]);
-    folders.chain(group_of(path)).find(is_checkpoint)
+    let (folder, last) = names::split(path.as_str());
+    let is_numbered = |_: &&str| {
+        numbers::read(folder, last).is_some_and(|read| like.is_some() || read.meaning > Meaning::Unsaid)
+    };
+    folders.chain(group_of(path).or(Some(path.as_str()).filter(is_numbered))).find(is_checkpoint)
 }
 
 /// The checkpoints of the series that have a file here, by their numbers.
@@ -115,18 +135,24 @@ pub fn has_later(tree: &dyn Tree, name: &str) -> bool {
     series(tree, name).last_key_value().is_some_and(|(highest, _)| *highest > numbers(name))
 }
 
+/// Whether the node has a share of an earlier save, which then shows what a whole share is made of.
+pub fn has_earlier(tree: &dyn Tree, name: &str) -> bool {
+    series(tree, name).first_key_value().is_some_and(|(lowest, _)| *lowest < numbers(name))
+}
+
 /// A kind of weights that the node's shares before this one ended up with. Those may have been committed too soon,
 /// so no commit can be the model.
 pub fn lacks_usual(tree: &dyn Tree, share: &Checkpoint) -> Option<String> {
     let (description, series) = (described(share.layout), series(tree, &share.name));
-    let makeup = |name: &str| {
-        let weights =
-            files::weights(tree.nodes()).filter(|node| save_of(&node.path, Some(name)) == Some(name));
-        Makeup::of(name, &weights.collect::<Vec<_>>(), description, false)
+    let counts = |name: &str| {
+        let is_of_it =
+            |node: &&Node| save_of(&node.path, Some(name)).is_some_and(|save| numbers(save) == numbers(name));
+        let weights = files::weights(tree.nodes()).filter(is_of_it);
+        FileCounts::of(name, &weights.collect::<Vec<_>>(), description, false)
     };
     let before = series.range(..numbers(&share.name)).rev().take(MODELS);
-    let models: Vec<_> = before.map(|(_, save)| makeup(save)).collect();
-    Makeup::of(&share.name, &share.files().collect::<Vec<_>>(), description, false)
+    let models: Vec<_> = before.map(|(_, save)| counts(save)).collect();
+    FileCounts::of(&share.name, &share.files().collect::<Vec<_>>(), description, false)
         .lacks(&Vec::from_iter(&models), |_| false)
 }
 
@@ -175,14 +201,16 @@ pub struct Precedents(VecDeque<Precedent>);
 
 struct Precedent {
     name: String,
-    makeup: Makeup,
+    counts: FileCounts,
     is_committed: bool,
+    is_confirmed: bool,
 }
 
 impl Precedents {
     pub fn learn_commit(&mut self, manifest: &Manifest, layout: Layout) {
         let own = manifest.data_files().filter(|(entry, _)| !entry.shared && !entry.attached);
         self.learn(&manifest.name, &own.map(|(entry, _)| entry.node()).collect::<Vec<_>>(), layout, true);
+        self.0.iter_mut().take(1).for_each(|latest| latest.is_confirmed = manifest.evidence.confirms());
     }
 
     /// Remembers a checkpoint that had fewer files than those before. If the trainer now saves less, only that one is
@@ -193,23 +221,24 @@ impl Precedents {
 
     fn learn(&mut self, name: &str, files: &[Node], layout: Layout, is_committed: bool) {
         let description = described(layout);
-        let makeup = Makeup::of(name, &Vec::from_iter(files), description, true);
+        let counts = FileCounts::of(name, &Vec::from_iter(files), description, true);
         self.0.retain(|known| {
             are_kin(&known.name, name) && (known.name != name || known.is_committed && !is_committed)
         });
-        self.0.push_front(Precedent { name: name.into(), makeup, is_committed });
+        self.0.push_front(Precedent { name: name.into(), counts, is_committed, is_confirmed: false });
         self.0.truncate(MODELS);
     }
 
-    fn models<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a Makeup> {
+    fn models<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a FileCounts> {
         let is_model = move |known: &&Precedent| {
             are_kin(&known.name, name) && (known.name != name || known.is_committed)
         };
-        self.0.iter().filter(is_model).map(|known| &known.makeup)
+        self.0.iter().filter(is_model).map(|known| &known.counts)
     }
 
+    /// Whether a confirmed commit shows what a whole save of the series is made of.
     pub fn has_model_for(&self, name: &str) -> bool {
-        self.models(name).next().is_some()
+        self.0.iter().any(|known| known.is_confirmed && are_kin(&known.name, name))
     }
 
     /// What the checkpoint lacks. It has at least `ranks` ranks, and after a run's good end it may be smaller
@@ -218,7 +247,7 @@ impl Precedents {
         let Whole { checkpoint, files, listed } = whole;
         let description = described(checkpoint.layout);
         if let Some(fault) =
-            shards::fault(&checkpoint.name, files).filter(|_| checkpoint.form() == Form::FileGroup)
+            shards::fault(&checkpoint.name, files).filter(|_| checkpoint.layout.has_state_file())
         {
             return Some(fault);
         }
@@ -235,7 +264,7 @@ impl Precedents {
             listed.iter().map(|path| family(names::relative(unit.name, path))).collect();
         let models: Vec<_> = self.models(unit.name).filter(|_| !is_final).collect();
         units::missing_rank(&unit, description, ranks).or_else(|| {
-            Makeup::of(unit.name, &unit.members, description, false)
+            FileCounts::of(unit.name, &unit.members, description, false)
                 .lacks(&models, |kind| !indexed.contains(kind))
         })
     }

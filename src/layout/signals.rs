@@ -5,20 +5,20 @@ use std::collections::BTreeMap;
 
 use super::checkpoint::StateFile;
 use super::context::SurveyContext;
-use super::names;
 use super::units::Unit;
+use super::{contradictions, names};
 use crate::config::description::Description;
 use crate::error::Result;
 use crate::formats;
 use crate::model::node::Node;
-use crate::model::text;
+use crate::model::{limits, text};
 
 pub fn own_fault(unit: &Unit, description: &Description) -> Option<String> {
     if unit.is_temporary {
         return Some("it has not been renamed to its final name".into());
     }
     if let Some(marker) = unit.unfinished {
-        return Some(format!("{:?} marks it as unfinished", marker.path));
+        return Some(contradictions::marked_unfinished(marker));
     }
     let implied =
         description.implies.0.split_first().filter(|(first, _)| unit.matching(first).next().is_some());
@@ -51,6 +51,28 @@ pub fn unmarked<'n>(
             Some(super::checkpoint::rewritten(node, &marker.path))
         }
         Some(_) => None,
+    })
+}
+
+/// A second pointer, which the trainer makes as a copy of a file in the checkpoint that it names.
+pub async fn pointer_copy(
+    context: SurveyContext<'_>,
+    unit: &Unit<'_>,
+    description: &Description,
+) -> Result<Option<StateFile>> {
+    let [copy, original] = &description.pointer_copy.0[..] else { return Ok(None) };
+    let node = context.tree.file(&names::join(names::split(unit.name).0, copy.as_str()));
+    let original = unit.matching(original).find(|original| original.stamp.size <= limits::STATE_FILE_BYTES);
+    let Some((node, original)) = node.zip(original) else { return Ok(None) };
+    Ok(Some(StateFile { node: node.clone(), bytes: context.tree.read(original).await? }))
+}
+
+/// Whether the marker is JSON in which the field is still null, or is itself still being written.
+pub async fn is_unset(context: SurveyContext<'_>, marker: &Node, field: &str) -> Result<bool> {
+    let text = text::decode(&context.tree.read_state(marker).await?).unwrap_or_default();
+    Ok(match serde_json::from_str::<serde_json::Value>(&text) {
+        Ok(fields) => fields.get(field).is_some_and(serde_json::Value::is_null),
+        Err(fault) => fault.is_eof() && text.starts_with('{'),
     })
 }
 

@@ -1,23 +1,21 @@
-//! A whole directory as one checkpoint. It is incomplete while a file of a known format is torn, and
-//! needs quiet unless a marker, or the order of earlier saves, shows that this save is over.
+//! A whole directory as one checkpoint. It is incomplete while a file of a known format is torn.
 
 use super::checkpoint::{Checkpoint, Status};
 use super::context::SurveyContext;
+use super::finding::Finding;
 use super::kind::Layout;
-use super::structure::{ESCAPE, Flaw};
-use super::survey::Survey;
-use super::{files, signals};
+use super::survey::Series;
+use super::weigh;
+use super::{files, fixed_names, signals};
 use crate::config::description::Description;
 use crate::config::pattern::Patterns;
 use crate::error::{Error, Kind, Result};
 use crate::formats::Shape;
+use crate::model::evidence::Evidence;
 use crate::model::keys;
 use crate::model::node::{Node, NodeKind};
 
-/// A torn file that is this much older than whole weights is a leftover, and no part of their save.
-const LEFTOVER_NS: i64 = 60_000_000_000;
-
-pub async fn survey(context: SurveyContext<'_>, layout: Layout) -> Result<Survey> {
+pub async fn series(context: SurveyContext<'_>, layout: Layout) -> Result<Series> {
     let mut members = Vec::new();
     for node in context.tree.nodes().iter().filter(|node| !keys::is_reserved(&node.path)) {
         match &node.kind {
@@ -26,55 +24,34 @@ pub async fn survey(context: SurveyContext<'_>, layout: Layout) -> Result<Survey
             _ => members.push(node),
         }
     }
+    let (debris, restless) = fixed_names::take_passing(context, "", &mut members);
     if !members.iter().any(|node| node.is_file()) {
-        return Ok(Survey::default());
+        return Ok(Series::of(layout, Vec::new()));
     }
-    let mut files: Vec<_> =
+    let files: Vec<_> =
         members.iter().copied().filter(|node| node.is_file() && !files::is_log(node)).collect();
-    let mut restless = context.memory.lock().ever_changing.find(&files, context.rules.settle);
-    restless.retain(|_| !context.rules.is_final && files::holds_weights(context.tree.nodes()));
-    members.retain(|node| !restless.contains(&node.path));
-    files.retain(|node| !restless.contains(&node.path));
-    let mut snapshot = Checkpoint::new(layout, files::NAME, None, members.into_iter().cloned().collect());
-    snapshot.debris = restless.into_iter().collect();
-    (snapshot.status, snapshot.is_signalled) = (Status::Current, false);
-    if let Some(flaw) = flaw(context, layout, &files).await? {
-        snapshot.mark_incomplete(format!("{flaw}; {ESCAPE}"));
-    } else if let Some(description) = layout.description() {
-        match ending(context, description, &files).await? {
-            Err(fault) => snapshot.mark_incomplete(fault),
-            Ok(has_ended) => snapshot.is_signalled = has_ended,
-        }
+    let members = members.into_iter().cloned().collect();
+    let mut snapshot = Checkpoint {
+        status: Status::Current,
+        debris,
+        restless,
+        ..Checkpoint::new(layout, files::NAME, None, members)
+    };
+    let mut found = fixed_names::judge(context, &mut snapshot, None, &files).await?;
+    if let Some(description) = layout.description() {
+        found = match (is_marked(context, description, &files).await?, found) {
+            (Err(fault), found) => found.and(Finding::Contradicted(fault)),
+            (Ok(true), Finding::Open(_) | Finding::Confirmed(_)) => Finding::Confirmed(Evidence::Signal),
+            (Ok(_), found) => found,
+        };
     }
-    snapshot.needs_quiet = !snapshot.is_signalled;
-    Ok(Survey { checkpoints: vec![snapshot], ..Survey::default() })
+    snapshot.needs_quiet &= found != Finding::Confirmed(Evidence::Signal);
+    weigh::apply(context, &mut snapshot, found, false);
+    Ok(Series::of(layout, vec![snapshot]))
 }
 
-async fn flaw(context: SurveyContext<'_>, layout: Layout, files: &[&Node]) -> Result<Option<String>> {
-    let is_unchecked = |node: &&Node| {
-        context.ledger.content(&node.path, node.stamp).is_none()
-            && (context.tree.is_local() || files::is_weights(node))
-    };
-    let flaws = context.flaws(files.iter().copied().filter(is_unchecked).collect()).await?;
-    let is_sound =
-        |node: &&&Node| files::is_weights(node) && flaws.iter().all(|flaw| flaw.node.path != node.path);
-    let saved = files.iter().filter(|_| !flaws.is_empty()).filter(is_sound).map(|node| node.written_ns).max();
-    let counts = |flaw: &&Flaw| {
-        let replaces = context.ledger.known(&flaw.node.path).is_some_and(|known| {
-            known.stamp.size > 0 && !(flaw.is_blank && flaw.node.stamp.size > 0 && layout == Layout::Files)
-        });
-        let is_leftover = Some(flaw.node.written_ns.saturating_add(LEFTOVER_NS)) < saved;
-        // Among files of no known trainer, an empty one may be meant so.
-        let is_sole = saved.is_none() && flaw.node.stamp.size == 0;
-        let is_telling =
-            !flaw.is_blank || files::is_weights(flaw.node) && (layout != Layout::Files || is_sole);
-        replaces || is_telling && !is_leftover
-    };
-    Ok(flaws.iter().find(counts).map(|flaw| flaw.reason.clone()))
-}
-
-/// Whether the save is known to be over, or why it is known not to be.
-async fn ending(
+/// Whether the trainer's marker has ended the save, or why it is known not to have.
+async fn is_marked(
     context: SurveyContext<'_>,
     description: &Description,
     files: &[&Node],
@@ -86,19 +63,11 @@ async fn ending(
     if let Some(fault) = signals::unmarked(context, marked.iter().copied(), &markers, description) {
         return Ok(Err(fault));
     }
-    let Some(last) = files.iter().max_by_key(|node| node.written_ns) else { return Ok(Ok(false)) };
+    let Some(last) = files.iter().max_by_key(|node| (node.written_ns, markers.contains(node))) else {
+        return Ok(Ok(false));
+    };
     let is_checked = context.rules.checks_formats && context.facts(last).await?.shape == Shape::Whole;
     let is_sole_marker = markers.len() == 1 && (description.written_before.is_empty() || !marked.is_empty());
     let is_export = is_checked && description.signs.matches(last.path.file_name());
-    let save_pattern = &mut context.memory.lock().save_pattern;
-    save_pattern.note_commit(context.ledger.held.last());
-    let is_solo = save_pattern.is_solo(files);
-    if is_checked && (is_solo || save_pattern.repeats_last_save(files, last)) {
-        return Ok(Ok(true));
-    }
-    let is_marked = is_sole_marker && (markers.contains(last) || is_export && !marked.is_empty());
-    let lacking = save_pattern.awaits(files, context.rules.settle).filter(|_| !context.rules.is_final);
-    Ok(lacking.map_or(Ok(is_marked), |path| {
-        Err(format!("{path:?} has not been rewritten, as it was by the last two saves"))
-    }))
+    Ok(Ok(is_sole_marker && (markers.contains(last) || is_export && !marked.is_empty())))
 }

@@ -16,6 +16,7 @@ use crate::disk::blocking;
 use crate::disk::open_file::OpenFile;
 use crate::error::{Kind, Result};
 use crate::formats::{self, FileBytes, FileFacts, Shape};
+use crate::model::habits::COUNTER_KEYS;
 use crate::model::node::Node;
 
 /// Parallel reads hide a bucket's latency. `formats` bounds what is held of each file, so memory stays small.
@@ -53,7 +54,7 @@ impl SurveyContext<'_> {
         }
         let own = if let LayoutChoice::Described(own) = self.rules.choice { Some(own) } else { None };
         let fields = BUILT_IN.iter().chain(own).flat_map(|d| [&d.step_field, &d.best_field]).flatten();
-        let wanted: Vec<_> = fields.map(String::as_str).chain(LIGHTNING_FIELDS).collect();
+        let wanted: Vec<_> = fields.map(String::as_str).chain(LIGHTNING_FIELDS).chain(COUNTER_KEYS).collect();
         let facts = match formats::inspect(node.path.file_name(), &TreeFile(self.tree, node), &wanted).await {
             // Whoever goes on to upload the file reports this, and other checkpoints are not held up.
             Err(error) if self.tree.is_local() && error.kind != Kind::Changed => {

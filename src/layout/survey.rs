@@ -1,29 +1,82 @@
-//! What a layout found in a tree. At most one checkpoint is current.
+//! What the layouts found in a tree: its series, in each of which at most one checkpoint is current.
 
 use std::collections::BTreeSet;
 
 use super::checkpoint::{Checkpoint, Status};
-use super::files;
 use super::kind::Layout;
 use super::reserved::ReservedPaths;
+use super::seen::Stamps;
 use super::tree::Tree;
+use super::{files, numbers};
 use crate::model::node::Node;
 use crate::model::path::RelPath;
+use crate::model::series_id::{self, SeriesId};
+
+/// One trainer's line of saves.
+#[derive(Clone, Debug)]
+pub struct Series {
+    pub layout: Layout,
+    /// Oldest first.
+    pub checkpoints: Vec<Checkpoint>,
+    /// Why it holds something that should be a checkpoint and is none.
+    pub trouble: Option<String>,
+}
 
 #[derive(Clone, Debug, Default)]
 pub struct Survey {
-    pub layout: Option<Layout>,
-    /// Oldest first.
-    pub checkpoints: Vec<Checkpoint>,
-    /// Why the tree holds something that should be a checkpoint and is none.
-    pub trouble: Option<String>,
+    /// The first one leads: the trainer resumes from it, and head names its newest commit.
+    pub series: Vec<Series>,
+    pub succeeded: Succeeded,
     /// What is incomplete is meant to be, until the trainer next exits.
     pub is_between_saves: bool,
 }
 
-impl Survey {
+/// The files as they were at the end of the latest saves that have proved whole. Those files may be gone by now.
+#[derive(Clone, Debug, Default)]
+pub struct Succeeded {
+    pub saves: Vec<Stamps>,
+    pub rewrites: Vec<Stamps>,
+    /// Otherwise they say nothing of an earlier snapshot, which may hold half of a numbered save.
+    pub is_snapshot: bool,
+}
+
+impl Succeeded {
+    /// Whether the checkpoint, as it was once found, is one of those saves.
+    pub fn includes(&self, checkpoint: &Checkpoint) -> bool {
+        let is_in_it = |stamps: &&Stamps| {
+            stamps.iter().all(|(path, stamp)| {
+                checkpoint.member(path).is_some_and(|node| node.stamp.is_same_write(*stamp))
+            })
+        };
+        let rewrites: Vec<_> = self.rewrites.iter().filter(is_in_it).collect();
+        let is_covered = |node: &Node| {
+            !files::is_saved(node) || rewrites.iter().any(|stamps| stamps.contains_key(&node.path))
+        };
+        let has_fixed_names = checkpoint.step.is_none()
+            || checkpoint.files().any(|node| checkpoint.shared.contains(&node.path));
+        checkpoint.step.map_or(self.is_snapshot, |_| self.saves.iter().any(|stamps| is_in_it(&stamps)))
+            && (!has_fixed_names || !rewrites.is_empty() && checkpoint.files().all(is_covered))
+    }
+}
+
+impl Series {
+    pub(super) fn of(layout: Layout, checkpoints: Vec<Checkpoint>) -> Self {
+        let mut series = Self { layout, checkpoints, trouble: None };
+        series.sort();
+        series
+    }
+
+    /// `None` where it stands for the whole directory, or is empty.
+    pub fn id(&self) -> Option<SeriesId> {
+        self.current().or(self.checkpoints.last())?.series()
+    }
+
     pub fn current(&self) -> Option<&Checkpoint> {
         self.checkpoints.iter().find(|checkpoint| checkpoint.status == Status::Current)
+    }
+
+    pub fn holds(&self, checkpoint: &Checkpoint) -> bool {
+        self.layout == checkpoint.layout && self.checkpoints.iter().any(|own| own.name == checkpoint.name)
     }
 
     pub fn newest_complete(&self) -> Option<&Checkpoint> {
@@ -32,36 +85,16 @@ impl Survey {
         self.current().or_else(|| self.checkpoints.iter().rfind(is_earlier))
     }
 
-    /// Why the newest thing in the tree is not a complete checkpoint, if it is not.
+    /// The checkpoints after the current one, the last first.
+    pub fn beyond_current(&self) -> impl Iterator<Item = &Checkpoint> {
+        self.checkpoints.iter().rev().take_while(|checkpoint| checkpoint.status != Status::Current)
+    }
+
+    /// Why the newest thing in it is not a complete checkpoint, if it is not.
     pub fn unfinished(&self) -> Option<String> {
-        let mut above_current = self.checkpoints.iter().rev().take_while(|c| c.status != Status::Current);
-        self.trouble.clone().or_else(|| {
-            above_current.find_map(|checkpoint| match &checkpoint.status {
-                Status::Incomplete(reason) => Some(format!("{:?} is incomplete: {reason}", checkpoint.name)),
-                _ => None,
-            })
-        })
-    }
-
-    pub fn names(&self) -> BTreeSet<String> {
-        self.checkpoints.iter().map(|checkpoint| checkpoint.name.clone()).collect()
-    }
-
-    pub fn members(&self) -> BTreeSet<&RelPath> {
-        self.checkpoints.iter().flat_map(|checkpoint| &checkpoint.members).map(|node| &node.path).collect()
-    }
-
-    /// The files that may travel by themselves. Beside a snapshot those are its logs, and what never rests.
-    pub fn side_files<'a>(&self, tree: &'a dyn Tree) -> Vec<&'a Node> {
-        let debris: BTreeSet<_> = self.checkpoints.iter().flat_map(|checkpoint| &checkpoint.debris).collect();
-        let candidates = tree.nodes().iter().filter(|node| files::may_travel_alone(node));
-        if self.layout.is_some_and(Layout::is_snapshot) {
-            return candidates.filter(|node| files::is_log(node) || debris.contains(&node.path)).collect();
-        }
-        let (mut taken, reserved) = (self.members(), ReservedPaths::of(self.layout, &self.checkpoints));
-        let stand_ins = self.checkpoints.iter().flat_map(|checkpoint| &checkpoint.stand_in);
-        taken.extend(debris.into_iter().chain(self.pointers()).chain(stand_ins.map(|node| &node.path)));
-        candidates.filter(|node| !taken.contains(&node.path) && !reserved.holds(&node.path)).collect()
+        let fault =
+            |checkpoint: &Checkpoint| Some(format!("{:?} is {}", checkpoint.name, checkpoint.fault()?));
+        self.trouble.clone().or_else(|| self.beyond_current().find_map(fault))
     }
 
     /// The files outside the checkpoints that name one.
@@ -76,8 +109,7 @@ impl Survey {
     /// Where no pointer says which checkpoint is current, it is the highest complete one. But one that
     /// was saved after that and since `since_ns` shows a trainer that did not resume, and is current.
     pub fn elect(&mut self, since_ns: i64) {
-        let elects = self.layout.and_then(Layout::description).is_some_and(|d| d.pointer.is_none());
-        if !elects || self.current().is_some() {
+        if self.layout.description().is_none_or(|d| d.pointer.is_some()) || self.current().is_some() {
             return;
         }
         let candidates =
@@ -90,5 +122,101 @@ impl Survey {
             candidates().filter(is_restart).max_by_key(|(_, c)| c.written().end).unwrap_or(highest);
         self.checkpoints[index].status = Status::Current;
         self.sort();
+    }
+
+    fn largest(&self) -> u64 {
+        self.checkpoints.iter().map(Checkpoint::own_bytes).max().unwrap_or(0)
+    }
+}
+
+impl Survey {
+    /// Puts that series first, or if it is not here the latest of those that are no mere exports.
+    pub fn lead_with(&mut self, id: Option<SeriesId>) {
+        let largest = self.series.iter().map(Series::largest).max().unwrap_or(0);
+        let layouts: Vec<_> = self.series.iter().map(|series| series.layout).collect();
+        self.series.sort_by_cached_key(|series| {
+            let is_named =
+                id.is_some() && series.id().is_some() && !series_id::are_apart(series.id(), id.clone());
+            let yields = layouts.iter().any(|other| other.succeeds(series.layout.name()));
+            let is_usual =
+                series.checkpoints.iter().any(|checkpoint| !numbers::is_occasional(&checkpoint.name));
+            let written = series.checkpoints.iter().map(|checkpoint| checkpoint.written().end).max();
+            std::cmp::Reverse((
+                is_named,
+                !yields,
+                series.layout != Layout::Numbered,
+                is_usual,
+                !series_id::is_export(series.largest(), largest),
+                written,
+            ))
+        });
+        for (index, series) in self.series.iter_mut().enumerate() {
+            series.checkpoints.iter_mut().for_each(|checkpoint| checkpoint.leads = index == 0);
+        }
+    }
+
+    pub fn lead(&self) -> Option<&Series> {
+        self.series.first()
+    }
+
+    pub fn others(&self) -> &[Series] {
+        self.series.get(1..).unwrap_or_default()
+    }
+
+    pub fn layout(&self) -> Option<Layout> {
+        self.lead().map(|series| series.layout)
+    }
+
+    /// That of the leading series.
+    pub fn current(&self) -> Option<&Checkpoint> {
+        self.lead()?.current()
+    }
+
+    pub fn newest_complete(&self) -> Option<&Checkpoint> {
+        self.lead()?.newest_complete()
+    }
+
+    /// Those of every series.
+    pub fn checkpoints(&self) -> impl DoubleEndedIterator<Item = &Checkpoint> + Send {
+        self.series.iter().flat_map(|series| &series.checkpoints)
+    }
+
+    pub fn checkpoints_mut(&mut self) -> impl Iterator<Item = &mut Checkpoint> {
+        self.series.iter_mut().flat_map(|series| &mut series.checkpoints)
+    }
+
+    pub fn trouble(&self) -> Option<&str> {
+        self.series.iter().find_map(|series| series.trouble.as_deref())
+    }
+
+    pub fn unfinished(&self) -> Option<String> {
+        self.series.iter().find_map(Series::unfinished)
+    }
+
+    pub fn elect(&mut self, since_ns: i64) {
+        self.series.iter_mut().for_each(|series| series.elect(since_ns));
+    }
+
+    pub fn names(&self) -> BTreeSet<String> {
+        self.checkpoints().map(|checkpoint| checkpoint.name.clone()).collect()
+    }
+
+    pub fn members(&self) -> BTreeSet<&RelPath> {
+        self.checkpoints().flat_map(|checkpoint| &checkpoint.members).map(|node| &node.path).collect()
+    }
+
+    /// The files that may travel by themselves. Beside a snapshot those are its logs, and what never rests.
+    pub fn side_files<'a>(&self, tree: &'a dyn Tree) -> Vec<&'a Node> {
+        let restless: BTreeSet<_> = self.checkpoints().flat_map(|checkpoint| &checkpoint.restless).collect();
+        let candidates = tree.nodes().iter().filter(|node| files::may_travel_alone(node));
+        if self.layout().is_some_and(Layout::is_snapshot) {
+            return candidates.filter(|node| files::is_log(node) || restless.contains(&node.path)).collect();
+        }
+        let layouts = self.series.iter().map(|series| series.layout);
+        let (mut taken, reserved) = (self.members(), ReservedPaths::of(layouts, self.checkpoints()));
+        let stand_ins = self.checkpoints().flat_map(|checkpoint| &checkpoint.stand_in).map(|node| &node.path);
+        let debris = self.checkpoints().flat_map(|checkpoint| &checkpoint.debris);
+        taken.extend(debris.chain(self.series.iter().flat_map(Series::pointers)).chain(stand_ins));
+        candidates.filter(|node| !taken.contains(&node.path) && !reserved.holds(&node.path)).collect()
     }
 }

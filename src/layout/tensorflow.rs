@@ -3,12 +3,14 @@
 
 use std::collections::BTreeMap;
 
-use super::checkpoint::{Checkpoint, StateFile, Status};
+use super::checkpoint::{Checkpoint, StateFile, Status, rewritten};
+use super::context::SurveyContext;
 use super::kind::{Layout, TENSORFLOW_STATE};
-use super::survey::Survey;
+use super::survey::Series;
 use super::tree::Tree;
 use super::{names, shards};
 use crate::error::Result;
+use crate::model::evidence::Evidence;
 use crate::model::node::Node;
 use crate::model::path::RelPath;
 use crate::model::{limits, text};
@@ -36,8 +38,8 @@ pub fn awaits_pointer(nodes: &[Node]) -> bool {
     })
 }
 
-/// `is_share` says that other nodes hold the rest of each checkpoint.
-pub async fn survey(tree: &dyn Tree, is_share: bool) -> Result<Survey> {
+pub async fn series(context: SurveyContext<'_>) -> Result<Series> {
+    let (tree, is_share) = (context.tree, context.holds_shares());
     let state = tree.file(TENSORFLOW_STATE);
     let written = match state {
         Some(node) => text::decode(&tree.read_state(node).await?).unwrap_or_default(),
@@ -82,12 +84,29 @@ pub async fn survey(tree: &dyn Tree, is_share: bool) -> Result<Survey> {
     };
     let is_unreadable = !written.trim().is_empty() && pointer.current.is_none();
     let trouble = is_unreadable.then(|| format!("the file {TENSORFLOW_STATE:?} names no checkpoint"));
-    Ok(Survey {
-        layout: None,
-        checkpoints: groups.iter().map(describe).collect(),
-        trouble,
-        ..Survey::default()
-    })
+    let mut series =
+        Series { trouble, ..Series::of(Layout::Tensorflow, groups.iter().map(describe).collect()) };
+    for checkpoint in &mut series.checkpoints {
+        checkpoint.evidence = half_rewritten(context, checkpoint).map_or(Evidence::Signal, Evidence::Lacking);
+    }
+    Ok(series)
+}
+
+/// A fixed name from before our time, of which some files are newer than the state file and some older. That may be the
+/// order of `cp -r`, or a save that died.
+fn half_rewritten(context: SurveyContext, checkpoint: &Checkpoint) -> Option<String> {
+    if context.ledger.is_synced(&checkpoint.members)
+        && context.evidence_for(checkpoint).is_some_and(|evidence| evidence.confirms())
+    {
+        return None;
+    }
+    let state =
+        &checkpoint.state.first().filter(|_| checkpoint.step.is_none() && context.tree.is_local())?.node;
+    let (late, early): (Vec<_>, Vec<_>) =
+        checkpoint.final_files().partition(|node| node.written_ns > state.written_ns);
+    late.first()
+        .filter(|late| !early.is_empty() && !context.has_watched(late))
+        .map(|late| rewritten(late, &state.path))
 }
 
 /// Gives each file to the longest name that ends where the file's name has a dot.

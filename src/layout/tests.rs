@@ -68,7 +68,7 @@ fn members(survey: &Survey) -> Vec<&str> {
 }
 
 fn complete(survey: &Survey) -> Vec<&str> {
-    survey.checkpoints.iter().filter(|c| c.is_complete()).map(|c| c.name.as_str()).collect()
+    survey.checkpoints().filter(|c| c.is_complete()).map(|c| c.name.as_str()).collect()
 }
 
 #[test]
@@ -93,8 +93,11 @@ fn only_the_state_file_makes_a_coach_checkpoint_complete() {
     let names = "1_Step-1.ckpt.* 2_Step-2.ckpt.index 3_Step-3.ckpt.* 4_Step-4.ckpt.*";
     assert_eq!(complete(&coach(names, "3_Step-3.ckpt\n")), ["1_Step-1.ckpt", "3_Step-3.ckpt"]);
     assert!(coach(names, "3_Step-3.ckpt").unfinished().unwrap().contains("4_Step-4.ckpt"));
-    for survey in [coach(names, ""), coach(names, "3_Step-3.ck"), look(names, None)] {
-        assert!(complete(&survey).is_empty() && survey.layout == Some(Layout::Coach));
+    let rewritten = coach(names, "");
+    assert_eq!(complete(&rewritten), ["1_Step-1.ckpt", "3_Step-3.ckpt"]);
+    assert!(rewritten.current().is_none());
+    for survey in [coach(names, "3_Step-3.ck"), look(names, None)] {
+        assert!(complete(&survey).is_empty() && survey.layout() == Some(Layout::Coach));
     }
     assert!(coach(names, "5_Step-5.ckpt").current().is_none());
 }
@@ -143,11 +146,12 @@ fn tensorflow_paths_become_relative() {
 
 #[test]
 fn auto_takes_the_files_layout_only_for_weights_that_no_other_claims() {
-    assert_eq!(look("config.json train.log", None).layout, None);
-    assert_eq!(look("ckpt-1.data-00000-of-00001", None).layout, Some(Layout::Tensorflow));
+    assert_eq!(look("config.json train.log", None).layout(), None);
+    assert_eq!(look("ckpt-1.data-00000-of-00001", None).layout(), Some(Layout::Tensorflow));
     let survey = look("w.pt .lock .ready .finished", Some(("checkpoint", b"\x80 a pickle")));
-    let paths: Vec<_> = survey.checkpoints[0].members.iter().map(|node| node.path.as_str()).collect();
-    assert_eq!((survey.layout, paths), (Some(Layout::Files), vec!["checkpoint", "w.pt"]));
+    let paths: Vec<_> =
+        survey.series[0].checkpoints[0].members.iter().map(|node| node.path.as_str()).collect();
+    assert_eq!((survey.layout(), paths), (Some(Layout::Files), vec!["checkpoint", "w.pt"]));
 }
 
 proptest! {
@@ -161,7 +165,7 @@ proptest! {
         let (names, read) = ("c-1.* 1_Step-1.ckpt.*", if is_coach { coach } else { tensorflow });
         for text in [format!("model_checkpoint_path: \"{text}c-1\""), format!("1_Step-1.ckpt{text}"), text] {
             let survey = read(names, &text);
-            prop_assert!(survey.checkpoints.iter().all(|checkpoint| RelPath::new(checkpoint.name.as_str()).is_ok()));
+            prop_assert!(survey.checkpoints().all(|checkpoint| RelPath::new(checkpoint.name.as_str()).is_ok()));
             if let Some(current) = survey.current().filter(|current| !current.state.is_empty()) {
                 let again = read(names, str::from_utf8(&current.state[0].bytes).unwrap());
                 prop_assert_eq!(again.current().map(|checkpoint| &checkpoint.name), Some(&current.name));

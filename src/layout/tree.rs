@@ -1,17 +1,19 @@
 //! All that a layout sees. A read gives the bytes of the listed version, or fails as `Changed`.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use crate::disk::blocking;
 use crate::disk::open_file::OpenFile;
 use crate::disk::state_dir::StateDir;
+use crate::disk::{blocking, writers};
 use crate::error::{Error, Kind, Result};
 use crate::model::limits;
 use crate::model::node::Node;
+use crate::model::path::RelPath;
 
 #[async_trait]
 pub trait Tree: Send + Sync {
@@ -23,6 +25,19 @@ pub trait Tree: Send + Sync {
 
     /// Only for a range that the caller has bounded.
     async fn read_range(&self, node: &Node, range: Range<u64>) -> Result<Vec<u8>>;
+
+    /// Those of the files that some process has open for writing, as far as that can be seen.
+    async fn open_for_writing(&self, _paths: Vec<RelPath>) -> Result<BTreeSet<RelPath>> {
+        Ok(BTreeSet::new())
+    }
+
+    /// All that lies in the folder, at any depth. "" is the top.
+    fn inside(&self, folder: &str) -> &[Node] {
+        let (nodes, start) =
+            (self.nodes(), if folder.is_empty() { String::new() } else { format!("{folder}/") });
+        let from = &nodes[nodes.partition_point(|node| node.path.as_str() < start.as_str())..];
+        &from[..from.partition_point(|node| node.path.as_str().starts_with(&start))]
+    }
 
     async fn read(&self, node: &Node) -> Result<Vec<u8>> {
         self.read_range(node, 0..node.stamp.size).await
@@ -46,6 +61,40 @@ pub trait Tree: Send + Sync {
             .remedy("if it is no state file, set --layout"));
         }
         self.read(node).await
+    }
+}
+
+/// What is left of a tree once some layouts have taken their checkpoints.
+pub(super) struct Subtree<'a> {
+    whole: &'a dyn Tree,
+    nodes: Vec<Node>,
+}
+
+impl<'a> Subtree<'a> {
+    pub fn without(whole: &'a dyn Tree, taken: &BTreeSet<&RelPath>) -> Self {
+        Self {
+            whole,
+            nodes: whole.nodes().iter().filter(|node| !taken.contains(&node.path)).cloned().collect(),
+        }
+    }
+}
+
+#[async_trait]
+impl Tree for Subtree<'_> {
+    fn nodes(&self) -> &[Node] {
+        &self.nodes
+    }
+
+    fn is_local(&self) -> bool {
+        self.whole.is_local()
+    }
+
+    async fn read_range(&self, node: &Node, range: Range<u64>) -> Result<Vec<u8>> {
+        self.whole.read_range(node, range).await
+    }
+
+    async fn open_for_writing(&self, paths: Vec<RelPath>) -> Result<BTreeSet<RelPath>> {
+        self.whole.open_for_writing(paths).await
     }
 }
 
@@ -76,6 +125,17 @@ impl Tree for LocalTree {
 
     fn is_local(&self) -> bool {
         true
+    }
+
+    async fn open_for_writing(&self, paths: Vec<RelPath>) -> Result<BTreeSet<RelPath>> {
+        let root = self.root.clone();
+        if paths.is_empty() {
+            return Ok(BTreeSet::new());
+        }
+        blocking(move || {
+            Ok(paths.into_iter().filter(|path| writers::is_open_for_writing(&path.under(&root))).collect())
+        })
+        .await
     }
 
     async fn read_range(&self, node: &Node, range: Range<u64>) -> Result<Vec<u8>> {

@@ -4,9 +4,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::context::SurveyContext;
-use super::files;
 use super::kind::Layout;
 use super::names::{family, is_draft, join, relative, split, stem};
+use super::{contradictions, files};
+use crate::config::LayoutChoice;
 use crate::config::description::Description;
 use crate::config::pattern::{Pattern, Patterns};
 use crate::model::keys;
@@ -61,14 +62,26 @@ impl<'a> Unit<'a> {
 
     /// Whether a save of this trainer could have got just this far.
     pub fn may_be_begun(&self, description: &Description) -> bool {
-        let fits =
-            |node: &Node| self.is(node, &description.begins) || self.is_folder && !files::is_weights(node);
+        let fits = |node: &Node| {
+            [&description.begins, &description.signs].iter().any(|known| self.is(node, known))
+                || self.is_folder && !files::is_weights(node)
+        };
         !description.begins.is_empty() && self.files().all(fits)
     }
 }
 
-/// Sorted by step.
-pub fn find<'a>(context: SurveyContext<'a>, description: &Description) -> Vec<Unit<'a>> {
+/// The units of each folder, sorted by step.
+pub fn by_folder<'a>(context: SurveyContext<'a>, description: &Description) -> Vec<Vec<Unit<'a>>> {
+    let mut folders = BTreeMap::<_, Vec<_>>::new();
+    find(context, description)
+        .into_iter()
+        .for_each(|unit| folders.entry(split(unit.name).0).or_default().push(unit));
+    let counts_once = description.pointer.is_none() && description.latest.is_empty();
+    folders.values_mut().filter(|_| counts_once).for_each(keep_one_count);
+    folders.into_values().collect()
+}
+
+fn find<'a>(context: SurveyContext<'a>, description: &Description) -> Vec<Unit<'a>> {
     let mut units = named(context, description);
     if units.is_empty() {
         return units;
@@ -79,9 +92,15 @@ pub fn find<'a>(context: SurveyContext<'a>, description: &Description) -> Vec<Un
         let marker =
             description.unfinished.as_ref().map(|m| m.replace("{name}", name).replace("{stem}", stem(name)));
         unit.unfinished = marker.and_then(|marker| context.tree.file(&join(folder, &marker)));
+        let is_marked = unit.unfinished.is_some();
+        unit.unfinished = unit.unfinished.or(unit
+            .members
+            .iter()
+            .copied()
+            .find(|node| contradictions::is_unfinished_mark(node)));
         unit.members.retain(|node| Some(*node) != unit.unfinished);
         unit.is_signed = description.signs.is_empty()
-            || unit.unfinished.is_some()
+            || is_marked
             || description.latest.matches(name)
             || unit
                 .members
@@ -98,6 +117,10 @@ pub fn find<'a>(context: SurveyContext<'a>, description: &Description) -> Vec<Un
     let homes: BTreeSet<_> =
         signed.iter().filter(|_| !description.latest.is_empty()).map(|name| split(name).0).collect();
     let is_first = signed.is_empty() && context.rules.established.is_none_or(Layout::is_snapshot);
+    let begun: BTreeSet<_> = signed.iter().map(|name| split(name).0).collect();
+    let may_be_first = |unit: &Unit| {
+        is_first || context.rules.choice == LayoutChoice::Auto && !begun.contains(split(unit.name).0)
+    };
     units.retain(|unit| {
         let is_kin = || {
             unit.step.is_some()
@@ -106,12 +129,10 @@ pub fn find<'a>(context: SurveyContext<'a>, description: &Description) -> Vec<Un
         let is_inside =
             || ancestors(unit.name).any(|folder| signed.contains(folder) && !around_signed.contains(folder));
         !around_signed.contains(unit.name)
-            && (unit.is_signed || !is_inside() && (is_kin() || is_first && unit.may_be_begun(description)))
+            && (unit.is_signed
+                || !is_inside() && (is_kin() || may_be_first(unit) && unit.may_be_begun(description)))
     });
     units.sort_by_key(|unit| unit.step);
-    if description.pointer.is_none() && description.latest.is_empty() {
-        keep_one_count(&mut units);
-    }
     units
 }
 
@@ -169,9 +190,7 @@ fn named<'a>(context: SurveyContext<'a>, description: &Description) -> Vec<Unit<
         else {
             continue;
         };
-        let start = format!("{folder}/");
-        let inside = nodes[nodes.partition_point(|node| node.path.as_str() < start.as_str())..].iter();
-        let inside = inside.take_while(|node| node.path.as_str().starts_with(&start));
+        let inside = context.tree.inside(folder);
         let (drafts, members) = context
             .tree
             .node(folder)
@@ -213,20 +232,6 @@ fn attach<'a>(nodes: &'a [Node], description: &Description, units: &mut [Unit<'a
             units[index].members.sort_by_key(|node| &node.path);
         }
     }
-}
-
-/// Finds two units of one step in different folders, which means that separate runs share the directory.
-pub fn twins<'a>(names: impl IntoIterator<Item = (&'a str, Option<u64>)>) -> Option<String> {
-    let mut first_of = BTreeMap::new();
-    names.into_iter().find_map(|(name, step)| {
-        let first: &str = first_of.entry(step).or_insert(name);
-        (split(first).0 != split(name).0).then(|| {
-            format!(
-                "{first:?} and {name:?} have the same step, so there is more than one run here; publish each \
-                 folder by itself, or set --layout files"
-            )
-        })
-    })
 }
 
 /// The number of ranks that the unit's own file names state.

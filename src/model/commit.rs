@@ -4,7 +4,10 @@
 use serde::{Deserialize, Serialize};
 
 use super::digest::Digest;
+use super::evidence::Evidence;
+use super::habits::{self, Counters};
 use super::id::CommitId;
+use super::series_id::SeriesId;
 use super::time::Timestamp;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -16,6 +19,8 @@ pub enum Standing {
     Adopted,
     /// Saved below the newest step. It is never the newest and has no plain keys.
     Behind,
+    /// Stored in case evidence comes that it is whole. Until then it is never the newest and has no plain keys.
+    Pending,
     /// Failed its check in a restore.
     Damaged,
 }
@@ -30,6 +35,17 @@ pub struct Commit {
     pub step: Option<u64>,
     pub layout: String,
     pub standing: Standing,
+    #[serde(default)]
+    pub evidence: Evidence,
+    /// The steps and epochs inside a save of fixed names.
+    #[serde(default, skip_serializing_if = "Counters::is_empty")]
+    pub counters: Counters,
+    /// The version before it, if it has the same weights, and only other notes or logs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub amends: Option<CommitId>,
+    /// It was the newest when a run had finished and another began.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub ends_run: bool,
     pub created: Timestamp,
     pub files: u64,
     pub bytes: u64,
@@ -66,6 +82,25 @@ impl Commit {
     /// Whether a run may resume from it.
     pub fn is_resumable(&self) -> bool {
         self.is_current() && matches!(self.standing, Standing::Regular | Standing::Adopted)
+    }
+
+    pub fn has_plain_keys(&self) -> bool {
+        !matches!(self.standing, Standing::Behind | Standing::Pending)
+    }
+
+    /// Its name in quotes, and for a fixed name the step inside it.
+    pub fn label(&self) -> String {
+        let inside = habits::step_of(&self.counters).map(|step| format!(" at step {step}"));
+        format!("{:?}{}", self.name, inside.unwrap_or_default())
+    }
+
+    pub fn series(&self) -> Option<SeriesId> {
+        SeriesId::of(&self.layout, &self.name, self.step)
+    }
+
+    /// Of one series' commits, a run resumes from the last in this order.
+    pub fn resume_order(&self) -> (bool, (Option<u64>, u64)) {
+        (self.evidence.confirms(), self.age_order())
     }
 
     /// Sorts from oldest to newest. A late upload of an old step stays old.

@@ -8,7 +8,9 @@ use super::digest::Digest;
 use super::keys::Name;
 use crate::error::{Error, Kind, Result};
 
-pub const FORMAT: u32 = 1;
+pub const FIRST_FORMAT: u32 = 1;
+/// Only head is ever written in this one, and only while it needs to be.
+pub const NEWEST_FORMAT: u32 = 2;
 const SEAL: &str = ",\"seal\":\"";
 
 /// Names an immutable document, with the hash of its bytes.
@@ -31,13 +33,21 @@ struct FormatField {
 }
 
 pub fn encode<T: Serialize>(body: &T) -> Result<Vec<u8>> {
-    serde_json::to_vec(&Versioned { format: FORMAT, body })
+    encode_as(FIRST_FORMAT, body)
+}
+
+fn encode_as<T: Serialize>(format: u32, body: &T) -> Result<Vec<u8>> {
+    serde_json::to_vec(&Versioned { format, body })
         .map_err(|cause| Error::new(Kind::Other, format!("cannot encode a document: {cause}")))
 }
 
 /// For a document whose hash no link holds: its last field is the SHA-256 of the bytes before it.
 pub fn encode_sealed<T: Serialize>(body: &T) -> Result<Vec<u8>> {
-    let mut bytes = encode(body)?;
+    encode_sealed_as(FIRST_FORMAT, body)
+}
+
+pub fn encode_sealed_as<T: Serialize>(format: u32, body: &T) -> Result<Vec<u8>> {
+    let mut bytes = encode_as(format, body)?;
     bytes.pop();
     let seal = Digest::of(&bytes);
     bytes.extend(format!("{SEAL}{seal}\"}}").bytes());
@@ -62,12 +72,12 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8], place: &str) -> Result<T> {
         damaged(place, &cause[..cause.floor_char_boundary(400)])
     };
     let FormatField { format } = serde_json::from_slice(bytes).map_err(malformed)?;
-    if format <= FORMAT && has_broken_seal(bytes) {
+    if format <= NEWEST_FORMAT && has_broken_seal(bytes) {
         return Err(damaged(place, "it does not match its seal"));
     }
-    if format > FORMAT {
+    if format > NEWEST_FORMAT {
         let message =
-            format!("{place} is in format {format}, and this ckpt-sync reads up to format {FORMAT}");
+            format!("{place} is in format {format}, and this ckpt-sync reads up to format {NEWEST_FORMAT}");
         return Err(Error::new(Kind::Other, message).remedy("upgrade ckpt-sync"));
     }
     serde_json::from_slice(bytes).map_err(malformed)

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::commit::{Commit, Delta};
 use super::digest::Digest;
-use super::document::Link;
+use super::document::{FIRST_FORMAT, Link, NEWEST_FORMAT};
 use super::id::CommitId;
 use super::path::RelPath;
 use super::policy::{DEFAULT_GRACE, Policy};
@@ -63,6 +63,12 @@ pub struct Head {
     pub rewinds: u64,
     /// Counts collections of leftovers. What an attempt uploaded before one may be deleted at any time.
     pub sweeps: u64,
+    /// The catalog has other series beside that of `newest`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_other_series: bool,
+    /// It has a commit whose standing is `Pending`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_pending: bool,
     /// Set only for a job of several nodes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub team: Option<Team>,
@@ -73,6 +79,12 @@ impl Head {
     /// The generation that has not been ended.
     pub fn live_team(&self) -> Option<&Team> {
         self.team.as_ref().filter(|team| team.rewinds == self.rewinds)
+    }
+
+    /// A reader of format 1 would resume from an unconfirmed commit, and prune one series by the steps of another.
+    pub fn format(&self) -> u32 {
+        let is_unconfirmed = self.newest.as_ref().is_some_and(|newest| !newest.evidence.confirms());
+        if self.has_other_series || self.has_pending || is_unconfirmed { NEWEST_FORMAT } else { FIRST_FORMAT }
     }
 
     pub fn newest_step(&self) -> Option<u64> {

@@ -10,11 +10,14 @@ use bytesize::ByteSize;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::digest::{self, Digest, Hasher};
+use super::evidence::Evidence;
+use super::habits::{Counters, Habits};
 use super::id::CommitId;
 use super::keys::{self, Name};
 use super::limits;
 use super::node::{Node, NodeKind, Stamp};
 use super::path::RelPath;
+use super::series_id::SeriesId;
 
 /// No setuid, setgid or sticky bit travels.
 pub const PERMISSION_BITS: u32 = 0o777;
@@ -37,6 +40,13 @@ pub struct Manifest {
     /// How many nodes had a share in it, if more than one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub nodes: Option<u32>,
+    #[serde(default, skip_serializing_if = "Habits::is_empty")]
+    pub habits: Habits,
+    #[serde(default, skip_serializing_if = "Counters::is_empty")]
+    pub counters: Counters,
+    /// Evidence may come later, so it is stored in the catalog and not here.
+    #[serde(skip)]
+    pub evidence: Evidence,
     pub entries: Vec<Entry>,
 }
 
@@ -222,6 +232,10 @@ impl Entry {
 }
 
 impl Manifest {
+    pub fn series(&self) -> Option<SeriesId> {
+        SeriesId::of(&self.layout, &self.name, self.step)
+    }
+
     pub fn files(&self) -> impl Iterator<Item = (&Entry, &Stored)> + Send {
         self.entries.iter().filter_map(|entry| Some((entry, entry.file()?)))
     }

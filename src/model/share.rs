@@ -66,6 +66,9 @@ pub struct Offer {
     pub unchecked: Option<BTreeSet<RelPath>>,
     /// The trainer has gone on to a later checkpoint, or has exited.
     pub is_closed: bool,
+    /// It has gone on to a later one, or the share is like the node's share before it.
+    #[serde(default)]
+    pub has_ended_share: bool,
     /// The trainer has ended well.
     pub has_finished: bool,
     /// Its write-once files whose keys hold other bytes.

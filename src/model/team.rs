@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::commit::Commit;
 use super::document::Link;
 use super::id::CommitId;
+use super::series_id::LEARNED;
 
 /// Keeps head small however the missing ranks are scattered.
 const MOST_RANGES: usize = 32;
@@ -56,9 +57,10 @@ impl Team {
         newest.map(|newest| &newest.id) != self.restore.as_ref().map(|restored| &restored.id)
     }
 
-    /// Whether it has committed a later step than it restored. Only a leader that has the trainer's marker does.
+    /// Whether it has committed a known trainer's later step than it restored. Only a leader that has the marker does.
     pub fn has_committed_a_step(&self, newest: Option<&Commit>) -> bool {
-        newest.and_then(|newest| newest.step) > self.restore.as_ref().and_then(|restored| restored.step)
+        newest.filter(|newest| newest.layout != LEARNED).and_then(|newest| newest.step)
+            > self.restore.as_ref().and_then(|restored| restored.step)
     }
 
     /// Whether the node has a share in each checkpoint. A leader beyond `savers` has one in place of node 0.

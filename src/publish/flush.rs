@@ -6,6 +6,7 @@ use tokio::time::Instant;
 
 use crate::error::{Error, Kind, Result};
 use crate::model::commit::Commit;
+use crate::model::evidence::UNCONFIRMED;
 use crate::model::head::Head;
 use crate::transfer::OnOutage;
 
@@ -26,6 +27,8 @@ pub struct Flush {
     pub finish: bool,
     /// Puts it up after the last complete checkpoint, whatever is left.
     pub finish_anyway: bool,
+    /// The trainer has exited with a code of `rerun_on`, which says that it has saved.
+    pub is_before_rerun: bool,
     pub on_outage: OnOutage,
 }
 
@@ -76,7 +79,12 @@ impl Flushed {
     }
 
     pub fn require_all(&self) -> Result<()> {
-        let lacks = |why| Error::new(Kind::TimedOut, format!("not everything is in the bucket: {why}"));
+        let lacks = |why: &String| {
+            let error = Error::new(Kind::TimedOut, format!("not everything is in the bucket: {why}"));
+            let remedy = "if `ckpt-sync ls` lists it and it is whole, confirm it with `ckpt-sync rollback`; a trainer whose last \
+                          save is meant to differ can write .finished";
+            if why.contains(UNCONFIRMED) { error.remedy(remedy) } else { error }
+        };
         self.unfinished.as_ref().map(lacks).map_or(Ok(()), Err)
     }
 }

@@ -29,7 +29,7 @@ impl Handle {
         if !flush.is_last() || flush.finish {
             self.scans.insist();
         }
-        let _finisher = flush.finish.then(|| self.scans.finish());
+        let _heeded = self.scans.heed(flush);
         let stopped = || {
             Error::new(Kind::Changed, "the publisher stopped before the flush was done").remedy("see its log")
         };

@@ -71,8 +71,7 @@ pub enum Action {
     /// is stalled, or has more than half the newer one's size left to send. It never does if other nodes take part.
     Hurry,
     AwaitSave(i64),
-    /// The signal may kill the trainer between two files. So a save that has no marker or state file, and has only
-    /// stopped changing, no longer counts as complete unless the trainer then exits by itself.
+    /// The signal may kill the trainer between two files, so from here on its time of rest is no evidence for a save.
     NoteStopping,
     NoteEnd(RunEnd),
     /// `--shutdown-timeout` and `--timeout` count from here.

@@ -24,6 +24,7 @@ use super::start;
 use super::start::duty::{Duty, LeaseSlot};
 use crate::disk::{self, clock, watched};
 use crate::error::{Error, Kind, Result};
+use crate::layout::LastStop;
 use crate::model::head::Head;
 use crate::retry::{Backoff, Retry};
 
@@ -52,7 +53,8 @@ impl Publisher {
         disk::best_effort(move || state.iter().for_each(|state| watched::begin(state))).await;
         // The trainer may save the moment that we are ready.
         self.inspector.rules.since_ns = clock::watershed_ns().await?;
-        self.scans.note_interrupted(self.inspector.was_interrupted.then_some(self.inspector.rules.since_ns));
+        let rules = self.inspector.rules;
+        self.scans.note_interrupted((rules.last_stop == LastStop::Interrupted).then_some(rules.since_ns));
         self.take_role(started.duty).await?;
         Ok(started.resume_from)
     }

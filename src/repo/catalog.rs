@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use super::prefix::Repo;
 use crate::error::{Error, Kind, Result};
-use crate::model::commit::{Commit, Standing};
+use crate::model::commit::Commit;
 use crate::model::document::Link;
 use crate::model::head::{Head, Page};
 use crate::model::id::CommitId;
-use crate::model::{limits, retention, text};
+use crate::model::{limits, retention, series_id, text};
 
 /// A commit takes about 350 bytes, so this many keep head near 4 KiB.
 const HEAD_COMMITS: usize = 8;
@@ -46,8 +46,16 @@ impl View {
     /// Newest first.
     pub fn resumable(&self) -> Vec<&Commit> {
         let mut commits: Vec<_> = self.commits.iter().filter(|commit| commit.is_resumable()).collect();
+        commits.sort_by_key(|commit| {
+            std::cmp::Reverse((self.head.is_newest(&commit.id), commit.resume_order()))
+        });
         commits
-            .sort_by_key(|commit| std::cmp::Reverse((self.head.is_newest(&commit.id), commit.age_order())));
+    }
+
+    /// Those of one commit's series, newest first.
+    pub fn resumable_like(&self, commit: &Commit) -> Vec<&Commit> {
+        let (mut commits, series) = (self.resumable(), commit.series());
+        commits.retain(|other| !series_id::are_apart(other.series(), series.clone()));
         commits
     }
 
@@ -97,16 +105,12 @@ impl View {
 
     /// What to tell the user, if the latest save lies below the newest commit.
     pub fn halt(&self) -> Option<String> {
-        let (latest, newest) = (
-            self.commits.iter().rfind(|commit| commit.standing == Standing::Behind)?,
-            self.head.newest.as_ref()?,
-        );
-        retention::is_halted(&self.commits, &self.head).then(|| {
+        retention::halt(&self.commits, &self.head).map(|(latest, newest)| {
             format!(
-                "the trainer saved {:?}, which is not after the newest commit {:?}. It is stored, but followers and restores \
+                "the trainer saved {}, which is not after the newest commit {}. It is stored, but followers and restores \
                  ignore it, and pruning has stopped. To fix: restart the trainer so that it resumes, or stop it and run \
                  `ckpt-sync rollback` or `ckpt-sync reset`",
-                latest.name, newest.name
+                latest.label(), newest.label()
             )
         })
     }

@@ -10,6 +10,7 @@ use super::prefix::Repo;
 use super::source::Source;
 use crate::error::{Error, Kind, Result};
 use crate::layout::Checkpoint;
+use crate::model::series_id::{self, SeriesId};
 
 /// Head and its commits, with the evaluator's best as of now.
 pub async fn view_with_best(repo: &Repo) -> Result<Option<View>> {
@@ -72,13 +73,16 @@ pub async fn by_name(repo: &Repo, name: Option<&str>) -> Result<Latest> {
     if matches!(&source, Source::Commit(commit) if commit.abandoned.is_some()) {
         tracing::warn!("{name:?} belongs to work that a rollback or a reset has abandoned");
     }
-    Ok(Latest { source: Some(source), finished: false, ..latest })
+    Ok(Latest { source: Some(source), finished: false, has_other_series: false, ..latest })
 }
 
 /// Every numbered checkpoint of the run but `newest`, in its latest version, newest first.
 pub async fn population(repo: &Repo, newest: &Source) -> Result<Vec<Source>> {
     let view = repo.view().await?.unwrap_or_default();
-    let mut sources: Vec<Source> = view.resumable().into_iter().map(Source::from).collect();
+    let series = SeriesId::of(newest.layout(), newest.name(), newest.step());
+    let own =
+        view.resumable().into_iter().filter(|commit| !series_id::are_apart(commit.series(), series.clone()));
+    let mut sources: Vec<Source> = own.map(Source::from).collect();
     match newest {
         Source::Foreign(newest) => {
             sources.extend(newest.all.iter().rev().map(|other| Source::Foreign(newest.sibling(other))))

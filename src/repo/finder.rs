@@ -31,6 +31,7 @@ pub struct Latest {
     pub best: Option<String>,
     /// Rises with each full commit, also of an earlier checkpoint.
     pub sequence: u64,
+    pub has_other_series: bool,
     /// The ids of the latest deltas that have been copied in full, each with its copy's.
     pub full_copies: BTreeMap<CommitId, CommitId>,
 }
@@ -192,6 +193,7 @@ impl Finder {
                         pins: Vec::new(),
                         best,
                         sequence,
+                        has_other_series: false,
                         full_copies: BTreeMap::new(),
                     }))
                 }
@@ -213,6 +215,7 @@ fn from_head(head: &Head) -> Look {
         pins: head.pins.clone(),
         best: head.best().map(String::from),
         sequence: head.sequence,
+        has_other_series: head.has_other_series,
         full_copies: full.filter_map(|commit| Some((commit.copy_of.clone()?, commit.id.clone()))).collect(),
     })
 }

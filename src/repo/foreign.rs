@@ -18,6 +18,7 @@ use crate::disk::staging::Staging;
 use crate::error::{Error, IoContext, Kind, Result, Tolerate};
 use crate::layout::{self, Checkpoint, Rules, Status, SurveyContext, SurveyMemory, Tree};
 use crate::model::digest::Digest;
+use crate::model::evidence::Evidence;
 use crate::model::id::CommitId;
 use crate::model::keys;
 use crate::model::manifest::{Content, Location, Manifest, Stored};
@@ -124,7 +125,7 @@ impl ForeignFinder {
             let remedy = "check the URL and --layout; to start a new run here and keep those files, run `ckpt-sync reset`";
             return Ok(ForeignLook::NoneWhole(listing, error.remedy(remedy)));
         };
-        if (checkpoint.layout.is_snapshot() || !checkpoint.is_signalled) && still_for < repo.settings.settle {
+        if (checkpoint.layout.is_snapshot() || checkpoint.needs_quiet) && still_for < repo.settings.settle {
             return Ok(ForeignLook::Busy("its files are still changing"));
         }
         let is_passed_over = checkpoint.layout.description().is_some() && survey.unfinished().is_some();
@@ -136,7 +137,7 @@ impl ForeignFinder {
             );
             self.has_warned = true;
         }
-        let all = survey.checkpoints.into_iter().filter(Checkpoint::is_complete).collect();
+        let all = survey.checkpoints().filter(|checkpoint| checkpoint.is_complete()).cloned().collect();
         Ok(ForeignLook::Found(Arc::new(Foreign {
             id: identify(&listing, &checkpoint),
             checkpoint,
@@ -171,8 +172,7 @@ async fn may_hold_news(repo: &Repo, listing: &Listing, view: &View) -> Result<bo
     let context =
         SurveyContext { tree: &rest, rules, ledger: &Ledger::default(), memory: &SurveyMemory::default() };
     let survey = layout::survey(context).await.tolerate(Kind::Changed)?;
-    Ok(survey
-        .is_none_or(|survey| survey.checkpoints.iter().any(|found| found.step > view.head.newest_step())))
+    Ok(survey.is_none_or(|survey| survey.checkpoints().any(|found| found.step > view.head.newest_step())))
 }
 
 /// Whether a checkpoint is of a turn that another program has had since our newest commit.
@@ -249,7 +249,10 @@ impl Foreign {
             .zip(outcome?)
             .map(|(node, content)| self.checkpoint.entry(node, content))
             .collect();
-        let manifest = self.checkpoint.manifest(self.id.clone(), entries);
+        // Its writer has stopped, and has lifted its `.lock`.
+        let evidence =
+            Some(self.checkpoint.evidence.clone()).filter(Evidence::confirms).unwrap_or(Evidence::CleanEnd);
+        let manifest = Manifest { evidence, ..self.checkpoint.manifest(self.id.clone(), entries) };
         manifest.validate().map_err(refuse)?;
         Ok(manifest)
     }

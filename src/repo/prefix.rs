@@ -134,7 +134,7 @@ impl Repo {
         let verdict =
             if is_as_listed { manifest.validate() } else { Err("it describes another commit".into()) };
         verdict.map_err(|fault| damaged(&self.url().place(&key), &fault))?;
-        Ok(Arc::new(manifest))
+        Ok(Arc::new(Manifest { evidence: commit.evidence.clone(), ..manifest }))
     }
 
     /// No hash covers it, so it serves only as a hint.
@@ -185,7 +185,7 @@ impl Repo {
         head.token = id::token();
         match self
             .transfer
-            .swap(keys::HEAD, document::encode_sealed(head)?, base.map(|base| &base.etag))
+            .swap(keys::HEAD, document::encode_sealed_as(head.format(), head)?, base.map(|base| &base.etag))
             .await
         {
             Ok(etag) => Ok(Some(HeadVersion { head: head.clone(), etag })),
@@ -217,7 +217,7 @@ impl Repo {
 
     pub fn no_checkpoint(&self) -> Error {
         Error::new(Kind::NoCheckpoint, format!("{} holds no checkpoint", self.url()))
-            .remedy("check the URL; for plain files of no known layout, add --layout files, and for side files alone --layout none")
+            .remedy("check the URL, and whether `ckpt-sync ls` shows an unconfirmed save; for plain files of no known layout, add --layout files, and for side files alone --layout none")
     }
 }
 

@@ -148,6 +148,8 @@ fn carry_out<'a>(
         }
         Action::AwaitExec => return vec![uploads.outlast_exec().map(|()| Event::ExecOver).boxed_local()],
         Action::Flush(flush) => {
+            let flush =
+                Flush { is_before_rerun: life.runs_again() && !life.superseded.is_cancelled(), ..flush };
             return vec![
                 uploads.flush(flush).map(|flushed| Event::Flushed(flushed.map(Box::new))).boxed_local(),
             ];

@@ -74,7 +74,7 @@ async fn run_starts(
         let mut repo = control.repo.clone();
         repo.settings = Arc::new(Settings {
             require_empty,
-            ranks: settings.ranks.or(control.ranks()),
+            launcher_ranks: control.ranks().or(settings.launcher_ranks),
             ..Settings::clone(settings)
         });
         let (state, boot, (hurry, superseded)) =

@@ -8,7 +8,7 @@ use super::link::Health;
 use super::trainer::{BEST, EXPORT, Files, LOG, MARKER, Style, export, read_files};
 use super::world::{Facts, World};
 use crate::error::{Error, Kind};
-use crate::model::commit::Commit;
+use crate::model::commit::{Commit, Standing};
 use crate::model::head::{Head, Page};
 use crate::model::id::CommitId;
 use crate::model::manifest::{Location, Manifest};
@@ -224,8 +224,19 @@ fn check_commits(world: &World, facts: &mut Facts) -> Verdict {
                 };
                 files.insert(entry.path.as_str().into(), bytes);
             }
-            let version =
-                identify_data(facts, &files).map_err(|fault| format!("the commit {} {fault}", commit.id))?;
+            let version = match identify_data(facts, &files) {
+                Ok(version) => version,
+                Err(_) if commit.standing == Standing::Pending => continue,
+                Err(_)
+                    if !commit.evidence.confirms()
+                        && facts.memo.commits.iter().all(|other| !other.evidence.confirms()) =>
+                {
+                    facts.is_excused = true;
+                    facts.tally.insert("half a first save, unconfirmed", 1);
+                    return Ok(());
+                }
+                Err(fault) => return Err(format!("the commit {} {fault}", commit.id)),
+            };
             facts.memo.files.insert(commit.id.clone(), files);
             facts.memo.known.insert(commit.id.clone(), (version, homes));
         }

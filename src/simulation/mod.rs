@@ -1,7 +1,7 @@
 //! The production pipelines against a scripted trainer and a faulty in-memory store, with time paused.
 //! One seed decides a whole schedule, and the promises are checked after every write to the store and
 //! every change to a directory. `SCHEDULES` sets how many run, and `SEED` the first. `TRACES` names a folder for
-//! the trace of each, so that `diff -r` shows what a change does to the requests.
+//! the trace of each, so that `diff -r` shows what a change does to the requests. `LOG` adds the log to it.
 
 mod checker;
 mod deltas;

@@ -203,7 +203,7 @@ async fn supervise(
     pending().await
 }
 
-fn spec(repo: &Repo, direction: Direction, dir: &Path) -> SyncSpec {
+pub fn spec(repo: &Repo, direction: Direction, dir: &Path) -> SyncSpec {
     SyncSpec {
         direction,
         dir: dir.into(),

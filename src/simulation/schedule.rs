@@ -53,6 +53,29 @@ impl Host for SimulatedHost {
     }
 }
 
+struct TraceWriter(Arc<World>);
+
+impl std::io::Write for TraceWriter {
+    fn write(&mut self, line: &[u8]) -> std::io::Result<usize> {
+        self.0.note(String::from_utf8_lossy(line).trim_end());
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+fn log_to_trace(world: &Arc<World>) -> impl Sized + use<> {
+    let world = world.clone();
+    let log = tracing_subscriber::fmt()
+        .without_time()
+        .with_ansi(false)
+        .with_target(false)
+        .with_max_level(tracing::Level::TRACE);
+    tracing::subscriber::set_default(log.with_writer(move || TraceWriter(world.clone())).finish())
+}
+
 /// Plays one schedule in a world of its own.
 pub fn stage(
     seed: u64,
@@ -66,11 +89,13 @@ pub fn stage(
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
     let world = runtime.block_on(async { Arc::new(create(root.path())) });
     let real = host::HOST.replace(Rc::new(SimulatedHost(world.clone())));
+    let _log = std::env::var_os("LOG").map(|_| log_to_trace(&world));
     tokio::task::LocalSet::new().block_on(&runtime, direct(&world));
     drop(runtime);
     host::HOST.set(real);
     let Facts { violation, tally, trace, .. } = std::mem::take(&mut *world.facts.lock());
-    Outcome { violation: violation.map(|violation| format!("{:?}: {violation}", world.style)), tally, trace }
+    let style = if world.is_checked { format!("{:?}: ", world.style) } else { String::new() };
+    Outcome { violation: violation.map(|violation| style + &violation), tally, trace }
 }
 
 pub fn create(root: &Path, reorders: bool) -> World {

@@ -2,11 +2,14 @@
 //! closing it in between, so that a kill can leave anything that a real one could.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
+use nix::fcntl::AT_FDCWD;
+use nix::sys::stat::{UtimensatFlags, utimensat};
+use nix::sys::time::TimeSpec;
 use tokio::time::sleep;
 
 use super::world::{World, one_in, up_to};
@@ -237,10 +240,14 @@ impl Trainer {
 pub fn write(world: &World, path: &Path, bytes: &[u8]) {
     fs::create_dir_all(path.parent().unwrap()).unwrap();
     fs::write(path, bytes).unwrap();
+    touch(world, path);
+}
+
+/// Gives a file, a folder or a link the time of the paused clock.
+pub fn touch(world: &World, path: &Path) {
     let ticks = world.facts.lock().trace.len() as u64;
-    let mtime = UNIX_EPOCH
-        + Duration::from_secs(1_000_000_000)
-        + world.started.elapsed()
-        + Duration::from_nanos(ticks);
-    File::open(path).unwrap().set_modified(mtime).unwrap();
+    let mtime = TimeSpec::from(
+        Duration::from_secs(1_000_000_000) + world.started.elapsed() + Duration::from_nanos(ticks),
+    );
+    utimensat(AT_FDCWD, path, &TimeSpec::UTIME_OMIT, &mtime, UtimensatFlags::NoFollowSymlink).unwrap();
 }

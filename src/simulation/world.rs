@@ -63,6 +63,8 @@ pub struct Facts {
     pub fuses: BTreeMap<PathBuf, (u32, Arc<super::link::Link>)>,
     /// When each request was sent, its verb, and whether it was for head. Only in a world that is not checked.
     pub requests: Vec<(Instant, &'static str, bool)>,
+    /// The only commit is half a save, and says that it may be. Readers then take it, so nothing more can be checked.
+    pub is_excused: bool,
     pub memo: Memo,
     pub violation: Option<String>,
     pub tally: Tally,
@@ -109,8 +111,9 @@ impl World {
     }
 
     pub fn require(&self, verdict: Result<(), String>) {
-        if let Err(violation) = verdict {
-            self.facts.lock().violation.get_or_insert(violation);
+        let mut facts = self.facts.lock();
+        if let (Err(violation), false) = (verdict, facts.is_excused) {
+            facts.violation.get_or_insert(violation);
         }
     }
 

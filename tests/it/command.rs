@@ -185,10 +185,11 @@ fn a_command_that_exits_0_on_any_signal_has_not_finished() {
 }
 
 #[test]
-fn a_snapshot_is_taken_after_a_chosen_exit_code_and_not_after_a_crash() {
+fn a_snapshot_that_has_shrunk_as_its_trainer_ended_does_not_replace_a_confirmed_one() {
     let site = Site::directory();
-    site.fails("publish trainer URL -- echo whole >trainer/w.pt; exit 3", 3);
-    site.fails("publish trainer URL --settle 1m -- echo ha >trainer/w.pt; exit 1", 1).said("crashed");
+    site.run("publish trainer URL -- echo whole >trainer/w.pt");
+    site.fails("publish trainer URL --settle 1m -- echo ha >trainer/w.pt; exit 1", 1)
+        .said("may have died while it wrote that");
     assert_eq!(site.pulled().text("w.pt"), "whole\n");
 }
 

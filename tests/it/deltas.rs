@@ -145,8 +145,10 @@ fn a_worker_that_alters_or_deletes_its_copy_gets_the_right_bytes_by_the_cheapest
 fn a_fixed_name_that_is_rewritten_in_place_gets_deltas_and_its_last_whole_save_a_full_copy() {
     let site = Site::in_process();
     let (trainer, worker, gate) = (site.dir("trainer"), site.dir("worker"), Gate::new());
-    trainer.write("model.safetensors", weights(1));
     trainer.write("vocabulary.txt", noise(7, 3000));
+    // What is written together with the weights is awaited in the next save.
+    std::thread::sleep(std::time::Duration::from_millis(20));
+    trainer.write("model.safetensors", weights(1));
     site.run("push trainer URL");
     site.proxy().spoil(Fault::Hold(gate.clone()), |seen| seen.bytes > SIZE);
     let publisher = site.start("publish trainer URL --delta --stall-timeout 5m --listen 127.0.0.1:0").ready();
@@ -376,6 +378,7 @@ fn a_log_beside_a_fixed_name_costs_no_new_copy_of_the_weights_and_no_delta_is_lo
     let trainer = site.dir("trainer");
     trainer.write("model.safetensors", weights(1));
     let publisher = site.start("publish trainer URL --delta").ready();
+    publisher.await_log("it is unconfirmed");
     site.run("flush trainer");
     let copy = publisher.deleted_files_of(weights(1).len());
     for line in 1..=3 {

@@ -86,7 +86,7 @@ fn a_tensorflow_directory_arrives_with_paths_that_hold_anywhere() {
 }
 
 #[test]
-fn auto_waits_for_weights_warns_that_it_guesses_and_moves_to_a_known_layout() {
+fn auto_waits_for_weights_and_moves_to_a_known_layout() {
     let site = Site::directory();
     let (trainer, publisher) = (site.dir("trainer"), site.start("publish trainer URL").ready());
     trainer.write("config.json", "{}");
@@ -95,7 +95,7 @@ fn auto_waits_for_weights_warns_that_it_guesses_and_moves_to_a_known_layout() {
     assert!(site.run("flush trainer --json").json()["newest"].is_null());
     assert!(!site.has(".ready"));
     trainer.write("init.pt", "weights");
-    publisher.await_log("committed \"snapshot\"").said("guessing `files`");
+    publisher.await_log("committed \"snapshot\"").said("it is unconfirmed");
     assert_eq!(site.pulled().names(), ["config.json", "init.pt", "train.log"]);
     trainer.save(1);
     publisher.await_log(&format!("committed \"{}\"", name(1)));

@@ -113,9 +113,9 @@ fn a_snapshot_that_a_death_may_have_torn_is_not_committed_even_if_no_publisher_s
         }
         site.dir("trainer").write("a.pt", "2\n");
         let _next = is_unseen.then(|| site.start(start).ready());
-        site.fails("flush trainer", 14).said("killed or crashed");
+        site.fails("flush trainer", 14).said("has not written a file like \"b.pt\"");
         assert_eq!(exec(&site, "", "cat trainer/a.pt trainer/b.pt").exits(0).out(), "1\n1\n");
-        assert_eq!(site.listed("id").len(), 1);
+        assert_eq!(site.confirmed("id").len(), 1);
     }
 }
 

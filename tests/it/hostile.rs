@@ -85,7 +85,7 @@ fn a_manifest_that_reaches_outside_or_makes_no_sense_is_refused() {
         forge(&site, bytes);
         is_refused(&site, 12, "is damaged");
     }
-    forge(&site, with(original.clone(), "format", 2.into()).to_string().as_bytes());
+    forge(&site, with(original.clone(), "format", 3.into()).to_string().as_bytes());
     is_refused(&site, 1, "upgrade ckpt-sync");
     let huge = std::fs::File::create(site.dir("store").path(&site.keys(".ckpt-sync/manifests/")[0])).unwrap();
     huge.set_len(513 * MIB as u64).unwrap();
@@ -101,7 +101,7 @@ fn a_head_that_is_damaged_or_of_a_later_format_is_left_alone() {
     site.push([1]);
     let head = String::from_utf8(site.get(".ckpt-sync/head").unwrap()).unwrap();
     let cases = [
-        (head.replace("\"format\":1", "\"format\":2"), 1, "upgrade ckpt-sync"),
+        (head.replace("\"format\":1", "\"format\":3"), 1, "upgrade ckpt-sync"),
         (head.replace("\"step\":1", "\"step\":9"), 12, "seal"),
         (head[..head.len() / 2].into(), 12, "is damaged"),
         (String::new(), 12, "is damaged"),

@@ -236,7 +236,7 @@ fn a_wrapper_that_exits_0_does_not_hide_that_its_trainer_was_killed_in_its_save(
     site.dir("trainer").await_text("w.pt", "half\n");
     kill(Pid::from_raw(site.dir("").text("id").trim().parse().unwrap()), Signal::SIGKILL).unwrap();
     publisher.exits(137);
-    assert!(!site.has("w.pt"));
+    assert!(site.confirmed("id").is_empty() && !site.has(".finished"));
 }
 
 #[test]

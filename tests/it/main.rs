@@ -12,6 +12,7 @@ mod deepracer;
 mod delta_rewrites;
 mod deltas;
 mod detection;
+mod evidence;
 mod exec;
 mod failures;
 mod fast_trainer;

@@ -119,3 +119,44 @@ fn a_commit_that_holds_a_credential_opens_whole_and_the_next_one_has_none() {
     assert!(site.dir("fixed").has(".env") && !site.dir("store-fixed").has(".env"));
     site.run(&format!("verify {url}"));
 }
+
+#[test]
+fn numbered_saves_that_format_1_took_as_snapshots_carry_on_as_checkpoints() {
+    for keeps_disk in [true, false] {
+        let site = copy_of("format-1-snapshots", &["trainer"]);
+        if !keeps_disk {
+            std::fs::remove_dir_all(site.dir("trainer").0).unwrap();
+        }
+        let saved = |file: &str, step: u64| format!("{file} {step}\n").repeat(1000)[..5000].to_owned();
+        let save = |file: &str| format!("yes {file} 300 | head -c 5000 >trainer/step_300/{file}.npy");
+        let resume = "cat trainer/latest trainer/step_200/optimizer.npy";
+        let script = format!(
+            "{resume}; mkdir trainer/step_300; {}; {}; printf step_300 >trainer/latest",
+            save("model"),
+            save("optimizer")
+        );
+        assert_eq!(
+            site.run(&format!("publish trainer URL -- {script}")).out(),
+            format!("step_200{}", saved("optimizer", 200))
+        );
+        site.run("verify URL");
+        let pulled = site.pulled();
+        assert_eq!(
+            pulled.names(),
+            ["config.json", "latest", "step_300", "step_300/model.npy", "step_300/optimizer.npy"]
+        );
+        assert_eq!(
+            (pulled.text("latest"), pulled.text("step_300/model.npy")),
+            ("step_300".into(), saved("model", 300))
+        );
+        let first = site
+            .listed("id")
+            .into_iter()
+            .zip(site.listed("name"))
+            .rfind(|(_, name)| name == "snapshot")
+            .unwrap()
+            .0;
+        site.run(&format!("pull URL first --checkpoint {}", first.as_str().unwrap()));
+        assert_eq!(site.dir("first").text("step_100/model.npy"), saved("model", 100));
+    }
+}

@@ -275,3 +275,48 @@ fn a_bucket_that_aws_s3_sync_filled_is_resumed_from() {
         assert!(script != "with_huggingface" || line(&run, "best ") == "checkpoint-2");
     }
 }
+
+#[test]
+#[ignore = "needs MinIO and the trainers"]
+fn a_hand_written_loop_that_loses_its_node_between_two_files_ends_with_the_same_weights() {
+    let short = vec![("STEPS", "10".to_owned())];
+    let weights =
+        line(&Job { variables: short.clone(), ..Job::new("with_two_files") }.uninterrupted(), "weights ");
+    for naming in ["FIXED", "NUMBERED"] {
+        let variables = [short.clone(), vec![(naming, String::new())]].concat();
+        let job = Job { variables, ..Job::new("with_two_files") };
+        let mut command = job.under_sidecar();
+        command.envs([("GATHER", "4"), ("PAUSE", "1.5"), ("CKPT_SYNC_LEASE_TTL", "4s")]);
+        let run = Process::start(command).leading_its_group();
+        eventually_within(PATIENCE, "it pauses in its third save", || {
+            run.out().contains("pausing in save 6")
+        });
+        // Longer than `settle`, after which a timer would have taken the half for a whole.
+        std::thread::sleep(Duration::from_secs(3));
+        run.signal_group(Signal::SIGKILL);
+        job.wipe();
+        let last = job.finish();
+        assert_eq!(line(&last, "weights "), weights, "{naming}");
+        assert!(resumed_from(&last) >= 4, "{naming}");
+    }
+}
+
+#[test]
+#[ignore = "needs MinIO and the trainers"]
+fn torchrun_that_saves_on_sigterm_and_exits_1_ends_with_the_same_weights() {
+    let job = Job::new("with_torchrun");
+    let (weights, mut saved) = (line(&job.uninterrupted(), "weights "), 0);
+    for _ in 0..2 {
+        let mut command = job.under_sidecar();
+        command.env("PAUSE", "0.5");
+        let run = Process::start(command).leading_its_group();
+        eventually_within(PATIENCE, "it trains", || run.out().contains("training"));
+        run.signal(Signal::SIGTERM);
+        let run = run.exits(1);
+        assert_eq!(resumed_from(&run), saved);
+        saved = line(&run, "saved ").parse().unwrap();
+        job.wipe();
+    }
+    let last = job.finish();
+    assert_eq!((resumed_from(&last), line(&last, "weights ")), (saved, weights));
+}

@@ -31,8 +31,8 @@ fn variations_of_known_trainers_are_complete() {
         ),
         ("torch", "snapshot", "slot0/a.distcp slot0/.metadata slot1/a.distcp slot1/.metadata"),
         (
-            "torch",
-            "snapshot",
+            "numbered",
+            "global_step2",
             "global_step1/mp_rank_00_model_states.pt global_step2/mp_rank_00_model_states.pt",
         ),
         ("torch", "snapshot", "checkpoint.pth.tar model_best.pt"),
@@ -166,19 +166,19 @@ fn a_clean_exit_does_not_excuse_a_rank() {
 }
 
 #[test]
-fn folders_that_only_look_like_a_known_trainers_are_a_snapshot_from_the_second_on() {
+fn folders_that_only_look_like_a_known_trainers_are_judged_by_their_own_habits() {
     let site = Site::directory();
     let trainer = site.dir("trainer");
     let layout = || site.run("explain trainer --json").json()["layout"].clone();
     trainer.write("checkpoint-1/model.safetensors", suited_to("a.safetensors", 1));
-    assert_eq!(layout(), "huggingface");
+    assert!(site.run("explain trainer").out().contains("looks like the start of a `huggingface` save"));
     trainer.write("checkpoint-2/model.safetensors", suited_to("a.safetensors", 2));
-    assert_eq!(layout(), "files");
+    assert_eq!(layout(), "numbered");
     fs::remove_dir_all(&trainer.0).unwrap();
     for run in ["actor", "critic"] {
         save(&site.dir(&format!("trainer/{run}")), 2, None);
     }
-    assert_eq!(layout(), "torch");
+    assert_eq!(layout(), "huggingface");
 }
 
 #[test]

@@ -15,9 +15,11 @@ struct Replay {
     flags: &'static str,
     /// How many saves come before the one in which late files can be known to be late.
     lessons: u64,
+    /// A part of its first save is all that another trainer writes, and so is committed as unconfirmed.
+    has_lookalike: bool,
 }
 
-const PLAIN: Replay = Replay { layout: "", save: "", flags: "", lessons: 0 };
+const PLAIN: Replay = Replay { layout: "", save: "", flags: "", lessons: 0, has_lookalike: false };
 
 type Files = BTreeMap<String, Vec<u8>>;
 
@@ -59,7 +61,8 @@ impl Replay {
     /// Returns the step of the newest commit.
     fn publish(&self, site: &Site, saves: &[Files], after: &str) -> Option<u64> {
         site.start(&format!("publish trainer URL --settle 0s {}", self.flags)).ready().terminate();
-        if site.listed("name").is_empty() {
+        let newest = site.run("status URL --json").json()["newest"].take();
+        if newest.is_null() || self.has_lookalike && newest["confirmed"] == false && saves.len() == 1 {
             return None;
         }
         let pulled = files(&site.pulled());
@@ -129,6 +132,41 @@ fn verl_that_guts_the_checkpoint_that_its_pointer_still_names() {
 }
 
 #[test]
+fn verl_sft() {
+    let save = "global_step_{n}/model_world_size_1_rank_0.pt global_step_{n}/optim_world_size_1_rank_0.pt \
+                global_step_{n}/extra_state_world_size_1_rank_0.pt global_step_{n}/data_0.pt latest_checkpointed_iteration.txt:={n}";
+    Replay { layout: "verl-sft", save, ..PLAIN }.run();
+}
+
+#[test]
+fn megatron_bridge() {
+    let save = "iter_00000{n}/__0_0.distcp iter_00000{n}/.metadata iter_00000{n}/train_state.pt iter_00000{n}/run_config.yaml \
+                latest_train_state.pt latest_checkpointed_iteration.txt:={n}";
+    Replay { layout: "megatron", save, has_lookalike: true, ..PLAIN }.run();
+}
+
+#[test]
+fn nemo_rl() {
+    let save = "tmp_step_{n}/training_info.json tmp_step_{n}/policy/weights/__0_0.distcp tmp_step_{n}/policy/weights/.metadata \
+                tmp_step_{n}/train_dataloader.pt tmp_step_{n}>step_{n}";
+    Replay { layout: "nemo-rl", save, ..PLAIN }.run();
+}
+
+#[test]
+fn nemo_automodel() {
+    let save = "epoch_0_step_{n}/.incomplete:=x epoch_0_step_{n}/step_scheduler.pt epoch_0_step_{n}/model/shard.safetensors \
+                epoch_0_step_{n}/optim/__0_0.distcp epoch_0_step_{n}/optim/.metadata epoch_0_step_{n}/config.yaml \
+                -epoch_0_step_{n}/.incomplete";
+    Replay { layout: "nemo-automodel", save, ..PLAIN }.run();
+}
+
+#[test]
+fn distributed_checkpoint_without_collectives() {
+    let save = "step-{n}/__0_0.distcp step-{n}/__1_0.distcp step-{n}/__0.metadata step-{n}/__1.metadata";
+    Replay { layout: "dcp", save, flags: "--ranks 2", ..PLAIN }.run();
+}
+
+#[test]
 fn torchtitan() {
     let save =
         "checkpoint/step-{n}/__0_0.distcp checkpoint/step-{n}/__1_0.distcp checkpoint/step-{n}/.metadata";
@@ -159,7 +197,7 @@ fn prime_rl_with_either_process_last() {
     let trainer_last = "checkpoints/step_{n}/orchestrator/progress.pt checkpoints/step_{n}/trainer/__0_0.distcp \
                         checkpoints/step_{n}/trainer/.metadata";
     for save in [trainer_first, trainer_last] {
-        Replay { layout: "prime-rl", save, ..PLAIN }.run();
+        Replay { layout: "prime-rl", save, has_lookalike: true, ..PLAIN }.run();
     }
 }
 

@@ -2,7 +2,7 @@
 
 use crate::harness::saves::mtime;
 use crate::harness::weights::{suited_to, torch, torch_with};
-use crate::harness::{Site, eventually};
+use crate::harness::{Dir, Site, eventually};
 
 #[test]
 fn a_torn_file_makes_no_snapshot_unless_checks_are_off() {
@@ -34,17 +34,26 @@ fn a_trainer_that_rewrites_one_torch_file_needs_no_quiet_but_weights_without_the
         !site.listed("id").is_empty()
     });
     drop(publisher);
-    trainer.write("meta.json", suited_to("meta.json", step));
-    site.run("push trainer URL");
+    // A note beside one pushed save may be set-up. It takes two to show that each save writes it.
+    for _ in 0..2 {
+        step += 1;
+        trainer.write("ckpt.pt", torch(step));
+        write_json_later(&trainer, step);
+        site.run("push trainer URL");
+    }
     let is_complete =
         || site.run("explain trainer --json --settle 1h").json()["checkpoints"][0]["complete"] == true;
     trainer.write("ckpt.pt", torch(step + 1));
     assert!(!is_complete());
-    eventually("the JSON is the later file", || {
-        trainer.write("meta.json", suited_to("meta.json", step + 1));
-        mtime(&trainer, "meta.json") > mtime(&trainer, "ckpt.pt")
-    });
+    write_json_later(&trainer, step + 1);
     assert!(is_complete());
+}
+
+fn write_json_later(trainer: &Dir, step: u64) {
+    eventually("the JSON is the later file", || {
+        trainer.write("meta.json", suited_to("meta.json", step));
+        mtime(trainer, "meta.json") > mtime(trainer, "ckpt.pt")
+    });
 }
 
 #[test]
@@ -98,6 +107,7 @@ fn a_whole_numbered_file_like_the_last_is_committed_even_if_the_trainer_then_cra
     (1..=2).for_each(|step| site.dir("made").write(&format!("ckpt_{step}.pt"), torch(step)));
     site.fails("publish trainer URL -- cp made/ckpt_1.pt trainer; $BINARY flush trainer; cp made/ckpt_2.pt trainer; exit 143", 143);
     assert_eq!(site.pulled().names(), ["ckpt_1.pt", "ckpt_2.pt"]);
+    assert_eq!(site.confirmed("id").len(), 2);
 }
 
 #[test]

@@ -275,9 +275,9 @@ fn what_our_own_failed_upload_left_is_not_taken_for_another_programs_turn() {
 }
 
 #[test]
-fn a_first_save_that_passed_for_a_snapshot_leaves_no_empty_folder() {
+fn a_first_save_that_is_cut_off_leaves_no_empty_folder() {
     let site = Site::directory();
-    site.fails("publish trainer URL -- mkdir trainer/checkpoint-2; echo half > trainer/checkpoint-2/own.npy; kill -9 $$", 137);
+    site.fails("publish trainer URL -- mkdir trainer/checkpoint-2; printf PK > trainer/checkpoint-2/own.pt; kill -9 $$", 137);
     assert_eq!(site.run("publish trainer URL -- ls trainer").out(), "");
 }
 

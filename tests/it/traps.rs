@@ -160,10 +160,10 @@ fn no_snapshot_is_taken_after_the_command_is_killed() {
         ),
         137,
     )
-    .said("was killed");
+    .said("has not written a file like \"w.json\"");
     assert_eq!(site.pulled().text("w.pt"), "one\n");
     assert_eq!(site.run("publish trainer URL -- cat trainer/w.pt trainer/w.json").out(), "one\none\n");
-    assert_eq!((site.listed("id").len(), site.dir("trainer").aside()), (1, vec!["w.pt".to_owned()]));
+    assert_eq!((site.confirmed("id").len(), site.dir("trainer").aside()), (1, vec!["w.pt".to_owned()]));
 }
 
 #[test]

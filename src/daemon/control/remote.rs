@@ -77,7 +77,10 @@ impl<'a> Remote<'a> {
     /// With `restores`, the publisher first restores the directory.
     async fn attend(&self, restores: bool) -> Result<(Line, Welcome)> {
         let request = || {
-            let (is_stopping, ranks) = (self.trainer.borrow().may_be_killed(), self.life.settings.ranks);
+            let (is_stopping, ranks) = (
+                self.trainer.borrow().may_be_killed(),
+                self.life.settings.ranks.or(self.life.settings.launcher_ranks),
+            );
             Request::Attend(ExecArrival { restores, is_stopping, ranks, inode: wire::inode(self.dir) })
         };
         match self.ask(request, Duration::MAX).await? {
@@ -156,13 +159,13 @@ impl Uploads for Remote<'_> {
         }
     }
 
-    async fn flush(&self, Flush { finish, finish_anyway, .. }: Flush) -> Result<Flushed> {
+    async fn flush(&self, Flush { finish, finish_anyway, is_before_rerun, .. }: Flush) -> Result<Flushed> {
         let was_killed = self.trainer.borrow().may_be_killed();
         // In case we are killed while no publisher is there: the next must not take the last save for a torn one.
         if let (false, Ok(state_dir)) = (was_killed, self.state_dir()) {
             presence::note_exit(&state_dir);
         }
-        let request = || Request::LastFlush { finish, finish_anyway, was_killed };
+        let request = || Request::LastFlush { finish, finish_anyway, was_killed, is_before_rerun };
         client::flushed(
             self.ask(request, self.life.settings.shutdown_timeout.unwrap_or(Duration::MAX)).await?.0,
         )

@@ -98,12 +98,13 @@ async fn reply_to(request: Option<Request>, control: &Control) -> Result<Reply> 
             handle().await.await_save(asked_ns).await;
             Reply::Saved
         }
-        Some(Request::LastFlush { finish, finish_anyway, was_killed }) => {
+        Some(Request::LastFlush { finish, finish_anyway, was_killed, is_before_rerun }) => {
             control.note_exec_ending();
             let handle = handle().await;
             let unfinished = if was_killed { Ending::Killed } else { Ending::Exited };
             control.trainer.set(TrainerState::Ended(if finish { Ending::Succeeded } else { unfinished }));
-            let flushed = handle.flush(Flush { finish_anyway, ..Flush::after_exit(finish) }).await?;
+            let flushed =
+                handle.flush(Flush { finish_anyway, is_before_rerun, ..Flush::after_exit(finish) }).await?;
             control.trainer.note_left_out(flushed.unfinished.is_some());
             Reply::Flushed(flushed.into())
         }

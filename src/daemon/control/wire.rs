@@ -44,6 +44,8 @@ pub enum Request {
         finish_anyway: bool,
         #[serde(rename = "distrusts_quiet")]
         was_killed: bool,
+        #[serde(default)]
+        is_before_rerun: bool,
     },
 }
 

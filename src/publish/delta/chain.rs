@@ -17,7 +17,7 @@ use crate::model::digest::Digest;
 use crate::model::head::Head;
 use crate::model::id::CommitId;
 use crate::model::manifest::Manifest;
-use crate::model::retention;
+use crate::model::{habits, retention, series_id};
 use crate::publish::find::pin::Pinned;
 use crate::publish::find::scans::Scans;
 use crate::publish::send::compare::{self, Verdict};
@@ -121,7 +121,11 @@ impl Deltas {
             Some(held) if held.ticket > pinned.ticket => return Ok(Relation::Earlier),
             _ => {}
         }
-        if checkpoint.layout.name() != end.layout || checkpoint.step < end.step {
+        let is_behind =
+            checkpoint.step < end.step || habits::has_gone_back(&checkpoint.counters, &end.counters);
+        let is_apart =
+            checkpoint.layout.name() != end.layout || series_id::are_apart(checkpoint.series(), end.series());
+        if is_apart || is_behind {
             return Ok(Relation::NoSuccessor);
         }
         let is_successor = if checkpoint.name == end.name {
@@ -136,8 +140,9 @@ impl Deltas {
         } else {
             end.step.is_some() && checkpoint.step > end.step && compare::namesake(&view, checkpoint).is_none()
         };
-        let is_halted = retention::is_halted(&view.commits, &view.head);
-        Ok(if is_successor && !is_halted { Relation::Successor } else { Relation::NoSuccessor })
+        let is_halted = retention::halt(&view.commits, &view.head).is_some();
+        let may_go_ahead = is_successor && !is_halted && checkpoint.evidence.confirms();
+        Ok(if may_go_ahead { Relation::Successor } else { Relation::NoSuccessor })
     }
 
     /// A failure costs followers time and nothing else: the full upload meets the same cause, and reports it.

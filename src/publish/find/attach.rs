@@ -10,7 +10,7 @@ use crate::config::places::Attachment;
 use crate::disk::state_dir::StateDir;
 use crate::disk::{access, durable, scan, timeline, writers};
 use crate::error::{IoContext, Result};
-use crate::layout::{self, Layout, LocalTree, Status, Survey, SurveyContext, Tree};
+use crate::layout::{self, LastStop, Layout, LocalTree, Status, Survey, SurveyContext, Tree};
 use crate::model::keys;
 use crate::model::node::{Node, NodeKind};
 use crate::model::path::RelPath;
@@ -58,7 +58,7 @@ pub async fn survey_without(
     if !attachments.is_empty() && !context.rules.established.is_some_and(Layout::is_snapshot) {
         let rest = tree.without(|node| is_attachment(&node.path, attachments, root));
         let survey = layout::survey(SurveyContext { tree: &rest, ..context }).await?;
-        if !survey.layout.is_some_and(Layout::is_snapshot) {
+        if !survey.layout().is_some_and(Layout::is_snapshot) {
             return Ok(survey);
         }
     }
@@ -68,7 +68,7 @@ pub async fn survey_without(
 pub fn attach(survey: &mut Survey, attachments: &[Attachment], tree: &LocalTree, root: &Path) -> Result<()> {
     for attachment in attachments {
         let found = find(attachment, tree, root)?;
-        for checkpoint in survey.checkpoints.iter_mut().filter(|checkpoint| checkpoint.is_complete()) {
+        for checkpoint in survey.checkpoints_mut().filter(|checkpoint| checkpoint.is_complete()) {
             let Some(step) = checkpoint.step else { continue };
             let mut own = found.iter().filter(|(number, ..)| *number == step).peekable();
             checkpoint.needs_quiet |= own.peek().is_none();
@@ -81,11 +81,12 @@ pub fn attach(survey: &mut Survey, attachments: &[Attachment], tree: &LocalTree,
 /// Takes out the attachments that are being written, or that the trainer may have died in.
 pub fn detach_doubtful(survey: &mut Survey, state: &StateDir, now: &Circumstances) {
     let (ledger, trainer) = (&now.ledger, now.trainer.state);
-    for checkpoint in survey.checkpoints.iter_mut().filter(|checkpoint| !checkpoint.attached.is_empty()) {
+    for checkpoint in survey.checkpoints_mut().filter(|checkpoint| !checkpoint.attached.is_empty()) {
         let is_last_save =
             checkpoint.status == Status::Current && !completeness::was_seen(checkpoint, ledger);
         let is_doubtful = |node: &&Node| {
-            let went_unwatched = now.was_interrupted && node.changed_ns < now.rules.since_ns;
+            let went_unwatched =
+                now.rules.last_stop == LastStop::Interrupted && node.changed_ns < now.rules.since_ns;
             if is_last_save
                 && (went_unwatched || trainer.may_be_killed() && !trainer.is_yet_to_exit())
                 && !state.side.is_suspect(&node.path, node.stamp)

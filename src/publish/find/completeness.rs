@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use crate::config::Settings;
 use crate::disk::ledger::{Ledger, SeenComplete};
-use crate::layout::{Checkpoint, Rules, Status, files, rewritten};
+use crate::layout::{Checkpoint, LastStop, Rules, Status, files, rewritten};
+use crate::model::evidence::Evidence;
 use crate::model::keys;
 use crate::model::node::{Node, Stamp};
 use crate::model::path::RelPath;
@@ -18,8 +19,6 @@ pub enum Readiness {
     Complete,
     /// It will be complete if it is left alone for this much longer.
     Settling(String, Duration),
-    /// It has only stopped changing, and the trainer may have been killed in the middle of it.
-    MayBeCutShort(String),
     /// It is meant to stay incomplete until the trainer next exits.
     BetweenSaves(String),
     Incomplete(String),
@@ -30,10 +29,7 @@ impl Readiness {
     pub fn reason(self) -> Option<String> {
         match self {
             Self::Complete => None,
-            Self::Settling(why, _)
-            | Self::MayBeCutShort(why)
-            | Self::BetweenSaves(why)
-            | Self::Incomplete(why) => Some(why),
+            Self::Settling(why, _) | Self::BetweenSaves(why) | Self::Incomplete(why) => Some(why),
         }
     }
 }
@@ -45,8 +41,6 @@ pub struct Circumstances {
     pub rules: Rules,
     pub ledger: Arc<Ledger>,
     pub trainer: TrainerFacts,
-    /// A trainer may have died in a save before we began to watch.
-    pub was_interrupted: bool,
     /// The trainer's own `.lock`.
     pub lock: Option<Node>,
     pub has_finished_marker: bool,
@@ -68,11 +62,11 @@ pub fn check(checkpoint: &Checkpoint, now: &Circumstances, observed: Observed) -
         return Readiness::BetweenSaves(why);
     }
     let fault = locked(checkpoint, now)
-        .or_else(|| match checkpoint.layout.description() {
-            Some(_) => rewritten_since_seen(checkpoint, &now.ledger)
+        .or_else(|| match checkpoint.layout.has_state_file() {
+            true => not_covered_by_state(checkpoint, &now.ledger, now.rules.since_ns),
+            false => rewritten_since_seen(checkpoint, &now.ledger)
                 .flatten()
                 .or_else(|| ended_unseen(checkpoint, now)),
-            None => not_covered_by_state(checkpoint, &now.ledger, now.rules.since_ns),
         })
         .or_else(|| observed.open_for_writing.map(is_open));
     if let Some(why) = fault {
@@ -80,11 +74,6 @@ pub fn check(checkpoint: &Checkpoint, now: &Circumstances, observed: Observed) -
     }
     if !needs_quiet(checkpoint) || was_seen(checkpoint, &now.ledger) {
         return Readiness::Complete;
-    }
-    if now.trainer.state.may_be_killed() && !checkpoint.is_signalled {
-        return Readiness::MayBeCutShort(
-            "the trainer was killed or crashed, perhaps in the middle of a save; one that saves on a signal should exit 0".into(),
-        );
     }
     match now.settings.settle.saturating_sub(observed.unchanged_for) {
         Duration::ZERO => Readiness::Complete,
@@ -96,11 +85,11 @@ pub fn is_open(path: &RelPath) -> String {
     format!("{path:?} is open for writing")
 }
 
-/// A description says itself which files may come after the signal. Under any other layout, such a file needs quiet.
+/// A file that comes after the state file needs quiet.
 fn needs_quiet(checkpoint: &Checkpoint) -> bool {
     let saved = checkpoint.members.iter().filter(|node| !checkpoint.attached.contains_key(&node.path));
     checkpoint.needs_quiet
-        || checkpoint.layout.description().is_none() && written_after_state(checkpoint, saved).is_some()
+        || checkpoint.layout.has_state_file() && written_after_state(checkpoint, saved).is_some()
 }
 
 /// The resume marker, if the checkpoint needs one and the trainer has not written it.
@@ -111,19 +100,33 @@ pub fn missing_resume_marker<'a>(checkpoint: &Checkpoint, now: &'a Circumstances
     (!has_ended).then_some(marker)
 }
 
+/// The resume marker is the trainer's signal, unless the trainer may have been killed as it wrote on after that. Such a
+/// trainer saves less when we ask it to than when it exits, so that save is not held to the others.
+pub fn heed_resume_marker(checkpoint: &mut Checkpoint, now: &Circumstances) {
+    let marker = now.settings.resume_marker.as_ref().and_then(|marker| checkpoint.member(marker));
+    let is_new = marker.is_some_and(|marker| now.ledger.content(&marker.path, marker.stamp).is_none());
+    let is_asked_for = now.settings.resume_marker.is_some() && was_asked_for(checkpoint, now);
+    if checkpoint.layout.is_snapshot() && (is_new || is_asked_for) && !now.trainer.state.may_be_killed() {
+        (checkpoint.evidence, checkpoint.status) = (Evidence::Signal, Status::Current);
+        (checkpoint.awaits_weights, checkpoint.needs_quiet) = (false, true);
+    }
+}
+
 /// A trainer with a resume marker saves as it exits, and may write on after the marker. Only a save that we asked for
 /// counts without one.
 fn awaits_resume_marker(checkpoint: &Checkpoint, now: &Circumstances) -> Option<String> {
     now.settings.resume_marker.as_ref().filter(|_| checkpoint.layout.is_snapshot())?;
-    if was_seen(checkpoint, &now.ledger)
-        || now.trainer.save_asked_ns.is_some_and(|asked| saved_ns(checkpoint) >= asked)
-    {
+    if was_seen(checkpoint, &now.ledger) || was_asked_for(checkpoint, now) {
         return None;
     }
     match missing_resume_marker(checkpoint, now) {
         Some(marker) => Some(format!("the trainer has not written {marker:?}")),
         None => now.trainer.state.is_yet_to_exit().then(|| "it is taken once the command has exited".into()),
     }
+}
+
+fn was_asked_for(checkpoint: &Checkpoint, now: &Circumstances) -> bool {
+    now.trainer.save_asked_ns.is_some_and(|asked| saved_ns(checkpoint) >= asked)
 }
 
 /// When the trainer last wrote more than notes and logs into it.
@@ -168,10 +171,11 @@ fn rewritten_since_seen(checkpoint: &Checkpoint, ledger: &Ledger) -> Option<Opti
 }
 
 fn ended_unseen(checkpoint: &Checkpoint, now: &Circumstances) -> Option<String> {
-    let went_unwatched =
-        now.was_interrupted && checkpoint.files().all(|node| node.changed_ns < now.rules.since_ns);
+    let went_unwatched = now.rules.last_stop == LastStop::Interrupted
+        && checkpoint.files().all(|node| node.changed_ns < now.rules.since_ns);
     (went_unwatched
-        && !checkpoint.is_signalled
+        && !checkpoint.evidence.confirms()
+        && !now.ledger.is_synced(&checkpoint.members)
         && !checkpoint.layout.is_snapshot()
         && !was_seen(checkpoint, &now.ledger))
     .then(|| "the trainer may have died in this save, and nothing shows that it ended".into())

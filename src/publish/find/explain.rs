@@ -11,7 +11,7 @@ use crate::config::{Settings, SideFiles};
 use crate::disk::state_dir::StateDir;
 use crate::error::{Kind, Result, Tolerate};
 use crate::install::Selection;
-use crate::layout::{self, LocalTree, Rules, Survey, SurveyContext, SurveyMemory, Tree, files};
+use crate::layout::{self, LocalTree, Rules, Series, Survey, SurveyContext, SurveyMemory, Tree, files};
 use crate::model::head::Head;
 use crate::model::node::Node;
 use crate::model::start::StartKind;
@@ -24,7 +24,7 @@ pub async fn explain(state: &Arc<StateDir>, settings: &Settings) -> Result<(Loca
     let mut inspector = Inspector::new(state, Arc::new(settings.clone()), StartKind::Restart, &ledger);
     inspector.rules = Rules::by_ledger(settings, &ledger);
     let Inspected { tree, mut survey, circumstances } = inspector.look(TrainerFacts::default()).await?;
-    for checkpoint in survey.checkpoints.iter_mut().filter(|checkpoint| checkpoint.is_complete()) {
+    for checkpoint in survey.checkpoints_mut().filter(|checkpoint| checkpoint.is_complete()) {
         let is_known = ledger.is_synced(&checkpoint.members);
         let unchanged_for = if is_known { Duration::MAX } else { checkpoint.known_age() };
         let pinned = Pinned::hold(state, checkpoint.clone()).await?;
@@ -44,7 +44,7 @@ pub async fn holds_anything(state: &Arc<StateDir>, settings: &Settings) -> Resul
     let rules = Rules { insist: true, ..Rules::by_ledger(settings, &ledger) };
     let context = SurveyContext { tree: &tree, rules, ledger: &ledger, memory: &SurveyMemory::default() };
     let survey = layout::survey(context).await.tolerate(Kind::Changed)?;
-    Ok(survey.is_none_or(|survey| !survey.checkpoints.is_empty() || survey.trouble.is_some()))
+    Ok(survey.is_none_or(|survey| survey.checkpoints().next().is_some() || survey.trouble().is_some()))
 }
 
 /// Whether a publisher that was stopped here since the boot has left a checkpoint that it had not committed.
@@ -54,7 +54,12 @@ pub async fn holds_unsent_checkpoint(setup: &Setup) -> bool {
         return false;
     }
     match setup.inspector(&Head::default()).look(TrainerFacts::default()).await {
-        Ok(found) => found.survey.current().is_some_and(|current| !ledger.is_synced(&current.members)),
+        Ok(found) => found
+            .survey
+            .series
+            .iter()
+            .filter_map(Series::current)
+            .any(|current| !ledger.is_synced(&current.members)),
         Err(error) => error.kind == Kind::Changed,
     }
 }

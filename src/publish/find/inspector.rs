@@ -11,20 +11,21 @@ use crate::disk::ledger::Ledger;
 use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, writers};
 use crate::error::Result;
-use crate::layout::{Checkpoint, Layout, LocalTree, Rules, Survey, SurveyContext, SurveyMemory, Tree, files};
+use crate::layout::{
+    Checkpoint, LastStop, Layout, LocalTree, Rules, Status, Survey, SurveyContext, SurveyMemory, TrainerSeen,
+    Tree, files,
+};
 use crate::model::head::Head;
 use crate::model::node::Node;
 use crate::model::start::StartKind;
 use crate::model::{keys, time};
-use crate::publish::trainer::TrainerFacts;
+use crate::publish::trainer::{TrainerFacts, TrainerState};
 
 #[derive(Clone)]
 pub struct Inspector {
     pub state: Arc<StateDir>,
     pub settings: Arc<Settings>,
     pub rules: Rules,
-    /// A trainer may have died in a save before we began to watch.
-    pub was_interrupted: bool,
     memory: Arc<SurveyMemory>,
 }
 
@@ -38,9 +39,15 @@ impl Inspector {
     /// `before` is the ledger as this process found it.
     pub fn new(state: &Arc<StateDir>, settings: Arc<Settings>, start: StartKind, before: &Ledger) -> Self {
         let (is_once, since_ns) = (start == StartKind::Push, time::steady_ns());
-        let rules = Rules { insist: is_once, is_once, since_ns, ..Rules::by_ledger(&settings, before) };
-        let was_interrupted = before.interrupted && start != StartKind::Restart;
-        Self { state: state.clone(), settings, rules, was_interrupted, memory: Arc::default() }
+        let last_stop = match before.interrupted {
+            true if start != StartKind::Restart => LastStop::Interrupted,
+            false if before.base().is_some() => LastStop::AtRest,
+            _ => LastStop::Unknown,
+        };
+        let by_ledger = Rules::by_ledger(&settings, before);
+        let rules =
+            Rules { insist: is_once, is_vouched: is_once, is_once, since_ns, start, last_stop, ..by_ledger };
+        Self { state: state.clone(), settings, rules, memory: Arc::default() }
     }
 
     /// Makes it expect checkpoints like the newest commit.
@@ -53,24 +60,42 @@ impl Inspector {
     pub async fn look(&self, trainer: TrainerFacts) -> Result<Inspected> {
         let (tree, ledger, state) =
             (LocalTree::scan(&self.state).await?, self.state.ledger(), self.state.clone());
-        let context = SurveyContext { tree: &tree, rules: self.rules, ledger: &ledger, memory: &self.memory };
+        let seen = match trainer.state {
+            TrainerState::Unknown => TrainerSeen::Unknown,
+            TrainerState::Running => TrainerSeen::Running,
+            _ => TrainerSeen::Gone,
+        };
+        // Whoever asks for a flush may not know that the trainer has died.
+        let is_vouched = self.rules.is_vouched && !trainer.state.may_be_killed();
+        let context = SurveyContext {
+            tree: &tree,
+            rules: Rules { trainer: seen, is_vouched, ..self.rules },
+            ledger: &ledger,
+            memory: &self.memory,
+        };
         let mut survey = attach::survey_without(context, &tree, &self.settings.attach, &state.dir).await?;
         let mut now = self.circumstances(&tree, trainer);
         now.ledger = ledger;
         let inspected = blocking(move || {
             now.has_finished_marker = state.marker(keys::FINISHED).exists();
-            for checkpoint in survey.checkpoints.iter_mut().filter(|checkpoint| checkpoint.is_complete()) {
+            let mut is_between_saves = false;
+            for checkpoint in survey
+                .checkpoints_mut()
+                .filter(|checkpoint| !matches!(checkpoint.status, Status::Incomplete(_)))
+            {
+                completeness::heed_resume_marker(checkpoint, &now);
                 drop_busy_logs(checkpoint, &state.dir, now.rules.settle);
                 checkpoint.carries = completeness::missing_resume_marker(checkpoint, &now).cloned();
                 if checkpoint.layout.description().is_some_and(|description| description.absolute_paths) {
                     checkpoint.origin = state.dir.to_str().map(String::from);
                 }
                 let readiness = completeness::check(checkpoint, &now, Observed::default());
-                survey.is_between_saves |= matches!(readiness, Readiness::BetweenSaves(_));
+                is_between_saves |= matches!(readiness, Readiness::BetweenSaves(_));
                 if let Readiness::BetweenSaves(why) | Readiness::Incomplete(why) = readiness {
                     checkpoint.mark_incomplete(why);
                 }
             }
+            survey.is_between_saves = is_between_saves;
             survey.elect(now.rules.since_ns);
             attach::attach(&mut survey, &now.settings.attach, &tree, &state.dir)?;
             attach::detach_doubtful(&mut survey, &state, &now);
@@ -88,7 +113,6 @@ impl Inspector {
             rules: self.rules,
             ledger: self.state.ledger(),
             trainer,
-            was_interrupted: self.was_interrupted,
             lock: tree.file(keys::LOCK).cloned(),
             has_finished_marker: false,
         }
@@ -105,7 +129,10 @@ impl Inspected {
     pub fn has_own_marker(&self) -> bool {
         let is_new = |node: &Node| !self.circumstances.ledger.was_at_barrier(node);
         self.survey.current().is_some_and(|current| {
-            current.step.is_some() && current.files().any(is_new) && current.signals().all(is_new)
+            current.step.is_some()
+                && current.layout != Layout::Numbered
+                && current.files().any(is_new)
+                && current.signals().all(is_new)
         })
     }
 }

@@ -85,8 +85,7 @@ impl Pinned {
     }
 
     pub fn member(&self, path: &RelPath) -> Option<&Node> {
-        let members = &self.checkpoint.members;
-        members.binary_search_by(|node| node.path.cmp(path)).ok().map(|index| &members[index])
+        self.checkpoint.member(path)
     }
 
     pub fn holds(&self, path: &RelPath) -> bool {

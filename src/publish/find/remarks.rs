@@ -4,14 +4,13 @@ use std::collections::BTreeSet;
 
 use super::attach;
 use super::completeness::Circumstances;
-use crate::config::{LayoutChoice, SideFiles};
+use crate::config::SideFiles;
 use crate::disk::state_dir::StateDir;
 use crate::install::Selection;
 use crate::layout::{Layout, Survey, Tree, files};
 use crate::model::node::{Node, NodeKind};
 use crate::model::path::RelPath;
 use crate::model::text::MOST_NAMED;
-use crate::model::time::spoken;
 
 #[derive(Default)]
 pub struct LayoutNotices {
@@ -30,21 +29,11 @@ impl LayoutNotices {
         state: &StateDir,
     ) {
         state.withheld.log_news();
-        let Some(layout) = survey.layout else { return };
-        let is_guess = layout == Layout::Files
-            && now.rules.choice == LayoutChoice::Auto
-            && now.rules.established.is_none();
-        match self.layout.replace(layout) {
-            Some(before) if before == layout => {}
-            _ if is_guess => tracing::warn!(
-                "no known layout is here, so guessing `files`: a snapshot whenever all files have been closed and \
-                 unchanged for {}. Set --layout files to confirm",
-                spoken(now.rules.settle)
-            ),
-            _ => tracing::info!("the layout is `{}`", layout.name()),
+        let Some(layout) = survey.layout() else { return };
+        if self.layout.replace(layout) != Some(layout) {
+            tracing::info!("the layout is `{}`", layout.name());
         }
-        let is_at_top =
-            survey.checkpoints.iter().any(|checkpoint| checkpoint.name.starts_with("checkpoint_"));
+        let is_at_top = survey.checkpoints().any(|checkpoint| checkpoint.name.starts_with("checkpoint_"));
         if layout.description().is_some_and(|description| description.crowded_by_strays)
             && is_at_top
             && state.path.parent() == Some(&state.dir)
@@ -57,13 +46,13 @@ impl LayoutNotices {
                 state.path
             );
         }
+        for path in survey.checkpoints().flat_map(|checkpoint| &checkpoint.restless) {
+            self.leave_out(
+                path,
+                "keeps changing between saves; until it comes to rest, it is at most a side file",
+            );
+        }
         if layout.is_snapshot() {
-            for path in survey.checkpoints.iter().flat_map(|snapshot| &snapshot.debris) {
-                self.leave_out(
-                    path,
-                    "keeps changing between saves; until it comes to rest, it is at most a side file",
-                );
-            }
             for node in tree.nodes() {
                 if let NodeKind::Alien(what) = node.kind {
                     self.leave_out(&node.path, &format!("is {what}"));
@@ -72,6 +61,7 @@ impl LayoutNotices {
             return;
         }
         let mut travelling = survey.members();
+        travelling.extend(survey.checkpoints().flat_map(|checkpoint| &checkpoint.debris));
         travelling.extend(side_files.iter().map(|node| &node.path));
         let selection = Selection::of(&now.settings);
         let is_stray = |node: &&Node| {

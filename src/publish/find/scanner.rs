@@ -1,6 +1,7 @@
 //! Watches the directory while uploads run. A checkpoint is offered only if a second look, after it is pinned, finds it
 //! the same.
 
+use std::collections::HashMap;
 use std::future::pending;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -19,13 +20,13 @@ use super::scans::{Scan, Scans};
 use crate::disk::watch::Hints;
 use crate::disk::{self, blocking, scan, watched};
 use crate::error::{Error, Kind, Result};
-use crate::layout::{Checkpoint, Layout, Status};
+use crate::layout::{Checkpoint, LONGEST_PAUSE, Layout, Status, Survey, files};
 use crate::model::digest::Digest;
 use crate::model::keys;
 use crate::model::limits::MIB;
 use crate::model::node::{Node, Stamp};
 use crate::publish::setup::Setup;
-use crate::publish::trainer::TrainerFacts;
+use crate::publish::trainer::{TrainerFacts, TrainerState};
 
 /// Gathers the events of one save into one scan, and bounds the scans in a storm of them.
 const LEAST_PAUSE: Duration = Duration::from_millis(5);
@@ -44,8 +45,8 @@ pub struct Scanner {
     hints: Option<Hints>,
     /// The layout that the last scan found.
     layout: Option<Layout>,
-    /// The current checkpoint's fingerprint, when it was first seen, and how old it was then.
-    unchanged: Option<(Digest, Instant, Duration)>,
+    /// By name, each checkpoint's fingerprint, when it was first seen, and how old it was then.
+    unchanged: HashMap<String, (Digest, Instant, Duration)>,
     /// Whether a writer has been seen since the last pin.
     has_seen_writer: bool,
     notices: LayoutNotices,
@@ -133,15 +134,17 @@ impl Scanner {
         }
         let (state, settings) = (&self.setup.state, self.setup.settings());
         // A trainer may write on after its marker, and in a snapshot only its exit shows that it has not.
-        let may_write_on = trainer.state.is_yet_to_exit() && self.layout.is_none_or(Layout::is_snapshot);
+        let may_write_on = trainer.state.is_yet_to_exit()
+            && self.layout.is_none_or(|layout| layout.is_snapshot() || layout == Layout::Numbered);
         let is_last_word = |marker: &Stamp| !may_write_on && Some(*marker) != state.ledger().finished;
         scan.finished = finished.as_ref().map(scan::stamp).filter(is_last_word);
+        self.inspector.rules.is_marked_finished = scan.finished.is_some();
         self.inspector.rules.is_final |= scan.finished.is_some();
 
         let mut found = self.inspector.look(trainer).await?;
         (scan.has_own_marker, scan.has_own_weights) = (found.has_own_marker(), found.has_own_weights());
         let Inspected { tree, survey, circumstances } = &mut found;
-        if std::mem::replace(&mut self.layout, survey.layout) != survey.layout
+        if std::mem::replace(&mut self.layout, survey.layout()) != survey.layout()
             && may_write_on
             && finished.is_some()
         {
@@ -156,17 +159,55 @@ impl Scanner {
         (circumstances.ledger, circumstances.trainer) = (state.ledger(), self.setup.trainer.facts());
         // What has been published and is no longer named, or is being rotated out, is no save under way.
         let ledger = &circumstances.ledger;
-        survey
-            .checkpoints
-            .retain(|c| c.is_complete() || c.files().next().is_none() || !ledger.is_synced(&c.members));
+        for series in &mut survey.series {
+            series
+                .checkpoints
+                .retain(|c| c.is_complete() || c.files().next().is_none() || !ledger.is_synced(&c.members));
+        }
         (scan.ready, scan.is_between_saves, scan.unfinished) =
             (is_ready, survey.is_between_saves, survey.unfinished());
-        scan.activity = survey.checkpoints.last().map(Checkpoint::fingerprint);
-        scan.earlier = survey.checkpoints.iter().filter(|c| c.status == Status::Earlier).cloned().collect();
+        let lasts = survey.series.iter().filter_map(|series| series.checkpoints.last());
+        scan.activity = lasts
+            .map(Checkpoint::fingerprint)
+            .reduce(|a, b| Digest::of([a.as_bytes(), b.as_bytes()].concat()));
+        scan.earlier = survey.checkpoints().filter(|c| c.status == Status::Earlier).cloned().collect();
+        scan.succeeded = std::mem::take(&mut survey.succeeded);
+        let names = survey.names();
+        self.unchanged.retain(|name, _| names.contains(name));
+        self.offer_others(survey, circumstances, scan, pause);
         match survey.current().filter(|current| !self.scans.was_offered(current.fingerprint())) {
             Some(current) => self.pin_if_ready(current, circumstances, scan, pause).await,
             None => Ok(None),
         }
+    }
+
+    /// These are pinned only when their turn comes, since there may be a thousand.
+    fn offer_others(&mut self, survey: &Survey, now: &Circumstances, scan: &mut Scan, pause: &mut Duration) {
+        let is_last_chance = now.trainer.ended_at.is_some()
+            || now.trainer.state == TrainerState::Unknown && self.setup.hurry.is_cancelled();
+        let unconfirmed = survey
+            .series
+            .iter()
+            .filter_map(|series| series.beyond_current().next().filter(|c| c.status == Status::Unconfirmed));
+        for checkpoint in survey.others().iter().filter_map(|series| series.current()).chain(unconfirmed) {
+            let unchanged_for = self.unchanged_for(checkpoint, scan.ticket);
+            // The next save proves fixed names whole by writing over them, so those cannot wait for it.
+            let is_at_risk = |node: &Node| {
+                files::is_saved(node)
+                    && (checkpoint.step.is_none() || checkpoint.shared.contains(&node.path))
+                    && now.ledger.content(&node.path, node.stamp).is_none()
+            };
+            let is_due = checkpoint.is_complete()
+                || is_last_chance
+                || unchanged_for >= LONGEST_PAUSE
+                || checkpoint.files().any(is_at_risk);
+            match completeness::check(checkpoint, now, Observed { unchanged_for, ..Observed::default() }) {
+                _ if !is_due => {}
+                Readiness::Complete => scan.others.push(checkpoint.clone()),
+                readiness => note_wait(checkpoint, readiness, now, scan, pause),
+            }
+        }
+        scan.others.sort_by_key(|checkpoint| (!checkpoint.is_complete(), checkpoint.written().end));
     }
 
     async fn pin_if_ready(
@@ -189,23 +230,19 @@ impl Scanner {
                 return self.confirm(pinned, scan.ticket, now.trainer).await.map(Some);
             }
             if pinned.open_for_writing.is_some() {
-                (self.unchanged, self.has_seen_writer) = (None, true);
+                self.unchanged.remove(&current.name);
+                self.has_seen_writer = true;
             }
         }
-        if let Readiness::Settling(_, left) = readiness {
-            // No file event comes from a folder outside.
-            let left = if now.settings.attach.is_empty() { left } else { left.min(UNSTEADY_PAUSE) };
-            (scan.is_settling, *pause) = (true, left.min(*pause));
-        }
-        scan.unfinished = readiness.reason().map(|why| format!("{:?} is incomplete: {why}", current.name));
+        note_wait(current, readiness, now, scan, pause);
         Ok(None)
     }
 
     /// A scan is not atomic: it may have listed the folder before a save ended, and read the state file after.
     async fn confirm(&mut self, mut pinned: Pinned, ticket: u64, trainer: TrainerFacts) -> Result<Pinned> {
-        let again = self.inspector.look(trainer).await?.survey.checkpoints;
+        let again = self.inspector.look(trainer).await?.survey;
         if !again
-            .iter()
+            .checkpoints()
             .any(|checkpoint| checkpoint.is_complete() && checkpoint.has_files_of(&pinned.checkpoint))
         {
             return Err(Error::new(Kind::Changed, format!("{:?} is still changing", pinned.checkpoint.name)));
@@ -250,10 +287,32 @@ impl Scanner {
 
     fn unchanged_for(&mut self, checkpoint: &Checkpoint, ticket: u64) -> Duration {
         let fingerprint = checkpoint.save_fingerprint();
-        self.unchanged.take_if(|(before, ..)| *before != fingerprint);
         // A file server's clock may be behind ours, so only the first scan goes by the files' age.
-        let age = || if ticket == 1 { checkpoint.known_age() } else { Duration::ZERO };
-        let (_, since, age) = self.unchanged.get_or_insert_with(|| (fingerprint, Instant::now(), age()));
-        since.elapsed().saturating_add(*age)
+        let fresh = || {
+            (fingerprint, Instant::now(), if ticket == 1 { checkpoint.known_age() } else { Duration::ZERO })
+        };
+        let known = self.unchanged.entry(checkpoint.name.clone()).or_insert_with(fresh);
+        if known.0 != fingerprint {
+            *known = fresh();
+        }
+        known.1.elapsed().saturating_add(known.2)
+    }
+}
+
+/// Says in the scan why the checkpoint is not ready, and when to look again.
+fn note_wait(
+    checkpoint: &Checkpoint,
+    readiness: Readiness,
+    now: &Circumstances,
+    scan: &mut Scan,
+    pause: &mut Duration,
+) {
+    if let Readiness::Settling(_, left) = readiness {
+        // No file event comes from a folder outside.
+        let left = if now.settings.attach.is_empty() { left } else { left.min(UNSTEADY_PAUSE) };
+        (scan.is_settling, *pause) = (true, left.min(*pause));
+    }
+    if checkpoint.is_complete() {
+        scan.unfinished = readiness.reason().map(|why| format!("{:?} is incomplete: {why}", checkpoint.name));
     }
 }

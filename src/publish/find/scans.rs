@@ -11,10 +11,10 @@ use tokio::sync::{Notify, watch};
 use super::completeness;
 use super::pin::Pinned;
 use crate::error::Error;
-use crate::layout::{Checkpoint, Layout, Rules};
+use crate::layout::{Checkpoint, Layout, Rules, Succeeded};
 use crate::model::digest::Digest;
 use crate::model::node::{Node, Stamp};
-use crate::publish::flush::Flushed;
+use crate::publish::flush::{Flush, Flushed};
 use crate::publish::trainer::Trainer;
 use crate::side::DirectoryWatch;
 
@@ -26,6 +26,9 @@ pub struct Scan {
     pub finished: Option<Stamp>,
     /// Complete checkpoints before the current one, oldest first.
     pub earlier: Vec<Checkpoint>,
+    /// What is to be committed beside the current checkpoint: that of each other series, and what is only worth storing.
+    pub others: Vec<Checkpoint>,
+    pub succeeded: Succeeded,
     /// Why the newest thing in the directory is not a complete checkpoint.
     pub unfinished: Option<String>,
     /// Whether it will be one if it is only left alone.
@@ -38,6 +41,14 @@ pub struct Scan {
     pub has_own_marker: bool,
     pub has_own_weights: bool,
     pub failure: Option<Error>,
+}
+
+impl Scan {
+    /// The same, but that one of the `others` has turned out to be incomplete.
+    pub fn without_other(&self, name: &str, why: String) -> Self {
+        let others = self.others.iter().filter(|other| other.name != name).cloned().collect();
+        Self { others, unfinished: Some(format!("{name:?} is incomplete: {why}")), ..self.clone() }
+    }
 }
 
 /// A scan of which every checkpoint and marker is in the bucket.
@@ -62,6 +73,8 @@ struct ScanState {
     insists: bool,
     /// How many flushes are under way that say that the trainer has ended well.
     finishers: usize,
+    /// How many the user has asked for.
+    vouchers: usize,
     established: Option<Layout>,
     side_files: Vec<Node>,
     interrupted_before_ns: Option<i64>,
@@ -97,6 +110,7 @@ impl Scans {
         }
         rules.established = shared.established.or(rules.established);
         (rules.insist, rules.is_final) = (rules.insist || shared.insists, shared.finishers > 0);
+        rules.is_vouched = rules.is_once || shared.vouchers > 0;
         shared.tickets += 1;
         shared.tickets
     }
@@ -197,11 +211,12 @@ impl Scans {
     pub fn unchanged_since_concluded(&self, ticket: u64) -> Option<(Arc<Scan>, Flushed)> {
         let shared = self.shared.lock();
         let (now, Concluded { scan: then, flushed, .. }) = (&shared.scan, shared.concluded.as_ref()?);
-        let known: HashSet<_> = then.earlier.iter().map(Checkpoint::fingerprint).collect();
+        let known: HashSet<_> =
+            then.earlier.iter().chain(&then.others).map(Checkpoint::fingerprint).collect();
         let is_unchanged = now.ticket >= ticket
             && now.failure.is_none()
             && (now.ready, now.finished) == (then.ready, then.finished)
-            && now.earlier.iter().all(|earlier| known.contains(&earlier.fingerprint()));
+            && now.earlier.iter().chain(&now.others).all(|earlier| known.contains(&earlier.fingerprint()));
         is_unchanged.then(|| (now.clone(), flushed.clone()))
     }
 
@@ -219,20 +234,32 @@ impl Scans {
         self.shared.lock().insists = true;
     }
 
+    /// Whether a flush is under way that says so.
+    pub fn is_told_that_saves_are_over(&self) -> bool {
+        let shared = self.shared.lock();
+        shared.finishers + shared.vouchers > 0
+    }
+
     pub fn establish(&self, layout: Layout) {
         self.shared.lock().established = Some(layout);
     }
 
-    /// No file is still to come, for as long as the value lives.
-    pub fn finish(&self) -> impl Drop {
-        struct Finisher<'a>(&'a Scans);
-        impl Drop for Finisher<'_> {
+    /// For as long as the value lives, the scans go by what the flush says of the directory.
+    pub fn heed(&self, flush: Flush) -> impl Drop {
+        struct Heeded<'a>(&'a Scans, usize, usize);
+        impl Drop for Heeded<'_> {
             fn drop(&mut self) {
-                self.0.shared.lock().finishers -= 1;
+                let mut shared = self.0.shared.lock();
+                (shared.finishers, shared.vouchers) = (shared.finishers - self.1, shared.vouchers - self.2);
             }
         }
-        self.shared.lock().finishers += 1;
-        Finisher(self)
+        let (finishes, vouches, mut shared) = (
+            usize::from(flush.finish),
+            usize::from(!flush.is_last() || flush.is_before_rerun),
+            self.shared.lock(),
+        );
+        (shared.finishers, shared.vouchers) = (shared.finishers + finishes, shared.vouchers + vouches);
+        Heeded(self, finishes, vouches)
     }
 }
 

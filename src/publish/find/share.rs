@@ -40,6 +40,7 @@ pub fn offer(fingerprint: Digest, share: &Checkpoint, listed: BTreeSet<String>) 
         listed,
         unchecked: None,
         is_closed: false,
+        has_ended_share: false,
         has_finished: false,
         overwrites: Vec::new(),
     }

@@ -1,17 +1,20 @@
 //! Chooses the earlier checkpoints on disk that are worth a late upload. One that the bucket once had
 //! and has pruned is never sent again.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::layout::Checkpoint;
 use crate::model::commit::Standing;
-use crate::model::{retention, time};
+use crate::model::digest::Digest;
+use crate::model::{retention, series, series_id, time};
 use crate::publish::send::compare;
 use crate::repo::Writer;
 
 pub struct Backlog {
     /// The checkpoints whose upload has been tried.
     tried: BTreeSet<String>,
+    /// The same for the current checkpoints of other series, which may be saved again.
+    dealt_with: BTreeMap<String, Digest>,
     /// The checkpoints that were on disk at the start, or have been committed since. If the bucket lacks one of these,
     /// it may have been pruned on purpose.
     maybe_pruned: BTreeSet<String>,
@@ -19,11 +22,20 @@ pub struct Backlog {
 
 impl Backlog {
     pub fn new(inherited: BTreeSet<String>) -> Self {
-        Self { tried: BTreeSet::new(), maybe_pruned: inherited }
+        Self { tried: BTreeSet::new(), dealt_with: BTreeMap::new(), maybe_pruned: inherited }
     }
 
     pub fn note_saved(&mut self, name: &str) {
         self.maybe_pruned.insert(name.into());
+    }
+
+    /// The first of a scan's `others` that has not been dealt with.
+    pub fn next_other(&self, others: &[Checkpoint]) -> Option<Checkpoint> {
+        others.iter().find(|other| self.dealt_with.get(&other.name) != Some(&other.fingerprint())).cloned()
+    }
+
+    pub fn note_dealt_with(&mut self, name: &str, fingerprint: Digest) {
+        self.dealt_with.insert(name.into(), fingerprint);
     }
 
     pub fn note_tried(&mut self, name: String) {
@@ -34,31 +46,36 @@ impl Backlog {
     /// keep.
     pub fn next(&self, writer: &Writer, earlier: &[Checkpoint]) -> Option<Checkpoint> {
         let (view, policy) = (writer.view(), writer.fenced.repo.settings.retention());
-        if earlier.is_empty() || view.gap.is_some() || retention::is_halted(&view.commits, &view.head) {
+        if earlier.is_empty() || view.gap.is_some() || retention::halt(&view.commits, &view.head).is_some() {
             return None;
         }
         let names = |is_abandoned| {
             view.commits
                 .iter()
-                .filter(|c| c.abandoned.is_some() == is_abandoned)
+                .filter(|c| c.abandoned.is_some() == is_abandoned && c.standing != Standing::Pending)
                 .map(|c| &c.name)
                 .collect::<BTreeSet<_>>()
         };
         let (present, abandoned) = (names(false), names(true));
-        let is_lacking = |Checkpoint { name, step, .. }: &&Checkpoint| {
+        let newest =
+            |checkpoint: &Checkpoint| series::newest_of(checkpoint.series(), &view.commits, &view.head);
+        let is_lacking = |checkpoint @ Checkpoint { name, step, .. }: &&Checkpoint| {
             let was_never_had = *step > view.head.retired_step
                 || !self.maybe_pruned.contains(name)
                 || abandoned.contains(name)
                 || view.head.best() == Some(name);
             was_never_had
-                && *step <= view.head.newest_step()
-                && step.is_some()
                 && !present.contains(name)
                 && !self.tried.contains(name)
+                && step.is_some()
+                && checkpoint.evidence.confirms()
+                && newest(checkpoint).is_some_and(|newest| *step <= newest.step)
         };
-        let steps: BTreeSet<_> =
-            view.commits.iter().filter(|commit| commit.is_resumable()).map(|commit| commit.step).collect();
         let is_wanted = |checkpoint: &&Checkpoint| {
+            let own = view.commits.iter().filter(|commit| {
+                commit.is_resumable() && !series_id::are_apart(commit.series(), checkpoint.series())
+            });
+            let steps: BTreeSet<_> = own.map(|commit| commit.step).collect();
             let newer = steps
                 .iter()
                 .rev()
@@ -85,7 +102,13 @@ impl Backlog {
         let lacking =
             || earlier.iter().rev().filter(is_lacking).filter(|checkpoint| !is_imported(checkpoint));
         lacking()
-            .find(|checkpoint| view.head.best() == Some(&checkpoint.name))
+            .find(|checkpoint| {
+                view.head
+                    .best()
+                    .into_iter()
+                    .chain(newest(checkpoint).and_then(|newest| newest.best.as_deref()))
+                    .any(|best| best == checkpoint.name)
+            })
             .or_else(|| lacking().find(is_wanted))
             .or_else(|| earlier.iter().rev().find(has_late_attachment))
             .cloned()

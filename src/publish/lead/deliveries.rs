@@ -78,7 +78,8 @@ pub async fn collect(
     };
     let checkpoint = &plan.pinned.checkpoint;
     share::check_unchanged(&share::written_since_barrier(&peers.setup.state).await?, checkpoint)?;
-    let manifest = merge::merge((peers.rank, own), made, order);
+    let manifest =
+        Manifest { evidence: offered.evidence.clone(), ..merge::merge((peers.rank, own), made, order) };
     peers.precedents.learn_commit(&manifest, checkpoint.layout);
     fenced.delete(&link.name.object_key()).await?;
     Ok(ControlFlow::Continue(manifest))

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::judge;
 use super::outcome::SaveOutcome;
 use super::save::{Save, Saver};
 use crate::error::{Kind, Result};
@@ -66,6 +67,6 @@ async fn save(
     with_logs: bool,
     delta: Option<&Arc<Manifest>>,
 ) -> Result<SaveOutcome> {
-    let kind = saver.prefix.writer.kind_of(&pinned.checkpoint);
+    let kind = judge::kind_of(&saver.setup, &saver.prefix.writer.view(), &pinned.checkpoint);
     Box::pin(saver.save(Save { pinned, kind, with_logs, delta })).await
 }

@@ -2,16 +2,18 @@
 
 use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use super::outcome::SaveOutcome;
 use crate::disk::ledger::{Held, Ledger};
 use crate::error::Result;
-use crate::layout::{Checkpoint, files};
+use crate::layout::{Checkpoint, Layout, files};
+use crate::model::commit::Standing;
+use crate::model::id::CommitId;
 use crate::model::manifest::{Location, Manifest, Stored};
 use crate::model::node::Node;
 use crate::model::path::RelPath;
+use crate::model::series;
 use crate::model::time::Timestamp;
 use crate::publish::find::completeness;
 use crate::publish::find::pin::Pinned;
@@ -26,6 +28,28 @@ pub struct News {
     pub unchanged: BTreeMap<RelPath, Stored>,
     /// Only a log or a result has been added to a committed checkpoint. That does not withdraw `.finished`.
     pub is_only_notes: bool,
+    /// The version before it, if that has the same weights.
+    pub amends: Option<CommitId>,
+}
+
+pub enum Novelty {
+    News(News),
+    /// This commit has all of it.
+    Committed(CommitId),
+    Ends(SaveOutcome),
+}
+
+/// The kind of commit for the current checkpoint of a series.
+pub fn kind_of(setup: &Setup, view: &View, checkpoint: &Checkpoint) -> CommitKind {
+    let ledger = setup.state.ledger();
+    let base = ledger.held.last().filter(|base| view.head.is_newest(&base.commit));
+    let own = base
+        .into_iter()
+        .flat_map(|base| base.paths.values())
+        .filter(|known| known.content.is_some() && !known.outside);
+    let is_latest = checkpoint.own_files().map(|node| node.stamp.mtime_ns).max()
+        >= own.map(|known| known.stamp.mtime_ns).max();
+    CommitKind::of(view, checkpoint, is_latest)
 }
 
 /// Whether a file is ours to commit. The leader may have restored another node's, which that has since saved again.
@@ -36,13 +60,21 @@ pub fn is_ours<'a>(setup: &Setup, checkpoint: &'a Checkpoint) -> impl Fn(&Node) 
 
 /// Whether it is current only because what came after it has been deleted or is being rewritten.
 pub fn is_no_new_save(checkpoint: &Checkpoint, kind: CommitKind, ledger: &Ledger, view: &View) -> bool {
-    let is_elected = checkpoint.layout.description().is_some() && checkpoint.step.is_some();
+    let is_elected = !checkpoint.layout.has_state_file() && checkpoint.step.is_some();
     let is_older =
         |base: &Held| checkpoint.files().all(|node| Timestamp::from_nanos(node.stamp.ctime_ns) < base.since);
     let is_remnant = is_elected
-        && checkpoint.step == view.head.newest_step()
+        && checkpoint.step
+            == series::newest_of(checkpoint.series(), &view.commits, &view.head)
+                .and_then(|newest| newest.step)
         && compare::namesake(view, checkpoint).is_none();
-    (kind == CommitKind::Behind || is_remnant) && ledger.is_synced(&checkpoint.members)
+    let is_committed = checkpoint.own_files().all(|node| ledger.content(&node.path, node.stamp).is_some());
+    let is_committed = if checkpoint.layout == Layout::Numbered {
+        is_committed
+    } else {
+        ledger.is_synced(&checkpoint.members)
+    };
+    (kind == CommitKind::Behind || is_remnant) && is_committed
         || kind == CommitKind::Behind
             && is_elected
             && checkpoint.state.is_empty()
@@ -56,17 +88,15 @@ pub async fn news(
     pinned: &Arc<Pinned>,
     kind: CommitKind,
     with_logs: bool,
-) -> Result<ControlFlow<SaveOutcome, News>> {
+) -> Result<Novelty> {
     let (checkpoint, view, ledger) = (&pinned.checkpoint, writer.view(), setup.state.ledger());
     let is_ours = is_ours(setup, checkpoint);
     let latest_version =
         view.commits.iter().rfind(|commit| commit.is_resumable() && commit.name == checkpoint.name);
-    let mut versions: Vec<_> = compare::namesake(&view, checkpoint)
-        .into_iter()
-        .chain(latest_version.filter(|commit| commit.step.is_some()))
-        .collect();
+    let mut versions: Vec<_> =
+        compare::namesake(&view, checkpoint).into_iter().chain(latest_version).collect();
     versions.dedup_by_key(|commit| &commit.id);
-    let mut resaved = None;
+    let (mut resaved, mut unchanged) = (None, BTreeMap::new());
     for commit in versions {
         let Some(manifest) = writer.inventory.sound_manifest(commit).await? else { continue };
         let mut difference = compare::compare(&setup.repo.transfer, &setup.state, pinned, &manifest).await?;
@@ -79,21 +109,37 @@ pub async fn news(
                         "a deletion alone makes no commit; the next save will leave the deleted files out"
                     );
                 }
-                remember(setup, &manifest, checkpoint, &difference, view.head.is_newest(&commit.id)).await;
-                return Ok(ControlFlow::Break(SaveOutcome::Done));
+                if commit.standing != Standing::Pending {
+                    let manifest =
+                        Manifest { evidence: commit.evidence.clone(), ..Manifest::clone(&manifest) };
+                    remember(setup, &manifest, checkpoint, &difference, view.head.is_newest(&commit.id))
+                        .await;
+                }
+                // A part of a commit, or one with other notes, says nothing about that commit.
+                let is_same = !difference.lacks_weights
+                    && difference.news().all(|node| files::is_log(node) || !node.is_file());
+                return Ok(if is_same {
+                    Novelty::Committed(commit.id.clone())
+                } else {
+                    Novelty::Ends(SaveOutcome::Done)
+                });
             }
-            Verdict::Incomplete(why) => return Ok(ControlFlow::Break(SaveOutcome::Incomplete(why))),
-            Verdict::Save => resaved = Some(difference),
+            Verdict::Incomplete(why) => return Ok(Novelty::Ends(SaveOutcome::Incomplete(why))),
+            Verdict::Save => {
+                unchanged.extend(difference.unchanged.clone());
+                resaved = Some((difference, commit));
+            }
         }
     }
     if kind != CommitKind::Backlog && is_no_new_save(checkpoint, kind, &ledger, &view) {
-        return Ok(ControlFlow::Break(SaveOutcome::Done));
+        return Ok(Novelty::Ends(SaveOutcome::Done));
     }
-    if checkpoint.layout.is_snapshot() && kind == CommitKind::Behind {
+    if checkpoint.layout.is_snapshot() && kind == CommitKind::Behind && view.head.newest_step().is_some() {
         return Err(setup.repo.has_numbered_checkpoints());
     }
-    if resaved.as_ref().is_none_or(|difference| difference.unchanged.is_empty())
-        && checkpoint.layout.description().is_none()
+    if unchanged.is_empty()
+        && checkpoint.layout.has_state_file()
+        && checkpoint.evidence.confirms()
         && completeness::written_after_state(checkpoint, checkpoint.final_files()).is_some()
     {
         let name = &checkpoint.name;
@@ -102,14 +148,25 @@ pub async fn news(
         );
     }
     let is_saved = |node: &&Node| !checkpoint.attached.contains_key(&node.path);
-    Ok(ControlFlow::Continue(match resaved {
-        Some(difference) => News {
-            is_only_notes: !files::holds_more_than_notes(difference.news().filter(is_saved)),
-            unchanged: difference.unchanged,
-        },
-        None => {
-            News { unchanged: unchanged_shared_files(setup, writer, pinned).await?, is_only_notes: false }
-        }
+    let Some((difference, before)) = resaved else {
+        return Ok(Novelty::News(News {
+            unchanged: unchanged_shared_files(setup, writer, pinned).await?,
+            ..News::default()
+        }));
+    };
+    let is_report = |node: &Node| {
+        !files::holds_more_than_notes([node])
+            || files::is_media(node)
+            || files::is_weights(node) && !files::is_saved(node)
+    };
+    Ok(Novelty::News(News {
+        is_only_notes: before.is_resumable()
+            && !files::holds_more_than_notes(difference.news().filter(is_saved)),
+        amends: (before.is_resumable()
+            && checkpoint.files().any(files::is_saved)
+            && difference.news().all(is_report))
+        .then(|| before.id.clone()),
+        unchanged,
     }))
 }
 
@@ -120,7 +177,10 @@ async fn unchanged_shared_files(
     pinned: &Arc<Pinned>,
 ) -> Result<BTreeMap<RelPath, Stored>> {
     let (view, shared) = (writer.view(), &pinned.checkpoint.shared);
-    let Some(newest) = view.head.newest.as_ref().filter(|newest| newest.shares && !shared.is_empty()) else {
+    let Some(newest) = series::newest_of(pinned.checkpoint.series(), &view.commits, &view.head)
+        .or(view.head.newest.as_ref())
+        .filter(|newest| (newest.shares || newest.step.is_none()) && !shared.is_empty())
+    else {
         return Ok(BTreeMap::new());
     };
     let Some(manifest) = writer.inventory.sound_manifest(newest).await? else { return Ok(BTreeMap::new()) };
@@ -149,7 +209,9 @@ pub async fn remember(
     let stamps: BTreeMap<_, _> =
         checkpoint.nodes().filter(is_same).map(|node| (&node.path, node.stamp)).collect();
     let held = Held::new(manifest, |path| stamps.get(path).copied());
-    if !ledger.held.iter().any(|known| known.commit == held.commit && known.paths == held.paths) {
+    if !ledger.held.iter().any(|known| {
+        known.commit == held.commit && known.paths == held.paths && known.evidence == held.evidence
+    }) {
         let recorded = setup.state.record(|ledger| ledger.hold(held, is_newest)).await;
         recorded.unwrap_or_else(|error| tracing::warn!("{error}"));
     }

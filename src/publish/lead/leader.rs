@@ -12,7 +12,6 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::backlog::Backlog;
 use super::flushes::{LeaderFlush, LeaderProgress};
-use super::full_copy;
 use super::markers::{Markers, MarkersWanted};
 use super::outcome::SaveOutcome;
 use super::peers::Peers;
@@ -20,8 +19,10 @@ use super::prefix::HeldPrefix;
 use super::problems::Problems;
 use super::save::{Save, Saver};
 use super::succession::Succession;
+use super::unconfirmed::{self, Unconfirmed};
+use super::{full_copy, judge};
 use crate::error::{Error, Kind, Result, log_error};
-use crate::layout::Checkpoint;
+use crate::layout::{Checkpoint, Layout, Status};
 use crate::model::digest::Digest;
 use crate::publish::alarm::Alarm;
 use crate::publish::delta::chain::Deltas;
@@ -70,6 +71,8 @@ struct Queue {
     saved: Option<Digest>,
     /// Whether an earlier checkpoint goes before the next new one, so that a flush is not starved.
     owes_backlog: bool,
+    /// Whether another series has had the last turn, so that neither starves the other.
+    was_others_turn: bool,
 }
 
 impl Leader {
@@ -91,6 +94,7 @@ impl Leader {
                 peers: Peers::new(setup, start.team.as_ref(), start.precedents),
                 deltas: setup.settings().delta.then(|| Deltas::new(setup, &fenced)),
                 gave_way_for: None,
+                unconfirmed: Unconfirmed::default(),
             },
             queue: Queue { first_valid: 1, ..Queue::default() },
             backlog: Backlog::new(start.inherited),
@@ -114,7 +118,9 @@ impl Leader {
         let must_wait =
             |next: &Pinned| called.is_some_and(|called| called.checkpoint.name != next.checkpoint.name);
         let Some((scan, pinned)) = scans.take(must_wait) else { return };
-        self.queue.latest = scan;
+        if scan.ticket != self.queue.latest.ticket {
+            self.queue.latest = scan;
+        }
         if let Some(pinned) = pinned {
             let passed_over = self.queue.pending.replace(pinned.clone());
             setup
@@ -200,6 +206,7 @@ impl Leader {
             Err(error) => return Err(error),
         }
         let queue = &mut self.queue;
+        queue.was_others_turn = false;
         (queue.pending, queue.done, queue.owes_backlog) =
             (None, queue.latest.clone(), !self.flushes.is_empty());
         Ok(Step::Again)
@@ -207,18 +214,17 @@ impl Leader {
 
     async fn save_earlier(&mut self, checkpoint: Checkpoint, kind: CommitKind) -> Result<Step> {
         let (name, was_owed) = (checkpoint.name.clone(), std::mem::take(&mut self.queue.owes_backlog));
-        let saved = match Pinned::hold(&self.saver.setup.state, checkpoint).await {
+        let (fingerprint, is_current) = (checkpoint.fingerprint(), checkpoint.status == Status::Current);
+        let with_logs = is_current && !self.flushes.is_empty();
+        let held = Pinned::hold(&self.saver.setup.state, checkpoint).await;
+        let is_open = held.as_ref().is_ok_and(|pinned| pinned.open_for_writing.is_some());
+        let saved = match held {
             Ok(Pinned { open_for_writing: Some(path), .. }) => {
                 Ok(SaveOutcome::Incomplete(completeness::is_open(&path)))
             }
             Ok(pinned) => {
-                Box::pin(self.saver.save(Save {
-                    pinned: &Arc::new(pinned),
-                    kind,
-                    with_logs: false,
-                    delta: None,
-                }))
-                .await
+                Box::pin(self.saver.save(Save { pinned: &Arc::new(pinned), kind, with_logs, delta: None }))
+                    .await
             }
             Err(error) if error.kind == Kind::Changed => Err(error),
             Err(error) => Ok(SaveOutcome::Incomplete(error.to_string())),
@@ -232,7 +238,17 @@ impl Leader {
                 self.queue.owes_backlog = was_owed;
                 return Ok(self.await_nodes());
             }
-            Ok(SaveOutcome::Done) => {}
+            Ok(SaveOutcome::Done) => self.backlog.note_saved(&name),
+            // Its writer may close it without changing a byte.
+            Ok(SaveOutcome::Incomplete(why)) if is_current && is_open => {
+                tracing::debug!("{name:?} is incomplete: {why}");
+                self.queue.latest = Arc::new(self.queue.latest.without_other(&name, why));
+                return Ok(Step::Again);
+            }
+            Ok(SaveOutcome::Incomplete(why) | SaveOutcome::Awaiting { why, .. }) if is_current => {
+                self.problems.incomplete = Some(format!("{name:?} is incomplete: {why}"))
+            }
+            Ok(SaveOutcome::Refused(error)) if is_current => self.problems.refusal = Some(error),
             Ok(SaveOutcome::Incomplete(why) | SaveOutcome::Awaiting { why, .. }) => {
                 tracing::warn!("leaving out the earlier checkpoint {name:?}: {why}")
             }
@@ -240,12 +256,44 @@ impl Leader {
                 log_error!(error.kind, "leaving out the earlier checkpoint {name:?}: {error}")
             }
             // The trainer has rotated it away.
-            Err(error) if error.kind == Kind::Changed => {}
+            Err(error) if error.kind == Kind::Changed && kind == CommitKind::Backlog => {}
+            Err(error) if error.kind == Kind::Changed => {
+                self.queue.first_valid = self.saver.scans.look_again()
+            }
             Err(error) => return Err(error),
         }
         self.saver.peers.passed_over.retain(|earlier| tries_another && earlier.name != name);
-        self.backlog.note_tried(name);
+        match kind {
+            CommitKind::Backlog => self.backlog.note_tried(name),
+            _ => self.backlog.note_dealt_with(&name, fingerprint),
+        }
         Ok(Step::Again)
+    }
+
+    /// Confirms a commit, or commits a checkpoint that is not the leading series' current one. `None` if there is none.
+    async fn save_other(&mut self) -> Result<Option<Step>> {
+        let (view, scan) = (self.view(), self.queue.latest.clone());
+        if let Some((id, checkpoint)) = self.saver.unconfirmed.next(&view, &scan.succeeded) {
+            Box::pin(unconfirmed::confirm(&self.saver.setup, &mut self.saver.prefix, &id, &checkpoint))
+                .await?;
+            self.saver.unconfirmed.forget(&id);
+            return Ok(Some(Step::Again));
+        }
+        let Some(other) = self.backlog.next_other(&scan.others) else { return Ok(None) };
+        let is_called = self.queue.pending.as_ref().is_some_and(|pinned| self.saver.peers.is_calling(pinned));
+        // A restore takes a snapshot only until the leading series has a commit.
+        let must_go_first = view.head.newest.as_ref().is_some_and(|newest| newest.step.is_none());
+        let has_turn = !self.queue.was_others_turn
+            && !self.saver.setup.hurry.is_cancelled()
+            && view.head.newest.is_some();
+        if self.queue.pending.is_some() && (is_called || !other.is_complete() || !must_go_first && !has_turn)
+        {
+            return Ok(None);
+        }
+        let kind = judge::kind_of(&self.saver.setup, &view, &other);
+        let step = self.save_earlier(other, kind).await?;
+        self.queue.was_others_turn = !self.awaits_nodes;
+        Ok(Some(step))
     }
 
     fn await_nodes(&mut self) -> Step {
@@ -355,6 +403,9 @@ impl Role for Leader {
             }
             return Ok(Step::Again);
         }
+        if let Some(step) = Box::pin(self.save_other()).await? {
+            return Ok(step);
+        }
         if self.queue.pending.is_none() {
             if full_copy::of_last_delta(&mut self.saver).await? {
                 return Ok(Step::Again);
@@ -372,7 +423,11 @@ impl Role for Leader {
                     return self.save_earlier(earlier, CommitKind::Backlog).await;
                 }
             }
-            None if self.queue.done.ticket >= self.queue.first_valid => self.conclude().await?,
+            None if self.queue.done.ticket >= self.queue.first_valid
+                && self.backlog.next_other(&self.queue.latest.others).is_none() =>
+            {
+                self.conclude().await?
+            }
             None => {}
         }
         let mut pause = if self.flushes.is_empty() { IDLE_PAUSE } else { IDLE_PAUSE / 10 };
@@ -390,7 +445,7 @@ impl Role for Leader {
             self.problems.failure = None;
             return Ok(Step::Idle(pause));
         };
-        if pinned.checkpoint.step.is_none()
+        if (pinned.checkpoint.step.is_none() || pinned.checkpoint.layout == Layout::Numbered)
             && self.succession.doubts(&self.saver.peers, &self.view().head, &self.flushes)
         {
             return Ok(Step::Idle(self.saver.peers.pause()));

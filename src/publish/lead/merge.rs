@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::layout::Checkpoint;
 use crate::layout::shares::{self, Precedents, Whole};
+use crate::layout::{Checkpoint, Status};
+use crate::model::evidence::Evidence;
 use crate::model::manifest::{Content, Entry, Manifest};
 use crate::model::node::{Node, NodeKind, Stamp};
 use crate::model::path::RelPath;
@@ -42,6 +43,26 @@ pub fn shortfall(
         precedents.learn_short(&whole);
     }
     Some(fault)
+}
+
+/// No signal on the leader's disk covers another node's files, so each share needs evidence of its own.
+pub fn evidence(precedents: &Precedents, checkpoint: &Checkpoint, offers: &[(u32, Offer)]) -> Evidence {
+    let Some(((_, own), others)) = offers.split_first() else { return checkpoint.evidence.clone() };
+    let has_model = precedents.has_model_for(&checkpoint.name);
+    let is_over = |offer: &Offer| {
+        offer.has_ended_share
+            || offer.has_finished
+            || offer.files.keys().all(|path| own.listed.contains(path.as_str()))
+    };
+    match others.iter().find(|(_, offer)| !has_model && !is_over(offer)) {
+        Some((rank, _)) => {
+            Evidence::Lacking(format!("nothing shows yet that node {rank} has written all of its share"))
+        }
+        None if has_model && !checkpoint.evidence.confirms() && checkpoint.status != Status::Unconfirmed => {
+            Evidence::Precedent
+        }
+        None => checkpoint.evidence.clone(),
+    }
 }
 
 pub fn merge(

@@ -15,3 +15,4 @@ mod prefix;
 mod problems;
 mod save;
 mod succession;
+mod unconfirmed;

@@ -41,7 +41,12 @@ pub async fn examine(setup: &Setup, writer: &Writer, pinned: &Pinned, kind: Comm
     let previous = match compare::namesake(&view, checkpoint)
         .filter(|commit| !writer.inventory.is_suspect(&commit.id))
     {
-        Some(commit) => writer.inventory.sound_manifest(commit).await?,
+        Some(commit) => {
+            let manifest = writer.inventory.sound_manifest(commit).await?;
+            manifest.map(|manifest| {
+                Arc::new(Manifest { evidence: commit.evidence.clone(), ..Manifest::clone(&manifest) })
+            })
+        }
         None if kind != CommitKind::Backlog && judge::is_no_new_save(checkpoint, kind, &ledger, &view) => {
             return ends(SaveOutcome::Done);
         }

@@ -8,13 +8,14 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::merge;
 use super::outcome::SaveOutcome;
 use super::own_share::{self, OwnShare};
+use super::{judge, merge};
 use crate::error::{Error, Result};
 use crate::layout::Checkpoint;
 use crate::layout::shares::Precedents;
 use crate::model::digest::Digest;
+use crate::model::evidence::Evidence;
 use crate::model::head::Head;
 use crate::model::manifest::Manifest;
 use crate::model::share::{Answer, Message, Offer};
@@ -67,6 +68,9 @@ pub struct Offered {
     pub call: Call,
     /// Each with its node's rank. Ours comes first.
     pub offers: Vec<(u32, Offer)>,
+    /// For all the shares together, and what the commit becomes with it.
+    pub evidence: Evidence,
+    pub kind: CommitKind,
 }
 
 impl Shares {
@@ -141,8 +145,9 @@ impl Peers {
             && !self.savers.is_empty()
             && current.state.is_empty()
             && current.shared.is_empty();
-        let is_between =
-            |earlier: &&Checkpoint| head.newest_step() < earlier.step && earlier.step < current.step;
+        let is_between = |earlier: &&Checkpoint| {
+            earlier.leads && head.newest_step() < earlier.step && earlier.step < current.step
+        };
         self.passed_over = earlier.iter().filter(is_between).filter(|_| may_fall_back).cloned().collect();
     }
 
@@ -244,13 +249,23 @@ impl Peers {
             Tally::Offered(offers) => {
                 let offers: Vec<_> = offers.into_iter().map(|(rank, offer)| (rank, offer.clone())).collect();
                 lease.note_missing(Ranks::default());
-                let ranks = self.setup.settings().ranks.unwrap_or(0).max(offers.len() as u64);
+                let settings = self.setup.settings();
+                let ranks = settings.ranks.or(settings.launcher_ranks).unwrap_or(0).max(offers.len() as u64);
                 let is_closed = offers[1..].iter().all(|(_, offer)| offer.is_closed);
                 match merge::shortfall(&mut self.precedents, &pinned.checkpoint, &offers, ranks, is_closed) {
                     None => {
+                        let evidence = merge::evidence(&self.precedents, &pinned.checkpoint, &offers);
+                        let judged = Checkpoint { evidence: evidence.clone(), ..pinned.checkpoint.clone() };
+                        let kind = if kind == CommitKind::Backlog {
+                            kind
+                        } else {
+                            judge::kind_of(&self.setup, &writer.view(), &judged)
+                        };
                         return Ok(ControlFlow::Continue(Shares::Offered(Offered {
                             call: open.call,
                             offers,
+                            evidence,
+                            kind,
                         })));
                     }
                     Some(fault) if is_closed => return incomplete(fault),

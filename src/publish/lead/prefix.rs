@@ -92,6 +92,11 @@ impl HeldPrefix {
         self.writer.conclude(uploaded).await.inspect(|()| self.is_in_doubt = false)
     }
 
+    pub async fn confirm(&mut self, confirmed: &Uploaded) -> Result<()> {
+        self.is_in_doubt = true;
+        self.writer.confirm(confirmed).await.inspect(|()| self.is_in_doubt = false)
+    }
+
     pub async fn raise_markers(&mut self, ready: bool, finished: bool) -> Result<()> {
         self.is_in_doubt = true;
         self.writer

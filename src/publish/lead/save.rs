@@ -7,16 +7,17 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout};
 
-use super::judge::{self, News};
+use super::judge::{self, News, Novelty};
 use super::outcome::SaveOutcome;
 use super::peers::{Peers, Shares};
 use super::prefix::HeldPrefix;
+use super::unconfirmed::{self, Unconfirmed};
 use super::{deliveries, merge};
-use crate::config::ReadyWhen;
 use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, scan};
 use crate::error::{Kind, Result, Tolerate};
 use crate::layout::Checkpoint;
+use crate::model::evidence::Evidence;
 use crate::model::id::CommitId;
 use crate::model::manifest::Manifest;
 use crate::model::node::{Node, Stamp};
@@ -45,6 +46,7 @@ pub struct Saver {
     pub deltas: Option<Deltas>,
     /// The delta for whose sake an upload was given up. That happens once, or endless rewrites would stop all commits.
     pub gave_way_for: Option<CommitId>,
+    pub unconfirmed: Unconfirmed,
 }
 
 #[derive(Clone, Copy)]
@@ -64,15 +66,26 @@ impl Saver {
             ControlFlow::Continue(shares) => shares,
             ControlFlow::Break(outcome) => return Ok(outcome),
         };
+        let (kind, evidence) = match &shares {
+            Shares::Offered(offered) => (offered.kind, offered.evidence.clone()),
+            Shares::Amending(previous) if pinned.checkpoint.evidence != Evidence::CleanEnd => {
+                (kind, previous.evidence.clone())
+            }
+            _ => (kind, pinned.checkpoint.evidence.clone()),
+        };
+        let save = Save { kind, ..save };
         let judged = match shares {
-            Shares::Offered(_) => ControlFlow::Continue(News::default()),
+            Shares::Offered(_) => Novelty::News(News::default()),
             _ => Box::pin(judge::news(&self.setup, writer, pinned, kind, with_logs)).await?,
         };
         let news = match judged {
-            ControlFlow::Continue(news) => news,
-            ControlFlow::Break(outcome) => return Ok(outcome),
+            Novelty::News(news) => news,
+            Novelty::Committed(id) => {
+                return self.reconsider(&id, &pinned.checkpoint, &shares).await.map(|()| SaveOutcome::Done);
+            }
+            Novelty::Ends(outcome) => return Ok(outcome),
         };
-        let (started, is_progress) = (Instant::now(), !news.is_only_notes);
+        let (started, is_progress, amends) = (Instant::now(), !news.is_only_notes, news.amends.clone());
         let (plan, order) = self.plan(save, &shares, news);
         if let Some(path) = self.overwrites(&plan, &shares, &order).await? {
             return Ok(SaveOutcome::Refused(self.setup.repo.written_once(&path)));
@@ -83,7 +96,34 @@ impl Saver {
             ControlFlow::Continue(manifest) => manifest,
             ControlFlow::Break(outcome) => return Ok(outcome),
         };
-        Box::pin(self.commit(save, manifest, is_progress, sender, started)).await.map(|()| SaveOutcome::Done)
+        let manifest = Box::pin(self.complete(&pinned.checkpoint, Manifest { evidence, ..manifest })).await?;
+        if matches!(shares, Shares::Own) && !manifest.evidence.confirms() {
+            self.unconfirmed.note(&manifest.id, &pinned.checkpoint);
+        }
+        let copy_of = save.delta.map(|delta| delta.id.clone());
+        let uploaded = Uploaded {
+            is_progress,
+            amends,
+            copy_of,
+            ..Uploaded::new(self.setup.settings(), Arc::new(manifest), kind)
+        };
+        Box::pin(self.commit(&pinned.checkpoint, uploaded, sender, started)).await.map(|()| SaveOutcome::Done)
+    }
+
+    /// The bucket has the checkpoint already, perhaps with less evidence than there is now.
+    async fn reconsider(&mut self, id: &CommitId, checkpoint: &Checkpoint, shares: &Shares) -> Result<()> {
+        if self.prefix.writer.view().commit(id).is_none_or(|commit| commit.evidence.confirms()) {
+            return Ok(());
+        }
+        // Another node may have written more since its share went up. At the end of a run, it would then fail by itself.
+        let is_shared = !matches!(shares, Shares::Own);
+        match &checkpoint.evidence {
+            Evidence::Lacking(_) if !is_shared => self.unconfirmed.note(id, checkpoint),
+            Evidence::Lacking(_) => {}
+            _ if is_shared && !self.scans.is_told_that_saves_are_over() => {}
+            _ => Box::pin(unconfirmed::confirm(&self.setup, &mut self.prefix, id, checkpoint)).await?,
+        }
+        Ok(())
     }
 
     /// Which node sends each file, and how we send ours. The attempt lists the keys of all of them.
@@ -185,26 +225,27 @@ impl Saver {
         }
     }
 
-    async fn commit(
-        &mut self,
-        save: Save<'_>,
-        mut manifest: Manifest,
-        is_progress: bool,
-        sender: FileSender,
-        started: Instant,
-    ) -> Result<()> {
-        let (Save { pinned, kind, delta, .. }, repo) = (save, self.setup.repo.clone());
-        let (checkpoint, view) = (&pinned.checkpoint, self.prefix.writer.view());
-        if let Some((marker, newest)) = checkpoint.carries.as_ref().zip(view.head.newest.as_ref())
-            && let Some(before) =
-                self.prefix.writer.inventory.manifest(newest).await.tolerate(Kind::Damaged)?
+    /// Adds the resume marker that the trainer has removed, and what the integrations want.
+    async fn complete(&self, checkpoint: &Checkpoint, mut manifest: Manifest) -> Result<Manifest> {
+        let writer = &self.prefix.writer;
+        if let Some((marker, newest)) = checkpoint.carries.as_ref().zip(writer.view().head.newest.as_ref())
+            && let Some(before) = writer.inventory.manifest(newest).await.tolerate(Kind::Damaged)?
         {
             manifest.entries.extend(before.entries.iter().find(|entry| entry.path == *marker).cloned());
         }
-        repo.integrations.before_commit(&mut manifest);
-        let (ready, copy_of) =
-            (repo.settings.ready_when == ReadyWhen::FirstCommit, delta.map(|delta| delta.id.clone()));
-        let uploaded = Uploaded { manifest: Arc::new(manifest), kind, is_progress, ready, copy_of };
+        self.setup.repo.integrations.before_commit(&mut manifest);
+        Ok(manifest)
+    }
+
+    async fn commit(
+        &mut self,
+        checkpoint: &Checkpoint,
+        uploaded: Uploaded,
+        sender: FileSender,
+        started: Instant,
+    ) -> Result<()> {
+        let (&Uploaded { kind, is_progress, .. }, repo, view) =
+            (&uploaded, self.setup.repo.clone(), self.prefix.writer.view());
         if view.head.finished && is_progress && kind == CommitKind::Newest {
             outdate_finished(&self.setup.state, checkpoint).await?;
         }
@@ -218,26 +259,33 @@ impl Saver {
             );
         }
         sender.forget().await;
-        self.scans.establish(checkpoint.layout);
-        judge::remember(
-            &self.setup,
-            &uploaded.manifest,
-            checkpoint,
-            &Difference::default(),
-            kind == CommitKind::Newest,
-        )
-        .await;
+        if kind == CommitKind::Newest {
+            self.scans.establish(checkpoint.layout);
+        }
+        // The ledger would call the files of a pending commit safe.
+        if kind != CommitKind::Pending {
+            judge::remember(
+                &self.setup,
+                &uploaded.manifest,
+                checkpoint,
+                &Difference::default(),
+                kind == CommitKind::Newest,
+            )
+            .await;
+        }
         self.prefix.conclude(&uploaded).await?;
         repo.transfer.vitals.note_arrival(uploaded.manifest.bytes(), started.elapsed());
         if kind == CommitKind::Newest {
             repo.transfer.vitals.readings().waiting_since = self.scans.has_pinned().then(Instant::now);
         }
         let late = match kind {
-            CommitKind::Newest => "",
+            CommitKind::Newest | CommitKind::Beside => "",
             CommitKind::Backlog => ", an earlier checkpoint",
-            CommitKind::Behind => ", but not as the newest",
+            CommitKind::Behind | CommitKind::Pending => ", but not as the newest",
         };
-        tracing::info!(commit = %commit.id, "committed {:?}{late} ({})", commit.name, uploaded.manifest.summary(started.elapsed()));
+        let doubt =
+            commit.evidence.doubt().map(|why| format!("; it is unconfirmed: {why}")).unwrap_or_default();
+        tracing::info!(commit = %commit.id, "committed {:?}{late} ({}){doubt}", commit.name, uploaded.manifest.summary(started.elapsed()));
         Ok(())
     }
 }

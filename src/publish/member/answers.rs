@@ -22,6 +22,7 @@ use crate::model::head::Head;
 use crate::model::id::CommitId;
 use crate::model::manifest::Manifest;
 use crate::model::node::Node;
+use crate::model::series_id::LEARNED;
 use crate::model::share::{Answer, Message};
 use crate::model::team::{Call, Team};
 use crate::model::time;
@@ -80,7 +81,7 @@ pub struct Member {
 #[derive(Default)]
 struct MarkerPlace {
     is_here: bool,
-    /// The leader has called or committed a numbered checkpoint in this generation.
+    /// The leader has called or committed a known trainer's numbered checkpoint in this generation.
     is_at_leader: bool,
     /// Weights have been written here in this generation, with a marker or without.
     has_weights_here: bool,
@@ -193,8 +194,8 @@ impl Member {
 
     async fn note_head(&mut self, head: &Head, team: Option<&Team>) {
         let call = team.and_then(|team| team.call.as_ref());
-        self.marker.is_at_leader |=
-            call.is_some() || team.is_some_and(|team| team.has_committed_a_step(head.newest.as_ref()));
+        self.marker.is_at_leader |= call.is_some_and(|call| call.layout != LEARNED)
+            || team.is_some_and(|team| team.has_committed_a_step(head.newest.as_ref()));
         let name = call.map(|call| &call.name).or(head.newest.as_ref().map(|newest| &newest.name));
         self.series = name.cloned().or(self.series.take());
         // A node that never saves cannot tell which commit holds the save that its trainer was asked for.

@@ -157,6 +157,7 @@ impl ShareWatch {
         Ok(Answer::Offers(Offer {
             unchecked: may_be_cut.then(|| held.inspection.unchecked.clone()),
             is_closed,
+            has_ended_share: has_later || shares::has_earlier(tree, &call.name),
             has_finished,
             overwrites: held.overwrites.clone().unwrap_or_default(),
             ..share::offer(held.pinned.fingerprint, checkpoint, held.inspection.listed.clone())

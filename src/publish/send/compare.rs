@@ -7,7 +7,7 @@ use std::sync::Arc;
 use crate::disk::blocking;
 use crate::disk::state_dir::StateDir;
 use crate::error::Result;
-use crate::layout::{Checkpoint, files};
+use crate::layout::{Checkpoint, family, files};
 use crate::model::commit::{Commit, Standing};
 use crate::model::manifest::{Content, Entry, Manifest, Stored};
 use crate::model::node::{Node, NodeKind};
@@ -26,7 +26,9 @@ pub struct Difference {
     pub gained: Vec<Node>,
     /// Whether the commit has something that the disk lacks, and whether that is weights.
     pub is_partial: bool,
-    lacks_weights: bool,
+    pub lacks_weights: bool,
+    /// Whether it has a file that is there only while a save is under way.
+    has_mark: bool,
 }
 
 pub enum Verdict {
@@ -67,7 +69,7 @@ pub async fn compare(
         let Some(entry) = entries.get(&node.path) else {
             // Another program's checkpoint lists no folders.
             let is_implied = node.kind == NodeKind::Directory
-                && pinned.checkpoint.layout.description().is_some()
+                && !pinned.checkpoint.layout.has_state_file()
                 && manifest.step.is_some();
             difference.gained.extend((!is_implied).then(|| node.clone()));
             continue;
@@ -85,8 +87,7 @@ pub async fn compare(
         }
     }
     // The user's own pointer may first appear after the checkpoint that it names.
-    let pointers =
-        pinned.checkpoint.state.iter().filter(|_| pinned.checkpoint.layout.description().is_some());
+    let pointers = pinned.checkpoint.state.iter().filter(|_| !pinned.checkpoint.layout.has_state_file());
     difference
         .gained
         .extend(pointers.map(|state| state.node.clone()).filter(|node| !entries.contains_key(&node.path)));
@@ -97,6 +98,8 @@ pub async fn compare(
     // A commit may hold what is here too and no longer travels.
     lacking.retain(|node| !state.withheld.covers(&node.path));
     (difference.is_partial, difference.lacks_weights) = (!lacking.is_empty(), files::holds_weights(&lacking));
+    difference.has_mark =
+        lacking.iter().any(|node| pinned.checkpoint.habits.marks.contains(&family(node.path.as_str())));
     Ok(difference)
 }
 
@@ -114,7 +117,11 @@ impl Difference {
         let ignores_logs = is_snapshot && (!with_logs && holds_weights || self.lacks_weights);
         let is_ignored =
             |node: &Node| ignores_logs && (files::is_log(node) || node.kind == NodeKind::Directory);
-        if self.news().all(is_ignored) || is_snapshot && self.lacks_weights && !holds_weights {
+        let is_only_notes = !self.news().any(files::is_saved);
+        if self.news().all(is_ignored) && !self.has_mark
+            || is_snapshot && self.lacks_weights && !holds_weights
+            || checkpoint.awaits_weights && is_only_notes
+        {
             return Verdict::Known;
         }
         let is_changed =
@@ -130,5 +137,6 @@ pub fn namesake<'a>(view: &'a View, checkpoint: &Checkpoint) -> Option<&'a Commi
         c.name == checkpoint.name && c.layout == checkpoint.layout.name() && c.standing != Standing::Damaged
     };
     let namesakes = view.commits.iter().filter(|commit| commit.is_current()).filter(is_namesake);
-    namesakes.max_by_key(|commit| (commit.standing == Standing::Behind, commit.sequence))
+    namesakes
+        .max_by_key(|commit| (commit.standing == Standing::Behind && commit.step.is_some(), commit.sequence))
 }

@@ -6,14 +6,14 @@ use tokio::time::sleep;
 
 use super::plan::{HeadFacts, Local, LocalFacts};
 use crate::disk::ledger::Ledger;
-use crate::disk::{blocking, writers};
+use crate::disk::{self, blocking, watched, writers};
 use crate::error::{Kind, Result, Tolerate};
-use crate::layout::{Checkpoint, LocalTree, Status, Tree, files};
-use crate::model::commit::Commit;
+use crate::layout::{Checkpoint, Layout, LocalTree, Status, Tree, files};
+use crate::model::commit::{Commit, Standing};
 use crate::model::head::Head;
 use crate::model::node::Node;
 use crate::model::start::StartKind;
-use crate::model::{keys, time};
+use crate::model::{keys, series, time};
 use crate::publish::find::completeness;
 use crate::publish::find::inspector::Inspected;
 use crate::publish::find::pin::Pinned;
@@ -35,8 +35,15 @@ pub async fn local(
             || files::holds_weights(&checkpoint.members)
             || checkpoint.members.iter().any(is_known)
     };
-    let (local, matched) = match survey.current().filter(holds_data) {
-        Some(checkpoint) => identify(setup, writer, checkpoint).await?,
+    // Where no trainer can have died, fixed names that are not as a save leaves them are the user's doing.
+    let unusual = survey
+        .checkpoints()
+        .next()
+        .filter(|found| found.step.is_none() && found.status == Status::Unconfirmed && !ledger.interrupted);
+    let was_interrupted =
+        ledger.interrupted || survey.current().is_some_and(|current| has_begun_next_save(setup, current));
+    let (local, matched) = match survey.current().or(unusual).filter(holds_data) {
+        Some(checkpoint) => identify(setup, writer, checkpoint, was_interrupted).await?,
         None => (Local::Nothing, None),
     };
     let mut continues = false;
@@ -45,10 +52,8 @@ pub async fn local(
         continues = newest.copy_of.iter().chain([&newest.id]).any(|id| ledger.continues_from(id))
             || holds_delta(&view, &ledger)
             || newest.source == setup.state.id && ledger.rewinds == view.head.rewinds;
-        if let Some(base) = survey
-            .checkpoints
-            .iter()
-            .find(|c| !continues && c.name == newest.name && c.status == Status::Earlier)
+        if let Some(base) =
+            survey.checkpoints().find(|c| !continues && c.name == newest.name && c.status == Status::Earlier)
         {
             continues = against(setup, writer, base, newest)
                 .await?
@@ -64,13 +69,22 @@ pub async fn local(
         has_base: ledger.base().is_some(),
         continues,
         is_rewound: view.head.rewinds > ledger.rewinds && descends_from_the_run,
-        was_interrupted: ledger.interrupted,
+        was_interrupted,
         was_attended: ledger.attended,
         is_mixture: !ledger.installing.is_empty(),
-        resumes_blindly: survey
-            .current()
-            .is_some_and(|c| c.layout.description().is_some() && c.state.is_empty()),
+        resumes_blindly: survey.current().is_some_and(|c| {
+            c.layout == Layout::Numbered || c.layout.description().is_some() && c.state.is_empty()
+        }),
     })
+}
+
+/// Whether the last trainer, however it ended, had written the note that a save may begin with, and no weights after it.
+fn has_begun_next_save(setup: &Setup, current: &Checkpoint) -> bool {
+    let (ledger, watched) = (setup.state.ledger(), disk::in_place(|| watched::span(&setup.state)));
+    let is_unsent = |node: &Node| ledger.content(&node.path, node.stamp).is_none() && !files::is_log(node);
+    let was_watched =
+        |node: &Node| watched.as_ref().is_some_and(|watched| watched.contains(&node.stamp.ctime_ns));
+    current.awaits_weights && current.files().any(|node| is_unsent(node) && was_watched(node))
 }
 
 pub fn head(setup: &Setup, head: &Head) -> HeadFacts {
@@ -94,20 +108,25 @@ async fn identify(
     setup: &Setup,
     writer: &Writer,
     checkpoint: &Checkpoint,
+    was_interrupted: bool,
 ) -> Result<(Local, Option<Commit>)> {
     let (view, ledger) = (writer.view(), setup.state.ledger());
-    let was_seen_complete = checkpoint.is_signalled || completeness::was_seen(checkpoint, &ledger);
+    let was_seen_complete = checkpoint.evidence.confirms() || completeness::was_seen(checkpoint, &ledger);
     let has_work = |difference: &Difference| {
-        if !checkpoint.layout.is_snapshot() || setup.is_push() || !files::holds_weights(&checkpoint.members) {
+        let has_fixed_notes = checkpoint.layout.is_snapshot() || checkpoint.layout == Layout::Numbered;
+        if !has_fixed_notes || setup.is_push() || !files::holds_weights(&checkpoint.members) {
             return difference.news().next().is_some();
         }
         // What a launcher or a logger leaves beside the weights is no training, but a save may begin with its JSON.
-        let may_be_torn = ledger.interrupted
-            && !was_seen_complete
+        let may_be_torn = was_interrupted
+            && (!was_seen_complete || checkpoint.awaits_weights)
             && difference.changed.iter().any(|node| !files::is_log(node));
         may_be_torn || files::holds_more_than_notes(difference.news())
     };
-    let mut namesakes: Vec<_> = view.kept().filter(|commit| commit.name == checkpoint.name).collect();
+    let mut namesakes: Vec<_> = view
+        .kept()
+        .filter(|commit| commit.name == checkpoint.name && commit.standing != Standing::Pending)
+        .collect();
     namesakes.sort_by_key(|commit| std::cmp::Reverse((view.head.is_newest(&commit.id), commit.sequence)));
     let mut is_incomplete = false;
     for commit in namesakes {
@@ -130,8 +149,13 @@ async fn identify(
             _ => Local::Published,
         },
         () if is_incomplete => Local::Nothing,
-        () if checkpoint.step < view.head.newest_step() => Local::Behind,
-        () => Local::Work { was_seen_complete },
+        () if checkpoint.step
+            < series::newest_of(checkpoint.series(), &view.commits, &view.head)
+                .and_then(|newest| newest.step) =>
+        {
+            Local::Behind
+        }
+        () => Local::Work { was_seen_complete: was_seen_complete && !checkpoint.awaits_weights },
     };
     Ok((local, None))
 }
@@ -174,7 +198,9 @@ pub async fn is_being_written(setup: &Setup, tree: &LocalTree) -> Result<bool> {
 }
 
 pub async fn look(setup: &Setup, head: &Head) -> Result<Inspected> {
-    setup.inspector(head).look(TrainerFacts::default()).await
+    let mut found = setup.inspector(head).look(TrainerFacts::default()).await?;
+    found.survey.lead_with(head.newest.as_ref().and_then(Commit::series));
+    Ok(found)
 }
 
 /// A look at a directory in which nothing is being written.

@@ -6,7 +6,7 @@ use crate::config::Place;
 use crate::disk::ledger::Ledger;
 use crate::disk::{self, watched};
 use crate::install::Expendable;
-use crate::layout::{Checkpoint, Layout, LocalTree, Survey, Tree, files, shares};
+use crate::layout::{Checkpoint, Layout, LocalTree, Series, Status, Survey, Tree, files, shares};
 use crate::model::keys;
 use crate::model::node::Node;
 use crate::model::path::RelPath;
@@ -16,21 +16,25 @@ use crate::publish::job;
 use crate::publish::setup::Setup;
 use crate::repo::View;
 
-/// Whether a checkpoint can stay where it is: it is whole, or is not the save after the current one.
+/// Whether a checkpoint can stay where it is: it is whole, or is not the save after the current one of its series.
 pub fn is_at_rest(survey: &Survey) -> impl Fn(&Checkpoint) -> bool {
-    let current = survey.current();
     move |checkpoint| {
+        let current = survey.series.iter().find(|series| series.holds(checkpoint)).and_then(Series::current);
         let is_rival =
             current.is_some_and(|current| current.layout.are_rivals(&current.name, &checkpoint.name));
+        let is_users = checkpoint.step.is_none() && checkpoint.status == Status::Unconfirmed;
         !is_rival
             && (checkpoint.is_complete()
+                || is_users
                 || current.is_some_and(|current| checkpoint.step.is_none() || checkpoint.step < current.step))
     }
 }
 
-pub fn state_files(tree: &LocalTree, survey: &Survey) -> impl Iterator<Item = RelPath> + use<> {
-    let fixed = tree.nodes().iter().map(|node| &node.path).filter(|path| Layout::is_state(path));
-    fixed.chain(survey.pointers()).cloned().collect::<BTreeSet<_>>().into_iter()
+pub fn state_files<'a>(tree: &LocalTree, series: impl IntoIterator<Item = &'a Series>) -> Vec<RelPath> {
+    let fixed = tree.nodes().iter().map(|node| &node.path).filter(|path| Layout::is_state(path)).cloned();
+    Vec::from_iter(
+        fixed.chain(series.into_iter().flat_map(Series::pointers).cloned()).collect::<BTreeSet<_>>(),
+    )
 }
 
 /// The files of the checkpoints that do not stay, and what a dead trainer left with them.
@@ -41,25 +45,28 @@ pub fn of(
     stays: impl Fn(&Checkpoint) -> bool,
 ) -> Vec<RelPath> {
     let is_training = |node: &&Node| {
-        !survey.layout.is_some_and(Layout::is_snapshot)
+        !survey.layout().is_some_and(Layout::is_snapshot)
             || files::holds_more_than_notes([*node])
             || ledger.known(&node.path).is_some()
     };
-    let going = survey.checkpoints.iter().filter(|checkpoint| !stays(checkpoint));
+    let going = survey.checkpoints().filter(|checkpoint| !stays(checkpoint));
     let mut paths = Vec::new();
     for checkpoint in going {
-        let members = checkpoint.members.iter().filter(is_training).map(|node| &node.path);
+        // The fixed names around a numbered save include the user's own files.
+        let is_own =
+            |node: &&Node| checkpoint.layout != Layout::Numbered || !checkpoint.shared.contains(&node.path);
+        let members = checkpoint.members.iter().filter(is_training).filter(is_own).map(|node| &node.path);
         paths.extend(members.chain(&checkpoint.debris).cloned());
     }
     // An emptied `checkpoint-1` would still be resumed from.
     let folders = paths
         .iter()
         .filter_map(|path| path.ancestors().last())
-        .filter(|_| survey.layout.is_some_and(Layout::is_snapshot));
+        .filter(|_| survey.layout().is_some_and(Layout::is_snapshot));
     let is_numbered = |folder: &RelPath| folder.file_name().ends_with(|c: char| c.is_ascii_digit());
     let numbered: BTreeSet<_> = folders.filter(is_numbered).collect();
     paths.splice(..0, numbered);
-    let outdated = survey.layout.and_then(Layout::second_state_path).filter(|_| !paths.is_empty());
+    let outdated = survey.layout().and_then(Layout::second_state_path).filter(|_| !paths.is_empty());
     paths.extend(
         outdated.into_iter().chain([keys::LOCK]).filter_map(|path| Some(tree.file(path)?.path.clone())),
     );
@@ -73,10 +80,10 @@ pub fn half_saves(setup: &Setup, tree: &LocalTree, survey: &Survey) -> Expendabl
         return Expendable::new();
     };
     let has_ended = |save: &Checkpoint| {
-        save.is_complete() && (save.is_signalled || completeness::was_seen(save, &ledger))
+        save.is_complete() && (save.evidence.confirms() || completeness::was_seen(save, &ledger))
     };
     let mut files = Vec::new();
-    for save in survey.checkpoints.iter().filter(|save| !has_ended(save)) {
+    for save in survey.checkpoints().filter(|save| !has_ended(save)) {
         let drafts = save.debris.iter().filter_map(|path| tree.file(path.as_str()));
         let is_data = |node: &&Node| match save.layout.is_snapshot() {
             true => files::is_weights(node),
@@ -104,12 +111,14 @@ pub fn uncommitted_shares(
     let is_input = |checkpoint: &Checkpoint| may_be_input(&checkpoint) && checkpoint.files().all(was_here);
     let mut aside = of(tree, survey, ledger, is_input);
     // A share of no known layout makes one snapshot with the inputs beside it.
-    let snapshots = survey.checkpoints.iter().filter(may_be_input).filter(|found| found.layout.is_snapshot());
+    let snapshots = survey.checkpoints().filter(may_be_input).filter(|found| found.layout.is_snapshot());
     let inputs = snapshots.flat_map(Checkpoint::files).filter(|node| was_here(node));
     let kept: BTreeSet<_> =
         inputs.flat_map(|node| node.path.ancestors().chain([node.path.clone()])).collect();
     aside.retain(|path| !kept.contains(path));
-    aside.extend(state_files(tree, survey).filter(|_| !survey.checkpoints.iter().any(is_input)));
+    aside.extend(
+        state_files(tree, &survey.series).into_iter().filter(|_| !survey.checkpoints().any(is_input)),
+    );
     // On a job's first start, the leader has made sure by itself that it holds no earlier training.
     let is_checked =
         |place: Place| ledger.membership.is_none() && job::leader_of(Some(&view.head), place) == place.rank;

@@ -14,14 +14,14 @@ use crate::disk::ledger::Ledger;
 use crate::disk::staging::Staging;
 use crate::disk::state_dir::StateDir;
 use crate::error::{Error, Kind, Result, Tolerate, log_error};
-use crate::install::{self, InstallPlan, Selection, Spare, Verified};
-use crate::layout::{Checkpoint, Layout, Tree, files};
+use crate::install::{self, Expendable, InstallPlan, Selection, Spare, Verified};
+use crate::layout::{Checkpoint, Layout, Series, Tree, files};
 use crate::model::commit::Commit;
 use crate::model::id::CommitId;
-use crate::model::keys;
 use crate::model::manifest::Manifest;
 use crate::model::node::Node;
 use crate::model::path::RelPath;
+use crate::model::{keys, series, series_id};
 use crate::publish::find::inspector::Inspected;
 use crate::publish::setup::Setup;
 use crate::repo::{Source, View, Writer, rewind};
@@ -78,16 +78,31 @@ pub async fn directory(
         (Change::Install { discards_work }, Some(Staged { commit, verified, started })) => {
             let manifest = install_over(setup, view, commit, verified, found, discards_work).await?;
             tracing::info!(commit = %commit.id, "restored {:?} ({})", commit.name, manifest.summary(started.elapsed()));
+            install::warn_if_unconfirmed(&manifest);
             let place = install::place_of(&state.dir, &commit.name, commit.step);
             Some(Resumed { place, companions: manifest.companions().cloned().collect() })
         }
-        (Change::Tidy, _) => tidy(setup, found).await?.or(current).map(here),
+        (Change::Tidy, _) => match survey.lead() {
+            Some(series) => {
+                tidy(setup, found, series, leftovers::is_at_rest(survey)).await?.or(current).map(here)
+            }
+            None => install::set_aside(
+                state,
+                leftovers::of(tree, survey, &state.ledger(), |_| true),
+                Expendable::new(),
+            )
+            .await
+            .map(|()| None)?,
+        },
         (Change::Abandon, _) => clear(setup, found, abandon_run(state, found)).await.map(|()| None)?,
         (Change::DropShares, _) => {
             clear(setup, found, leftovers::uncommitted_shares(setup, view, found)).await.map(|()| None)?
         }
         _ => current.map(here),
     };
+    if matches!(plan.change, Change::Tidy | Change::Install { .. }) {
+        Box::pin(tidy_others(setup, view, found, plan.change)).await?;
+    }
     if let Some(url) = setup.settings().init_from.as_ref().filter(|_| plan.seeds) {
         // Where no publisher has run, weights under a fixed name are more likely an input than another run's save.
         let ledger = state.ledger();
@@ -132,11 +147,19 @@ pub async fn begin_run(
     if plan.withdraws_finished {
         writer.mark(None, Some(false)).await?;
     }
-    let noted = writer.fenced.update_if(|head, _| {
+    // Nothing will show whether the next run has resumed from a save that has no step, in its name or inside.
+    let ended = head.newest.as_ref().filter(|newest| {
+        head.finished && plan.withdraws_finished && newest.step.is_none() && newest.counters.is_empty()
+    });
+    let noted = writer.fenced.update_if(|head, commits| {
+        commits
+            .iter_mut()
+            .filter(|commit| ended.is_some_and(|ended| ended.id == commit.id))
+            .for_each(|commit| commit.ends_run = true);
         let before = (head.restored.clone(), head.team.clone());
         head.restored = restored.map(|commit| commit.id.clone()).or(head.restored.take());
         head.team.iter_mut().for_each(|team| team.is_running = true);
-        (&before.0, &before.1) != (&head.restored, &head.team)
+        ended.is_some() || (&before.0, &before.1) != (&head.restored, &head.team)
     });
     noted.await.map(drop)
 }
@@ -148,7 +171,7 @@ pub async fn newest_whole<'v, T>(
     mut attempt: impl AsyncFnMut(&'v Commit, &[CommitId]) -> Result<T>,
 ) -> Result<T> {
     let (mut damaged, mut first_fault) = (Vec::new(), None);
-    for commit in view.resumable() {
+    for commit in view.head.newest.iter().flat_map(|newest| view.resumable_like(newest)) {
         match attempt(commit, &damaged).await {
             Err(error) if error.kind == Kind::Damaged => {
                 log_error!(error.kind, commit = %commit.id, "cannot restore {:?}: {error}", commit.name);
@@ -196,26 +219,72 @@ pub fn check_layout(setup: &Setup, view: &View) -> Result<()> {
 /// Returns the earlier checkpoint that the trainer now resumes from, if the latest save did not end.
 async fn tidy<'a>(
     setup: &Setup,
-    Inspected { tree, survey, .. }: &'a Inspected,
+    Inspected { tree, survey, .. }: &Inspected,
+    series: &'a Series,
+    stays: impl Fn(&Checkpoint) -> bool,
 ) -> Result<Option<&'a Checkpoint>> {
     let state = &setup.state;
-    let mut aside = leftovers::of(tree, survey, &state.ledger(), leftovers::is_at_rest(survey));
-    let has_lost_current = survey.current().is_none() && aside.iter().any(|path| path.as_str() != keys::LOCK);
-    aside.extend(leftovers::state_files(tree, survey).filter(|_| has_lost_current));
+    let mut aside =
+        leftovers::of(tree, survey, &state.ledger(), |found| !series.holds(found) || stays(found));
+    let current = series.current().filter(|current| stays(current));
+    let has_lost_current = current.is_none() && aside.iter().any(|path| path.as_str() != keys::LOCK);
+    aside.extend(leftovers::state_files(tree, [series]).into_iter().filter(|_| has_lost_current));
     install::set_aside(state, aside, leftovers::half_saves(setup, tree, survey)).await?;
-    let earlier = survey.newest_complete().filter(|_| has_lost_current);
+    let earlier = series
+        .checkpoints
+        .iter()
+        .rfind(|found| has_lost_current && found.is_complete() && found.may_resume && stays(found));
     earlier
         .inspect(|earlier| tracing::warn!("the latest save did not end; resuming from {:?}", earlier.name));
-    if let Some(checkpoint) = earlier.or(survey.current().filter(|current| current.stand_in.is_some())) {
+    if let Some(checkpoint) =
+        earlier.or(current.filter(|current| current.stand_in.is_some() || current.is_mispointed))
+    {
         install::point_at(state, checkpoint).await?;
     }
     Ok(earlier)
 }
 
+/// The same for the series that the change was not about. Their work goes too if a rollback has abandoned it, or if the
+/// nodes of a job can only start from commits.
+async fn tidy_others(setup: &Setup, view: &View, found: &Inspected, change: Change) -> Result<()> {
+    let (ledger, is_at_rest) = (setup.state.ledger(), leftovers::is_at_rest(&found.survey));
+    let listed: BTreeSet<_> =
+        view.commits.iter().filter(|commit| commit.is_resumable()).map(|commit| &commit.name).collect();
+    let discards = matches!(change, Change::Install { .. })
+        && (view.head.rewinds > ledger.rewinds || setup.settings().place.is_some());
+    let newest = view.head.newest.as_ref().and_then(Commit::series);
+    for (index, series) in found.survey.series.iter().enumerate() {
+        let is_done = if change == Change::Tidy {
+            index == 0
+        } else {
+            !series_id::are_apart(series.id(), newest.clone())
+        };
+        let reached =
+            series::newest_of(series.id(), &view.commits, &view.head).and_then(|newest| newest.step);
+        let stays = |found: &Checkpoint| {
+            is_at_rest(found) && (!discards || listed.contains(&found.name) || found.step < reached)
+        };
+        if !is_done {
+            tidy(setup, found, series, stays).await?;
+        }
+    }
+    Ok(())
+}
+
 /// Forgets the run's side files, and returns all of it that must go.
 fn abandon_run(state: &StateDir, Inspected { tree, survey, .. }: &Inspected) -> Vec<RelPath> {
     let mut aside = leftovers::of(tree, survey, &Ledger::default(), |_| false);
-    aside.extend(leftovers::state_files(tree, survey));
+    aside.extend(leftovers::state_files(tree, &survey.series));
+    let ledger = state.ledger();
+    let shared = survey
+        .checkpoints()
+        .flat_map(|checkpoint| &checkpoint.shared)
+        .filter_map(|path| tree.node(path.as_str()));
+    aside.extend(
+        shared
+            .filter(|node| ledger.known(&node.path).is_some() && files::holds_more_than_notes([*node]))
+            .map(|node| node.path.clone()),
+    );
     // An export of the old run would be taken for a snapshot of the new one.
     let is_export =
         |node: &&Node| state.side.is_synced(&node.path, node.stamp) && !state.side.is_input(&node.path);
@@ -250,6 +319,9 @@ async fn install_over(
         view.commits.iter().filter(|other| other.is_resumable()).map(|other| &other.name).collect();
     let stays = |checkpoint: &Checkpoint| {
         let is_listed = listed.contains(&checkpoint.name);
+        if series_id::are_apart(checkpoint.series(), commit.series()) {
+            return true;
+        }
         // Such as pretrained weights, which no trainer takes for its latest save.
         if checkpoint.step.is_none() && !checkpoint.layout.is_snapshot() && checkpoint.name != commit.name {
             return true;
@@ -261,7 +333,8 @@ async fn install_over(
                 || checkpoint.is_complete() && (is_listed || !discards_work))
     };
     let mut aside = leftovers::of(tree, survey, &ledger, stays);
-    aside.extend(leftovers::state_files(tree, survey).filter(|_| commit.step.is_some()));
+    let own = survey.series.iter().filter(|series| !series_id::are_apart(series.id(), commit.series()));
+    aside.extend(leftovers::state_files(tree, own).into_iter().filter(|_| commit.step.is_some()));
     let base_is_safe =
         ledger.base().and_then(|base| view.commit(base).map(Commit::is_resumable)).unwrap_or(true);
     // Known files that stay in the bucket are replaced; only a snapshot lists them among its leftovers.

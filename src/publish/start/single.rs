@@ -40,7 +40,7 @@ pub async fn restore(setup: &Setup, writer: &mut Writer) -> Result<Started> {
     // What the trainer resumes from must not look torn once the directory is known.
     let kept = survey
         .current()
-        .filter(|current| !plan.replaces() && local != Local::Nothing && current.is_signalled);
+        .filter(|current| !plan.replaces() && local != Local::Nothing && current.evidence.confirms());
     let recorded = setup.state.record(|ledger| {
         ledger.rewinds = view.head.rewinds;
         ledger.complete = kept.map(completeness::seen_complete).or(ledger.complete.take());

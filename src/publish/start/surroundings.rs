@@ -1,14 +1,15 @@
 //! What a restore brings beside the checkpoint, and the markers that it takes away. It is called only while
 //! no trainer can be running, but for `forget_last_run`, which says what it does otherwise.
 
+use super::assess;
 use crate::config::ReadyWhen;
 use crate::disk::ledger::Ledger;
 use crate::disk::{blocking, scan};
 use crate::error::Result;
 use crate::install::{self, Selection, Spare};
-use crate::layout::LocalTree;
+use crate::layout::{Checkpoint, Layout, LocalTree};
 use crate::model::head::Head;
-use crate::model::keys;
+use crate::model::{keys, series, series_id};
 use crate::publish::find::attach;
 use crate::publish::find::inspector::Inspector;
 use crate::publish::setup::Setup;
@@ -22,6 +23,7 @@ pub async fn bring(setup: &Setup, view: &View, companions: Option<Vec<String>>) 
     if let Some(mut companions) = companions {
         companions
             .extend(view.head.best.clone().filter(|best| view.resumable().iter().any(|c| c.name == *best)));
+        companions.extend(Box::pin(bring_series(setup, view)).await?);
         install::bring_companions(repo, state, view, &companions).await?;
         if let Some(newest) = view.head.newest.as_ref().filter(|_| repo.settings.all) {
             install::bring_population(repo, state, &newest.into(), &Selection::default(), Spare::Changed)
@@ -37,17 +39,49 @@ pub async fn bring(setup: &Setup, view: &View, companions: Option<Vec<String>>) 
     Inbox::new(repo, state, OnConflict::KeepLater).bring().await.map(drop)
 }
 
+/// Installs the newest commit of each series that the directory lacks, and returns the checkpoints that those refer to.
+async fn bring_series(setup: &Setup, view: &View) -> Result<Vec<String>> {
+    let mut wanted: Vec<_> =
+        view.head.newest.iter().chain(series::others(&view.commits, &view.head)).collect();
+    if wanted.len() < 2 {
+        return Ok(Vec::new());
+    }
+    let (survey, settings) = (assess::look(setup, &view.head).await?.survey, setup.settings());
+    wanted.retain(|commit| {
+        let is_as_far = |found: &Checkpoint| {
+            found.step >= commit.step && !series_id::are_apart(found.series(), commit.series())
+        };
+        // A node may hold no more of it than its share.
+        let is_here = survey.checkpoints().any(|found| found.is_complete() && is_as_far(found))
+            && !settings.has_shares();
+        commit.step.is_some() && !is_here
+    });
+    let (installed, _) = install::bring_series(
+        &setup.repo,
+        &setup.state,
+        view,
+        wanted,
+        (&Selection::for_restore(settings), Spare::Changed),
+    )
+    .await?;
+    Ok(installed.iter().flat_map(|manifest| manifest.companions().cloned()).collect())
+}
+
 /// Hugging Face's Trainer rotates by the folders' mtimes, which a copy or another node's clock may have upset.
 async fn order_folders(setup: &Setup, view: &View) -> Result<()> {
     let inspector =
         Inspector::new(&setup.state, setup.repo.settings.clone(), setup.start, &Ledger::default())
             .continuing(&view.head);
-    if inspector.rules.established.is_some_and(|layout| layout.description().is_none()) {
+    if inspector.rules.established.is_some_and(|layout| layout.has_state_file() || layout == Layout::Files) {
         return Ok(());
     }
     let survey = inspector.look(TrainerFacts::default()).await?.survey;
-    let named = survey.checkpoints.iter().filter(|c| c.step.is_some() && c.is_complete());
-    install::order_in_time(&setup.state, named.map(|checkpoint| checkpoint.name.clone()).collect()).await
+    for series in &survey.series {
+        let named = series.checkpoints.iter().filter(|c| c.step.is_some() && c.is_complete());
+        install::order_in_time(&setup.state, named.map(|checkpoint| checkpoint.name.clone()).collect())
+            .await?;
+    }
+    Ok(())
 }
 
 /// Keeps the local markers of a run with another id from going up again. Beside a trainer that may be

@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use tokio::time::sleep;
 
-use super::commit::{self, CommitKind};
+use super::commit;
+use super::kind::CommitKind;
 use super::lease::Claim;
 use super::writer::Writer;
 use super::{displace, key_set, manifests};

@@ -4,21 +4,14 @@ use std::sync::Arc;
 
 use super::fenced::Fenced;
 use super::inventory::Inventory;
+use super::kind::CommitKind;
 use super::{displace, manifests};
+use crate::config::{ReadyWhen, Settings};
 use crate::error::Result;
 use crate::model::commit::{Commit, Delta, Standing};
 use crate::model::head::Head;
 use crate::model::id::CommitId;
 use crate::model::manifest::Manifest;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum CommitKind {
-    Newest,
-    /// Older than the newest, and uploaded late.
-    Backlog,
-    /// Saved after the newest, with a lower step.
-    Behind,
-}
 
 /// A manifest whose bytes are all in the store.
 pub struct Uploaded {
@@ -30,6 +23,20 @@ pub struct Uploaded {
     pub ready: bool,
     /// The delta that it is the full copy of.
     pub copy_of: Option<CommitId>,
+    /// It has the weights of the version before it.
+    pub amends: Option<CommitId>,
+}
+
+impl Uploaded {
+    pub fn new(settings: &Settings, manifest: Arc<Manifest>, kind: CommitKind) -> Self {
+        let ready = settings.ready_when == ReadyWhen::FirstCommit;
+        Self { manifest, kind, is_progress: true, ready, copy_of: None, amends: None }
+    }
+
+    pub(super) fn set_markers(&self, head: &mut Head) {
+        head.finished &= !(self.is_progress && matches!(self.kind, CommitKind::Newest | CommitKind::Beside));
+        head.ready |= self.ready && self.kind == CommitKind::Newest;
+    }
 }
 
 /// Adds a commit to the catalog in the same write that displaces those in its way.
@@ -41,9 +48,9 @@ pub(super) async fn enter(
     also: impl Fn(&mut Head),
 ) -> Result<Commit> {
     loop {
-        let displaced = match kind {
-            CommitKind::Behind => Vec::new(),
-            _ => displace::make_way(fenced, inventory, manifest, true).await?,
+        let displaced = match kind.has_plain_keys() {
+            true => displace::make_way(fenced, inventory, manifest, true).await?,
+            false => Vec::new(),
         };
         let entered = fenced.update_if(|head, commits| {
             if commits.iter().any(|other| other.id == commit.id) {
@@ -62,6 +69,42 @@ pub(super) async fn enter(
         });
         if entered.await? {
             return Ok(fenced.view().commit(&commit.id).unwrap_or(commit).clone());
+        }
+    }
+}
+
+/// Gives a commit the evidence of its manifest, and the place in the catalog that this earns it.
+pub(super) async fn confirm(
+    (fenced, inventory): (&Fenced, &mut Inventory),
+    confirmed: &Uploaded,
+) -> Result<()> {
+    let Uploaded { manifest, kind, .. } = confirmed;
+    let is_pending =
+        fenced.view().commit(&manifest.id).is_some_and(|commit| commit.standing == Standing::Pending);
+    loop {
+        let displaced = match is_pending && kind.has_plain_keys() {
+            true => displace::make_way(fenced, inventory, manifest, *kind != CommitKind::Backlog).await?,
+            false => Vec::new(),
+        };
+        let entered = fenced.update_if(|head, commits| {
+            if !displaced.iter().all(|displaced| displaced.apply(head, commits)) {
+                return false;
+            }
+            for commit in
+                commits.iter_mut().filter(|commit| commit.id == manifest.id && !commit.evidence.confirms())
+            {
+                (commit.evidence, commit.standing) = (manifest.evidence.clone(), kind.standing());
+                // Followers look at the other series when this count rises.
+                head.sequence = head.sequence.saturating_add(u64::from(is_pending && head.has_other_series));
+                if *kind == CommitKind::Newest {
+                    head.newest = Some(commit.clone());
+                }
+            }
+            confirmed.set_markers(head);
+            true
+        });
+        if entered.await? {
+            return Ok(());
         }
     }
 }

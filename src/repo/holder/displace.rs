@@ -78,7 +78,7 @@ pub async fn make_way(
             && is_namesake
             && !was_pinned
             && commit.is_current()
-            && matches!(commit.standing, Standing::Regular | Standing::Damaged);
+            && matches!(commit.standing, Standing::Regular | Standing::Damaged | Standing::Pending);
         let mut moved = None;
         if !is_replaced {
             let sole = inventory.key_set(commit).await.tolerate(Kind::Damaged)?.unwrap_or_default();

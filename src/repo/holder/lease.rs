@@ -12,12 +12,13 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use crate::error::{Error, Kind, Result};
-use crate::model::commit::Commit;
+use crate::model::commit::{Commit, Standing};
 use crate::model::digest::Digest;
 use crate::model::head::{Head, Holder};
 use crate::model::id::{self, CommitId};
 use crate::model::keys;
 use crate::model::policy::Policy;
+use crate::model::series;
 use crate::model::team::Ranks;
 use crate::model::time::{Timestamp, spoken};
 use crate::repo::catalog::View;
@@ -179,6 +180,8 @@ impl Lease {
                 return Ok(false);
             }
             next.head.trim_deltas();
+            next.head.has_other_series = !series::others(&next.commits, &next.head).is_empty();
+            next.head.has_pending = next.commits.iter().any(|commit| commit.standing == Standing::Pending);
             self.repo.repage(&mut next).await?;
             let sent = Instant::now();
             match self.repo.swap(version.as_ref(), &mut next.head).await? {

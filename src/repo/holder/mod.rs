@@ -6,6 +6,7 @@ mod displace;
 mod fenced;
 mod inventory;
 mod key_set;
+mod kind;
 mod lease;
 mod lock;
 mod manifests;
@@ -17,8 +18,9 @@ mod stale;
 mod sweep;
 mod writer;
 
-pub use commit::{CommitKind, Uploaded, commit_delta};
+pub use commit::{Uploaded, commit_delta};
 pub use fenced::Fenced;
+pub use kind::CommitKind;
 pub use lease::Claim;
 pub use side_keys::SideKeys;
 pub use writer::Writer;

@@ -10,7 +10,7 @@ use super::fenced::Fenced;
 use super::inventory::Inventory;
 use super::key_set::may_claim_keys;
 use crate::error::{Kind, Result, Tolerate};
-use crate::model::commit::{Commit, Standing};
+use crate::model::commit::Commit;
 use crate::model::head::Head;
 use crate::model::id::CommitId;
 use crate::model::manifest::Entry;
@@ -186,7 +186,7 @@ impl BucketPruner {
         let view = self.fenced.view();
         let manifest = self.fenced.repo.manifest(commit).await.tolerate(Kind::Damaged)?;
         // The plain keys of a fixed name belong to its newest version, and a save that was behind has none.
-        let has_plain_keys = commit.step.is_some() && commit.standing != Standing::Behind;
+        let has_plain_keys = commit.step.is_some() && commit.has_plain_keys();
         let paths = |has_role: fn(&Entry) -> bool| -> BTreeSet<&str> {
             let entries = manifest.iter().flat_map(|manifest| &manifest.entries);
             entries.filter(|entry| has_role(entry)).map(|entry| entry.path.as_str()).collect()

@@ -7,9 +7,11 @@ use super::writer::Writer;
 use crate::error::{Error, Kind, Result, Tolerate};
 use crate::layout::{Layout, files};
 use crate::model::commit::{Commit, Standing};
+use crate::model::evidence::Evidence;
 use crate::model::head::Head;
 use crate::model::id::CommitId;
 use crate::model::time::Timestamp;
+use crate::model::{series, series_id};
 use crate::repo::verify;
 
 /// Makes `target` the newest commit, and abandons all that came after it.
@@ -36,14 +38,24 @@ pub async fn roll_back(writer: &mut Writer, target: &Commit) -> Result<()> {
         for commit in commits.iter_mut().filter(|commit| commit.is_kept()) {
             if commit.id == target.id {
                 commit.abandoned = None;
-                commit.standing =
-                    if commit.standing == Standing::Behind { Standing::Regular } else { commit.standing };
-            } else if commit.age_order() > target.age_order() || commit.standing == Standing::Behind {
+                commit.standing = if commit.has_plain_keys() { commit.standing } else { Standing::Regular };
+                if !commit.evidence.confirms() {
+                    commit.evidence = Evidence::Chosen;
+                }
+            } else if is_after(commit, target) || !commit.has_plain_keys() {
                 commit.abandoned.get_or_insert_with(Timestamp::now);
             }
         }
     })
     .await
+}
+
+/// The steps of another series say nothing, so its commits go by when they were made.
+fn is_after(commit: &Commit, target: &Commit) -> bool {
+    match series_id::are_apart(commit.series(), target.series()) {
+        true => commit.sequence > target.sequence && commit.step != target.step,
+        false => commit.age_order() > target.age_order(),
+    }
 }
 
 /// Makes `target` the newest commit because those after it failed their check.
@@ -90,8 +102,11 @@ async fn withdraw_markers(writer: &mut Writer) -> Result<()> {
         Layout::named(&commit.layout)
             .is_none_or(|layout| layout.description().is_some_and(|d| !d.marker.is_empty()))
     };
-    let is_passed_over =
-        |commit: &&Commit| commit.step > view.head.newest_step() && commit.standing != Standing::Behind;
+    let is_passed_over = |commit: &&Commit| {
+        commit.has_plain_keys()
+            && commit.step
+                > series::newest_of(commit.series(), &view.commits, &view.head).and_then(|newest| newest.step)
+    };
     for commit in
         view.kept().filter(is_passed_over).filter(|commit| may_have_marker(commit)).collect::<Vec<_>>()
     {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::fenced::Fenced;
 use super::inventory::Inventory;
 use crate::error::{Kind, Result, Tolerate};
-use crate::model::commit::{Commit, Standing};
+use crate::model::commit::Commit;
 use crate::model::keys;
 use crate::model::manifest::Manifest;
 use crate::repo::side_records;
@@ -29,8 +29,7 @@ pub async fn keys(
     // Between checks, the versions of a fixed name before the last have been dealt with.
     if let Some(new) = new.filter(|new| new.step.is_some() || is_check) {
         let view = fenced.view();
-        let is_other_version =
-            |c: &&Commit| c.name == new.name && c.id != new.id && c.standing != Standing::Behind;
+        let is_other_version = |c: &&Commit| c.name == new.name && c.id != new.id && c.has_plain_keys();
         for commit in view.commits.iter().filter(is_other_version).collect::<Vec<_>>() {
             match old.filter(|old| old.id == commit.id) {
                 Some(old) => stale.extend(plain_keys(old)),

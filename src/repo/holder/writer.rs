@@ -8,20 +8,20 @@ use std::time::Duration;
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::commit::{self, CommitKind, Uploaded};
+use super::commit::{self, Uploaded};
 use super::fenced::Fenced;
 use super::inventory::Inventory;
 use super::key_set::may_share_keys;
+use super::kind::CommitKind;
 use super::lease::{Claim, Lease};
 use super::plain_keys::PlainKeys;
 use super::prune::BucketPruner;
 use super::{manifests, sweep};
 use crate::config::ReadyWhen;
 use crate::error::{Kind, Result, Tolerate, log_error};
-use crate::layout::Checkpoint;
-use crate::model::commit::{Commit, Standing};
+use crate::model::commit::Commit;
 use crate::model::head::Head;
-use crate::model::{keys, retention};
+use crate::model::keys;
 use crate::repo::attempt::{self, Attempt};
 use crate::repo::catalog::View;
 use crate::repo::prefix::Repo;
@@ -81,23 +81,11 @@ impl Writer {
         }
     }
 
-    /// The kind of commit for the checkpoint that the trainer's state file names.
-    pub fn kind_of(&self, checkpoint: &Checkpoint) -> CommitKind {
-        let (view, step) = (self.view(), checkpoint.step);
-        if view.head.newest.as_ref().is_some_and(|newest| checkpoint.layout.succeeds(&newest.layout)) {
-            return CommitKind::Newest;
-        }
-        let newest = view.head.newest_step();
-        let has_caught_up =
-            step == newest && step.is_some() && retention::is_halted(&view.commits, &view.head);
-        if step < newest || has_caught_up { CommitKind::Behind } else { CommitKind::Newest }
-    }
-
     /// Whether a checkpoint's bytes may live at its plain keys alone: no commit has had those keys,
     /// and no DELETE or copy can still be on its way to them.
     pub fn may_go_plain(&self, name: &str, step: Option<u64>, kind: CommitKind) -> bool {
         let view = self.view();
-        kind != CommitKind::Behind
+        kind.has_plain_keys()
             && step > view.head.retired_step
             && view.gap.is_none()
             && view.commits.iter().all(|commit| !may_share_keys(commit, name, step))
@@ -182,18 +170,28 @@ impl Writer {
 
     /// Swaps head. `conclude` must follow, and after an error `recover`.
     pub async fn commit(&mut self, uploaded: &Uploaded) -> Result<Commit> {
-        let Uploaded { manifest, kind, is_progress, ready, copy_of } = uploaded;
-        let standing = if *kind == CommitKind::Behind { Standing::Behind } else { Standing::Regular };
-        let commit =
-            Commit { copy_of: copy_of.clone(), ..manifests::store(&self.fenced, manifest, standing).await? };
+        let Uploaded { manifest, kind, copy_of, amends, .. } = uploaded;
+        let stored = manifests::store(&self.fenced, manifest, kind.standing()).await?;
+        let commit = Commit { copy_of: copy_of.clone(), amends: amends.clone(), ..stored };
         let also = |head: &mut Head| {
             head.team.iter_mut().for_each(|team| team.call = None);
-            if *kind == CommitKind::Newest {
-                head.finished &= !is_progress;
-                head.ready |= *ready;
-            }
+            uploaded.set_markers(head);
         };
         commit::enter((&self.fenced, &mut self.inventory), manifest, &commit, *kind, also).await
+    }
+
+    /// Like `commit` and `conclude`, for a commit that is in the catalog and has lacked evidence.
+    pub async fn confirm(&mut self, confirmed: &Uploaded) -> Result<()> {
+        let (view, Uploaded { manifest, kind, .. }) = (self.view(), confirmed);
+        let had_plain_keys = view.commit(&manifest.id).is_some_and(Commit::has_plain_keys);
+        let becomes_newest = *kind == CommitKind::Newest && !view.head.is_newest(&manifest.id);
+        if becomes_newest {
+            self.plain_keys.lock.raise().await?;
+        }
+        commit::confirm((&self.fenced, &mut self.inventory), confirmed).await?;
+        // The plain keys of a fixed name belong to its newest version.
+        let gets_plain_keys = becomes_newest || !had_plain_keys && manifest.step.is_some();
+        if gets_plain_keys { self.conclude(confirmed).await } else { Ok(()) }
     }
 
     /// Brings the plain keys up to the commit, and lifts `.lock`.
@@ -202,8 +200,10 @@ impl Writer {
             CommitKind::Newest => {
                 self.plain_keys.mirror_to(&mut self.inventory, Some(manifest.clone())).await?
             }
-            CommitKind::Backlog => self.plain_keys.copy_quietly(&mut self.inventory, manifest).await?,
-            CommitKind::Behind => {}
+            CommitKind::Beside | CommitKind::Backlog => {
+                self.plain_keys.copy_quietly(&mut self.inventory, manifest).await?
+            }
+            CommitKind::Behind | CommitKind::Pending => {}
         }
         self.fenced.delete(&keys::attempt(&manifest.id)).await
     }

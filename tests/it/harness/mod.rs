@@ -170,6 +170,12 @@ impl Site {
         self.run("status URL --json").json()
     }
 
+    /// One field of each confirmed commit, newest first.
+    pub fn confirmed(&self, field: &str) -> Vec<Value> {
+        let all = self.listed(field).into_iter().zip(self.listed("confirmed"));
+        all.filter(|(_, is_confirmed)| *is_confirmed == true).map(|(value, _)| value).collect()
+    }
+
     /// One field of each commit, newest first.
     pub fn listed(&self, field: &str) -> Vec<Value> {
         self.run("ls URL --json").json()["commits"]

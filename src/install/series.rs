@@ -1,0 +1,77 @@
+//! Installs the newest checkpoint of each series beside the leading one. One that is damaged gives way to the one before.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::place::{InstallPlan, Spare};
+use super::selection::Selection;
+use super::stage::stage_source;
+use crate::disk::state_dir::StateDir;
+use crate::error::{Error, Kind, Result, log_error};
+use crate::model::commit::Commit;
+use crate::model::manifest::Manifest;
+use crate::model::path::RelPath;
+use crate::model::series_id::line_of;
+use crate::repo::{Repo, View};
+
+/// `newest` are the commits to bring, the latest first. Returns their manifests, and the fault of one that is damaged.
+pub async fn bring_series(
+    repo: &Repo,
+    state: &Arc<StateDir>,
+    view: &View,
+    newest: Vec<&Commit>,
+    (selection, spare): (&Selection, Spare),
+) -> Result<(Vec<Arc<Manifest>>, Option<Error>)> {
+    let (mut installed, mut damage) = (Vec::new(), None);
+    // A fixed name that several series have stays as the latest has it.
+    let mut taken: BTreeSet<RelPath> =
+        state.ledger().held.last().iter().flat_map(|base| base.paths.keys().cloned()).collect();
+    let joined: BTreeSet<_> = state
+        .ledger()
+        .held
+        .last()
+        .iter()
+        .flat_map(|base| &base.habits.parts)
+        .map(|part| line_of(part))
+        .collect();
+    for newest in newest {
+        let is_in_later = joined.contains(&line_of(&newest.name))
+            || RelPath::new(newest.name.as_str()).is_ok_and(|name| taken.contains(&name));
+        for commit in
+            view.resumable_like(newest).into_iter().filter(|commit| !is_in_later && commit.step.is_some())
+        {
+            match stage_source(repo, state, &commit.into(), &selection.beside(&taken)).await {
+                Err(error) if error.kind == Kind::Damaged => {
+                    log_error!(error.kind, commit = %commit.id, "cannot install {:?}: {error}", commit.name);
+                    damage.get_or_insert(error);
+                    continue;
+                }
+                // The patterns leave no file of it.
+                Err(error) if error.kind == Kind::Usage => {}
+                staged => {
+                    let verified = staged?;
+                    let manifest = verified.manifest.clone();
+                    verified.install(state, InstallPlan { spare, ..InstallPlan::default() }).await?;
+                    tracing::info!(commit = %commit.id, "also installed {:?}, the newest of its series", commit.name);
+                    warn_if_unconfirmed(&manifest);
+                    taken.extend(
+                        manifest.entries.iter().filter(|entry| entry.shared).map(|entry| entry.path.clone()),
+                    );
+                    installed.push(manifest);
+                }
+            }
+            break;
+        }
+    }
+    Ok((installed, damage))
+}
+
+pub fn warn_if_unconfirmed(manifest: &Manifest) {
+    if let Some(why) = manifest.evidence.doubt() {
+        tracing::warn!(
+            "{:?} is unconfirmed, and may be half a save: {why}. If it does not load, choose another from `ckpt-sync ls`, or start \
+             over with `ckpt-sync reset`",
+            manifest.name
+        );
+    }
+}

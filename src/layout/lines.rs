@@ -1,0 +1,296 @@
+//! Finds the numbered folders and files of a trainer that no description knows, one line for each name pattern. A number
+//! is a step if its word says so, or once it has been seen to rise while the earlier saves stayed untouched.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use super::context::SurveyContext;
+use super::likeness::LONGEST_PAUSE;
+use super::numbers::{self, Meaning, NameNumbers};
+use super::{files, names};
+use crate::model::keys;
+use crate::model::node::{Node, NodeKind};
+use crate::model::path::RelPath;
+use crate::model::series_id::{LEARNED, line_of};
+
+/// Numbers up to this are as often ranks or folds as steps.
+const SMALL_NUMBER: u64 = 10;
+/// Where the step begins anew with each epoch, each epoch counts for this many steps.
+const STEPS_PER_EPOCH: u64 = 1_000_000_000;
+
+/// What one line has at one step: a folder, a file, or one file for each rank.
+#[derive(Clone, Default)]
+pub struct SaveFiles<'a> {
+    pub name: String,
+    /// Sorted by path.
+    pub nodes: Vec<&'a Node>,
+    /// What has yet to be renamed.
+    pub drafts: Vec<&'a Node>,
+}
+
+impl<'a> SaveFiles<'a> {
+    pub fn files(&self) -> impl Iterator<Item = &'a Node> {
+        self.nodes.iter().copied().filter(|node| node.is_file() && !files::is_log(node))
+    }
+
+    /// An empty folder may as well be what rotation has left.
+    pub fn is_begun(&self) -> bool {
+        self.files().next().is_some() || self.drafts.iter().any(|node| node.is_file())
+    }
+
+    /// From its first write to its last. A folder that has no file yet goes by its own time.
+    pub fn written(&self) -> Range<i64> {
+        let is_empty = self.files().next().is_none();
+        let dated = self.files().chain(self.nodes.iter().chain(&self.drafts).copied().filter(|_| is_empty));
+        let times: Vec<_> = dated.map(|node| node.written_ns).collect();
+        times.iter().min().copied().unwrap_or(0)..times.iter().max().copied().unwrap_or(0)
+    }
+
+    pub fn absorb(&mut self, other: Self) {
+        self.nodes.extend(other.nodes);
+        self.nodes.sort_by_key(|node| &node.path);
+        self.drafts.extend(other.drafts);
+    }
+}
+
+pub struct SaveLine<'a> {
+    pub key: String,
+    pub parts: BTreeMap<u64, SaveFiles<'a>>,
+    meaning: Meaning,
+}
+
+/// A folder or a file with a number in its name.
+struct Numbered<'a> {
+    node: &'a Node,
+    /// Its path once it has been renamed.
+    name: String,
+    numbers: NameNumbers,
+}
+
+pub fn find(context: SurveyContext<'_>) -> Vec<SaveLine<'_>> {
+    let mut by_line = BTreeMap::<_, Vec<_>>::new();
+    for numbered in context.tree.nodes().iter().filter_map(numbered) {
+        by_line.entry(line_of(&numbered.name)).or_default().push(numbered);
+    }
+    let lines = by_line.into_iter().map(|(key, all)| line(context, key, &all));
+    let (mut saves, mut others): (Vec<_>, Vec<_>) = lines.partition(|line| has_steps(context, line));
+    // What has proved to be a step in one name of a run is one in its other names too.
+    let counts = |line: &SaveLine| {
+        let count = |(step, part): (&u64, &SaveFiles)| {
+            (
+                numbers::run_folder(&line.key).to_owned(),
+                numbers::word_before(names::split(&part.name).1, *step),
+                *step,
+            )
+        };
+        line.parts.iter().map(count).collect::<BTreeSet<_>>()
+    };
+    let proven: BTreeSet<_> = saves.iter().filter(|_| !others.is_empty()).flat_map(counts).collect();
+    let is_proven = |line: &mut SaveLine| {
+        !proven.is_disjoint(&counts(line))
+            && holds_data(line)
+            && has_save(line)
+            && !context.memory.lock().not_steps.contains(&line.key)
+    };
+    saves.extend(others.extract_if(.., is_proven));
+    let with_data: BTreeSet<_> = saves
+        .iter()
+        .filter(|line| holds_data(line))
+        .map(|line| names::split(&line.key).0.to_owned())
+        .collect();
+    others.extend(saves.extract_if(.., |line| {
+        !holds_data(line)
+            && with_data.contains(names::split(&line.key).0)
+            && !has_committed_line(context, &line.key)
+    }));
+    drop_nested(&mut saves);
+    others.into_iter().for_each(|other| attach(other, &mut saves));
+    saves
+}
+
+fn numbered(node: &Node) -> Option<Numbered<'_>> {
+    let (folder, name) = names::split(node.path.as_str());
+    let is_data = node.is_file() && !files::is_log(node) && !files::is_media(node);
+    if !is_data && node.kind != NodeKind::Directory
+        || keys::is_reserved(&node.path)
+        || !name.contains(|c: char| c.is_ascii_digit())
+    {
+        return None;
+    }
+    let name = numbers::without_temporary(name).unwrap_or_else(|| name.into());
+    Some(Numbered { node, numbers: numbers::read(folder, &name)?, name: names::join(folder, &name) })
+}
+
+fn line<'a>(context: SurveyContext<'a>, key: String, all: &[Numbered<'a>]) -> SaveLine<'a> {
+    let value = |one: &Numbered, back: usize| one.numbers.values.iter().rev().nth(back).copied();
+    let varies = |back: &usize| all.iter().any(|one| value(one, *back) != value(&all[0], *back));
+    let back = (0..all.first().map_or(0, |one| one.numbers.values.len())).find(varies).unwrap_or(0);
+    let mut by_epoch: Vec<_> = all.iter().filter_map(|one| one.numbers.epoch.zip(value(one, back))).collect();
+    let held =
+        || context.ledger.held.iter().filter(|held| !by_epoch.is_empty() && line_of(&held.name) == key);
+    let was_counted = held().any(|held| held.step >= Some(STEPS_PER_EPOCH));
+    let committed: Vec<_> = held()
+        .filter_map(|held| numbers::read("", names::split(&held.name).1)?.epoch.zip(held.step))
+        .collect();
+    by_epoch.extend(committed);
+    by_epoch.sort();
+    let counts_epochs =
+        was_counted || by_epoch.windows(2).any(|pair| pair[0].0 < pair[1].0 && pair[0].1 >= pair[1].1);
+    let mut parts = BTreeMap::<u64, SaveFiles>::new();
+    for one in all {
+        let Some(step) = value(one, back) else { continue };
+        let epochs = one.numbers.epoch.filter(|_| counts_epochs).unwrap_or(0);
+        let nodes = [one.node].into_iter().chain(context.tree.inside(one.node.path.as_str()));
+        let is_draft =
+            |node: &&Node| one.node.path.as_str() != one.name || node.is_file() && names::is_draft(node);
+        let (drafts, nodes) = nodes.partition(is_draft);
+        let part = parts.entry(step.saturating_add(epochs.saturating_mul(STEPS_PER_EPOCH))).or_default();
+        if part.nodes.is_empty() {
+            part.name.clone_from(&one.name);
+        }
+        part.absorb(SaveFiles { name: String::new(), nodes, drafts });
+    }
+    SaveLine { key, parts, meaning: all.first().map_or(Meaning::Unsaid, |one| one.numbers.meaning) }
+}
+
+fn is_data(node: &Node) -> bool {
+    let renamed = numbers::without_temporary(node.path.file_name()).and_then(|name| RelPath::new(name).ok());
+    let renamed = renamed.map(|path| Node { path, ..node.clone() });
+    let node = renamed.as_ref().unwrap_or(node);
+    files::holds_more_than_notes([node]) && !files::is_media(node) && !files::is_marker(node)
+}
+
+fn holds_data(line: &SaveLine) -> bool {
+    line.parts.values().any(|part| part.nodes.iter().chain(&part.drafts).any(|node| is_data(node)))
+}
+
+fn has_save(line: &SaveLine) -> bool {
+    let is_save = |part: &SaveFiles| {
+        let may_be = |node: &&Node| numbers::may_be_save(&part.name, node.path.as_str(), line.meaning);
+        let counts = |node: &&Node| {
+            is_data(node)
+                || node.is_file()
+                    && node.path.as_str().ends_with(".json")
+                    && numbers::names_save(node.path.file_name())
+        };
+        part.nodes.iter().chain(&part.drafts).copied().filter(counts).any(|node| may_be(&node))
+    };
+    line.parts.values().any(is_save)
+}
+
+fn has_steps(context: SurveyContext, line: &SaveLine) -> bool {
+    let is_committed = has_committed_line(context, &line.key);
+    if !is_committed && !has_save(line) {
+        return false;
+    }
+    if line.meaning >= Meaning::Epoch {
+        return true;
+    }
+    let mut memory = context.memory.lock();
+    let history = memory.rising.entry(line.key.clone()).or_default();
+    let is_watched = |part: &SaveFiles| {
+        part.files().chain(part.drafts.iter().copied()).any(|node| context.has_watched(node))
+    };
+    history.extend(
+        line.parts
+            .iter()
+            .filter(|(_, part)| part.is_begun())
+            .map(|(step, part)| (*step, (part.written(), is_watched(part)))),
+    );
+    history.retain(|step, _| line.parts.contains_key(step) || line.parts.range(..step).next().is_none());
+    let gone = history.keys().take_while(|step| !line.parts.contains_key(step)).count();
+    for _ in 1..gone {
+        history.pop_first();
+    }
+    let saves: Vec<_> =
+        history.iter().map(|(step, (written, is_watched))| (*step, written.clone(), *is_watched)).collect();
+    let is_folder = line
+        .parts
+        .values()
+        .any(|part| part.nodes.first().is_some_and(|node| node.kind == NodeKind::Directory));
+    let is_named = line.meaning == Meaning::Save && is_folder && numbers::names_save(&line.key);
+    let settle_ns = context.rules.settle.as_nanos() as i64;
+    // A rank's file is written again by each save, and a step's is not once the next has come.
+    let falls = saves
+        .windows(2)
+        .any(|pair| pair[0].2 && pair[1].2 && pair[0].1.start > pair[1].1.end.saturating_add(settle_ns));
+    if !is_named && falls
+        || context.ledger.held.last().is_some_and(|held| held.habits.not_steps.contains(&line.key))
+    {
+        memory.not_steps.insert(line.key.clone());
+    }
+    !memory.not_steps.contains(&line.key)
+        && (is_committed || is_named || rises(&saves, line.meaning, gone > 0, settle_ns))
+}
+
+/// `saves` are sorted by number. The first has been deleted if `has_rotated`.
+fn rises(saves: &[(u64, Range<i64>, bool)], meaning: Meaning, has_rotated: bool, settle_ns: i64) -> bool {
+    let strides: Vec<_> = saves.windows(2).map(|pair| pair[1].0 - pair[0].0).collect();
+    let are_apart = saves.windows(2).all(|pair| pair[1].1.start.saturating_sub(pair[0].1.end) > settle_ns);
+    let is_small = strides.contains(&1) || saves.iter().all(|(step, ..)| *step < SMALL_NUMBER);
+    let may_be_folds = meaning == Meaning::Unsaid && saves.iter().all(|(step, ..)| *step <= SMALL_NUMBER);
+    let is_regular =
+        strides.len() > 1 && strides.iter().all(|stride| *stride == strides[0] && *stride >= SMALL_NUMBER);
+    meaning == Meaning::Save && !is_small
+        || is_regular
+        || has_rotated && !strides.is_empty()
+        || are_apart && strides.len() > usize::from(is_small) && !may_be_folds
+}
+
+/// Of two lines of which one lies inside the other, the outer is the save, unless its name may be that of a run.
+fn drop_nested(lines: &mut Vec<SaveLine>) {
+    let around = |line: &SaveLine| {
+        let folders = line.key.match_indices('/').map(|(end, _)| line_of(&line.key[..end]));
+        folders.collect::<Vec<_>>()
+    };
+    let holding: BTreeSet<_> =
+        lines.iter().filter(|line| line.meaning > Meaning::Unsaid).flat_map(around).collect();
+    lines.retain(|line| {
+        !holding.contains(&line.key)
+            || line.meaning > Meaning::Unsaid && numbers::is_plain(names::split(&line.key).1)
+    });
+    let keys: BTreeSet<_> = lines.iter().map(|line| line.key.clone()).collect();
+    lines.retain(|line| !around(line).iter().any(|key| keys.contains(key)));
+}
+
+/// Gives the saves the files beside them that have their numbers, such as `meta_100.json`, if one was written with its
+/// save. Such a file with no save is the first of the next one, or the last of one that is being rotated away.
+fn attach<'a>(other: SaveLine<'a>, saves: &mut [SaveLine<'a>]) {
+    let (folder, name) = names::split(&other.key);
+    let is_with = |part: &SaveFiles, save: &SaveFiles| {
+        part.written().start >= save.written().start.saturating_sub(LONGEST_PAUSE.as_nanos() as i64)
+            && numbers::run_numbers(&part.name) == numbers::run_numbers(&save.name)
+    };
+    let is_owner = |line: &&mut SaveLine| {
+        let (own_folder, own_name) = names::split(&line.key);
+        own_folder == folder
+            && !numbers::is_occasional(own_name)
+            && other
+                .parts
+                .iter()
+                .any(|(step, part)| line.parts.get(step).is_some_and(|save| is_with(part, save)))
+    };
+    let Some(owner) = saves.iter_mut().find(is_owner).filter(|_| !numbers::is_occasional(name)) else {
+        return;
+    };
+    for (step, part) in other.parts {
+        match owner.parts.get_mut(&step) {
+            Some(save) => save.absorb(part),
+            // A report or a log of data may well be numbered more finely than the saves.
+            None if numbers::is_report(name) || part.files().any(is_data) && !numbers::names_model(name) => {}
+            None => drop(owner.parts.insert(step, part)),
+        }
+    }
+}
+
+fn has_committed_line(context: SurveyContext, key: &str) -> bool {
+    let learned = context.ledger.held.iter().filter(|held| held.layout == LEARNED);
+    let mut names = learned.flat_map(|held| held.habits.parts.iter().chain([&held.name]));
+    names.any(|name| line_of(name) == key)
+        || context
+            .memory
+            .lock()
+            .expected
+            .as_ref()
+            .is_some_and(|(layout, name)| layout == LEARNED && line_of(name) == key)
+}

@@ -1,0 +1,416 @@
+//! Cuts the writes to fixed names into saves, however long the pauses within one. A save is over when the trainer writes
+//! one of its weights again, and what it wrote is then the model for the next. It does no I/O.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::likeness::{self, LONGEST_PAUSE, REMEMBERED_SAVES, kind_of};
+use super::numbers;
+use super::seen::Stamps;
+use crate::model::habits::{FileKind, FileRole, Makeup};
+use crate::model::node::{Node, Stamp};
+use crate::model::path::RelPath;
+
+const PAUSE_NS: i64 = LONGEST_PAUSE.as_nanos() as i64;
+/// Processes that save side by side end within a few seconds of each other.
+const LEAST_LAP_NS: i64 = 2_000_000_000;
+/// A note that is written this often between two saves keeps its own time, as a count of steps does.
+const RUNNING_WRITES: usize = 3;
+/// Enough for two kinds of save in turn, such as the last and the best.
+const REMEMBERED: usize = 2 * REMEMBERED_SAVES;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wholeness {
+    /// It is open for writing, or cut off.
+    UnderWay,
+    Closed,
+    /// Its own structure shows that it is whole.
+    Checked,
+}
+
+/// A version of a file that has not been noted yet.
+pub struct FileWrite<'a> {
+    pub node: &'a Node,
+    pub is_weights: bool,
+    /// The step of the numbered save that it is in.
+    pub step: Option<u64>,
+    pub wholeness: Wholeness,
+    /// It was made while we watched.
+    pub is_watched: bool,
+    /// An earlier version of it has been committed.
+    pub was_committed: bool,
+    /// When that one was written, unless the user may have put this one in its place.
+    pub committed_ns: Option<i64>,
+}
+
+#[derive(Clone)]
+struct Written {
+    stamp: Stamp,
+    at_ns: i64,
+    step: Option<u64>,
+    wholeness: Wholeness,
+    is_watched: bool,
+    /// When the version before it was written.
+    before_ns: Option<i64>,
+    is_new: bool,
+}
+
+#[derive(Default)]
+struct Note {
+    /// Its versions that no earlier save accounts for.
+    writes: Vec<Written>,
+    is_new: bool,
+}
+
+#[derive(Default)]
+pub struct Rewrites {
+    /// The last version of each file, and whether it is weights.
+    seen: BTreeMap<RelPath, (Written, bool)>,
+    /// The weights of the latest save.
+    weights: BTreeMap<RelPath, Written>,
+    notes: BTreeMap<RelPath, Note>,
+    /// The earlier saves, the latest first.
+    pub before: Vec<Makeup>,
+    /// The files as they were at the end of the last saves that the trainer is known to have gone on from.
+    pub succeeded: Vec<Stamps>,
+    /// The files as they are now, if that is a confirmed save.
+    pub confirmed: Option<Stamps>,
+    /// A confirmed commit has the weights of the latest save.
+    is_committed: bool,
+    /// The trainer that wrote what we did not watch may be the one that runs now.
+    may_continue: bool,
+}
+
+impl Written {
+    fn of(node: &Node, wholeness: Wholeness) -> Self {
+        let (stamp, at_ns) = (node.stamp, node.written_ns);
+        Self { stamp, at_ns, step: None, wholeness, is_watched: false, before_ns: None, is_new: false }
+    }
+}
+
+impl Rewrites {
+    /// `committed` are the files that are in the bucket already, each with whether it is weights.
+    pub fn new<'a>(
+        before: Vec<Makeup>,
+        committed: impl Iterator<Item = (&'a Node, bool, Option<u64>)>,
+        may_continue: bool,
+    ) -> Self {
+        let seen = committed.map(|(node, is_weights, step)| {
+            (node.path.clone(), (Written { step, ..Written::of(node, Wholeness::Closed) }, is_weights))
+        });
+        Self { seen: seen.collect(), before, may_continue, ..Self::default() }
+    }
+
+    pub fn is_news(&self, node: &Node) -> bool {
+        self.seen.get(&node.path).is_none_or(|(seen, _)| {
+            seen.wholeness == Wholeness::UnderWay || !seen.stamp.is_same_write(node.stamp)
+        })
+    }
+
+    pub fn note_commits(&mut self, is_confirmed: impl Fn(&RelPath, Stamp) -> bool) {
+        self.is_committed = self.weights.iter().all(|(path, written)| is_confirmed(path, written.stamp));
+    }
+
+    /// Takes in all that one look has found. `present` are the paths that it has listed.
+    pub fn note(&mut self, mut writes: Vec<FileWrite>, present: &BTreeSet<&RelPath>) {
+        writes.sort_by_key(|write| write.node.written_ns);
+        let known = self.seen.iter().filter(|_| !writes.is_empty());
+        let renamed: BTreeMap<_, _> =
+            known.map(|(path, (seen, _))| ((seen.stamp.inode, seen.stamp.mtime_ns), path.clone())).collect();
+        let (notes, weights): (Vec<_>, Vec<_>) = writes.into_iter().partition(|write| !write.is_weights);
+        notes.into_iter().for_each(|write| self.note_small_file(&write));
+        let mut previous = None::<Written>;
+        for write in weights {
+            let (path, written) = (&write.node.path, self.describe(&write));
+            let was_moved =
+                renamed.get(&(written.stamp.inode, written.stamp.mtime_ns)).is_some_and(|from| from != path);
+            if !was_moved {
+                if previous.as_ref().is_some_and(|previous| has_lapped(&written, previous)) {
+                    self.weights.clear();
+                } else {
+                    self.end_save_before(path, &written);
+                }
+                let is_new = self.weights.get(path).map_or(written.is_new, |begun| begun.is_new);
+                self.weights.insert(path.clone(), Written { is_new, ..written.clone() });
+                previous = Some(written.clone());
+            }
+            self.seen.insert(path.clone(), (written, true));
+        }
+        self.seen.retain(|path, _| present.contains(path) || self.weights.contains_key(path));
+        self.notes.retain(|path, _| present.contains(path));
+    }
+
+    fn describe(&self, write: &FileWrite) -> Written {
+        let earlier = self.seen.get(&write.node.path).map(|(seen, _)| seen);
+        let before_ns = earlier.map_or(write.committed_ns, |seen| {
+            if seen.wholeness == Wholeness::UnderWay { seen.before_ns } else { Some(seen.at_ns) }
+        });
+        // The ledger forgets a note that has changed since its commit.
+        let may_have_been_committed = !write.is_watched && !self.before.is_empty();
+        let is_usual_note =
+            !write.is_weights && (self.usual_role(&write.node.path).is_some() || may_have_been_committed);
+        let is_new = earlier.is_none() && !write.was_committed && !is_usual_note;
+        Written {
+            step: write.step,
+            is_watched: write.is_watched,
+            before_ns,
+            is_new,
+            ..Written::of(write.node, write.wholeness)
+        }
+    }
+
+    fn note_small_file(&mut self, write: &FileWrite) {
+        let (path, written) = (&write.node.path, self.describe(write));
+        let note = self
+            .notes
+            .entry(path.clone())
+            .or_insert_with(|| Note { writes: Vec::new(), is_new: written.is_new });
+        let was_begun = |last: &mut Written| {
+            last.wholeness == Wholeness::UnderWay || last.stamp.size == 0 && written.stamp.size > 0
+        };
+        note.writes.pop_if(was_begun);
+        note.writes.push(written.clone());
+        note.writes.drain(..note.writes.len().saturating_sub(RUNNING_WRITES));
+        self.seen.insert(path.clone(), (written, false));
+    }
+
+    /// Ends the latest save, if this write is the first of another.
+    fn end_save_before(&mut self, path: &RelPath, next: &Written) {
+        let kind = kind_of(path.as_str());
+        let is_other_step = |(other, written): (&RelPath, &Written)| {
+            next.step.is_some()
+                && written.step != next.step
+                && (written.step.is_some() || kind_of(other.as_str()) == kind)
+        };
+        // A save may write a file under a new name each time, such as a chunk of a replay buffer.
+        let alike = self.weights.keys().filter(|other| kind_of(other.as_str()) == kind).count() as u64;
+        let usual = self.before.iter().find(|save| save.is_whole).and_then(|save| save.kinds.get(&kind));
+        let has_enough = self.is_committed || next.is_new && usual.is_some_and(|usual| alike >= usual.count);
+        let is_numbered_anew =
+            has_enough && alike > 0 && next.step.is_none() && !self.weights.contains_key(path);
+        let repeats = is_numbered_anew
+            || self.weights.get(path).is_some_and(|last| !self.goes_on(&kind, last, next))
+            || next.step.is_some() && self.weights.iter().any(is_other_step);
+        let span = self.span();
+        let is_of_earlier_run =
+            !self.may_continue && next.is_watched && self.weights.values().all(|written| !written.is_watched);
+        // Files that are new, and closer to the last version of this one than to the next, came late in that save.
+        let came_late = self.weights.values().all(|written| written.is_new)
+            && span.zip(next.before_ns).is_some_and(|((start, end), before_ns)| {
+                before_ns < start && next.at_ns - end > start - before_ns
+            });
+        match span {
+            Some(_) if is_of_earlier_run => self.end_save(&kind, next, false),
+            Some(_) if repeats => self.end_save(&kind, next, true),
+            Some(_) if came_late && !self.before.is_empty() => {
+                let late = self.makeup(|_| true);
+                late.weights().for_each(|(kind, file)| {
+                    self.before[0].add(kind.clone(), FileKind { after_ms: i64::MAX, ..file.clone() })
+                });
+                self.weights.clear();
+            }
+            _ => {}
+        }
+    }
+
+    /// Whether the new version only continues the write that the last one was a part of. Where no open file can be seen,
+    /// that shows only in a file that grows.
+    fn goes_on(&self, kind: &str, last: &Written, next: &Written) -> bool {
+        let usual = self.before.iter().filter(|save| save.is_whole).find_map(|save| save.kinds.get(kind));
+        let grows = last.stamp.inode == next.stamp.inode && last.stamp.size < next.stamp.size;
+        let was_short = usual
+            .map_or(next.at_ns - last.at_ns < PAUSE_NS, |usual| likeness::is_short(last.stamp.size, usual));
+        last.wholeness == Wholeness::UnderWay || last.wholeness == Wholeness::Closed && grows && was_short
+    }
+
+    fn span(&self) -> Option<(i64, i64)> {
+        let times = || self.weights.values().map(|written| written.at_ns);
+        times().min().zip(times().max())
+    }
+
+    /// `has_gone_on` says that the same trainer has made the `next` write, to a file of that kind.
+    fn end_save(&mut self, kind: &str, next: &Written, has_gone_on: bool) {
+        let begun = if has_gone_on { self.take_start_of_next(kind, next) } else { BTreeMap::new() };
+        let next_ns = begun.values().map(|written| written.at_ns).min().unwrap_or(next.at_ns);
+        // What has lain there since long before the file that is now written again is the trainer's input.
+        let oldest_ns = next.before_ns.map_or(i64::MIN, |before_ns| before_ns.saturating_sub(PAUSE_NS));
+        self.weights.retain(|_, written| written.is_watched || written.at_ns >= oldest_ns);
+        let later = self.take_notes_of_next(next_ns);
+        let mut makeup = self.makeup(|_| true);
+        let is_closed = self.weights.values().all(|written| written.wholeness != Wholeness::UnderWay);
+        let was_watched = has_gone_on && is_closed && self.weights.values().all(|written| written.is_watched);
+        makeup.is_whole = std::mem::take(&mut self.is_committed)
+            || was_watched
+            || likeness::compare(&makeup, &Vec::from_iter(&self.before), false).is_confirmed();
+        if was_watched {
+            let mut stamps = self.stamps();
+            stamps.retain(|path, _| !begun.contains_key(path));
+            self.succeeded.insert(0, stamps);
+            self.succeeded.truncate(REMEMBERED_SAVES);
+        }
+        self.before.insert(0, makeup);
+        self.before.truncate(REMEMBERED);
+        (self.weights, self.notes) = (begun, later);
+    }
+
+    /// The last weights may be the first of the next save, if we began to watch in the middle of it, or if the trainer has
+    /// begun to write them only now. The longest rest is then the one between the two saves.
+    fn take_start_of_next(&mut self, kind: &str, next: &Written) -> BTreeMap<RelPath, Written> {
+        let model = self.before.first().filter(|model| model.is_whole);
+        let may_move = |path: &RelPath, written: &Written| {
+            !written.is_watched && model.is_none()
+                || written.is_new
+                    && model.is_some_and(|model| !model.kinds.contains_key(&kind_of(path.as_str())))
+        };
+        let mut by_time: Vec<_> = self.weights.iter().collect();
+        by_time.sort_by_key(|(_, written)| std::cmp::Reverse(written.at_ns));
+        let mut longest = (by_time.first().map_or(0, |(_, last)| next.at_ns - last.at_ns), i64::MAX);
+        for pair in by_time
+            .windows(2)
+            .take_while(|pair| may_move(pair[0].0, pair[0].1) && Some(pair[0].1.at_ns) > next.before_ns)
+        {
+            longest = longest.max((pair[0].1.at_ns - pair[1].1.at_ns, pair[0].1.at_ns));
+        }
+        // Where a save opens with a new name each time, the next has opened before it writes any file again.
+        let opening =
+            by_time.last().map(|(path, _)| kind_of(path.as_str())).filter(|opening| opening != kind);
+        let repeated_ns =
+            by_time.iter().find(|(path, _)| kind_of(path.as_str()) == kind).map(|(_, last)| last.at_ns);
+        let reopens = |(path, written): &&(&RelPath, &Written)| {
+            written.is_new
+                && repeated_ns.is_some_and(|at| at < written.at_ns)
+                && Some(kind_of(path.as_str())) == opening
+        };
+        let next_ns = by_time.iter().rfind(reopens).map_or(longest.1, |(_, written)| written.at_ns);
+        self.weights.extract_if(.., |_, written| written.at_ns >= next_ns).collect()
+    }
+
+    fn usual_role(&self, path: &RelPath) -> Option<FileRole> {
+        Some(self.before.first()?.kinds.get(&kind_of(path.as_str()))?.role)
+    }
+
+    /// A note between two saves is the last file of the one, or the first of the other.
+    fn take_notes_of_next(&mut self, next_ns: i64) -> BTreeMap<RelPath, Note> {
+        let (end_ns, mut later) = (self.span().map_or(i64::MIN, |(_, end)| end), BTreeMap::new());
+        let roles: Vec<_> = self.notes.keys().map(|path| self.usual_role(path)).collect();
+        for ((path, note), role) in self.notes.iter_mut().zip(roles) {
+            let has_own = note.writes.first().is_some_and(|first| first.at_ns <= end_ns)
+                || !note.is_new && role.is_none();
+            let is_nearer_next =
+                |written: &Written| next_ns - written.at_ns < written.at_ns.saturating_sub(end_ns);
+            let is_of_next = |written: &mut Written| match role {
+                _ if written.at_ns >= next_ns => true,
+                _ if written.at_ns <= end_ns => false,
+                // The role may have been learned wrongly, from saves that followed each other at once.
+                Some(_) if is_far_nearer(next_ns - written.at_ns, written.at_ns.saturating_sub(end_ns)) => {
+                    true
+                }
+                Some(role) if has_own => role == FileRole::EarlyNote,
+                Some(FileRole::EarlyNote) => is_nearer_next(written),
+                _ => has_own && is_nearer_next(written),
+            };
+            if note.writes.len() < RUNNING_WRITES
+                || role.is_some()
+                || note.writes.last().is_some_and(|last| last.at_ns >= next_ns)
+            {
+                later.extend(
+                    note.writes
+                        .pop_if(is_of_next)
+                        .map(|last| (path.clone(), Note { writes: vec![last], is_new: false })),
+                );
+            }
+        }
+        later
+    }
+
+    /// The notes of the latest save, each in the version that belongs to it.
+    fn own_notes(&self) -> impl Iterator<Item = (&RelPath, &Written, FileRole)> {
+        let (start_ns, end_ns) = self.span().unwrap_or((i64::MAX, i64::MIN));
+        self.notes.iter().filter(|(path, _)| !numbers::is_report(path.as_str())).filter_map(
+            move |(path, note)| {
+                let role = self.usual_role(path);
+                let is_own = |written: &&Written| match role {
+                    Some(FileRole::LateNote) => written.at_ns >= start_ns,
+                    Some(_) => written.at_ns <= end_ns || note.writes.len() == 1,
+                    None => {
+                        note.writes.len() < RUNNING_WRITES && written.at_ns.saturating_sub(end_ns) <= PAUSE_NS
+                    // What was there before the first save is set-up, until another save writes it too.
+                    && (written.at_ns >= start_ns || !note.is_new)
+                    }
+                };
+                let own = note.writes.iter().rfind(is_own).filter(|_| end_ns > i64::MIN)?;
+                Some((path, own, if own.at_ns > end_ns { FileRole::LateNote } else { FileRole::EarlyNote }))
+            },
+        )
+    }
+
+    /// What the latest save has written, of the files that `is_there`.
+    pub fn makeup(&self, is_there: impl Fn(&RelPath) -> bool) -> Makeup {
+        let (start_ns, mut makeup) = (self.span().map_or(0, |(start, _)| start), Makeup::default());
+        let weights = self.weights.iter().map(|(path, written)| (path, written, FileRole::Weights));
+        for (path, written, role) in weights.chain(self.own_notes()).filter(|(path, ..)| is_there(path)) {
+            let (example, bytes, is_checked) =
+                (path.as_str().into(), written.stamp.size, written.wholeness == Wholeness::Checked);
+            // A note that we did not see written may be set-up, like all that comes before the weights.
+            let is_placed = written.is_watched || role == FileRole::Weights;
+            let after_ms =
+                if is_placed { written.at_ns.saturating_sub(start_ns) / 1_000_000 } else { i64::MIN };
+            makeup.add(
+                kind_of(path.as_str()),
+                FileKind {
+                    example,
+                    count: 1,
+                    bytes,
+                    role,
+                    after_ms,
+                    is_checked,
+                    is_numbered: written.step.is_some(),
+                },
+            );
+        }
+        likeness::learn_optional(&mut makeup, &Vec::from_iter(&self.before));
+        makeup
+    }
+
+    /// All the weights, and the latest save's notes.
+    pub fn stamps(&self) -> Stamps {
+        let fixed = self
+            .seen
+            .iter()
+            .filter(|(_, (seen, is_weights))| *is_weights && seen.step.is_none())
+            .map(|(path, (seen, _))| (path, seen));
+        let own = self.weights.iter().chain(self.own_notes().map(|(path, written, _)| (path, written)));
+        fixed.chain(own).map(|(path, written)| (path.clone(), written.stamp)).collect()
+    }
+
+    /// A note that has been written anew since the weights, and may be the first file of the next save, with whether
+    /// the saves before have begun so.
+    pub fn opening_note(&self) -> Option<(&RelPath, bool)> {
+        let end_ns = self.span().map_or(i64::MIN, |(_, end)| end);
+        let opening = self.notes.iter().filter(|(path, _)| !numbers::is_report(path.as_str())).filter_map(
+            |(path, note)| {
+                let (since, role) = (
+                    note.writes.iter().filter(|written| written.at_ns > end_ns).count(),
+                    self.usual_role(path),
+                );
+                let is_rewritten =
+                    note.writes.len() > 1 || (!note.is_new && (role.is_none() || self.weights.is_empty()));
+                let has_opened_before = role.is_some() || !note.is_new && note.writes.len() > since;
+                (since == 1 && is_rewritten && role != Some(FileRole::LateNote))
+                    .then_some((path, has_opened_before))
+            },
+        );
+        opening.max_by_key(|(_, is_usual)| *is_usual)
+    }
+}
+
+fn is_far_nearer(near_ns: i64, far_ns: i64) -> bool {
+    near_ns < far_ns / 20
+}
+
+/// Whether a whole save has passed between two looks, so that this file is a save ahead of the one before it. Two ranks
+/// that only finish in another order are much closer in time.
+fn has_lapped(written: &Written, previous: &Written) -> bool {
+    let Some((own_ns, other_ns)) = written.before_ns.zip(previous.before_ns) else { return false };
+    let usual_ns = other_ns.saturating_sub(own_ns).saturating_mul(2).max(LEAST_LAP_NS);
+    own_ns < other_ns && written.at_ns - previous.at_ns > usual_ns.min((previous.at_ns - other_ns) / 4)
+}

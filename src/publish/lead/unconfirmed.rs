@@ -1,0 +1,87 @@
+//! Confirms a commit once evidence has come. Its bytes are in the bucket already, so that takes one write to head.
+
+use std::sync::Arc;
+
+use super::judge;
+use super::prefix::HeldPrefix;
+use crate::error::Result;
+use crate::layout::{Checkpoint, Status, Succeeded};
+use crate::model::commit::Standing;
+use crate::model::evidence::Evidence;
+use crate::model::id::CommitId;
+use crate::model::manifest::Manifest;
+use crate::model::series;
+use crate::publish::send::compare::Difference;
+use crate::publish::setup::Setup;
+use crate::repo::{CommitKind, Uploaded, View};
+
+/// The unconfirmed commits of this run, each with its checkpoint as it was then. The trainer may have written over that
+/// by the time that it proves to have been whole.
+#[derive(Default)]
+pub struct Unconfirmed(Vec<(CommitId, Checkpoint)>);
+
+impl Unconfirmed {
+    pub fn note(&mut self, id: &CommitId, checkpoint: &Checkpoint) {
+        self.0.retain(|(known, _)| known != id);
+        self.0.push((id.clone(), checkpoint.clone()));
+    }
+
+    /// One that the trainer has gone on from.
+    pub fn next(&mut self, view: &View, succeeded: &Succeeded) -> Option<(CommitId, Checkpoint)> {
+        self.0.retain(|(id, _)| {
+            view.commit(id).is_some_and(|commit| {
+                commit.is_current() && !commit.evidence.confirms() && commit.standing != Standing::Behind
+            })
+        });
+        let (id, checkpoint) = self.0.iter().rfind(|(_, checkpoint)| succeeded.includes(checkpoint))?;
+        Some((
+            id.clone(),
+            Checkpoint { evidence: Evidence::Succession, status: Status::Current, ..checkpoint.clone() },
+        ))
+    }
+
+    pub fn forget(&mut self, id: &CommitId) {
+        self.0.retain(|(known, _)| known != id);
+    }
+}
+
+/// Gives the commit the evidence of the checkpoint that it was made from.
+pub async fn confirm(
+    setup: &Setup,
+    prefix: &mut HeldPrefix,
+    id: &CommitId,
+    checkpoint: &Checkpoint,
+) -> Result<()> {
+    let view = prefix.writer.view();
+    let Some(commit) = view.commit(id) else { return Ok(()) };
+    let Some(manifest) = prefix.writer.inventory.sound_manifest(commit).await? else { return Ok(()) };
+    let newest = series::newest_of(commit.series(), &view.commits, &view.head);
+    let kind = match newest {
+        _ if commit.standing == Standing::Behind => CommitKind::Behind,
+        Some(newest) if newest.sequence > commit.sequence && newest.evidence.confirms() => {
+            CommitKind::Backlog
+        }
+        Some(newest) if newest.step > commit.step && checkpoint.status != Status::Current => {
+            CommitKind::Backlog
+        }
+        _ if view.head.is_newest(id) => CommitKind::Newest,
+        _ => judge::kind_of(setup, &view, checkpoint),
+    };
+    let manifest = Arc::new(Manifest { evidence: checkpoint.evidence.clone(), ..Manifest::clone(&manifest) });
+    let is_progress = commit.standing == Standing::Pending;
+    let confirmed = Uploaded { is_progress, ..Uploaded::new(setup.settings(), manifest, kind) };
+    prefix.confirm(&confirmed).await?;
+    judge::remember(
+        setup,
+        &confirmed.manifest,
+        checkpoint,
+        &Difference::default(),
+        kind == CommitKind::Newest,
+    )
+    .await;
+    if kind == CommitKind::Newest {
+        setup.repo.transfer.vitals.readings().waiting_since = None;
+    }
+    tracing::info!(commit = %id, "{:?} is now {}", commit.name, checkpoint.evidence);
+    Ok(())
+}

@@ -1,0 +1,188 @@
+//! Trainers that no description knows, through the binary and with no flag about their layout.
+
+use crate::harness::weights::torch;
+use crate::harness::{Site, eventually};
+
+/// A site with a whole torch file for each step, which a script saves with `put`.
+fn site() -> Site {
+    let site = Site::directory();
+    (1..=6).for_each(|step| site.dir("made").write(&step.to_string(), torch(step)));
+    site
+}
+
+/// A script that writes these files of that step, in which `{}` stands for it.
+fn put(paths: &str, step: u64) -> String {
+    let one = |path: &str| {
+        format!("install -D made/{step} trainer/{}; sleep 0.02; ", path.replace("{}", &step.to_string()))
+    };
+    paths.split(' ').map(one).collect()
+}
+
+fn saves(paths: &str, steps: impl IntoIterator<Item = u64>) -> String {
+    steps.into_iter().map(|step| put(paths, step) + "$BINARY flush trainer; ").collect()
+}
+
+fn lose_node(site: &Site) {
+    std::fs::remove_dir_all(site.dir("trainer").0).unwrap();
+}
+
+/// The files that a new node's trainer finds, each with the step that it holds.
+fn restored(site: &Site) -> Vec<String> {
+    lose_node(site);
+    site.fails("publish trainer URL -- exit 9", 9);
+    let dir = site.dir("trainer");
+    let shown = |name: String| match (1..=6).find(|step| dir.read(&name) == Some(torch(*step))) {
+        Some(step) => format!("{name}={step}"),
+        None => name,
+    };
+    dir.names().into_iter().filter(|name| !dir.path(name).is_dir()).map(shown).collect()
+}
+
+const FIXED: &str = "model.pt optimizer.pt";
+const FOLDER: &str = "step_{}/model.pt step_{}/optimizer.pt";
+
+#[test]
+fn a_whole_save_counts_whatever_the_exit_code() {
+    for (paths, code) in [(FIXED, 1), (FIXED, 143), (FOLDER, 1), (FOLDER, 143)] {
+        let site = site();
+        site.fails(
+            &format!("publish trainer URL -- {}{}exit {code}", saves(paths, [1]), put(paths, 2)),
+            code,
+        );
+        let expected: Vec<_> = paths.split(' ').map(|path| path.replace("{}", "2") + "=2").collect();
+        assert_eq!(restored(&site), expected);
+    }
+}
+
+#[test]
+fn half_a_save_does_not_count_whatever_the_exit_code_even_on_a_node_that_saw_no_other() {
+    for (paths, code) in [(FIXED, 0), (FIXED, 247), (FOLDER, 0), (FOLDER, 255)] {
+        let (site, first) = (site(), paths.split(' ').next().unwrap());
+        site.fails(&format!("publish trainer URL -- {}exit 1", saves(paths, [1, 2])), 1);
+        lose_node(&site);
+        site.fails(
+            &format!("publish trainer URL -- {}exit {code}", put(first, 3)),
+            if code == 0 { 14 } else { code },
+        )
+        .said("has not written a file like");
+        assert!(!site.has(".finished"));
+        let expected: Vec<_> = paths.split(' ').map(|path| path.replace("{}", "2") + "=2").collect();
+        assert_eq!(restored(&site), expected);
+    }
+}
+
+#[test]
+fn a_first_save_is_not_called_safe_until_the_trainer_goes_on() {
+    let site = site();
+    let (trainer, publisher) = (site.dir("trainer"), site.start("publish trainer URL").ready());
+    trainer.write("step_1/weights.pt", torch(1));
+    publisher.await_log("it is unconfirmed");
+    assert_eq!(site.status()["safe"], false);
+    for line in ["status URL", "ls URL", "explain trainer"] {
+        assert!(
+            site.run(line).out().contains("nothing shows yet that the trainer has ended this save"),
+            "{line}"
+        );
+    }
+    site.run("pull URL reader").said("may be half a save");
+    trainer.write("step_2/weights.pt", torch(2));
+    eventually("both are confirmed", || site.confirmed("name") == ["step_2", "step_1"]);
+    assert_eq!(site.listed("evidence"), ["precedent", "succession"]);
+    assert_eq!(site.status()["safe"], true);
+}
+
+#[test]
+fn numbered_saves_are_pruned_and_a_restore_fetches_the_newest_and_its_pointer() {
+    for (paths, name) in [
+        (FOLDER, "step_{}"),
+        ("epoch{}.pt", "epoch{}.pt"),
+        ("model_iter{}.pt optim_iter{}.pt", "model_iter{}.pt"),
+    ] {
+        let site = site();
+        let point = |step: u64| format!("printf {} >trainer/latest; ", name.replace("{}", &step.to_string()));
+        let script: String =
+            (1..=4).map(|step| put(paths, step) + &point(step) + "$BINARY flush trainer; ").collect();
+        site.run(&format!("publish trainer URL --keep 2 -- {script}true"));
+        site.run("prune URL --keep 2");
+        assert_eq!(site.steps(), [4, 3]);
+        let mut expected: Vec<_> =
+            paths.split(' ').map(|path| path.replace("{}", "4") + "=4").chain(["latest".into()]).collect();
+        expected.sort();
+        assert_eq!(
+            (restored(&site), site.dir("trainer").text("latest")),
+            (expected, name.replace("{}", "4"))
+        );
+    }
+}
+
+#[test]
+fn folds_seeds_and_ranks_all_come_back() {
+    for path in ["model_fold{}.pt", "seed_{}/model.pt", "rank{}.pt", "model_{}.pt"] {
+        let site = site();
+        site.run(&format!("publish trainer URL --keep 1 -- {}true", saves(path, 1..=3)));
+        assert_eq!(restored(&site).len(), 3, "{path}");
+    }
+}
+
+#[test]
+fn changes_to_a_metrics_file_push_no_weights_out() {
+    let site = site();
+    let notes: String = (0..6)
+        .map(|loss| format!("echo '{{\"loss\": {loss}}}' >trainer/metrics.json; $BINARY flush trainer; "))
+        .collect();
+    site.run(&format!("publish trainer URL -- {}{notes}true", saves("model.pt", [1, 2])));
+    site.run("prune URL");
+    let ids = site.listed("id");
+    site.run(&format!("pull URL first --checkpoint {}", ids.last().unwrap().as_str().unwrap()));
+    assert_eq!((ids.len(), site.dir("first").read("model.pt")), (2, Some(torch(1))));
+}
+
+#[test]
+fn a_job_that_did_not_resume_its_fixed_names_raises_the_alarm_and_replaces_nothing() {
+    let site = site();
+    site.fails(&format!("publish trainer URL -- {}exit 1", saves("ckpt.pt", [4, 5])), 1);
+    site.fails(&format!("publish trainer URL -- {}exit 1", saves("ckpt.pt", [1, 2])), 1)
+        .said("but not as the newest");
+    assert_eq!(site.status()["safe"], false);
+    assert_eq!(site.pulled().read("ckpt.pt"), Some(torch(5)));
+}
+
+#[test]
+fn each_run_of_a_sweep_is_restored_by_itself() {
+    let site = site();
+    let script = saves("seed1/step_{}/model.pt", 1..=3) + &saves("seed2/step_{}/model.pt", 1..=2);
+    site.run(&format!("publish trainer URL --keep 1 -- {script}true"));
+    assert_eq!(restored(&site), ["seed1/step_3/model.pt=3", "seed2/step_2/model.pt=2"]);
+}
+
+#[test]
+fn an_actor_and_a_critic_come_back_at_the_same_step() {
+    let site = site();
+    let script =
+        saves("actor/step_{}/model.pt critic/step_{}/model.pt", 1..=2) + &put("actor/step_{}/model.pt", 3);
+    site.fails(&format!("publish trainer URL -- {script}exit 1"), 1);
+    assert_eq!(restored(&site), ["actor/step_2/model.pt=2", "critic/step_2/model.pt=2"]);
+}
+
+#[test]
+fn a_trainer_that_only_resembles_a_known_one_is_protected_from_its_first_save() {
+    let site = site();
+    let script = put("checkpoint-{}/pytorch_model.bin", 1) + "printf checkpoint-1 >trainer/latest; exit 1";
+    site.fails(&format!("publish trainer URL -- {script}"), 1);
+    assert_eq!(restored(&site), ["checkpoint-1/pytorch_model.bin=1", "latest"]);
+}
+
+#[test]
+fn a_save_that_opens_with_a_new_name_each_time_is_confirmed_with_its_own_fixed_names() {
+    for first in ["buffer/chunk_{}.pt", "model_{}.pt"] {
+        let site = site();
+        let script: String =
+            (1..=4).map(|step| put(&format!("{first} agent.pt"), step) + "sleep 1; ").collect();
+        site.fails(&format!("publish trainer URL -- {script}{}exit 1", put(first, 5)), 1);
+        let files = restored(&site);
+        assert!(
+            files.contains(&"agent.pt=4".into()) && !files.iter().any(|file| file.ends_with("=5")),
+            "{files:?}"
+        );
+    }
+}
