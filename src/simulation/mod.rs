@@ -5,6 +5,7 @@
 
 mod checker;
 mod deltas;
+mod generated;
 mod link;
 mod process;
 mod schedule;
