@@ -23,17 +23,12 @@ pub async fn bring_series(
     (selection, spare): (&Selection, Spare),
 ) -> Result<(Vec<Arc<Manifest>>, Option<Error>)> {
     let (mut installed, mut damage) = (Vec::new(), None);
+    let ledger = state.ledger();
+    let base = ledger.held.last();
     // A fixed name that several series have stays as the latest has it.
-    let mut taken: BTreeSet<RelPath> =
-        state.ledger().held.last().iter().flat_map(|base| base.paths.keys().cloned()).collect();
-    let joined: BTreeSet<_> = state
-        .ledger()
-        .held
-        .last()
-        .iter()
-        .flat_map(|base| &base.habits.parts)
-        .map(|part| line_of(part))
-        .collect();
+    let mut taken: BTreeSet<RelPath> = base.iter().flat_map(|base| base.paths.keys().cloned()).collect();
+    let joined: BTreeSet<_> =
+        base.iter().flat_map(|base| &base.habits.parts).map(|part| line_of(part)).collect();
     for newest in newest {
         let is_in_later = joined.contains(&line_of(&newest.name))
             || RelPath::new(newest.name.as_str()).is_ok_and(|name| taken.contains(&name));

@@ -7,7 +7,8 @@ use super::checkpoint::Checkpoint;
 use super::context::{LastStop, SurveyContext};
 use super::finding::{FIRST_SAVE, Finding};
 use super::kind::Layout;
-use super::likeness::{self, REMEMBERED_SAVES, kind_of};
+use super::likeness::{self, REMEMBERED_SAVES};
+use super::names::family;
 use super::rewrites::{FileWrite, Rewrites, Wholeness};
 use super::structure::{ESCAPE, Flaw};
 use super::weigh::{self, LONG_REST};
@@ -148,7 +149,7 @@ async fn judge_run(
     let present: BTreeSet<_> = files.iter().map(|(node, ..)| &node.path).collect();
     let (own, found) = {
         let mut memory = context.memory.lock();
-        let pointers: Vec<_> = memory.pointers.keys().map(|path| kind_of(path.as_str())).collect();
+        let pointers: Vec<_> = memory.pointers.keys().map(|path| family(path.as_str())).collect();
         let rewrites = memory.rewrites.entry(run.into()).or_default();
         // Until its numbers proved to be steps, a save's own notes and its pointer passed for fixed names.
         for save in rewrites.before.iter_mut().filter(|_| checkpoint.step.is_some()) {
@@ -237,9 +238,9 @@ async fn note_writes(context: SurveyContext<'_>, run: &str, files: &[RunFile<'_>
         let (is_watched, known) = (context.has_watched(node), context.ledger.known(&node.path));
         let alike = || {
             let (kind, paths) =
-                (kind_of(node.path.as_str()), context.ledger.held.iter().flat_map(|held| &held.paths));
+                (family(node.path.as_str()), context.ledger.held.iter().flat_map(|held| &held.paths));
             paths
-                .filter(|(path, _)| kind_of(path.as_str()) == kind)
+                .filter(|(path, _)| family(path.as_str()) == kind)
                 .map(|(_, known)| known)
                 .max_by_key(|known| known.stamp.mtime_ns)
         };
@@ -287,7 +288,7 @@ fn remembered(context: SurveyContext, run: &str) -> Vec<Makeup> {
             let (example, after_ms) =
                 (node.path.as_str().to_owned(), node.written_ns.saturating_sub(start_ns) / 1_000_000);
             makeup.add(
-                kind_of(&example),
+                family(&example),
                 FileKind { example, count: 1, bytes: node.stamp.size, after_ms, ..FileKind::default() },
             );
         }

@@ -17,6 +17,9 @@ use crate::model::series_id::line_of;
 /// the commit.
 pub fn groups(context: SurveyContext, lines: &[(&str, Begun)]) -> Vec<Vec<usize>> {
     let histories: Vec<_> = lines.iter().map(|(name, begun)| history(context, name, begun)).collect();
+    if lines.len() < 2 {
+        return (0..lines.len()).map(|index| vec![index]).collect();
+    }
     // What the last commit of each line holds beside it.
     let mut held: Vec<_> = context.ledger.held.iter().filter(|held| held.step.is_some()).collect();
     held.sort_by_key(|held| held.step);

@@ -97,10 +97,12 @@ pub async fn series(
     let mut fixed = vec![Vec::new(); all.len()];
     for node in context.tree.nodes().iter().filter(is_fixed) {
         let path = node.path.as_str();
-        let mut folders = path.rmatch_indices('/').map(|(end, _)| &path[..end]).chain([""]);
-        let in_its_run =
-            folders.by_ref().take_while(|folder| folder.len() >= numbers::run_folder(path).len());
-        in_its_run.filter_map(|folder| homes.get(folder)).take(1).for_each(|index| fixed[*index].push(node));
+        let folders = path.rmatch_indices('/').map(|(end, _)| &path[..end]).chain([""]);
+        let run = numbers::run_folder(path);
+        let mut in_its_run = folders.take_while(|folder| folder.len() >= run.len());
+        if let Some(index) = in_its_run.find_map(|folder| homes.get(folder)) {
+            fixed[*index].push(node);
+        }
     }
     let mut series = Vec::new();
     for (index, (joined, fixed)) in all.iter().zip(fixed).enumerate() {

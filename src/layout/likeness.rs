@@ -19,11 +19,6 @@ const SAME_SIZE_BYTES: u64 = 64;
 /// A file up to this size is mostly written by one call, and its size may well halve from one save to the next.
 const ONE_WRITE_BYTES: u64 = 4096;
 
-/// The kind of a file, which is the same in every save and for every rank.
-pub fn kind_of(path: &str) -> String {
-    family(path)
-}
-
 /// Whether the file is smaller than it will be when it is whole.
 pub fn is_short(bytes: u64, usual: &FileKind) -> bool {
     bytes.saturating_add(SAME_SIZE_BYTES) < usual.bytes / usual.count.max(1)
@@ -49,7 +44,7 @@ pub fn learn_optional(save: &mut Makeup, before: &[&Makeup]) {
 fn expected<'a>(models: &[&'a Makeup], like: &str) -> Vec<(&'a String, &'a FileKind)> {
     let comes_and_goes = |kind: &String| models.iter().any(|model| model.optional.contains(kind));
     let is_companion = |kind: &String| {
-        comes_and_goes(&kind_of(like)) && models.iter().all(|model| model.kinds.contains_key(kind))
+        comes_and_goes(&family(like)) && models.iter().all(|model| model.kinds.contains_key(kind))
     };
     let is_expected = |(kind, file): &(&String, &FileKind)| {
         numbers::is_occasional(&file.example) == numbers::is_occasional(like)
@@ -100,7 +95,7 @@ pub fn compare(own: &Makeup, before: &[&Makeup], has_outlived: bool) -> Finding 
 /// Whether it has as many weights as the model under other names, as where those are random.
 fn is_renamed(own: &Makeup, model: &Makeup) -> bool {
     let ((count, bytes), (usual_count, usual_bytes)) = (own.total(), model.total());
-    let folder = |file: &FileKind| kind_of(file.example.rsplit_once('/').map_or("", |(folder, _)| folder));
+    let folder = |file: &FileKind| family(file.example.rsplit_once('/').map_or("", |(folder, _)| folder));
     let lacking = || model.weights().filter(|(kind, _)| !own.kinds.contains_key(*kind));
     let is_replaced = |old: &FileKind| {
         own.weights().any(|(kind, new)| !model.kinds.contains_key(kind) && folder(new) == folder(old))
@@ -199,7 +194,7 @@ mod tests {
                 after_ms,
                 ..FileKind::default()
             };
-            makeup.add(kind_of(path), file);
+            makeup.add(family(path), file);
         }
         makeup
     }

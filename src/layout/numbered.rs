@@ -8,8 +8,9 @@ use super::context::{SurveyContext, TrainerSeen};
 use super::finding::Finding;
 use super::kind::Layout;
 use super::likeness::LONGEST_PAUSE;
-use super::likeness::{self, REMEMBERED_SAVES, kind_of};
+use super::likeness::{self, REMEMBERED_SAVES};
 use super::lines::SaveFiles;
+use super::names::family;
 use super::seen::SeenSave;
 use super::weigh;
 use super::{contradictions, files, names, numbers, shards};
@@ -192,7 +193,7 @@ fn learned_mark(context: SurveyContext, save: &SeenSave) -> Option<String> {
     let mark = save
         .stamps
         .keys()
-        .find(|path| !memory.marks.is_empty() && memory.marks.contains(&kind_of(path.as_str())))?;
+        .find(|path| !memory.marks.is_empty() && memory.marks.contains(&family(path.as_str())))?;
     Some(format!("{mark:?} is still there, and the trainer removes that when a save is done"))
 }
 
@@ -207,7 +208,7 @@ fn has_shrunk(context: SurveyContext, was: &SeenSave, now: &SeenSave) -> bool {
     let mut marks = Vec::new();
     let has_shrunk = gone.any(|(path, stamp)| {
         let is_mark = stamp.size <= MARK_BYTES && Some(stamp.mtime_ns) <= first_ns;
-        marks.extend(is_mark.then(|| kind_of(path.as_str())));
+        marks.extend(is_mark.then(|| family(path.as_str())));
         !is_mark && was.fault.is_none()
     });
     context.memory.lock().marks.extend(marks.into_iter().filter(|_| !has_shrunk));
@@ -255,7 +256,7 @@ async fn look_at(
             (node.path.as_str().to_owned(), node.written_ns.saturating_sub(start_ns) / 1_000_000);
         let is_checked = context.rules.checks_formats && facts.shape == Shape::Whole;
         makeup.add(
-            kind_of(&example),
+            family(&example),
             FileKind {
                 example,
                 count: 1,

@@ -3,7 +3,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::likeness::{self, LONGEST_PAUSE, REMEMBERED_SAVES, kind_of};
+use super::likeness::{self, LONGEST_PAUSE, REMEMBERED_SAVES};
+use super::names::family;
 use super::numbers;
 use super::seen::Stamps;
 use crate::model::habits::{FileKind, FileRole, Makeup};
@@ -175,14 +176,14 @@ impl Rewrites {
 
     /// Ends the latest save, if this write is the first of another.
     fn end_save_before(&mut self, path: &RelPath, next: &Written) {
-        let kind = kind_of(path.as_str());
+        let kind = family(path.as_str());
         let is_other_step = |(other, written): (&RelPath, &Written)| {
             next.step.is_some()
                 && written.step != next.step
-                && (written.step.is_some() || kind_of(other.as_str()) == kind)
+                && (written.step.is_some() || family(other.as_str()) == kind)
         };
         // A save may write a file under a new name each time, such as a chunk of a replay buffer.
-        let alike = self.weights.keys().filter(|other| kind_of(other.as_str()) == kind).count() as u64;
+        let alike = self.weights.keys().filter(|other| family(other.as_str()) == kind).count() as u64;
         let usual = self.before.iter().find(|save| save.is_whole).and_then(|save| save.kinds.get(&kind));
         let has_enough = self.is_committed || next.is_new && usual.is_some_and(|usual| alike >= usual.count);
         let is_numbered_anew =
@@ -259,7 +260,7 @@ impl Rewrites {
         let may_move = |path: &RelPath, written: &Written| {
             !written.is_watched && model.is_none()
                 || written.is_new
-                    && model.is_some_and(|model| !model.kinds.contains_key(&kind_of(path.as_str())))
+                    && model.is_some_and(|model| !model.kinds.contains_key(&family(path.as_str())))
         };
         let mut by_time: Vec<_> = self.weights.iter().collect();
         by_time.sort_by_key(|(_, written)| std::cmp::Reverse(written.at_ns));
@@ -271,21 +272,20 @@ impl Rewrites {
             longest = longest.max((pair[0].1.at_ns - pair[1].1.at_ns, pair[0].1.at_ns));
         }
         // Where a save opens with a new name each time, the next has opened before it writes any file again.
-        let opening =
-            by_time.last().map(|(path, _)| kind_of(path.as_str())).filter(|opening| opening != kind);
+        let opening = by_time.last().map(|(path, _)| family(path.as_str())).filter(|opening| opening != kind);
         let repeated_ns =
-            by_time.iter().find(|(path, _)| kind_of(path.as_str()) == kind).map(|(_, last)| last.at_ns);
+            by_time.iter().find(|(path, _)| family(path.as_str()) == kind).map(|(_, last)| last.at_ns);
         let reopens = |(path, written): &&(&RelPath, &Written)| {
             written.is_new
                 && repeated_ns.is_some_and(|at| at < written.at_ns)
-                && Some(kind_of(path.as_str())) == opening
+                && Some(family(path.as_str())) == opening
         };
         let next_ns = by_time.iter().rfind(reopens).map_or(longest.1, |(_, written)| written.at_ns);
         self.weights.extract_if(.., |_, written| written.at_ns >= next_ns).collect()
     }
 
     fn usual_role(&self, path: &RelPath) -> Option<FileRole> {
-        Some(self.before.first()?.kinds.get(&kind_of(path.as_str()))?.role)
+        Some(self.before.first()?.kinds.get(&family(path.as_str()))?.role)
     }
 
     /// A note between two saves is the last file of the one, or the first of the other.
@@ -355,7 +355,7 @@ impl Rewrites {
             let after_ms =
                 if is_placed { written.at_ns.saturating_sub(start_ns) / 1_000_000 } else { i64::MIN };
             makeup.add(
-                kind_of(path.as_str()),
+                family(path.as_str()),
                 FileKind {
                     example,
                     count: 1,

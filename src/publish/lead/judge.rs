@@ -68,13 +68,13 @@ pub fn is_no_new_save(checkpoint: &Checkpoint, kind: CommitKind, ledger: &Ledger
             == series::newest_of(checkpoint.series(), &view.commits, &view.head)
                 .and_then(|newest| newest.step)
         && compare::namesake(view, checkpoint).is_none();
-    let is_committed = checkpoint.own_files().all(|node| ledger.content(&node.path, node.stamp).is_some());
-    let is_committed = if checkpoint.layout == Layout::Numbered {
-        is_committed
-    } else {
-        ledger.is_synced(&checkpoint.members)
+    let is_committed = || match checkpoint.layout {
+        Layout::Numbered => {
+            checkpoint.own_files().all(|node| ledger.content(&node.path, node.stamp).is_some())
+        }
+        _ => ledger.is_synced(&checkpoint.members),
     };
-    (kind == CommitKind::Behind || is_remnant) && is_committed
+    (kind == CommitKind::Behind || is_remnant) && is_committed()
         || kind == CommitKind::Behind
             && is_elected
             && checkpoint.state.is_empty()

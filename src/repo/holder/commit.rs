@@ -23,7 +23,7 @@ pub struct Uploaded {
     pub ready: bool,
     /// The delta that it is the full copy of.
     pub copy_of: Option<CommitId>,
-    /// It has the weights of the version before it.
+    /// The version before it, if that has the same weights.
     pub amends: Option<CommitId>,
 }
 
