@@ -204,7 +204,7 @@ async fn look(repo: &Repo) -> Result<(Value, Vec<String>)> {
 
 fn describe_team(team: &Team, missing: &Ranks) -> String {
     let waiter = match &team.call {
-        _ if missing.is_empty() => return team.nodes.to_string(),
+        _ if missing.is_empty() || team.has_ended => return team.nodes.to_string(),
         Some(call) => &call.name,
         None if team.is_running => "the job",
         None => "the start",

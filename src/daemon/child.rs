@@ -99,14 +99,6 @@ impl CommandSetup {
     }
 }
 
-#[derive(Clone, Copy)]
-pub struct ChildExit {
-    pub code: u8,
-    /// Whether a signal ended it, as its status or a shell's exit code says. Exit code 1 counts too: an uncaught
-    /// exception gives it, and so does a launcher whose worker was killed.
-    pub was_killed: bool,
-}
-
 pub struct Child(tokio::process::Child);
 
 impl Child {
@@ -149,12 +141,10 @@ impl Child {
         }
     }
 
-    pub async fn wait(&mut self) -> ChildExit {
+    pub async fn wait(&mut self) -> u8 {
         let status = self.0.wait().await.ok();
-        let code = status
-            .and_then(|status| status.code().or(status.signal().map(|signal| 128 + signal)))
-            .unwrap_or(1) as u8;
-        ChildExit { code, was_killed: matches!(code, 1 | 129..=192) }
+        status.and_then(|status| status.code().or(status.signal().map(|signal| 128 + signal))).unwrap_or(1)
+            as u8
     }
 
     /// Has the keeper end the command and all that it has started, whether or not we stay.

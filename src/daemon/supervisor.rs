@@ -154,14 +154,14 @@ impl Supervisor<'_> {
                     child.begin_to_stop();
                     return (Some(exit_code_for(Signal::SIGINT)), Some(Ending::Killed));
                 }
-                exit = child.wait() => {
-                    let ending = match exit {
-                        _ if exit.was_killed => Ending::Killed,
-                        _ if exit.code == 0 && self.signals.during_command.is_none() => Ending::Succeeded,
-                        _ => Ending::Exited,
+                code = child.wait() => {
+                    let ending = match code {
+                        0 if self.signals.during_command.is_none() => Ending::Succeeded,
+                        _ if code == 0 || life.settings.rerun_on.contains(&code) => Ending::Exited,
+                        _ => Ending::Killed,
                     };
-                    tracing::info!("the command exited with code {}", exit.code);
-                    return (Some(exit.code), Some(ending));
+                    tracing::info!("the command exited with code {code}");
+                    return (Some(code), Some(ending));
                 }
                 () = life.failed() => {
                     tracing::warn!("stopping the command, since its checkpoints can no longer be published");

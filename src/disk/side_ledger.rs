@@ -12,6 +12,7 @@ use super::{blocking, durable};
 use crate::model::document;
 use crate::model::node::Stamp;
 use crate::model::path::RelPath;
+use crate::model::series_id::pattern;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SyncedFile {
@@ -50,6 +51,16 @@ impl SideLedger {
 
     pub fn get(&self, path: &RelPath) -> Option<SyncedFile> {
         self.contents.lock().files.get(path).cloned()
+    }
+
+    /// Whether the file's last version, or a file whose path differs only in its numbers, has had that size.
+    pub fn is_usual_size(&self, path: &RelPath, size: u64) -> bool {
+        let kind = pattern(path.as_str());
+        self.contents
+            .lock()
+            .files
+            .iter()
+            .any(|(other, known)| known.stamp.size == size && pattern(other.as_str()) == kind)
     }
 
     pub fn is_input(&self, path: &RelPath) -> bool {

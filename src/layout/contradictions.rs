@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use regex::Regex;
 
 use super::context::SurveyContext;
-use super::names;
+use super::{names, numbers};
 use crate::model::node::Node;
 
 /// A mark holds at most a process id or a time.
@@ -34,6 +34,23 @@ pub fn among_fixed_names(context: SurveyContext, files: &[&Node], unsent: &[&Nod
     let mark = unsent.iter().find(|node| is_unfinished_mark(node) && context.has_watched(node));
     mark.map(|mark| marked_unfinished(mark))
         .or_else(|| missing_shard(context, files, unsent).filter(|_| context.rules.checks_formats))
+}
+
+/// A draft that is to replace one of the `fixed` names, where one of the `unsent` files was written nearer to the draft
+/// than to the version that it replaces. Those two are then of different saves.
+pub fn awaited_draft(context: SurveyContext, fixed: &[&Node], unsent: &[&Node]) -> Option<String> {
+    let last_ns = unsent.iter().map(|node| node.written_ns).max()?;
+    let folders: BTreeSet<_> = fixed.iter().map(|node| names::split(node.path.as_str()).0).collect();
+    let beside = folders.into_iter().flat_map(|folder| context.tree.inside(folder));
+    let draft = beside.filter(|node| node.is_file() && node.written_ns >= last_ns).find(|draft| {
+        let (folder, name) = names::split(draft.path.as_str());
+        let old =
+            numbers::without_temporary(name).and_then(|name| context.tree.file(&names::join(folder, &name)));
+        old.is_some_and(|old| {
+            fixed.contains(&old) && draft.written_ns - last_ns < last_ns.saturating_sub(old.written_ns)
+        })
+    })?;
+    Some(format!("{:?} has not been renamed", draft.path))
 }
 
 /// A name such as `model-00001-of-00003` says how many there are.

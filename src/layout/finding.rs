@@ -12,7 +12,7 @@ pub enum Finding {
     Open(String),
     /// It lacks only files that used to come first, and that may have been set-up.
     Unusual(String),
-    /// It may be a known trainer's save, whose signal is still to come.
+    /// Its evidence is still to come, as where it may be a known trainer's save that has no signal yet.
     AwaitsSignal(String),
     /// It lacks something that the saves before it had.
     Gap(String),

@@ -12,7 +12,7 @@ use super::names::family;
 use super::rewrites::{FileWrite, Rewrites, Wholeness};
 use super::structure::{ESCAPE, Flaw};
 use super::weigh::{self, LONG_REST};
-use super::{contradictions, files, names, numbers};
+use super::{contradictions, files, names, numbers, pointers};
 use crate::config::LayoutChoice;
 use crate::disk::ledger::Held;
 use crate::error::Result;
@@ -88,6 +88,13 @@ pub async fn judge(
             draft.path
         )));
     }
+    let saved = beside.iter().flat_map(|beside| &beside.weights).filter(|node| !context.is_committed(node));
+    let news = unsent.iter().chain(saved).copied().filter(|node| !numbers::is_report(node.path.as_str()));
+    let has_links = beside.is_none() && context.rules.choice != LayoutChoice::Files;
+    let gap = contradictions::awaited_draft(context, fixed, &Vec::from_iter(news))
+        .or_else(|| has_links.then(|| pointers::misleading_link(context)).flatten());
+    let has_gap = gap.is_some();
+    found = gap.map(Finding::Gap).into_iter().fold(found, Finding::and);
     let has_weights = beside.is_some() || fixed.iter().any(|node| files::is_saved(node));
     let mut runs = BTreeMap::<_, Vec<_>>::new();
     // A resume marker is a note that only some saves write.
@@ -115,6 +122,9 @@ pub async fn judge(
             Some(Finding::Confirmed(shown)) => evidence = Some(shown),
             Some(doubt) => found = found.and(doubt),
             None => {}
+        }
+        if let Some(rewrites) = context.memory.lock().rewrites.get_mut(run).filter(|_| has_gap) {
+            rewrites.confirmed = None;
         }
     }
     Ok(match (found, evidence) {
@@ -149,15 +159,16 @@ async fn judge_run(
     let present: BTreeSet<_> = files.iter().map(|(node, ..)| &node.path).collect();
     let (own, found) = {
         let mut memory = context.memory.lock();
-        let pointers: Vec<_> = memory.pointers.keys().map(|path| family(path.as_str())).collect();
+        let pointers = memory.pointers.keys().map(|path| family(path.as_str()));
+        let others: BTreeSet<_> = pointers.chain(memory.running_data.iter().cloned()).collect();
         let rewrites = memory.rewrites.entry(run.into()).or_default();
-        // Until its numbers proved to be steps, a save's own notes and its pointer passed for fixed names.
+        // Until its numbers proved to be steps, a save's own notes, its pointer and running data passed for fixed names.
         for save in rewrites.before.iter_mut().filter(|_| checkpoint.step.is_some()) {
             let is_numbered = |file: &FileKind| {
                 file.role != FileRole::Weights && file.example.contains(|c: char| c.is_ascii_digit())
             };
             save.kinds.retain(|kind, file| {
-                !pointers.contains(kind)
+                !others.contains(kind)
                     && (!is_numbered(file) || present.iter().any(|path| path.as_str() == file.example))
             });
         }

@@ -39,10 +39,17 @@ pub fn groups(context: SurveyContext, lines: &[(&str, Begun)]) -> Vec<Vec<usize>
         .iter()
         .map(|(name, _)| (numbers::run_folder(name), numbers::run_numbers(names::split(name).1)))
         .collect();
+    // A line that came first in a save may have been committed before the rest, and then again as a part.
+    let is_part = |key: &String| {
+        let holds =
+            |line: &String, other: &String| committed.get(line).is_some_and(|parts| parts.contains(other));
+        committed.contains_key(key) && committed.keys().any(|other| holds(other, key) && !holds(key, other))
+    };
     let mut order: Vec<_> = (0..lines.len()).collect();
-    order.sort_by_key(|index| {
+    order.sort_by_cached_key(|index| {
         (
             !committed.contains_key(&keys[*index]),
+            is_part(&keys[*index]),
             keys[*index].contains("optim"),
             histories[*index].first_key_value().map(|(step, begun)| (*step, *begun)),
         )

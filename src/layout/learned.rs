@@ -9,6 +9,7 @@ use super::finding::Finding;
 use super::fixed_names::{self, Beside};
 use super::kind::Layout;
 use super::lines::{self, SaveFiles, SaveLine};
+use super::numbers::Meaning;
 use super::pointers::OwnPointer;
 use super::survey::Series;
 use super::weigh;
@@ -105,7 +106,8 @@ pub async fn series(
         }
     }
     let mut series = Vec::new();
-    for (index, (joined, fixed)) in all.iter().zip(fixed).enumerate() {
+    for (index, (joined, mut fixed)) in all.iter().zip(fixed).enumerate() {
+        drop_running_data(context, joined, &mut fixed);
         let home = homes.iter().find(|(_, owner)| **owner == index).map(|(home, _)| *home);
         series.push(
             Box::pin(one(context, joined, &pointers[index], home.map(|home| (home, fixed)), awaited)).await?,
@@ -123,6 +125,35 @@ pub async fn series(
         series.checkpoints.iter_mut().for_each(|checkpoint| checkpoint.yields_lead = yields_lead);
     }
     Ok(series)
+}
+
+/// Takes out the numbered data that is written between the saves, such as each step's rollouts. That would keep every save
+/// from coming to rest, so it travels as side files. Data that comes once with each save, such as a replay buffer, stays.
+fn drop_running_data(context: SurveyContext, joined: &Joined, fixed: &mut Vec<&Node>) {
+    let numbered = |node: &Node| {
+        node.path.ancestors().chain([node.path.clone()]).find_map(|name| {
+            let (folder, last) = names::split(name.as_str());
+            let read = numbers::read(folder, last).filter(|read| read.meaning >= Meaning::Epoch)?;
+            let is_data = !numbers::may_be_save(name.as_str(), node.path.as_str(), read.meaning);
+            Some((line_of(name.as_str()), *read.values.last()?)).filter(|_| is_data)
+        })
+    };
+    let held = context.ledger.held.iter().filter(|held| line_of(&held.name) == joined.key);
+    let committed = held.flat_map(|held| held.habits.saves.iter().map(|(step, _)| *step));
+    let saves: BTreeSet<_> = joined.saves.keys().copied().chain(committed).collect();
+    let (newest, before) = (saves.last().copied(), saves.iter().nth_back(1).copied());
+    let found: Vec<_> = fixed.iter().map(|node| numbered(node)).collect();
+    let is_between = |(_, step): &&(String, u64)| before < Some(*step) && Some(*step) < newest;
+    let finer: BTreeSet<_> = found.iter().flatten().filter(is_between).map(|(line, _)| line).collect();
+    let mut runs = found
+        .iter()
+        .map(|data| data.as_ref().is_some_and(|(line, step)| Some(*step) > newest || finer.contains(line)));
+    let kinds =
+        fixed.extract_if(.., |_| runs.next() == Some(true)).map(|node| names::family(node.path.as_str()));
+    let kinds: BTreeSet<_> = kinds.collect();
+    if !finer.is_empty() {
+        context.memory.lock().running_data.extend(kinds);
+    }
 }
 
 /// The series that the fixed names in each folder go with: the only one of a run, or else the one that has had them, or

@@ -15,13 +15,28 @@ pub const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 /// How many earlier saves one is set against. It takes three to show that a file comes and goes.
 pub const REMEMBERED_SAVES: usize = 4;
 /// A step or a date inside a file changes its size by no more than this.
-const SAME_SIZE_BYTES: u64 = 64;
+pub const SAME_SIZE_BYTES: u64 = 64;
 /// A file up to this size is mostly written by one call, and its size may well halve from one save to the next.
-const ONE_WRITE_BYTES: u64 = 4096;
+pub const ONE_WRITE_BYTES: u64 = 4096;
 
 /// Whether the file is smaller than it will be when it is whole.
 pub fn is_short(bytes: u64, usual: &FileKind) -> bool {
     bytes.saturating_add(SAME_SIZE_BYTES) < usual.bytes / usual.count.max(1)
+}
+
+/// How much smaller than the last the `count` files of one kind may be together, given their `sizes` in the saves before.
+/// A tenth of their sum alone would hide the loss of a whole shard among many.
+pub fn tolerance(sizes: &[u64], count: u64) -> u64 {
+    let (least, most) = (sizes.iter().min().unwrap_or(&0), sizes.iter().max().unwrap_or(&0));
+    (least / 10 / count.max(1)).max((most - least).saturating_mul(4)).min(least / 10)
+}
+
+/// Two sizes in words, and in bytes where they would read the same.
+pub fn compare_sizes(own: u64, usual: u64) -> String {
+    match [own, usual].map(|bytes| ByteSize(bytes).to_string()) {
+        [a, b] if a == b => format!("{own} bytes, where the save before it has {usual}"),
+        [a, b] => format!("{a}, where the save before it has {b}"),
+    }
 }
 
 /// Notes in a save which kinds of file come and go: it has them, a whole save before it lacks them, and one before that
@@ -158,14 +173,13 @@ fn against(own: &Makeup, models: &[&Makeup], like: &str, has_outlived: bool) -> 
                 continue;
             }
             Some(file) => {
-                let sizes = format!(
-                    "{:?} has {}, where the save before it has {}",
-                    file.example,
-                    ByteSize(file.bytes),
-                    ByteSize(usual.bytes)
-                );
+                let sizes = format!("{:?} has {}", file.example, compare_sizes(file.bytes, usual.bytes));
+                let before: Vec<_> =
+                    models.iter().filter_map(|model| Some(model.kinds.get(kind)?.bytes)).collect();
                 match () {
-                    () if !is_small(file) && file.bytes < bytes - bytes / 10 => Finding::Gap(sizes),
+                    () if !is_small(file) && file.bytes < bytes.saturating_sub(tolerance(&before, count)) => {
+                        Finding::Gap(sizes)
+                    }
                     () if has_outlived => continue,
                     () if may_be_cut(file) => Finding::Gap(sizes),
                     () => {
@@ -212,6 +226,13 @@ mod tests {
         assert!(matches!(judge(&[MODEL, ("optimizer.dat", 199_999)]), Finding::Gap(_)));
         assert!(matches!(judge(&[MODEL, ("optimizer.dat", 201_000)]), Finding::Open(_)));
         assert!(matches!(judge(&[OPTIMIZER]), Finding::Unusual(_)));
+    }
+
+    #[test]
+    fn one_cut_shard_is_not_lost_in_the_sum_of_many() {
+        let shards = |last| save(&[("rank0.dat", 100_000), ("rank1.dat", 100_000), ("rank2.dat", last)]);
+        let judge = |last| compare(&shards(last), &[&shards(100_010), &shards(100_000)], true);
+        assert!(judge(99_000).is_confirmed() && matches!(judge(75_000), Finding::Gap(_)));
     }
 
     #[test]

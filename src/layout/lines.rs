@@ -219,8 +219,12 @@ fn has_steps(context: SurveyContext, line: &SaveLine) -> bool {
     {
         memory.not_steps.insert(line.key.clone());
     }
+    // Several nodes cannot share a snapshot, and ranks would begin with 0.
+    let must_be_steps = context.holds_shares()
+        && !saves.is_empty()
+        && saves.iter().all(|(step, _, is_watched)| *step > 0 && *is_watched);
     !memory.not_steps.contains(&line.key)
-        && (is_committed || is_named || rises(&saves, line.meaning, gone > 0, settle_ns))
+        && (is_committed || is_named || must_be_steps || rises(&saves, line.meaning, gone > 0, settle_ns))
 }
 
 /// `saves` are sorted by number. The first has been deleted if `has_rotated`.

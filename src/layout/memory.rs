@@ -42,6 +42,8 @@ pub(super) struct Recalled {
     /// What each pointer last held. Its trainer may die while it is empty or gone.
     pub pointers: BTreeMap<RelPath, PointerText>,
     pub marks: BTreeSet<String>,
+    /// The kinds of numbered data that are written between the saves.
+    pub running_data: BTreeSet<String>,
     /// By the folder of a run.
     pub rewrites: HashMap<String, Rewrites>,
     pub ever_changing: HashMap<String, EverChanging>,

@@ -1,12 +1,14 @@
 //! Finds the checkpoints in a tree, each complete or not, with the reason. A layout sees only a
 //! listing and bounded reads, so it judges a directory and a prefix alike.
 
+mod all_shares;
 mod auto;
 mod checkpoint;
 mod coach;
 mod context;
 mod contradictions;
 mod described;
+mod earlier_shares;
 mod ever_changing;
 pub mod files;
 mod finding;
@@ -26,6 +28,7 @@ mod pointers;
 mod precedent;
 mod reserved;
 mod rewrites;
+pub mod save_names;
 mod seen;
 mod shards;
 pub mod shares;
@@ -42,17 +45,22 @@ mod weigh;
 
 use crate::disk::ledger::Held;
 use crate::error::Result;
+pub use all_shares::{AllShares, Precedents};
 pub use checkpoint::{Checkpoint, Status, rewritten};
 pub use context::{LastStop, Rules, SurveyContext, TrainerSeen};
+pub use earlier_shares::{EarlierShares, ShareLikeness};
+pub use finding::{FIRST_SAVE, Finding};
 pub use kind::Layout;
 pub use likeness::LONGEST_PAUSE;
 pub use memory::SurveyMemory;
 pub use names::family;
 pub use numbers::is_occasional;
+pub use precedent::SizeDoubt;
 pub use reserved::ReservedPaths;
 pub use structure::{ESCAPE, shape_of};
 pub use survey::{Series, Succeeded, Survey};
 pub use tree::{LocalTree, Tree};
+pub use weigh::LONG_REST;
 
 pub async fn survey(context: SurveyContext<'_>) -> Result<Survey> {
     context.memory.forget_all_but(context.tree);

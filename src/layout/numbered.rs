@@ -126,7 +126,10 @@ fn in_order(
             checkpoint.needs_quiet =
                 save.makeup.weights().any(|(_, file)| !file.is_checked) && !save.makeup.has_signal;
         }
-        if save.makeup.is_whole || matches!(found, Finding::Open(_)) && save.makeup.total().0 > 0 {
+        // A save that was restored holds more than this node writes.
+        let is_own = !context.holds_shares() || save.begun_ns.is_some();
+        if is_own && (save.makeup.is_whole || matches!(found, Finding::Open(_)) && save.makeup.total().0 > 0)
+        {
             models.push((step, save.makeup.clone()));
             models.drain(..models.len().saturating_sub(REMEMBERED_SAVES - 1));
         }

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 
 use super::checkpoint::Checkpoint;
 use super::kind::Layout;
+use super::numbers::{self, Meaning};
 use super::{files, names, shards};
 use crate::config::description::{BUILT_IN, Description};
 use crate::config::pattern::Pattern;
@@ -18,7 +19,7 @@ pub struct ReservedPaths {
     layouts: Vec<Layout>,
     /// The names of checkpoints and of their files, each with `#` in place of its numbers.
     shapes: BTreeSet<String>,
-    /// The last names of checkpoints in the same form. They are reserved in any folder.
+    /// The last names of checkpoints in the same form. They are reserved in any folder but one of data, such as `rollouts`.
     last_shapes: BTreeSet<String>,
     paths: BTreeSet<String>,
 }
@@ -107,7 +108,9 @@ impl ReservedPaths {
         let is_group = self.layouts.iter().any(|layout| layout.state_path().is_some());
         let ends = text.match_indices(|c| c == '/' || c == '.' && is_group).map(|(end, _)| end);
         let is_named = |start: &str| {
-            self.shapes.contains(&shape(start)) || self.last_shapes.contains(&shape(names::split(start).1))
+            self.shapes.contains(&shape(start))
+                || self.last_shapes.contains(&shape(names::split(start).1))
+                    && numbers::may_be_save(start, text, Meaning::Step)
         };
         Layout::is_state(path)
             || self.paths.contains(text)

@@ -28,7 +28,7 @@ pub struct SeenSave {
 
 /// Since when a checkpoint's weights have been as they are, and how much of that time its trainer is known to have lived.
 pub struct Rest {
-    pub changed_ns: i64,
+    pub times_ns: (i64, i64),
     pub since: Instant,
     pub outlived: Duration,
 }

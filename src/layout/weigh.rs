@@ -42,9 +42,10 @@ pub fn outlived(context: SurveyContext, checkpoint: &Checkpoint) -> Duration {
         return Duration::ZERO;
     };
     let mut memory = context.memory.lock();
-    let fresh = || Rest { changed_ns: last.changed_ns, since: Instant::now(), outlived: Duration::ZERO };
+    let times_ns = (last.changed_ns, last.written_ns);
+    let fresh = || Rest { times_ns, since: Instant::now(), outlived: Duration::ZERO };
     let rest = memory.rests.entry(checkpoint.name.clone()).or_insert_with(fresh);
-    if rest.changed_ns != last.changed_ns {
+    if rest.times_ns != times_ns {
         *rest = fresh();
     }
     let known = match context.rules.trainer {

@@ -46,6 +46,9 @@ pub struct Commit {
     /// It was the newest when a run had finished and another began.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub ends_run: bool,
+    /// How many commits the run made that stopped here, if nothing can show whether the next one has resumed from it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub run_length: Option<u64>,
     pub created: Timestamp,
     pub files: u64,
     pub bytes: u64,

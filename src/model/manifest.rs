@@ -3,12 +3,14 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytesize::ByteSize;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use super::commit::Commit;
 use super::digest::{self, Digest, Hasher};
 use super::evidence::Evidence;
 use super::habits::{Counters, Habits};
@@ -232,6 +234,11 @@ impl Entry {
 }
 
 impl Manifest {
+    /// With the evidence that its commit has now, which may have come after the manifest was stored.
+    pub fn as_of(&self, commit: &Commit) -> Arc<Self> {
+        Arc::new(Self { evidence: commit.evidence.clone(), ..self.clone() })
+    }
+
     pub fn series(&self) -> Option<SeriesId> {
         SeriesId::of(&self.layout, &self.name, self.step)
     }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::commit::{Commit, Standing};
 use super::head::Head;
 use super::policy::{Policy, Reason, holding};
+use super::series::BySeries;
 use super::time::Timestamp;
 use super::{habits, series, series_id};
 
@@ -23,7 +24,8 @@ const DEFAULT_KEEP_ABANDONED: Duration = Duration::from_secs(7 * 24 * 3600);
 pub fn halt<'a>(commits: &'a [Commit], head: &'a Head) -> Option<(&'a Commit, &'a Commit)> {
     let behind =
         commits.iter().rev().filter(|commit| commit.is_current() && commit.standing == Standing::Behind);
-    let with_newest = |commit: &'a Commit| Some((commit, series::newest_of(commit.series(), commits, head)?));
+    let by_series = BySeries::new(commits, head);
+    let with_newest = |commit: &'a Commit| Some((commit, by_series.newest_of(commit.series())?));
     behind.filter_map(with_newest).find(|(commit, newest)| commit.sequence > newest.sequence)
 }
 
@@ -74,7 +76,10 @@ pub fn apply<'a>(
         .chain(head.newest.iter().chain(others.iter().copied()).flat_map(|newest| &newest.best));
     let best: Vec<_> = best.filter_map(named).map(|commit| &commit.id).collect();
     let others: HashSet<_> = others.iter().map(|commit| &commit.id).collect();
-    let mut later = Later::default();
+    // A job that never resumes has come furthest in its longest run.
+    let stops = commits.iter().filter(|commit| commit.is_current() && commit.run_length.is_some());
+    let longest = stops.max_by_key(|commit| (commit.run_length, commit.sequence)).map(|commit| &commit.id);
+    let (mut later, by_series) = (Later::default(), BySeries::new(all, head));
     let judge = |(commit, number): (&&'a Commit, &Option<usize>)| {
         let is = |other: &Option<Commit>| other.as_ref().is_some_and(|other| other.id == commit.id);
         let mut reasons = holding([
@@ -84,7 +89,7 @@ pub fn apply<'a>(
             (head.pins.contains(&commit.id), Reason::Pinned),
             (best.contains(&&commit.id), Reason::Best),
             (head.restored.as_ref() == Some(&commit.id), Reason::Restored),
-            (commit.ends_run && commit.is_current(), Reason::EndOfRun),
+            (commit.ends_run && commit.is_current() || longest == Some(&commit.id), Reason::EndOfRun),
             (commit.standing == Standing::Adopted, Reason::Adopted),
             (is_halted, Reason::Halted),
         ]);
@@ -96,7 +101,7 @@ pub fn apply<'a>(
                 Reason::Abandoned,
             )]),
             None if commit.standing == Standing::Pending => {
-                let newest = series::newest_of(commit.series(), all, head);
+                let newest = by_series.newest_of(commit.series());
                 let later = later.pending.entry(series).or_default();
                 *later += 1;
                 let is_ahead = newest.is_none_or(|newest| newest.age_order() < commit.age_order());
@@ -164,6 +169,7 @@ pub mod tests {
             counters: Default::default(),
             amends: None,
             ends_run: false,
+            run_length: None,
             created: Timestamp::from_nanos(sequence as i64 * 1_000_000_000),
             files: 3,
             bytes: 1 << 30,

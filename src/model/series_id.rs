@@ -69,6 +69,11 @@ impl SeriesId {
         })
     }
 
+    /// Two are the same series if they have one of these in common.
+    pub fn keys(&self) -> impl Iterator<Item = String> + use<> {
+        [self.by_pattern.clone()].into_iter().chain(self.by_layout.as_ref().map(|key| format!("/{key}")))
+    }
+
     pub fn is_same(&self, other: &Self) -> bool {
         self.by_pattern == other.by_pattern || self.by_layout.is_some() && self.by_layout == other.by_layout
     }

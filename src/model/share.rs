@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::digest::Digest;
+use super::evidence::Evidence;
 use super::id::CommitId;
 use super::manifest::Entry;
 use super::path::RelPath;
@@ -31,12 +32,19 @@ pub enum Message {
     /// Its publisher has stopped, and may be back unless its trainer has exited too.
     Left {
         has_exited: bool,
+        /// Its trainer has ended well, and all that it saved is committed.
+        #[serde(default)]
+        has_finished: bool,
     },
     /// Its trainer writes the marker, so it asks to lead.
     HasMarker,
     /// Its trainer has exited without writing one. It may have ended well and left new weights, such as an export.
     EndedWithoutMarker {
         has_weights: bool,
+    },
+    /// Its share of an unconfirmed commit has gained files or evidence, so it asks for another call.
+    HasMore {
+        has_exited: bool,
     },
     Answers(CommitId, Answer),
 }
@@ -62,13 +70,23 @@ pub struct Offer {
     pub files: BTreeMap<RelPath, u64>,
     /// The paths that an index among them lists.
     pub listed: BTreeSet<String>,
-    /// Where the trainer may have been killed in the save, the files that no format shows to be whole.
-    pub unchecked: Option<BTreeSet<RelPath>>,
+    /// The files that no format shows to be whole.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub unproven: BTreeSet<RelPath>,
+    /// The trainer is known to have lived on after its last write.
+    #[serde(default)]
+    pub has_outlived: bool,
     /// The trainer has gone on to a later checkpoint, or has exited.
     pub is_closed: bool,
-    /// It has gone on to a later one, or the share is like the node's share before it.
+    /// What that node alone can show of its share.
     #[serde(default)]
-    pub has_ended_share: bool,
+    pub evidence: Evidence,
+    /// It has less than the node's share before it.
+    #[serde(default)]
+    pub has_gap: bool,
+    /// The trainer is known to be running.
+    #[serde(default)]
+    pub may_write_on: bool,
     /// The trainer has ended well.
     pub has_finished: bool,
     /// Its write-once files whose keys hold other bytes.

@@ -77,8 +77,20 @@ pub struct Call {
     pub name: String,
     pub step: Option<u64>,
     pub layout: String,
+    /// The names of what the leader has saved in step with it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub parts: Vec<String>,
+    /// It is of another series than the leading one, so a node may have no part in it, as with an export.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_beside: bool,
+    /// The user has flushed the leader's directory, or the trainer has written `.finished` there.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_vouched: bool,
     /// This checkpoint has been committed before, so only a share that has been written since counts.
     pub is_resave: bool,
+    /// It is in an unconfirmed commit, and the call asks for what the same save has gained since.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_review: bool,
     /// Set once all the shares are known to make a whole. Nothing is uploaded before.
     pub order: Option<Link>,
 }

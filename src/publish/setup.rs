@@ -39,6 +39,12 @@ impl Setup {
         self.start == StartKind::Push
     }
 
+    /// Whether our trainer has died with no word to stop. The other nodes' trainers then only hang, where after such a
+    /// word they may be saving, whatever ours has exited with.
+    pub fn has_crashed(&self) -> bool {
+        self.trainer.state().may_be_killed() && !self.hurry.is_cancelled()
+    }
+
     /// An inspector for this directory that expects checkpoints like the newest commit in `head`.
     pub fn inspector(&self, head: &Head) -> Inspector {
         Inspector::new(&self.state, self.repo.settings.clone(), self.start, &self.state.ledger())

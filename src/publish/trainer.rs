@@ -13,9 +13,9 @@ use crate::model::start::StartKind;
 pub enum Ending {
     /// It exited 0, and got no signal from us: the run has finished.
     Succeeded,
-    /// It exited by itself in any other way, which includes exit code 0 after a signal.
+    /// It exited 0 after a signal, or with a code of `rerun_on`.
     Exited,
-    /// It was killed or crashed, perhaps in the middle of a save.
+    /// It may have been killed in the middle of a save. Launchers turn a death into any code, so no other one says more.
     Killed,
 }
 

@@ -9,6 +9,7 @@ use crate::model::commit::Commit;
 use crate::model::document::Link;
 use crate::model::head::{Head, Page};
 use crate::model::id::CommitId;
+use crate::model::series::BySeries;
 use crate::model::{limits, retention, series_id, text};
 
 /// A commit takes about 350 bytes, so this many keep head near 4 KiB.
@@ -37,6 +38,10 @@ pub struct View {
 impl View {
     pub fn commit(&self, id: &CommitId) -> Option<&Commit> {
         self.commits.iter().find(|commit| commit.id == *id)
+    }
+
+    pub fn by_series(&self) -> BySeries<'_> {
+        BySeries::new(&self.commits, &self.head)
     }
 
     pub fn kept(&self) -> impl DoubleEndedIterator<Item = &Commit> + Send {

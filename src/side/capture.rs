@@ -17,7 +17,7 @@ use crate::model::time;
 pub struct CaptureRules {
     /// How long weights must have been left alone.
     pub settle: Duration,
-    /// Their writer may have been killed, so only their structure can show that they are whole.
+    /// Their writer may have been killed, so only their structure, or their usual size, can show that they are whole.
     pub writer_may_be_killed: bool,
     pub checks_formats: bool,
 }
@@ -70,11 +70,12 @@ pub async fn capture(state: &Arc<StateDir>, node: &Node, rules: CaptureRules) ->
             Capture::NotYet(format!("has zeros where its header belongs; {ESCAPE}"))
         }
         Shape::Unknown
-            if is_weights && (rules.writer_may_be_killed || state.side.is_suspect(&node.path, stamp)) =>
+            if is_weights
+                && (rules.writer_may_be_killed || state.side.is_suspect(&node.path, stamp))
+                && !state.side.is_usual_size(&node.path, stamp.size) =>
         {
             Capture::NotYet(
-                "may be half written, since the trainer was killed or crashed; if it is whole, touch it"
-                    .into(),
+                "may be half written, since the trainer did not end well; if it is whole, touch it".into(),
             )
         }
         _ => Capture::Taken(file),

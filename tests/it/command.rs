@@ -188,7 +188,7 @@ fn a_command_that_exits_0_on_any_signal_has_not_finished() {
 fn a_snapshot_that_has_shrunk_as_its_trainer_ended_does_not_replace_a_confirmed_one() {
     let site = Site::directory();
     site.run("publish trainer URL -- echo whole >trainer/w.pt");
-    site.fails("publish trainer URL --settle 1m -- echo ha >trainer/w.pt; exit 1", 1)
+    site.fails("publish trainer URL --settle 8s -- echo ha >trainer/w.pt; exit 1", 1)
         .said("may have died while it wrote that");
     assert_eq!(site.pulled().text("w.pt"), "whole\n");
 }

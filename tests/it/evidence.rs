@@ -103,7 +103,7 @@ fn numbered_saves_are_pruned_and_a_restore_fetches_the_newest_and_its_pointer() 
         let script: String =
             (1..=4).map(|step| put(paths, step) + &point(step) + "$BINARY flush trainer; ").collect();
         site.run(&format!("publish trainer URL --keep 2 -- {script}true"));
-        site.run("prune URL --keep 2");
+        site.run("prune URL --keep 2 --grace 0s");
         assert_eq!(site.steps(), [4, 3]);
         let mut expected: Vec<_> =
             paths.split(' ').map(|path| path.replace("{}", "4") + "=4").chain(["latest".into()]).collect();
@@ -145,6 +145,57 @@ fn a_job_that_did_not_resume_its_fixed_names_raises_the_alarm_and_replaces_nothi
         .said("but not as the newest");
     assert_eq!(site.status()["safe"], false);
     assert_eq!(site.pulled().read("ckpt.pt"), Some(torch(5)));
+}
+
+#[test]
+fn the_longest_run_of_a_job_that_never_resumes_stays_although_no_file_holds_a_step() {
+    let site = site();
+    let save =
+        |version: u64| format!("yes {version} | head -c 9000 >trainer/model.bin; $BINARY flush trainer; ");
+    for run in [1..=4, 11..=12, 21..=22] {
+        let script: String = run.map(save).collect();
+        site.fails(&format!("publish trainer URL --keep 1 --grace 0s -- {script}exit 1"), 1);
+    }
+    site.run("prune URL");
+    let first_line = |id: &serde_json::Value| {
+        site.run(&format!("pull URL kept --checkpoint {}", id.as_str().unwrap()));
+        site.dir("kept").text("model.bin").lines().next().unwrap().to_owned()
+    };
+    assert_eq!(Vec::from_iter(site.listed("id").iter().map(first_line)), ["22", "12", "4"]);
+}
+
+#[test]
+fn a_side_file_and_an_attachment_count_by_their_usual_size_whatever_the_exit_code() {
+    for (code, bytes, counts) in [(1, 9000, true), (247, 4000, false)] {
+        let site = site();
+        let save = |step: u64, bytes: u64| {
+            let unknown =
+                format!("yes {step} | head -c {bytes} | tee trainer/graph_{step}.pb >trainer/export.bin; ");
+            let marker = format!("echo {{}} >trainer/checkpoint-{step}/trainer_state.json; ");
+            put("checkpoint-{}/pytorch_model.bin", step) + &marker + &unknown
+        };
+        let script = format!("{}$BINARY flush trainer; {}exit {code}", save(1, 9000), save(2, bytes));
+        site.fails(&format!("publish trainer URL --settle 1s --attach graph_{{step}}.pb -- {script}"), code);
+        let pulled = site.pulled();
+        assert!(pulled.has("checkpoint-2/pytorch_model.bin"));
+        assert_eq!([pulled.has("graph_2.pb"), pulled.text("export.bin").starts_with('2')], [counts; 2]);
+    }
+}
+
+#[test]
+fn rollouts_of_every_step_hold_back_no_save_and_travel_by_themselves() {
+    let (site, rollout) = (site(), "rollouts/step_{}/rank0.pt");
+    let step = |step: u64| {
+        put(rollout, step) + &saves("ckpt/step_{}/model.pt", [step].into_iter().filter(|step| step % 2 == 0))
+    };
+    let script: String = (1..=5).map(step).collect();
+    site.fails(&format!("publish trainer URL -- {script}exit 1"), 1);
+    assert_eq!((site.steps(), site.listed("files")), (vec![4, 2], vec![1.into(); 2]));
+    let rollouts = (1..=5).map(|step| format!("rollouts/step_{step}/rank0.pt={step}"));
+    assert_eq!(
+        restored(&site),
+        Vec::from_iter(["ckpt/step_4/model.pt=4".into()].into_iter().chain(rollouts))
+    );
 }
 
 #[test]

@@ -28,6 +28,7 @@ mod lease;
 mod main_job;
 mod migrations;
 mod multi_node;
+mod multi_node_evidence;
 mod multi_node_files;
 mod multi_node_leader;
 mod multi_node_starts;

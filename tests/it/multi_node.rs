@@ -168,7 +168,7 @@ fn a_node_that_has_exited_does_not_wait_for_a_save_that_node_0_has_left_behind()
 #[test]
 fn a_share_that_is_torn_or_short_is_never_committed() {
     let site = Site::directory();
-    let [_leader, _member] = site.start_nodes("--node-timeout 1s");
+    let [_leader, member] = site.start_nodes("--node-timeout 1s");
     let refused = |why: &str| eventually(why, || site.fails("flush node0", 14).log().contains(why));
     site.node(1).write("checkpoint-1/shard_1.pt", &suited_to("shard.pt", 1)[..200]);
     site.save_share(0, 1, 1);
@@ -182,7 +182,10 @@ fn a_share_that_is_torn_or_short_is_never_committed() {
     site.node(1).write("checkpoint-2/rng_state_1.pth", suited_to("rng.pth", 2));
     site.save_share(0, 2, 2);
     refused("it has 0 files like");
+    // The node then has no earlier share to go by.
+    drop(member);
     std::fs::remove_dir_all(site.node(1).path("checkpoint-1")).unwrap();
+    let _member = site.start_node(1, 2, "").ready();
     refused("it has 1 files like \"shard_0.pt\", where the checkpoint beside it has 2");
     assert_eq!(site.steps(), [1]);
 }
@@ -304,17 +307,17 @@ fn the_share_of_a_killed_trainer_stays_in_doubt_when_its_sidecar_restarts() {
     site.node(0).write("step-5/.metadata", "lists nothing");
     site.fails("flush node0", 14).said("waits for node 1");
     let _member = site.start_node(1, 2, "").ready();
-    eventually("it is refused", || site.fails("flush node0", 14).log().contains("killed or crashed"));
-    assert!(site.steps().is_empty());
+    site.await_step(5);
+    site.run("flush node0").said("unconfirmed: on node 1");
 }
 
 #[test]
 fn a_file_that_was_open_when_its_trainer_was_killed_is_in_doubt_however_long_it_had_rested() {
-    for (closes, steps) in [("", vec![1]), ("exec 3>&-;", vec![2, 1])] {
+    for (closes, is_safe) in [("", false), ("exec 3>&-;", true)] {
         let site = Site::directory();
         let script = format!(
             "mkdir node1/step-1; echo whole >node1/step-1/__1_0.distcp; until [ -e go ]; do sleep 0.05; done; \
-             mkdir node1/step-2; exec 3>node1/step-2/__1_0.distcp; echo half >&3; {closes} sleep 2; kill -9 $$"
+             mkdir node1/step-2; exec 3>node1/step-2/__1_0.distcp; printf %100s >&3; {closes} sleep 2; kill -9 $$"
         );
         let (leader, member) =
             (site.start_node(0, 2, ""), site.start_node(1, 2, &format!("--scan 100ms -- {script}")));
@@ -329,7 +332,7 @@ fn a_file_that_was_open_when_its_trainer_was_killed_is_in_doubt_however_long_it_
         member.await_log("exited with code 137");
         save(2);
         site.start("flush node0").code();
-        assert_eq!(site.steps(), steps);
+        assert_eq!((site.steps(), &site.status()["safe"]), (vec![2, 1], &is_safe.into()));
     }
 }
 

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use super::completeness::{self, Circumstances};
 use crate::config::places::Attachment;
+use crate::disk::ledger::Ledger;
 use crate::disk::state_dir::StateDir;
 use crate::disk::{access, durable, scan, timeline, writers};
 use crate::error::{IoContext, Result};
@@ -97,19 +98,27 @@ pub fn detach_doubtful(survey: &mut Survey, state: &StateDir, now: &Circumstance
                 );
                 state.side.suspect(&node.path, node.stamp);
             }
-            is_last_save && trainer.may_be_killed()
-                || state.side.is_suspect(&node.path, node.stamp)
-                || writers::is_open_for_writing(&checkpoint.place(node, &state.dir))
+            is_last_save && trainer.may_be_killed() || state.side.is_suspect(&node.path, node.stamp)
         };
         let is_new = |node: &&Node| {
             checkpoint.attached.contains_key(&node.path) && ledger.content(&node.path, node.stamp).is_none()
         };
+        let is_open = |node: &Node| writers::is_open_for_writing(&checkpoint.place(node, &state.dir));
+        let waits = |node: &&Node| is_open(node) || !has_usual_size(node, ledger) && is_doubtful(node);
         let doubtful: Vec<_> =
-            checkpoint.files().filter(is_new).filter(is_doubtful).map(|node| node.path.clone()).collect();
+            checkpoint.files().filter(is_new).filter(waits).map(|node| node.path.clone()).collect();
         checkpoint.members.retain(|node| !doubtful.contains(&node.path));
         checkpoint.attached.retain(|path, _| !doubtful.contains(path));
         checkpoint.needs_quiet |= !doubtful.is_empty();
     }
+}
+
+/// Whether it is as large as the one that was last committed with a checkpoint, and so has not been cut short.
+fn has_usual_size(node: &Node, ledger: &Ledger) -> bool {
+    let kind = layout::family(node.path.as_str());
+    let mut committed = ledger.held.iter().rev().flat_map(|held| &held.paths);
+    let before = committed.find(|(path, known)| known.outside && layout::family(path.as_str()) == kind);
+    before.is_some_and(|(_, known)| known.stamp.size == node.stamp.size)
 }
 
 pub fn is_attachment(path: &RelPath, attachments: &[Attachment], root: &Path) -> bool {

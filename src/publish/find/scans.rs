@@ -234,10 +234,15 @@ impl Scans {
         self.shared.lock().insists = true;
     }
 
-    /// Whether a flush is under way that says so.
-    pub fn is_told_that_saves_are_over(&self) -> bool {
+    /// Whether the user's flush or the trainer's `.finished` says that no save is under way.
+    pub fn is_vouched(&self) -> bool {
         let shared = self.shared.lock();
-        shared.finishers + shared.vouchers > 0
+        shared.vouchers > 0 || shared.scan.finished.is_some()
+    }
+
+    /// Whether a flush is under way after a run that has ended well.
+    pub fn is_finishing(&self) -> bool {
+        self.shared.lock().finishers > 0
     }
 
     pub fn establish(&self, layout: Layout) {

@@ -1,12 +1,12 @@
 //! What one node holds of a checkpoint. After a restart, files left by the previous attempt look like a new save, so each
 //! node records what it holds at the barrier and never offers those.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use crate::disk::state_dir::StateDir;
 use crate::error::{Error, Kind, Result};
-use crate::layout::shares::{self, Inspection};
+use crate::layout::save_names::SaveNames;
+use crate::layout::shares::Inspection;
 use crate::layout::{Checkpoint, LocalTree, Rules, SurveyContext, SurveyMemory, files};
 use crate::model::digest::Digest;
 use crate::model::node::{Node, NodeKind};
@@ -31,16 +31,19 @@ pub async fn inspect(
         .await
 }
 
-pub fn offer(fingerprint: Digest, share: &Checkpoint, listed: BTreeSet<String>) -> Offer {
+pub fn offer(fingerprint: Digest, share: &Checkpoint, Inspection { listed, unproven }: Inspection) -> Offer {
     let leaves = share.members.iter().filter(|node| node.kind != NodeKind::Directory);
     let files = leaves.map(|node| (node.path.clone(), node.stamp.size)).collect();
     Offer {
         fingerprint,
         files,
         listed,
-        unchecked: None,
+        unproven,
+        has_outlived: false,
         is_closed: false,
-        has_ended_share: false,
+        evidence: share.evidence.clone(),
+        has_gap: false,
+        may_write_on: false,
         has_finished: false,
         overwrites: Vec::new(),
     }
@@ -60,7 +63,7 @@ fn news(tree: &LocalTree, pinned: &Checkpoint) -> Option<RelPath> {
         let index = pinned.members.binary_search_by(|member| member.path.cmp(&node.path));
         index.is_ok_and(|index| pinned.members[index].stamp.is_same_write(node.stamp))
     };
-    let now = shares::find(tree, pinned.layout, &pinned.name)?;
+    let now = SaveNames::of(pinned).find(tree)?;
     let written = now.files().find(|node| !is_pinned(node) && !files::is_log(node));
     written.map(|node| &node.path).or(now.debris.first()).cloned()
 }

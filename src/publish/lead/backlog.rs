@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::layout::Checkpoint;
 use crate::model::commit::Standing;
 use crate::model::digest::Digest;
-use crate::model::{retention, series, series_id, time};
+use crate::model::{retention, time};
 use crate::publish::send::compare;
 use crate::repo::Writer;
 
@@ -38,6 +38,10 @@ impl Backlog {
         self.dealt_with.insert(name.into(), fingerprint);
     }
 
+    pub fn forget_others(&mut self) {
+        self.dealt_with.clear();
+    }
+
     pub fn note_tried(&mut self, name: String) {
         self.tried.insert(name);
     }
@@ -57,8 +61,8 @@ impl Backlog {
                 .collect::<BTreeSet<_>>()
         };
         let (present, abandoned) = (names(false), names(true));
-        let newest =
-            |checkpoint: &Checkpoint| series::newest_of(checkpoint.series(), &view.commits, &view.head);
+        let by_series = view.by_series();
+        let newest = |checkpoint: &Checkpoint| by_series.newest_of(checkpoint.series());
         let is_lacking = |checkpoint @ Checkpoint { name, step, .. }: &&Checkpoint| {
             let was_never_had = *step > view.head.retired_step
                 || !self.maybe_pruned.contains(name)
@@ -72,9 +76,7 @@ impl Backlog {
                 && newest(checkpoint).is_some_and(|newest| *step <= newest.step)
         };
         let is_wanted = |checkpoint: &&Checkpoint| {
-            let own = view.commits.iter().filter(|commit| {
-                commit.is_resumable() && !series_id::are_apart(commit.series(), checkpoint.series())
-            });
+            let own = by_series.commits_of(checkpoint.series()).into_iter();
             let steps: BTreeSet<_> = own.map(|commit| commit.step).collect();
             let newer = steps
                 .iter()

@@ -10,7 +10,8 @@ use tokio::time::{Instant, sleep};
 
 use super::merge;
 use super::outcome::SaveOutcome;
-use super::peers::{Offered, Peers};
+use super::peers::Peers;
+use super::shares::Offered;
 use crate::error::{Error, Result};
 use crate::model::digest::Digest;
 use crate::model::document::{self, Link};
@@ -78,9 +79,7 @@ pub async fn collect(
     };
     let checkpoint = &plan.pinned.checkpoint;
     share::check_unchanged(&share::written_since_barrier(&peers.setup.state).await?, checkpoint)?;
-    let manifest =
-        Manifest { evidence: offered.evidence.clone(), ..merge::merge((peers.rank, own), made, order) };
-    peers.precedents.learn_commit(&manifest, checkpoint.layout);
+    let manifest = merge::merge((peers.rank, own), made, order);
     fenced.delete(&link.name.object_key()).await?;
     Ok(ControlFlow::Continue(manifest))
 }

@@ -13,7 +13,6 @@ use crate::model::id::CommitId;
 use crate::model::manifest::{Location, Manifest, Stored};
 use crate::model::node::Node;
 use crate::model::path::RelPath;
-use crate::model::series;
 use crate::model::time::Timestamp;
 use crate::publish::find::completeness;
 use crate::publish::find::pin::Pinned;
@@ -39,8 +38,13 @@ pub enum Novelty {
     Ends(SaveOutcome),
 }
 
-/// The kind of commit for the current checkpoint of a series.
+/// The kind of commit for the current checkpoint of a series, as far as our own files show.
 pub fn kind_of(setup: &Setup, view: &View, checkpoint: &Checkpoint) -> CommitKind {
+    kind_at_size(setup, view, checkpoint, checkpoint.bytes())
+}
+
+/// `bytes` is its size on all nodes together.
+pub fn kind_at_size(setup: &Setup, view: &View, checkpoint: &Checkpoint, bytes: u64) -> CommitKind {
     let ledger = setup.state.ledger();
     let base = ledger.held.last().filter(|base| view.head.is_newest(&base.commit));
     let own = base
@@ -49,7 +53,7 @@ pub fn kind_of(setup: &Setup, view: &View, checkpoint: &Checkpoint) -> CommitKin
         .filter(|known| known.content.is_some() && !known.outside);
     let is_latest = checkpoint.own_files().map(|node| node.stamp.mtime_ns).max()
         >= own.map(|known| known.stamp.mtime_ns).max();
-    CommitKind::of(view, checkpoint, is_latest)
+    CommitKind::of(view, checkpoint, bytes, is_latest)
 }
 
 /// Whether a file is ours to commit. The leader may have restored another node's, which that has since saved again.
@@ -64,9 +68,7 @@ pub fn is_no_new_save(checkpoint: &Checkpoint, kind: CommitKind, ledger: &Ledger
     let is_older =
         |base: &Held| checkpoint.files().all(|node| Timestamp::from_nanos(node.stamp.ctime_ns) < base.since);
     let is_remnant = is_elected
-        && checkpoint.step
-            == series::newest_of(checkpoint.series(), &view.commits, &view.head)
-                .and_then(|newest| newest.step)
+        && checkpoint.step == view.by_series().newest_of(checkpoint.series()).and_then(|newest| newest.step)
         && compare::namesake(view, checkpoint).is_none();
     let is_committed = || match checkpoint.layout {
         Layout::Numbered => {
@@ -110,8 +112,7 @@ pub async fn news(
                     );
                 }
                 if commit.standing != Standing::Pending {
-                    let manifest =
-                        Manifest { evidence: commit.evidence.clone(), ..Manifest::clone(&manifest) };
+                    let manifest = manifest.as_of(commit);
                     remember(setup, &manifest, checkpoint, &difference, view.head.is_newest(&commit.id))
                         .await;
                 }
@@ -177,7 +178,9 @@ async fn unchanged_shared_files(
     pinned: &Arc<Pinned>,
 ) -> Result<BTreeMap<RelPath, Stored>> {
     let (view, shared) = (writer.view(), &pinned.checkpoint.shared);
-    let Some(newest) = series::newest_of(pinned.checkpoint.series(), &view.commits, &view.head)
+    let Some(newest) = view
+        .by_series()
+        .newest_of(pinned.checkpoint.series())
         .or(view.head.newest.as_ref())
         .filter(|newest| (newest.shares || newest.step.is_none()) && !shared.is_empty())
     else {

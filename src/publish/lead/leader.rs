@@ -7,36 +7,36 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::future::LocalBoxFuture;
-use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::backlog::Backlog;
-use super::flushes::{LeaderFlush, LeaderProgress};
-use super::markers::{Markers, MarkersWanted};
+use super::concluder::Concluder;
+use super::flushes::LeaderFlush;
 use super::outcome::SaveOutcome;
 use super::peers::Peers;
 use super::prefix::HeldPrefix;
 use super::problems::Problems;
+use super::queue::Queue;
 use super::save::{Save, Saver};
 use super::succession::Succession;
-use super::unconfirmed::{self, Unconfirmed};
+use super::unconfirmed::{self, Proof, Unconfirmed};
 use super::{full_copy, judge};
 use crate::error::{Error, Kind, Result, log_error};
 use crate::layout::{Checkpoint, Layout, Status};
-use crate::model::digest::Digest;
+use crate::model::evidence::incomplete;
 use crate::publish::alarm::Alarm;
 use crate::publish::delta::chain::Deltas;
 use crate::publish::find::completeness;
 use crate::publish::find::inspector::Inspector;
 use crate::publish::find::pin::Pinned;
 use crate::publish::find::scanner::Scanner;
-use crate::publish::find::scans::{Concluded, Scan, Scans};
-use crate::publish::flush::{FlushRequest, Flushed};
+use crate::publish::find::scans::Scans;
+use crate::publish::flush::FlushRequest;
 use crate::publish::role::{Role, Step};
 use crate::publish::setup::Setup;
 use crate::publish::start::duty::LeaderStart;
 use crate::repo::{CommitKind, SideKeys, View, Writer};
-use crate::side::{self, Rounds};
+use crate::side;
 
 /// How often the alarm is looked at while nothing happens.
 const IDLE_PAUSE: Duration = Duration::from_secs(1);
@@ -44,35 +44,13 @@ const IDLE_PAUSE: Duration = Duration::from_secs(1);
 pub struct Leader {
     saver: Saver,
     _scanner: AbortOnDropHandle<()>,
-    side: Rounds,
     queue: Queue,
     backlog: Backlog,
-    markers: Markers,
-    flushes: Vec<LeaderFlush>,
+    concluder: Concluder,
     problems: Problems,
     succession: Succession,
-    /// Whether the flush after our trainer's exit has come.
-    has_last_flush: bool,
     /// Whether the last step left a call to the other nodes open.
     awaits_nodes: bool,
-}
-
-/// The checkpoints on their way from the scanner to a commit.
-#[derive(Default)]
-struct Queue {
-    latest: Arc<Scan>,
-    /// The current checkpoint, until it has been dealt with.
-    pending: Option<Arc<Pinned>>,
-    /// The latest scan whose current checkpoint has been dealt with.
-    done: Arc<Scan>,
-    /// A scan before this ticket showed a checkpoint that was then lost to a rewrite.
-    first_valid: u64,
-    /// The fingerprint of the last checkpoint that was committed, or found to be.
-    saved: Option<Digest>,
-    /// Whether an earlier checkpoint goes before the next new one, so that a flush is not starved.
-    owes_backlog: bool,
-    /// Whether another series has had the last turn, so that neither starves the other.
-    was_others_turn: bool,
 }
 
 impl Leader {
@@ -86,23 +64,24 @@ impl Leader {
         let (fenced, head) = (writer.fenced.clone(), &writer.view().head);
         Self {
             _scanner: Scanner::spawn(setup, scans, inspector.continuing(head)),
-            side: side::start_uploads(SideKeys::with_lease(&fenced), &setup.state, scans.clone()),
+            concluder: Concluder::new(side::start_uploads(
+                SideKeys::with_lease(&fenced),
+                &setup.state,
+                scans.clone(),
+            )),
             saver: Saver {
                 setup: setup.clone(),
                 scans: scans.clone(),
                 prefix: HeldPrefix::new(writer),
-                peers: Peers::new(setup, start.team.as_ref(), start.precedents),
+                peers: Peers::new(setup, scans, start.team.as_ref()),
                 deltas: setup.settings().delta.then(|| Deltas::new(setup, &fenced)),
                 gave_way_for: None,
                 unconfirmed: Unconfirmed::default(),
             },
             queue: Queue { first_valid: 1, ..Queue::default() },
             backlog: Backlog::new(start.inherited),
-            markers: Markers::default(),
-            flushes: Vec::new(),
             problems: Problems::default(),
             succession: Succession::default(),
-            has_last_flush: false,
             awaits_nodes: false,
         }
     }
@@ -111,37 +90,21 @@ impl Leader {
         self.saver.prefix.writer.view()
     }
 
-    /// A checkpoint that the other nodes are being asked for gives way only to a new save of itself.
-    fn take_scan(&mut self) {
-        let Saver { setup, scans, peers, .. } = &self.saver;
-        let called = self.queue.pending.as_ref().filter(|pinned| peers.is_calling(pinned));
-        let must_wait =
-            |next: &Pinned| called.is_some_and(|called| called.checkpoint.name != next.checkpoint.name);
-        let Some((scan, pinned)) = scans.take(must_wait) else { return };
-        if scan.ticket != self.queue.latest.ticket {
-            self.queue.latest = scan;
-        }
-        if let Some(pinned) = pinned {
-            let passed_over = self.queue.pending.replace(pinned.clone());
-            setup
-                .repo
-                .transfer
-                .vitals
-                .skipped
-                .add(passed_over.is_some_and(|old| old.fingerprint != pinned.fingerprint).into());
-        }
-    }
-
     /// Says whether we still lead.
     async fn hear_peers(&mut self) -> Result<bool> {
-        let Saver { setup, peers, prefix, .. } = &mut self.saver;
-        let (fenced, has_ended) = (&prefix.writer.fenced, self.has_last_flush && self.flushes.is_empty());
+        let Saver { setup, scans, peers, prefix, .. } = &mut self.saver;
+        let (fenced, has_ended) =
+            (&prefix.writer.fenced, self.concluder.has_last_flush && !self.concluder.is_flushing());
         peers.tend(fenced, std::mem::take(&mut self.awaits_nodes), has_ended).await?;
         if peers.restart().is_some() {
             setup.superseded.cancel();
         }
+        if peers.take_news() {
+            self.backlog.forget_others();
+            self.queue.first_valid = scans.rescan();
+        }
         let (view, scan) = (fenced.view(), &self.queue.latest);
-        let is_last_scan = self.flushes.iter().any(|waiting| waiting.finishes_with(scan));
+        let is_last_scan = self.concluder.flushes.iter().any(|waiting| waiting.finishes_with(scan));
         let leader = self.succession.leader(peers, &view.head, scan, is_last_scan);
         let is_named = view.head.team.as_ref().is_none_or(|team| team.leader == leader);
         if leader != peers.rank {
@@ -156,13 +119,14 @@ impl Leader {
             fenced.update_team(|team| team.leader = leader).await?;
         }
         let is_last = |waiting: &LeaderFlush| waiting.request.flush.is_last();
-        let awaited = self.flushes.iter().any(is_last).then(|| self.succession.candidates(peers, &view.head));
+        let awaited =
+            self.concluder.flushes.iter().any(is_last).then(|| self.succession.candidates(peers, &view.head));
         peers.listen_for(fenced, awaited.unwrap_or_default());
         Ok(true)
     }
 
     async fn save_current(&mut self, pinned: Arc<Pinned>) -> Result<Step> {
-        let saved = full_copy::save_current(&mut self.saver, &pinned, !self.flushes.is_empty()).await;
+        let saved = full_copy::save_current(&mut self.saver, &pinned, self.concluder.is_flushing()).await;
         let (name, view) = (&pinned.checkpoint.name, self.view());
         if let Ok(outcome) = &saved {
             self.saver.peers.note_outcome(
@@ -175,14 +139,12 @@ impl Leader {
         match saved {
             Ok(SaveOutcome::Overtaken) => return Ok(Step::Again),
             Ok(SaveOutcome::Awaiting { why, since }) => {
-                let why = format!("{name:?} is incomplete: {why}");
-                self.turn_away_flushes(&why, since);
+                let why = incomplete(name, &why);
+                self.concluder.turn_away(&self.saver, &why, since);
                 self.problems.incomplete = Some(why);
                 return Ok(self.await_nodes());
             }
-            Ok(SaveOutcome::Incomplete(why)) => {
-                self.problems.incomplete = Some(format!("{name:?} is incomplete: {why}"))
-            }
+            Ok(SaveOutcome::Incomplete(why)) => self.problems.incomplete = Some(incomplete(name, &why)),
             Ok(SaveOutcome::Refused(error)) => self.problems.refusal = Some(error),
             Ok(SaveOutcome::Done) => {
                 let inventory = &self.saver.prefix.writer.inventory;
@@ -192,7 +154,7 @@ impl Leader {
                 self.backlog.note_saved(name);
                 // Workers that the first checkpoint wakes may need what the trainer wrote before it.
                 if self.queue.saved.replace(pinned.fingerprint).is_none() {
-                    self.side.nudge();
+                    self.concluder.side.nudge();
                 }
             }
             Err(error) if error.kind == Kind::Changed => {
@@ -208,15 +170,16 @@ impl Leader {
         let queue = &mut self.queue;
         queue.was_others_turn = false;
         (queue.pending, queue.done, queue.owes_backlog) =
-            (None, queue.latest.clone(), !self.flushes.is_empty());
+            (None, queue.latest.clone(), self.concluder.is_flushing());
         Ok(Step::Again)
     }
 
     async fn save_earlier(&mut self, checkpoint: Checkpoint, kind: CommitKind) -> Result<Step> {
         let (name, was_owed) = (checkpoint.name.clone(), std::mem::take(&mut self.queue.owes_backlog));
         let (fingerprint, is_current) = (checkpoint.fingerprint(), checkpoint.status == Status::Current);
-        let with_logs = is_current && !self.flushes.is_empty();
+        let with_logs = is_current && self.concluder.is_flushing();
         let held = Pinned::hold(&self.saver.setup.state, checkpoint).await;
+        self.problems.others.remove(&name);
         let is_open = held.as_ref().is_ok_and(|pinned| pinned.open_for_writing.is_some());
         let saved = match held {
             Ok(Pinned { open_for_writing: Some(path), .. }) => {
@@ -246,9 +209,11 @@ impl Leader {
                 return Ok(Step::Again);
             }
             Ok(SaveOutcome::Incomplete(why) | SaveOutcome::Awaiting { why, .. }) if is_current => {
-                self.problems.incomplete = Some(format!("{name:?} is incomplete: {why}"))
+                self.problems.others.insert(name.clone(), incomplete(&name, &why));
             }
             Ok(SaveOutcome::Refused(error)) if is_current => self.problems.refusal = Some(error),
+            // The scan has said why it is not safe.
+            Ok(SaveOutcome::Incomplete(_) | SaveOutcome::Awaiting { .. }) if kind == CommitKind::Pending => {}
             Ok(SaveOutcome::Incomplete(why) | SaveOutcome::Awaiting { why, .. }) => {
                 tracing::warn!("leaving out the earlier checkpoint {name:?}: {why}")
             }
@@ -273,12 +238,19 @@ impl Leader {
     /// Confirms a commit, or commits a checkpoint that is not the leading series' current one. `None` if there is none.
     async fn save_other(&mut self) -> Result<Option<Step>> {
         let (view, scan) = (self.view(), self.queue.latest.clone());
-        if let Some((id, checkpoint)) = self.saver.unconfirmed.next(&view, &scan.succeeded) {
+        let Saver { peers, unconfirmed, .. } = &mut self.saver;
+        let proof = if peers.savers.is_empty() {
+            Proof::Succession(&scan.succeeded)
+        } else {
+            Proof::LaterCommit(&peers.proven)
+        };
+        if let Some((id, checkpoint)) = unconfirmed.next(&view, proof) {
             Box::pin(unconfirmed::confirm(&self.saver.setup, &mut self.saver.prefix, &id, &checkpoint))
                 .await?;
             self.saver.unconfirmed.forget(&id);
             return Ok(Some(Step::Again));
         }
+        self.problems.others.retain(|name, _| scan.others.iter().any(|other| other.name == *name));
         let Some(other) = self.backlog.next_other(&scan.others) else { return Ok(None) };
         let is_called = self.queue.pending.as_ref().is_some_and(|pinned| self.saver.peers.is_calling(pinned));
         // A restore takes a snapshot only until the leading series has a commit.
@@ -300,98 +272,17 @@ impl Leader {
         (self.problems.failure, self.awaits_nodes) = (None, true);
         if self.saver.prefix.is_in_doubt() { Step::Again } else { Step::Idle(self.saver.peers.pause()) }
     }
-
-    /// Answers the flushes that have waited `node_timeout` for a node that has been missing since then.
-    fn turn_away_flushes(&mut self, why: &str, since: Instant) {
-        let (Saver { setup, peers, .. }, view) = (&self.saver, self.view());
-        let limit = setup.settings().node_patience();
-        // After a crash here the other trainers only hang, and a wait would put off the restart.
-        let may_yet_save = setup.settings().node_timeout.is_none()
-            && !setup.trainer.state().may_be_killed()
-            && peers.hears_missing_nodes(limit);
-        let is_over = |LeaderFlush { request, .. }: &mut LeaderFlush| {
-            request.asked.max(since).elapsed() >= limit && !(request.flush.is_last() && may_yet_save)
-        };
-        for waiting in self.flushes.extract_if(.., is_over) {
-            waiting
-                .request
-                .answer(Ok(Flushed { unfinished: Some(why.into()), ..Flushed::as_of(&view.head) }));
-        }
-    }
-
-    /// Runs once a scan's checkpoints are all in the bucket. It sends the side files, raises the markers, and then
-    /// answers the flushes.
-    async fn conclude(&mut self) -> Result<()> {
-        let (scan, view, is_uploading) = (self.queue.done.clone(), self.view(), self.queue.pending.is_some());
-        let Saver { setup, scans, prefix, peers, .. } = &mut self.saver;
-        let shortfall = self.problems.shortfall();
-        let unfinished = scan.unfinished.clone().or(shortfall.clone());
-        let (sequence, settle) = (view.head.sequence, setup.settings().settle);
-        let now = LeaderProgress {
-            scan: &scan,
-            sequence,
-            is_uploading,
-            has_next: is_uploading || scans.has_pinned(),
-            settle,
-        };
-        let side_files = |waiting: &mut LeaderFlush| {
-            let is_held =
-                self.succession.holds_back(peers, &view.head, &waiting.request, unfinished.is_some());
-            waiting.side_files(&now, &self.side).filter(|_| !is_held)
-        };
-        let mut answers: Vec<_> = self.flushes.iter_mut().map(side_files).collect();
-        let may_finish = unfinished.is_none() && view.halt().is_none();
-        let mut done = self.flushes.iter().zip(&answers).filter(|(_, answer)| matches!(answer, Some(Ok(_))));
-        let wanted = MarkersWanted {
-            ready: scan.ready,
-            finished: scan.finished.filter(|marker| {
-                Some(*marker) != setup.state.ledger().finished && !is_uploading && may_finish
-            }),
-            is_told_to_finish: done.any(|(waiting, _)| {
-                waiting.request.flush.finish && may_finish || waiting.request.flush.finish_anyway
-            }),
-        };
-        let owes_marker = self.markers.raise(prefix, &self.side, wanted).await?;
-        if owes_marker && self.side.failure().is_none() {
-            answers.fill(None);
-        }
-        let view = prefix.writer.view();
-        let warning = view.halt().or(setup.repo.integrations.failure().map(|error| error.to_string()));
-        let flushed = Flushed { unfinished, warning, ..Flushed::as_of(&view.head) };
-        if !is_uploading {
-            // With a concluded scan, a last flush that has nothing to send is answered outside this loop. That must
-            // not happen while the lead may yet move.
-            let may_wait = !self.succession.is_settled(peers, &view.head) && !self.flushes.is_empty();
-            let is_all_in = !owes_marker && shortfall.is_none() && !may_wait;
-            scans.note_concluded(is_all_in.then(|| Concluded {
-                scan: scan.clone(),
-                fingerprint: self.queue.saved,
-                flushed: flushed.clone(),
-            }));
-        }
-        for (waiting, answer) in std::mem::take(&mut self.flushes).into_iter().zip(answers) {
-            match (answer, scan.failure.as_ref().or(self.problems.refusal.as_ref())) {
-                (None, _) => self.flushes.push(waiting),
-                (Some(_), Some(error)) => waiting.request.answer(Err(error.clone())),
-                (Some(left_out), None) => {
-                    waiting.request.answer(left_out.map(|left_out| Flushed { left_out, ..flushed.clone() }))
-                }
-            }
-        }
-        Ok(())
-    }
 }
 
 #[async_trait(?Send)]
 impl Role for Leader {
     fn accept(&mut self, request: FlushRequest) {
-        self.has_last_flush |= request.flush.is_after_exit();
-        self.flushes.push(LeaderFlush::new(request, self.saver.scans.rescan()));
+        self.concluder.accept(request, self.saver.scans.rescan());
     }
 
     async fn step(&mut self) -> Result<Step> {
-        self.flushes.retain(|waiting| !waiting.request.reply.is_closed());
-        self.take_scan();
+        self.concluder.flushes.retain(|waiting| !waiting.request.reply.is_closed());
+        self.queue.take_scan(&self.saver);
         if !self.hear_peers().await? {
             return Ok(Step::ChangeRole);
         }
@@ -426,11 +317,13 @@ impl Role for Leader {
             None if self.queue.done.ticket >= self.queue.first_valid
                 && self.backlog.next_other(&self.queue.latest.others).is_none() =>
             {
-                self.conclude().await?
+                self.concluder
+                    .conclude(&mut self.saver, &self.queue, &self.problems, &self.succession)
+                    .await?
             }
             None => {}
         }
-        let mut pause = if self.flushes.is_empty() { IDLE_PAUSE } else { IDLE_PAUSE / 10 };
+        let mut pause = if self.concluder.is_flushing() { IDLE_PAUSE / 10 } else { IDLE_PAUSE };
         if !is_hurried && !self.saver.setup.is_push() {
             // A sweep would delete what a new attempt can still use.
             let is_idle = self.queue.pending.is_none()
@@ -446,7 +339,8 @@ impl Role for Leader {
             return Ok(Step::Idle(pause));
         };
         if (pinned.checkpoint.step.is_none() || pinned.checkpoint.layout == Layout::Numbered)
-            && self.succession.doubts(&self.saver.peers, &self.view().head, &self.flushes)
+            && !self.saver.peers.is_calling(&pinned)
+            && self.succession.doubts(&self.saver.peers, &self.view().head, &self.concluder.flushes)
         {
             return Ok(Step::Idle(self.saver.peers.pause()));
         }
@@ -463,9 +357,7 @@ impl Role for Leader {
 
     fn fail(&mut self, error: Error) {
         if error.kind != Kind::Changed {
-            for waiting in self.flushes.extract_if(.., |waiting| !waiting.request.flush.outlasts(&error)) {
-                waiting.request.answer(Err(error.clone()));
-            }
+            self.concluder.fail(&error);
             self.problems.failure = Some(error);
         }
     }
@@ -475,21 +367,22 @@ impl Role for Leader {
     }
 
     async fn news(&mut self) {
-        let rounds = self.flushes.iter().filter_map(|waiting| waiting.round).chain(self.markers.rounds());
-        let round = rounds.filter(|ticket| self.side.outcome(*ticket).is_none()).min();
+        let round = self.concluder.awaited_round();
         tokio::select! {
             biased;
             () = pending(), if self.is_failing() => {}
             () = self.saver.scans.changed(), if !self.is_failing() => {}
-            () = self.side.answered(round.unwrap_or_default()), if round.is_some() && !self.is_failing() => {}
+            () = self.concluder.side.answered(round.unwrap_or_default()), if round.is_some() && !self.is_failing() => {}
         }
     }
 
     fn report(&mut self, alarm: &mut Alarm) {
         let (Saver { setup, scans, prefix, peers, .. }, view) = (&self.saver, self.view());
         let own = self.problems.alarm_cause(&self.queue.latest, &view, setup.settings().alarm_after);
-        let cause =
-            peers.restart().or(own).or_else(|| self.side.failure().or(setup.repo.integrations.failure()));
+        let cause = peers
+            .restart()
+            .or(own)
+            .or_else(|| self.concluder.side.failure().or(setup.repo.integrations.failure()));
         // `push` reports the same as its error.
         alarm.set(cause.filter(|_| !setup.is_push()), |cause| prefix.writer.fenced.lease.note_alarm(cause));
         if self.queue.pending.is_none() && self.problems.lost_races == 0 && !scans.has_pinned() {
@@ -518,17 +411,14 @@ impl Role for Leader {
     }
 
     fn take_requests(&mut self) -> Vec<FlushRequest> {
-        // The flush after the trainer's exit is now the next role's to answer.
-        self.has_last_flush &= self.flushes.is_empty();
-        self.flushes.drain(..).map(|waiting| waiting.request).collect()
+        self.concluder.take_requests()
     }
 
     async fn close(self: Box<Self>) {
         let Self {
             saver: Saver { setup, scans, prefix, peers, .. },
             _scanner: scanner,
-            side,
-            has_last_flush,
+            concluder: Concluder { side, has_last_flush, .. },
             ..
         } = *self;
         drop((scanner, side));

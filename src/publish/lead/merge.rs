@@ -2,68 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::layout::shares::{self, Precedents, Whole};
-use crate::layout::{Checkpoint, Status};
-use crate::model::evidence::Evidence;
+use crate::layout::shares;
 use crate::model::manifest::{Content, Entry, Manifest};
-use crate::model::node::{Node, NodeKind, Stamp};
-use crate::model::path::RelPath;
-use crate::model::share::{Delivery, Offer, Order};
+use crate::model::share::{Delivery, Order};
 use crate::model::team::Ranks;
-
-/// Why the shares are no whole checkpoint. The first offer is the leader's, and `is_closed` says that none will grow.
-pub fn shortfall(
-    precedents: &mut Precedents,
-    checkpoint: &Checkpoint,
-    offers: &[(u32, Offer)],
-    ranks: u64,
-    is_closed: bool,
-) -> Option<String> {
-    let ((_, own), others) = offers.split_first()?;
-    let is_indexed = |path: &RelPath| own.listed.contains(path.as_str());
-    for (rank, offer) in others {
-        let is_proven = |unchecked: &BTreeSet<RelPath>| {
-            unchecked.iter().all(is_indexed)
-                && (precedents.has_model_for(&checkpoint.name) || offer.files.keys().all(is_indexed))
-        };
-        if !offer.unchecked.as_ref().is_none_or(is_proven) {
-            return Some(format!(
-                "the trainer of node {rank} was killed or crashed, perhaps in the middle of its share"
-            ));
-        }
-    }
-    let sizes: BTreeMap<_, _> = offers.iter().rev().flat_map(|(_, offer)| &offer.files).collect();
-    let file = |(path, size): (&RelPath, &u64)| {
-        Node::new(path.clone(), NodeKind::File, 0, Stamp { size: *size, ..Stamp::default() })
-    };
-    let listed = offers.iter().flat_map(|(_, offer)| &offer.listed).map(String::as_str).collect();
-    let whole = Whole { checkpoint, files: sizes.into_iter().map(file).collect(), listed };
-    let fault = precedents.shortfall(&whole, ranks, others.iter().all(|(_, offer)| offer.has_finished))?;
-    if is_closed && others.iter().all(|(_, offer)| offer.unchecked.is_none()) {
-        precedents.learn_short(&whole);
-    }
-    Some(fault)
-}
-
-/// No signal on the leader's disk covers another node's files, so each share needs evidence of its own.
-pub fn evidence(precedents: &Precedents, checkpoint: &Checkpoint, offers: &[(u32, Offer)]) -> Evidence {
-    let Some(((_, own), others)) = offers.split_first() else { return checkpoint.evidence.clone() };
-    let has_model = precedents.has_model_for(&checkpoint.name);
-    let is_over = |offer: &Offer| {
-        offer.has_ended_share
-            || offer.has_finished
-            || offer.files.keys().all(|path| own.listed.contains(path.as_str()))
-    };
-    match others.iter().find(|(_, offer)| !has_model && !is_over(offer)) {
-        Some((rank, _)) => {
-            Evidence::Lacking(format!("nothing shows yet that node {rank} has written all of its share"))
-        }
-        None if has_model && !checkpoint.evidence.confirms() && checkpoint.status != Status::Unconfirmed => {
-            Evidence::Precedent
-        }
-        None => checkpoint.evidence.clone(),
-    }
-}
 
 pub fn merge(
     (leader, mut manifest): (u32, Manifest),

@@ -1,6 +1,7 @@
 //! The node that holds the lease and commits. A single node is a leader with no peers.
 
 mod backlog;
+mod concluder;
 mod deliveries;
 mod flushes;
 mod full_copy;
@@ -13,6 +14,8 @@ mod own_share;
 mod peers;
 mod prefix;
 mod problems;
+mod queue;
 mod save;
+mod shares;
 mod succession;
 mod unconfirmed;

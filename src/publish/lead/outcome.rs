@@ -3,6 +3,7 @@
 use tokio::time::Instant;
 
 use crate::error::Error;
+use crate::model::evidence::UNCONFIRMED;
 
 pub enum SaveOutcome {
     Done,
@@ -17,4 +18,11 @@ pub enum SaveOutcome {
         why: String,
         since: Instant,
     },
+}
+
+impl SaveOutcome {
+    /// It is stored, and no run would resume from it.
+    pub fn pending(why: &str) -> Self {
+        Self::Incomplete(format!("{UNCONFIRMED}{why}"))
+    }
 }

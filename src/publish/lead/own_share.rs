@@ -6,6 +6,7 @@ use super::judge;
 use super::outcome::SaveOutcome;
 use crate::error::{Error, Kind, Result};
 use crate::layout::{Checkpoint, files, shares};
+use crate::model::commit::Standing;
 use crate::model::id::CommitId;
 use crate::model::manifest::Manifest;
 use crate::model::node::Node;
@@ -15,16 +16,31 @@ use crate::publish::find::pin::Pinned;
 use crate::publish::find::{completeness, share};
 use crate::publish::send::compare;
 use crate::publish::setup::Setup;
+use crate::publish::trainer::TrainerState;
 use crate::repo::{CommitKind, Writer};
 
 pub enum OwnShare {
     Ends(SaveOutcome),
     /// The leader has only added files to a commit, which has this manifest.
     Amends(Arc<Manifest>),
-    Needs(Call, Box<Offer>),
+    Needs(Box<CallToMake>),
 }
 
-pub async fn examine(setup: &Setup, writer: &Writer, pinned: &Pinned, kind: CommitKind) -> Result<OwnShare> {
+pub struct CallToMake {
+    pub call: Call,
+    pub own: Offer,
+    /// The unconfirmed commit that has our files already, if the call only asks what has come since.
+    pub previous: Option<Arc<Manifest>>,
+}
+
+/// `may_have_news` says that an unconfirmed commit of it is worth another call.
+pub async fn examine(
+    setup: &Setup,
+    writer: &Writer,
+    pinned: &Pinned,
+    kind: CommitKind,
+    may_have_news: bool,
+) -> Result<OwnShare> {
     let (checkpoint, view, ledger) = (&pinned.checkpoint, writer.view(), setup.state.ledger());
     let ends = |outcome| Ok(OwnShare::Ends(outcome));
     let own = || checkpoint.members.iter().filter(|node| !ledger.was_at_barrier(node));
@@ -38,21 +54,17 @@ pub async fn examine(setup: &Setup, writer: &Writer, pinned: &Pinned, kind: Comm
     if !own().any(Node::is_file) {
         return ends(SaveOutcome::Done);
     }
-    let previous = match compare::namesake(&view, checkpoint)
-        .filter(|commit| !writer.inventory.is_suspect(&commit.id))
-    {
-        Some(commit) => {
-            let manifest = writer.inventory.sound_manifest(commit).await?;
-            manifest.map(|manifest| {
-                Arc::new(Manifest { evidence: commit.evidence.clone(), ..Manifest::clone(&manifest) })
-            })
-        }
+    let namesake =
+        compare::namesake(&view, checkpoint).filter(|commit| !writer.inventory.is_suspect(&commit.id));
+    let previous = match namesake {
+        Some(commit) => writer.inventory.sound_manifest(commit).await?.map(|manifest| manifest.as_of(commit)),
         None if kind != CommitKind::Backlog && judge::is_no_new_save(checkpoint, kind, &ledger, &view) => {
             return ends(SaveOutcome::Done);
         }
         None => None,
     };
-    if let Some(previous) = &previous {
+    let mut is_resave = false;
+    if let Some((commit, previous)) = namesake.zip(previous.as_ref()) {
         let entries = previous.by_path();
         let is_rewritten = |node: &&Node| {
             let entry = entries.get(&node.path).filter(|entry| !entry.shared && !entry.attached);
@@ -60,19 +72,25 @@ pub async fn examine(setup: &Setup, writer: &Writer, pinned: &Pinned, kind: Comm
             let is_known = ledger.was_at_barrier(node) || ledger.content(&node.path, node.stamp).is_some();
             !is_known && entry.is_some_and(|entry| entry.mtime_ns != node.stamp.mtime_ns)
         };
-        if !checkpoint.files().filter(is_rewritten).any(files::is_weights) {
-            return Ok(OwnShare::Amends(previous.clone()));
+        is_resave = checkpoint.files().filter(is_rewritten).any(files::is_weights);
+        match commit.evidence.doubt() {
+            _ if is_resave => {}
+            None => return Ok(OwnShare::Amends(previous.clone())),
+            Some(_) if may_have_news => {}
+            Some(why) if commit.standing == Standing::Pending => return ends(SaveOutcome::pending(why)),
+            Some(_) => return ends(SaveOutcome::Done),
         }
         if let Some(fault) =
             completeness::written_after_state(checkpoint, checkpoint.final_files().filter(is_rewritten))
+                .filter(|_| is_resave)
         {
             return ends(SaveOutcome::Incomplete(fault));
         }
     }
     let tree = share::written_since_barrier(&setup.state).await?;
     let share = Checkpoint { members: own().cloned().collect(), ..checkpoint.clone() };
-    let listed = match share::inspect(setup, &tree, &share).await? {
-        Ok(inspection) => inspection.listed,
+    let mut inspection = match share::inspect(setup, &tree, &share).await? {
+        Ok(inspection) => inspection,
         Err(flaw) => return ends(SaveOutcome::Incomplete(flaw)),
     };
     let call = Call {
@@ -80,10 +98,18 @@ pub async fn examine(setup: &Setup, writer: &Writer, pinned: &Pinned, kind: Comm
         name: checkpoint.name.clone(),
         step: checkpoint.step,
         layout: checkpoint.layout.name().into(),
-        is_resave: previous.is_some(),
+        parts: checkpoint.habits.parts.clone(),
+        is_beside: !checkpoint.leads,
+        is_vouched: false,
+        is_resave,
+        is_review: previous.is_some() && !is_resave,
         order: None,
     };
-    Ok(OwnShare::Needs(call, Box::new(share::offer(pinned.fingerprint, &share, listed))))
+    inspection.unproven.retain(|_| !checkpoint.evidence.confirms());
+    // It has been left alone for `settle`, so a trainer that still runs has not died in it.
+    let has_outlived = setup.trainer.state() == TrainerState::Running;
+    let own = Offer { has_outlived, ..share::offer(pinned.fingerprint, &share, inspection) };
+    Ok(OwnShare::Needs(Box::new(CallToMake { call, own, previous: previous.filter(|_| !is_resave) })))
 }
 
 fn cannot_be_shared(checkpoint: &Checkpoint) -> Error {

@@ -2,6 +2,7 @@
 //! or one never will. So nodes that fall behind at different rates still meet, and nothing is locked or sent while one
 //! is missing. With no peers, nothing here sends a request.
 
+use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,18 +10,18 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::outcome::SaveOutcome;
-use super::own_share::{self, OwnShare};
-use super::{judge, merge};
+use super::own_share::{self, CallToMake, OwnShare};
+use super::shares::Shares;
 use crate::error::{Error, Result};
-use crate::layout::Checkpoint;
-use crate::layout::shares::Precedents;
+use crate::layout::{AllShares, Checkpoint, Finding, Precedents, Status, save_names};
 use crate::model::digest::Digest;
-use crate::model::evidence::Evidence;
+use crate::model::evidence::{Evidence, UNCONFIRMED, incomplete};
 use crate::model::head::Head;
-use crate::model::manifest::Manifest;
+use crate::model::id::CommitId;
 use crate::model::share::{Answer, Message, Offer};
-use crate::model::team::{Call, Ranks, Team};
+use crate::model::team::{Ranks, Team};
 use crate::publish::find::pin::Pinned;
+use crate::publish::find::scans::Scans;
 use crate::publish::job;
 use crate::publish::setup::Setup;
 use crate::repo::{CommitKind, Fenced, Reports, Writer};
@@ -33,10 +34,15 @@ pub struct Peers {
     /// Our own rank, and then those of the other nodes: all, and those that have a share in each checkpoint.
     pub rank: u32,
     pub all: Vec<u32>,
-    savers: Vec<u32>,
+    pub savers: Vec<u32>,
     pub reports: Reports,
     heard: Option<Instant>,
-    pub precedents: Precedents,
+    scans: Arc<Scans>,
+    precedents: Precedents,
+    /// By name, the call of each unconfirmed commit, until a node says that it has more.
+    answered: BTreeMap<String, Answered>,
+    /// The unconfirmed commits that a later save has shown to be whole.
+    pub proven: Vec<CommitId>,
     open: Option<OpenCall>,
     /// The last checkpoint that was called in vain, and why.
     refused: Option<(String, String)>,
@@ -48,43 +54,26 @@ pub struct Peers {
     listened_for: Ranks,
 }
 
+struct Answered {
+    own: Digest,
+    /// The nodes whose trainers were running.
+    running: Vec<u32>,
+    /// Why it is unconfirmed, if a node that can see its trainer has no evidence.
+    doubt: Option<String>,
+}
+
 /// A call that has no order yet.
 struct OpenCall {
-    call: Call,
-    own: Offer,
+    made: CallToMake,
     since: Instant,
 }
 
-/// Whose files make up a checkpoint.
-pub enum Shares {
-    /// All are ours.
-    Own,
-    /// We have only added to a commit, which has this manifest.
-    Amending(Arc<Manifest>),
-    Offered(Offered),
-}
-
-pub struct Offered {
-    pub call: Call,
-    /// Each with its node's rank. Ours comes first.
-    pub offers: Vec<(u32, Offer)>,
-    /// For all the shares together, and what the commit becomes with it.
-    pub evidence: Evidence,
-    pub kind: CommitKind,
-}
-
-impl Shares {
-    pub fn call(&self) -> Option<&Call> {
-        if let Self::Offered(offered) = self { Some(&offered.call) } else { None }
-    }
-
-    pub fn offers(&self) -> &[(u32, Offer)] {
-        if let Self::Offered(offered) = self { &offered.offers } else { &[] }
-    }
-
-    pub fn of_peers(&self) -> &[(u32, Offer)] {
-        self.offers().get(1..).unwrap_or_default()
-    }
+/// Whether all the shares can be committed.
+enum Together {
+    /// The checkpoint has the evidence of them all.
+    Ready(Box<Checkpoint>),
+    NotYet(String),
+    Never(String),
 }
 
 /// What the nodes' answers come to.
@@ -95,9 +84,10 @@ enum Tally<'a> {
 }
 
 impl Peers {
-    pub fn new(setup: &Setup, team: Option<&Team>, precedents: Precedents) -> Self {
+    pub fn new(setup: &Setup, scans: &Arc<Scans>, team: Option<&Team>) -> Self {
         let all: Vec<_> = team.into_iter().flat_map(Team::peers).collect();
-        let (heard, open, refused, passed_over, given_up, listened_for) = Default::default();
+        let (heard, precedents, answered, open, refused, passed_over, given_up, listened_for) =
+            Default::default();
         Self {
             setup: setup.clone(),
             rank: team.map_or(0, |team| team.leader),
@@ -105,7 +95,10 @@ impl Peers {
             all,
             reports: team.map(Reports::of).unwrap_or_default(),
             heard,
+            scans: scans.clone(),
             precedents,
+            answered,
+            proven: Vec::new(),
             open,
             refused,
             passed_over,
@@ -116,7 +109,7 @@ impl Peers {
 
     /// Whether this is the checkpoint that the nodes are being asked for.
     pub fn is_calling(&self, pinned: &Pinned) -> bool {
-        self.open.as_ref().is_some_and(|open| open.own.fingerprint == pinned.fingerprint)
+        self.open.as_ref().is_some_and(|open| open.made.own.fingerprint == pinned.fingerprint)
     }
 
     /// Notes that an upload of the checkpoint was given up, and returns when that first happened.
@@ -177,6 +170,25 @@ impl Peers {
         }
     }
 
+    /// Whether a node has come to hold more of an unconfirmed commit, which is then worth another call.
+    pub fn take_news(&mut self) -> bool {
+        let has_more = self.saying(|message| matches!(message, Message::HasMore { .. })).next().is_some();
+        has_more && !std::mem::take(&mut self.answered).is_empty()
+    }
+
+    /// Whether an unconfirmed commit may yet gain from a node, at the latest when that node's trainer exits.
+    pub fn may_have_more(&self) -> bool {
+        let is_there = |rank: &u32| {
+            !matches!(self.reports.message(*rank), Some(Message::Left { .. } | Message::Restarts))
+        };
+        self.answered.values().flat_map(|answered| &answered.running).any(is_there)
+    }
+
+    /// Why our own trainer's good end does not finish the run.
+    pub fn doubt(&self) -> Option<String> {
+        self.answered.values().find_map(|answered| answered.doubt.clone())
+    }
+
     /// Why every trainer must start anew.
     pub fn restart(&self) -> Option<Error> {
         let restarted = Ranks::of(self.saying(|message| *message == Message::Restarts));
@@ -215,61 +227,79 @@ impl Peers {
         fenced.update_team(end).await
     }
 
-    /// Asks for the other nodes' shares of the checkpoint, and breaks off until they make a whole.
+    /// Asks for the other nodes' shares of the checkpoint, and breaks off until they make a whole. Where there are
+    /// any, it also gives the checkpoint the evidence of them all.
     pub async fn gather(
         &mut self,
         writer: &Writer,
         pinned: &Arc<Pinned>,
         kind: CommitKind,
-    ) -> Result<ControlFlow<SaveOutcome, Shares>> {
-        let open = match self.open.take().filter(|open| open.own.fingerprint == pinned.fingerprint) {
-            _ if self.savers.is_empty() => return Ok(ControlFlow::Continue(Shares::Own)),
+    ) -> Result<ControlFlow<SaveOutcome, (Shares, Option<Box<Checkpoint>>)>> {
+        if self.savers.is_empty() {
+            return Ok(ControlFlow::Continue((Shares::Own, None)));
+        }
+        let is_vouched = self.scans.is_vouched();
+        let stands = |OpenCall { made, .. }: &OpenCall| {
+            made.own.fingerprint == pinned.fingerprint && made.call.is_vouched >= is_vouched
+        };
+        let may_have_news = self
+            .answered
+            .get(&pinned.checkpoint.name)
+            .is_none_or(|answered| answered.own != pinned.fingerprint)
+            || is_vouched
+            || self.scans.is_finishing();
+        let open = match self.open.take().filter(stands) {
             Some(open) => open,
-            None => match own_share::examine(&self.setup, writer, pinned, kind).await? {
+            None => match own_share::examine(&self.setup, writer, pinned, kind, may_have_news).await? {
                 OwnShare::Ends(outcome) => return Ok(ControlFlow::Break(outcome)),
-                OwnShare::Amends(previous) => return Ok(ControlFlow::Continue(Shares::Amending(previous))),
-                OwnShare::Needs(call, own) => {
+                OwnShare::Amends(previous) => {
+                    let own = &pinned.checkpoint;
+                    let evidence =
+                        if own.status == Status::Unconfirmed { &own.evidence } else { &previous.evidence };
+                    let judged = Checkpoint { evidence: evidence.clone(), ..own.clone() };
+                    return Ok(ControlFlow::Continue((Shares::Amending(previous), Some(Box::new(judged)))));
+                }
+                OwnShare::Needs(mut made) => {
+                    made.call.is_vouched = is_vouched;
                     let called = writer.fenced.update_team(|team| {
-                        team.refused.take_if(|(name, _)| *name == call.name);
-                        team.call = Some(call.clone());
+                        team.refused.take_if(|(name, _)| *name == made.call.name);
+                        team.call = Some(made.call.clone());
                     });
                     called.await?;
-                    OpenCall { call, own: *own, since: Instant::now() }
+                    OpenCall { made: *made, since: Instant::now() }
                 }
             },
         };
-        let (lease, incomplete) =
-            (&writer.fenced.lease, |why| Ok(ControlFlow::Break(SaveOutcome::Incomplete(why))));
+        let lease = &writer.fenced.lease;
         let (missing, why) = match self.tally(&open, kind) {
             Tally::Passed(rank, why) => {
                 lease.note_missing(Ranks::of([rank]));
-                return incomplete(format!("node {rank} {why}"));
+                return Ok(ControlFlow::Break(SaveOutcome::Incomplete(format!("node {rank} {why}"))));
             }
             Tally::Awaiting(missing, why) => (missing, why),
             Tally::Offered(offers) => {
                 let offers: Vec<_> = offers.into_iter().map(|(rank, offer)| (rank, offer.clone())).collect();
                 lease.note_missing(Ranks::default());
-                let settings = self.setup.settings();
-                let ranks = settings.ranks.or(settings.launcher_ranks).unwrap_or(0).max(offers.len() as u64);
-                let is_closed = offers[1..].iter().all(|(_, offer)| offer.is_closed);
-                match merge::shortfall(&mut self.precedents, &pinned.checkpoint, &offers, ranks, is_closed) {
-                    None => {
-                        let evidence = merge::evidence(&self.precedents, &pinned.checkpoint, &offers);
-                        let judged = Checkpoint { evidence: evidence.clone(), ..pinned.checkpoint.clone() };
-                        let kind = if kind == CommitKind::Backlog {
-                            kind
-                        } else {
-                            judge::kind_of(&self.setup, &writer.view(), &judged)
+                match self.judge(writer, &pinned.checkpoint, &offers).await? {
+                    Together::Ready(judged) => {
+                        let name = &pinned.checkpoint.name;
+                        self.answered.retain(|earlier, _| !save_names::are_kin(earlier, name));
+                        let running = offers
+                            .iter()
+                            .filter(|(_, offer)| offer.may_write_on)
+                            .map(|(rank, _)| *rank)
+                            .collect();
+                        let is_unproven = |(_, offer): &(u32, Offer)| {
+                            !offer.evidence.confirms() && (offer.is_closed || offer.may_write_on)
                         };
-                        return Ok(ControlFlow::Continue(Shares::Offered(Offered {
-                            call: open.call,
-                            offers,
-                            evidence,
-                            kind,
-                        })));
+                        let doubt = judged.evidence.doubt().filter(|_| offers.iter().any(is_unproven));
+                        let doubt = doubt.map(|why| incomplete(name, &format!("{UNCONFIRMED}{why}")));
+                        let answered = Answered { own: pinned.fingerprint, running, doubt };
+                        self.answered.extend(judged.evidence.doubt().map(|_| (name.clone(), answered)));
+                        return Ok(ControlFlow::Continue((Shares::of(open.made, offers), Some(judged))));
                     }
-                    Some(fault) if is_closed => return incomplete(fault),
-                    Some(fault) => (Ranks::default(), fault),
+                    Together::Never(fault) => return Ok(ControlFlow::Break(SaveOutcome::Incomplete(fault))),
+                    Together::NotYet(fault) => (Ranks::default(), fault),
                 }
             }
         };
@@ -280,23 +310,75 @@ impl Peers {
         Ok(ControlFlow::Break(SaveOutcome::Awaiting { why, since }))
     }
 
+    /// Shares in doubt are waited for while one may yet grow or get its evidence, unless no save is confirmed.
+    async fn judge(
+        &mut self,
+        writer: &Writer,
+        checkpoint: &Checkpoint,
+        offers: &[(u32, Offer)],
+    ) -> Result<Together> {
+        let (view, settings, nodes) = (writer.view(), self.setup.settings(), offers.len() as u32);
+        let models = Precedents::choose(&view.commits, checkpoint);
+        for commit in self.precedents.keep_only(&models) {
+            if let Some(manifest) = writer.inventory.sound_manifest(commit).await? {
+                self.precedents.learn(&manifest, checkpoint.layout, nodes);
+            }
+        }
+        let (all, others) =
+            (AllShares::new(checkpoint, offers), || offers[1..].iter().map(|(_, offer)| offer));
+        let ranks = settings.ranks.or(settings.launcher_ranks).unwrap_or(0).max(nodes.into());
+        let ready = |evidence, status| {
+            Together::Ready(Box::new(Checkpoint { evidence, status, ..checkpoint.clone() }))
+        };
+        Ok(match all.judge(&self.precedents, &models, ranks) {
+            Finding::Confirmed(evidence) => {
+                self.proven = self.precedents.proven_by(&all, &models);
+                ready(evidence, checkpoint.status.clone())
+            }
+            // We are to stop, and nothing may ever tell us more.
+            Finding::AwaitsSignal(why)
+                if self.setup.hurry.is_cancelled() && !others().any(|offer| offer.may_write_on) =>
+            {
+                ready(Evidence::Lacking(why), Status::Unconfirmed)
+            }
+            Finding::Open(why) | Finding::Unusual(why) => {
+                ready(Evidence::Lacking(why), checkpoint.status.clone())
+            }
+            Finding::AwaitsSignal(why) | Finding::Gap(why) | Finding::Contradicted(why)
+                if !others().all(|offer| offer.is_closed) =>
+            {
+                Together::NotYet(why)
+            }
+            Finding::AwaitsSignal(why) => ready(Evidence::Lacking(why), Status::Unconfirmed),
+            Finding::Gap(why) if others().all(|offer| offer.has_finished) => {
+                ready(Evidence::Lacking(why), Status::Unconfirmed)
+            }
+            Finding::Gap(why) | Finding::Contradicted(why) => {
+                self.precedents.learn_short(&all);
+                Together::Never(why)
+            }
+        })
+    }
+
     fn tally<'a>(&'a self, open: &'a OpenCall, kind: CommitKind) -> Tally<'a> {
-        let (mut offers, mut missing, mut reason) = (vec![(self.rank, &open.own)], Vec::new(), None);
+        let (mut offers, mut missing, mut reason) = (vec![(self.rank, &open.made.own)], Vec::new(), None);
         for rank in self.savers.iter().copied() {
             match self.reports.message(rank) {
-                Some(Message::Answers(id, Answer::Offers(offer))) if *id == open.call.id => {
+                Some(Message::Answers(id, Answer::Offers(offer))) if *id == open.made.call.id => {
                     offers.push((rank, offer))
                 }
-                Some(Message::Answers(id, Answer::Passed(why))) if *id == open.call.id => {
+                Some(Message::Answers(id, Answer::Passed(why))) if *id == open.made.call.id => {
                     return Tally::Passed(rank, format!("says {why:?}"));
                 }
                 Some(Message::Restarts) => return Tally::Passed(rank, "has restarted".into()),
-                Some(Message::Left { has_exited }) if *has_exited || kind == CommitKind::Backlog => {
+                // It has had no part in that series.
+                Some(Message::Left { has_finished: true, .. }) if open.made.call.is_beside => {}
+                Some(Message::Left { has_exited, .. }) if *has_exited || kind == CommitKind::Backlog => {
                     return Tally::Passed(rank, "has exited".into());
                 }
                 message => {
                     if let Some(Message::Answers(id, Answer::Waiting(why))) = message
-                        && *id == open.call.id
+                        && *id == open.made.call.id
                     {
                         reason.get_or_insert_with(|| format!("; node {rank} says {why:?}"));
                     }

@@ -1,5 +1,6 @@
 //! What keeps the leader's work from reaching the bucket, and which of that the alarm names.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -21,6 +22,8 @@ pub struct Problems {
     pub refusal: Option<Error>,
     /// Why it is no complete save, although the scan took it for one.
     pub incomplete: Option<String>,
+    /// The same, by name, for the checkpoints of other series. No commit of the leading one settles those.
+    pub others: BTreeMap<String, String>,
     incomplete_since: Option<Instant>,
     /// How many uploads in a row were lost to a rewrite.
     pub lost_races: u32,
@@ -28,17 +31,23 @@ pub struct Problems {
 
 impl Problems {
     pub fn note_commit(&mut self, is_still_damaged: bool) {
-        *self = Self { damage: self.damage.take().filter(|_| is_still_damaged), ..Self::default() };
+        let (damage, others) =
+            (self.damage.take().filter(|_| is_still_damaged), std::mem::take(&mut self.others));
+        *self = Self { damage, others, ..Self::default() };
+    }
+
+    fn first_incomplete(&self) -> Option<String> {
+        self.incomplete.iter().chain(self.others.values()).next().cloned()
     }
 
     /// Why the bucket lacks something that the scan found complete.
     pub fn shortfall(&self) -> Option<String> {
-        self.incomplete.clone().or(self.damage.as_ref().or(self.refusal.as_ref()).map(ToString::to_string))
+        self.first_incomplete().or(self.damage.as_ref().or(self.refusal.as_ref()).map(ToString::to_string))
     }
 
     pub fn alarm_cause(&mut self, scan: &Scan, view: &View, alarm_after: Duration) -> Option<Error> {
         let incomplete =
-            scan.unfinished.clone().filter(|_| !scan.is_between_saves).or(self.incomplete.clone());
+            scan.unfinished.clone().filter(|_| !scan.is_between_saves).or(self.first_incomplete());
         self.incomplete_since =
             incomplete.as_ref().map(|_| self.incomplete_since.unwrap_or_else(Instant::now));
         let is_overdue = self.incomplete_since.is_some_and(|since| since.elapsed() >= alarm_after);

@@ -9,15 +9,15 @@ use tokio::time::{Instant, timeout};
 
 use super::judge::{self, News, Novelty};
 use super::outcome::SaveOutcome;
-use super::peers::{Peers, Shares};
+use super::peers::Peers;
 use super::prefix::HeldPrefix;
+use super::shares::Shares;
 use super::unconfirmed::{self, Unconfirmed};
 use super::{deliveries, merge};
 use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, scan};
 use crate::error::{Kind, Result, Tolerate};
 use crate::layout::Checkpoint;
-use crate::model::evidence::Evidence;
 use crate::model::id::CommitId;
 use crate::model::manifest::Manifest;
 use crate::model::node::{Node, Stamp};
@@ -61,43 +61,71 @@ pub struct Save<'a> {
 
 impl Saver {
     pub async fn save(&mut self, save: Save<'_>) -> Result<SaveOutcome> {
-        let (Save { pinned, kind, with_logs, .. }, writer) = (save, &self.prefix.writer);
-        let shares = match Box::pin(self.peers.gather(writer, pinned, kind)).await? {
-            ControlFlow::Continue(shares) => shares,
+        let (Save { pinned, kind, .. }, writer) = (save, &self.prefix.writer);
+        let (shares, judged) = match Box::pin(self.peers.gather(writer, pinned, kind)).await? {
+            ControlFlow::Continue(gathered) => gathered,
             ControlFlow::Break(outcome) => return Ok(outcome),
         };
-        let (kind, evidence) = match &shares {
-            Shares::Offered(offered) => (offered.kind, offered.evidence.clone()),
-            Shares::Amending(previous) if pinned.checkpoint.evidence != Evidence::CleanEnd => {
-                (kind, previous.evidence.clone())
-            }
-            _ => (kind, pinned.checkpoint.evidence.clone()),
+        let Some(judged) = judged else {
+            return Box::pin(self.save_shares(save, &shares, &pinned.checkpoint)).await;
         };
-        let save = Save { kind, ..save };
+        let kind = if kind == CommitKind::Backlog {
+            kind
+        } else {
+            judge::kind_at_size(&self.setup, &writer.view(), &judged, shares.bytes())
+        };
+        // The scanner knows only our own evidence, and so cannot say that this save is not safe.
+        Ok(
+            match (
+                Box::pin(self.save_shares(Save { kind, ..save }, &shares, &judged)).await?,
+                judged.evidence.doubt(),
+            ) {
+                (SaveOutcome::Done, Some(why)) if kind == CommitKind::Pending => SaveOutcome::pending(why),
+                (outcome, _) => outcome,
+            },
+        )
+    }
+
+    /// The `checkpoint` is the one that is pinned, with the evidence of all its shares.
+    async fn save_shares(
+        &mut self,
+        save: Save<'_>,
+        shares: &Shares,
+        checkpoint: &Checkpoint,
+    ) -> Result<SaveOutcome> {
+        let (Save { pinned, kind, with_logs, .. }, writer) = (save, &self.prefix.writer);
         let judged = match shares {
             Shares::Offered(_) => Novelty::News(News::default()),
             _ => Box::pin(judge::news(&self.setup, writer, pinned, kind, with_logs)).await?,
         };
+        let judged = match (judged, shares) {
+            // Our own files are only a part of that commit.
+            (Novelty::Ends(SaveOutcome::Done), Shares::Amending(previous)) => {
+                Novelty::Committed(previous.id.clone())
+            }
+            (judged, _) => judged,
+        };
         let news = match judged {
             Novelty::News(news) => news,
             Novelty::Committed(id) => {
-                return self.reconsider(&id, &pinned.checkpoint, &shares).await.map(|()| SaveOutcome::Done);
+                return self.reconsider(&id, checkpoint).await.map(|()| SaveOutcome::Done);
             }
             Novelty::Ends(outcome) => return Ok(outcome),
         };
         let (started, is_progress, amends) = (Instant::now(), !news.is_only_notes, news.amends.clone());
-        let (plan, order) = self.plan(save, &shares, news);
-        if let Some(path) = self.overwrites(&plan, &shares, &order).await? {
+        let (plan, order) = self.plan(save, shares, news);
+        if let Some(path) = self.overwrites(&plan, shares, &order).await? {
             return Ok(SaveOutcome::Refused(self.setup.repo.written_once(&path)));
         }
         let sender = self.sender(save).await?;
         self.prefix.begin(&plan.attempt, kind).await?;
-        let manifest = match Box::pin(self.upload(save, &sender, &plan, &shares, &order)).await? {
+        let manifest = match Box::pin(self.upload(save, &sender, &plan, shares, &order)).await? {
             ControlFlow::Continue(manifest) => manifest,
             ControlFlow::Break(outcome) => return Ok(outcome),
         };
-        let manifest = Box::pin(self.complete(&pinned.checkpoint, Manifest { evidence, ..manifest })).await?;
-        if matches!(shares, Shares::Own) && !manifest.evidence.confirms() {
+        let manifest = Manifest { evidence: checkpoint.evidence.clone(), ..manifest };
+        let manifest = Box::pin(self.complete(checkpoint, manifest)).await?;
+        if !manifest.evidence.confirms() {
             self.unconfirmed.note(&manifest.id, &pinned.checkpoint);
         }
         let copy_of = save.delta.map(|delta| delta.id.clone());
@@ -111,17 +139,14 @@ impl Saver {
     }
 
     /// The bucket has the checkpoint already, perhaps with less evidence than there is now.
-    async fn reconsider(&mut self, id: &CommitId, checkpoint: &Checkpoint, shares: &Shares) -> Result<()> {
+    async fn reconsider(&mut self, id: &CommitId, checkpoint: &Checkpoint) -> Result<()> {
         if self.prefix.writer.view().commit(id).is_none_or(|commit| commit.evidence.confirms()) {
             return Ok(());
         }
-        // Another node may have written more since its share went up. At the end of a run, it would then fail by itself.
-        let is_shared = !matches!(shares, Shares::Own);
-        match &checkpoint.evidence {
-            Evidence::Lacking(_) if !is_shared => self.unconfirmed.note(id, checkpoint),
-            Evidence::Lacking(_) => {}
-            _ if is_shared && !self.scans.is_told_that_saves_are_over() => {}
-            _ => Box::pin(unconfirmed::confirm(&self.setup, &mut self.prefix, id, checkpoint)).await?,
+        if checkpoint.evidence.confirms() {
+            Box::pin(unconfirmed::confirm(&self.setup, &mut self.prefix, id, checkpoint)).await?;
+        } else {
+            self.unconfirmed.note(id, checkpoint);
         }
         Ok(())
     }

@@ -58,7 +58,13 @@ impl Succession {
     /// The nodes whose trainers may yet write the marker that is lacking here.
     pub fn candidates(&self, peers: &Peers, head: &Head) -> Vec<u32> {
         let has_ended = |message: &Message| {
-            matches!(message, Message::EndedWithoutMarker { .. } | Message::Restarts | Message::Left { .. })
+            matches!(
+                message,
+                Message::EndedWithoutMarker { .. }
+                    | Message::Restarts
+                    | Message::Left { .. }
+                    | Message::HasMore { has_exited: true }
+            )
         };
         let may_write = |rank: &u32| !peers.reports.message(*rank).is_some_and(has_ended);
         let is_open = !self.is_settled(peers, head);
@@ -69,8 +75,8 @@ impl Succession {
     pub fn holds_back(&self, peers: &Peers, head: &Head, request: &FlushRequest, has_unsent: bool) -> bool {
         let (settings, candidates) = (peers.setup.settings(), self.candidates(peers, head));
         let is_heard = |rank: &u32| peers.reports.silence(*rank) < settings.node_patience();
-        // After a crash here the other trainers only hang, and a long wait would put off the restart.
-        let is_worth_waiting = if peers.setup.trainer.state().may_be_killed() {
+        // After a crash, a long wait would only put off the restart.
+        let is_worth_waiting = if peers.setup.has_crashed() {
             request.asked.elapsed() < time_to_hear(peers)
         } else {
             request.asked.elapsed() < settings.node_patience()

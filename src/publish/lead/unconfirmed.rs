@@ -10,7 +10,6 @@ use crate::model::commit::Standing;
 use crate::model::evidence::Evidence;
 use crate::model::id::CommitId;
 use crate::model::manifest::Manifest;
-use crate::model::series;
 use crate::publish::send::compare::Difference;
 use crate::publish::setup::Setup;
 use crate::repo::{CommitKind, Uploaded, View};
@@ -20,24 +19,49 @@ use crate::repo::{CommitKind, Uploaded, View};
 #[derive(Default)]
 pub struct Unconfirmed(Vec<(CommitId, Checkpoint)>);
 
+/// What can show that an earlier save was whole.
+pub enum Proof<'a> {
+    /// The trainer has gone on from it. With several nodes that speaks only for the leader's files.
+    Succession(&'a Succeeded),
+    /// These commits have all that a confirmed one after them has.
+    LaterCommit(&'a [CommitId]),
+}
+
 impl Unconfirmed {
     pub fn note(&mut self, id: &CommitId, checkpoint: &Checkpoint) {
         self.0.retain(|(known, _)| known != id);
         self.0.push((id.clone(), checkpoint.clone()));
     }
 
-    /// One that the trainer has gone on from.
-    pub fn next(&mut self, view: &View, succeeded: &Succeeded) -> Option<(CommitId, Checkpoint)> {
+    /// One that has proved whole.
+    pub fn next(&mut self, view: &View, proof: Proof) -> Option<(CommitId, Checkpoint)> {
         self.0.retain(|(id, _)| {
             view.commit(id).is_some_and(|commit| {
                 commit.is_current() && !commit.evidence.confirms() && commit.standing != Standing::Behind
             })
         });
-        let (id, checkpoint) = self.0.iter().rfind(|(_, checkpoint)| succeeded.includes(checkpoint))?;
-        Some((
-            id.clone(),
-            Checkpoint { evidence: Evidence::Succession, status: Status::Current, ..checkpoint.clone() },
-        ))
+        let ((id, checkpoint), evidence, status) = match proof {
+            Proof::Succession(succeeded) => (
+                self.0.iter().rfind(|(_, checkpoint)| succeeded.includes(checkpoint))?,
+                Evidence::Succession,
+                Status::Current,
+            ),
+            Proof::LaterCommit(proven) => {
+                let has_later = |id| {
+                    view.commit(id).is_some_and(|own| {
+                        view.by_series()
+                            .newest_of(own.series())
+                            .is_some_and(|newest| newest.evidence.confirms())
+                    })
+                };
+                (
+                    self.0.iter().find(|(id, _)| proven.contains(id) && has_later(id))?,
+                    Evidence::Precedent,
+                    Status::Earlier,
+                )
+            }
+        };
+        Some((id.clone(), Checkpoint { evidence, status, ..checkpoint.clone() }))
     }
 
     pub fn forget(&mut self, id: &CommitId) {
@@ -55,7 +79,7 @@ pub async fn confirm(
     let view = prefix.writer.view();
     let Some(commit) = view.commit(id) else { return Ok(()) };
     let Some(manifest) = prefix.writer.inventory.sound_manifest(commit).await? else { return Ok(()) };
-    let newest = series::newest_of(commit.series(), &view.commits, &view.head);
+    let newest = view.by_series().newest_of(commit.series());
     let kind = match newest {
         _ if commit.standing == Standing::Behind => CommitKind::Behind,
         Some(newest) if newest.sequence > commit.sequence && newest.evidence.confirms() => {
@@ -65,7 +89,7 @@ pub async fn confirm(
             CommitKind::Backlog
         }
         _ if view.head.is_newest(id) => CommitKind::Newest,
-        _ => judge::kind_of(setup, &view, checkpoint),
+        _ => judge::kind_at_size(setup, &view, checkpoint, commit.bytes),
     };
     let manifest = Arc::new(Manifest { evidence: checkpoint.evidence.clone(), ..Manifest::clone(&manifest) });
     let is_progress = commit.standing == Standing::Pending;

@@ -12,12 +12,15 @@ use tracing::Instrument;
 
 use super::delivery::{Delivered, OrderedUpload};
 use super::flushes::{self, MemberFlush, MemberProgress};
-use super::held_share::ShareWatch;
+use super::held_share::{self, ShareWatch};
+use super::last_call::LastCall;
 use crate::config::Place;
-use crate::disk::ledger::Membership;
+use crate::disk::ledger::{Held, Membership};
 use crate::disk::{self, watched};
 use crate::error::{Error, Kind, Result, Tolerate};
+use crate::layout::save_names::{self, Reach, SaveNames};
 use crate::layout::{Layout, LocalTree, Tree, files, shares};
+use crate::model::commit::{Commit, Standing};
 use crate::model::head::Head;
 use crate::model::id::CommitId;
 use crate::model::manifest::Manifest;
@@ -37,6 +40,7 @@ use crate::publish::role::{Role, Step};
 use crate::publish::send::sender::FileSender;
 use crate::publish::setup::Setup;
 use crate::publish::start::duty::MemberStart;
+use crate::publish::trainer::{Ending, TrainerState};
 use crate::repo::reports;
 use crate::retry::Backoff;
 
@@ -62,8 +66,9 @@ pub struct Member {
     last_sent: Option<Arc<Manifest>>,
     /// The sender and the start of the last upload, until it is committed.
     uncommitted: Option<(FileSender, Instant)>,
-    /// The name of the last checkpoint that was called or committed.
-    series: Option<String>,
+    /// The names of the last checkpoint that was called or committed, of a series in which this node has a part.
+    series: Option<SaveNames>,
+    last_call: LastCall,
     marker: MarkerPlace,
     /// The latest weights here, and since when some have been in no commit.
     unprotected: Option<(Node, Instant)>,
@@ -113,6 +118,7 @@ impl Member {
             last_sent: None,
             uncommitted: None,
             series: None,
+            last_call: LastCall::default(),
             marker: MarkerPlace::default(),
             unprotected: None,
             scanned: None,
@@ -164,7 +170,11 @@ impl Member {
                 Some(Message::HasMarker)
             }
             Some(call) => {
+                self.last_call.note_answered();
                 self.answer(call, &head, tree).await?.map(|answer| Message::Answers(call.id.clone(), answer))
+            }
+            None if self.last_call.has_more(&head) => {
+                Some(Message::HasMore { has_exited: self.setup.trainer.facts().ended_at.is_some() })
             }
             None => self.between_calls(),
         };
@@ -188,21 +198,31 @@ impl Member {
         // The leader may be waiting to hear that our trainer still runs.
         let may_yet_save = !self.marker.is_at_leader && self.setup.trainer.state().is_yet_to_exit();
         // It also takes the place of a report that we have left, or that we ask to lead.
-        (may_yet_save || matches!(self.link.last_said(), None | Some(Message::HasMarker)))
-            .then_some(Message::Restored)
+        (may_yet_save
+            || matches!(self.link.last_said(), None | Some(Message::HasMarker | Message::HasMore { .. })))
+        .then_some(Message::Restored)
     }
 
     async fn note_head(&mut self, head: &Head, team: Option<&Team>) {
         let call = team.and_then(|team| team.call.as_ref());
         self.marker.is_at_leader |= call.is_some_and(|call| call.layout != LEARNED)
             || team.is_some_and(|team| team.has_committed_a_step(head.newest.as_ref()));
-        let name = call.map(|call| &call.name).or(head.newest.as_ref().map(|newest| &newest.name));
-        self.series = name.cloned().or(self.series.take());
+        let committed = |newest: &Commit| {
+            let layout = Layout::chosen(self.setup.settings().layout).or(Layout::named(&newest.layout))?;
+            Some(SaveNames::new(layout, &newest.name, &[], Reach::Run, &self.setup.state.ledger()))
+        };
+        let called = call.and_then(|call| held_share::names_in(&self.setup, call));
+        let leading = called.clone().filter(|_| call.is_some_and(|call| !call.is_beside));
+        self.series = leading.or(self.series.take()).or_else(|| head.newest.as_ref().and_then(committed));
+        self.last_call.names = called.or(self.last_call.names.take());
         // A node that never saves cannot tell which commit holds the save that its trainer was asked for.
         if !self.saves() && team.is_none_or(|team| team.has_ended) {
             self.scans.note_saved(time::steady_ns());
         }
         self.note_commit(head).await;
+        if call.is_none() {
+            self.share.let_go_if_committed(&self.setup.state.ledger());
+        }
         match team {
             Some(team) => {
                 let recorded = self.setup.state.record(|ledger| ledger.note_leader(team.leader));
@@ -222,10 +242,14 @@ impl Member {
     /// The leader commits nothing more without us, so our last share is among the latest commits or in none.
     async fn note_commit(&mut self, head: &Head) {
         let (state, ledger) = (&self.setup.state, self.setup.state.ledger());
-        let is_committed =
-            |id: &CommitId| head.is_newest(id) || head.catalog.commits.iter().any(|c| c.id == *id);
-        let delivered = ledger.membership.as_ref().and_then(|own| own.delivered.as_ref());
-        let Some(held) = delivered.filter(|held| is_committed(&held.commit)) else { return };
+        let Some(held) = ledger.membership.as_ref().and_then(|own| own.delivered.as_ref()) else { return };
+        let mut commits = head.newest.iter().chain(&head.catalog.commits);
+        let Some(commit) =
+            commits.find(|commit| commit.id == held.commit && commit.standing != Standing::Pending)
+        else {
+            return;
+        };
+        let held = Held { evidence: commit.evidence.clone(), ..held.clone() };
         let recorded = state.record(|ledger| {
             ledger.membership.iter_mut().for_each(|own| own.delivered = None);
             ledger.hold(held.clone(), head.is_newest(&held.commit));
@@ -258,20 +282,38 @@ impl Member {
                 found => found.is_ok_and(|found| found.has_own_marker()),
             };
         }
-        let latest = shares::last_saved(&tree, self.series.as_deref());
-        let owed = latest.filter(|file| {
-            (self.saves() || self.asks_to_lead()) && !flushes::is_protected(file, &state.ledger())
-        });
-        for waiting in &mut self.flushes {
-            waiting.owed.get_or_insert_with(|| owed.cloned());
+        if let Some(called) = &self.last_call.names {
+            self.series = called.find(&tree).map(|_| called.clone()).or(self.series.take());
         }
+        let latest = shares::last_saved(&tree, self.series.as_ref());
+        let is_owed = |file: &&Node| {
+            (self.saves() || self.asks_to_lead()) && !flushes::is_protected(file, &state.ledger())
+        };
+        let mut all_owed: Vec<_> =
+            latest.into_iter().chain(shares::last_of_each_series(&tree)).filter(is_owed).collect();
+        all_owed.sort_by_key(|file| file.written_ns);
+        for waiting in &mut self.flushes {
+            waiting.note_owed(&all_owed, &state.ledger());
+        }
+        let owed = all_owed.last().copied();
         let since = self.unprotected.take().map_or_else(Instant::now, |(_, since)| since);
         (self.unprotected, self.scanned) = (owed.map(|file| (file.clone(), since)), Some(Instant::now()));
         self.setup.repo.transfer.vitals.readings().waiting_since = owed.map(|_| since);
-        let name = owed.and_then(|file| shares::save_of(&file.path, self.series.as_deref()));
-        if let Some(save) = name.and_then(|name| shares::find(&tree, Layout::Files, name)) {
+        let named = |file: &Node| match &self.series {
+            Some(series) => Some(series.renamed(series.save_of(&file.path)?)),
+            None => Some(SaveNames::new(
+                Layout::Numbered,
+                save_names::any_save_of(&file.path)?,
+                &[],
+                Reach::Run,
+                &state.ledger(),
+            )),
+        };
+        if let Some(save) = latest.and_then(named).and_then(|names| names.find(&tree)) {
             self.share.note_closed(&state, save).await.tolerate(Kind::Changed)?;
         }
+        self.series.iter().for_each(|series| self.share.earlier.note(&tree, series));
+        self.last_call.note_scan(&self.setup, &self.share, &tree);
         Ok(tree)
     }
 
@@ -351,7 +393,7 @@ impl Member {
             superseded: self.superseded.as_ref(),
             failure: self.failure.as_ref(),
             moved: self.moved,
-            was_killed: trainer.state.may_be_killed(),
+            has_crashed: self.setup.has_crashed(),
             exited: trainer.ended_at,
             node_timeout: settings.node_patience(),
             awaits_leader: settings.node_timeout.is_none() && self.link.hears_holder(),
@@ -420,7 +462,10 @@ impl Role for Member {
     async fn close(mut self: Box<Self>) {
         self.sending = None;
         if self.superseded.is_none() && self.team().is_none_or(|team| team.leader != self.place.rank) {
-            let left = Message::Left { has_exited: self.setup.trainer.facts().ended_at.is_some() };
+            let trainer = self.setup.trainer.facts();
+            let has_finished =
+                trainer.state == TrainerState::Ended(Ending::Succeeded) && self.unprotected.is_none();
+            let left = Message::Left { has_exited: trainer.ended_at.is_some(), has_finished };
             drop(timeout(CLOSING_PATIENCE, self.link.say(&self.membership.generation, left, false)).await);
         }
     }

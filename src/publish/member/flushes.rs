@@ -8,10 +8,10 @@ use tokio::time::Instant;
 
 use crate::disk::ledger::Ledger;
 use crate::error::{Error, Result};
-use crate::layout::shares;
+use crate::layout::{family, save_names};
+use crate::model::evidence::incomplete;
 use crate::model::head::Head;
 use crate::model::node::Node;
-use crate::model::path::RelPath;
 use crate::model::time::{self, spoken};
 use crate::publish::flush::{FlushRequest, Flushed};
 
@@ -30,7 +30,7 @@ pub struct MemberProgress<'a> {
     pub failure: Option<&'a Error>,
     /// When an upload was last under way, or the store out of reach.
     pub moved: Instant,
-    pub was_killed: bool,
+    pub has_crashed: bool,
     /// When the trainer exited. The flushes after that share one wait.
     pub exited: Option<Instant>,
     pub node_timeout: Duration,
@@ -41,19 +41,14 @@ pub struct MemberProgress<'a> {
 }
 
 pub fn is_protected(file: &Node, ledger: &Ledger) -> bool {
-    let mut committed = ledger.held.last().into_iter().flat_map(|base| &base.paths);
-    // A time in the future is from before the clock was set back.
-    let save_of = |path: &RelPath| {
-        let folder = path.ancestors().last().map(|folder| folder.as_str().to_owned());
-        let is_numbered = |folder: &String| folder.contains(|c: char| c.is_ascii_digit());
-        folder.clone().filter(is_numbered).or(shares::group_of(path).map(String::from)).or(folder)
-    };
-    let (save, now_ns) = (save_of(&file.path), time::now_nanos());
+    let mut committed = ledger.held.iter().flat_map(|held| &held.paths);
+    let (kind, now_ns) = (family(file.path.as_str()), time::now_nanos());
     ledger.content(&file.path, file.stamp).is_some()
         || committed.any(|(path, known)| {
+            // A time in the future is from before the clock was set back.
             let is_later =
                 known.content.is_some() && (file.stamp.ctime_ns + 1..=now_ns).contains(&known.stamp.ctime_ns);
-            is_later && (*path == file.path || save_of(path) != save)
+            is_later && (family(path.as_str()) == kind || save_names::are_of_two_saves(path, &file.path))
         })
 }
 
@@ -76,6 +71,17 @@ pub fn holdup(file: &Node, head: Option<&Head>) -> String {
 }
 
 impl MemberFlush {
+    /// `owed` are the latest files of each series that are in no commit, the last written last. The flush waits for
+    /// them one at a time, and for none that came after it.
+    pub fn note_owed(&mut self, owed: &[&Node], ledger: &Ledger) {
+        let until_ns = match &self.owed {
+            None => i64::MAX,
+            Some(Some(file)) if is_protected(file, ledger) => file.written_ns,
+            Some(_) => return,
+        };
+        self.owed = Some(owed.iter().copied().rfind(|file| file.written_ns <= until_ns).cloned());
+    }
+
     pub fn answer(&self, now: &MemberProgress) -> Option<Result<Flushed>> {
         let flush = self.request.flush;
         let owed =
@@ -85,11 +91,12 @@ impl MemberFlush {
         }
         let is_overdue =
             now.moved.max(now.exited.unwrap_or(self.request.asked)).elapsed() >= now.node_timeout;
-        let may_yet_be_called = flush.is_last() && now.awaits_leader && !now.was_killed;
+        let may_yet_be_called = flush.is_last() && now.awaits_leader && !now.has_crashed;
         let team = now.head.and_then(Head::live_team);
         let has_ended = team.is_some_and(|team| team.has_ended);
         let is_lost_with = |file: &Node, refused: &str| {
-            file.path.belongs_to(refused) || now.exited.is_some() && shares::is_before(&file.path, refused)
+            file.path.belongs_to(refused)
+                || now.exited.is_some() && save_names::is_before(&file.path, refused)
         };
         let is_calling = |file: &Node| {
             team.and_then(|team| team.call.as_ref()).is_some_and(|call| file.path.belongs_to(&call.name))
@@ -102,7 +109,7 @@ impl MemberFlush {
             // The leader may still be saving, which a new start here would cut short, or may call an earlier checkpoint.
             (None, None, _)
                 if flush.is_after_exit()
-                    && !now.was_killed
+                    && !now.has_crashed
                     && !has_ended
                     && !is_overdue
                     && now.failure.is_none() =>
@@ -110,12 +117,12 @@ impl MemberFlush {
                 return None;
             }
             (None, _, Some((name, why))) if now.head.is_some_and(|head| head.newest.is_none()) => {
-                Some(format!("{name:?} is incomplete: {why}"))
+                Some(incomplete(name, why))
             }
             (None, ..) => None,
             (Some(_), Some(superseded), _) => Some(superseded.to_string()),
             (Some(file), _, Some((name, why))) if is_lost_with(file, name) && !is_calling(file) => {
-                Some(format!("{name:?} is incomplete: {why}"))
+                Some(incomplete(name, why))
             }
             (Some(file), ..) if has_ended => Some(holdup(file, now.head)),
             (Some(file), ..) if is_overdue && !may_yet_be_called => {

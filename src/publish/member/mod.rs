@@ -4,3 +4,4 @@ pub mod answers;
 mod delivery;
 mod flushes;
 mod held_share;
+mod last_call;

@@ -13,7 +13,7 @@ use crate::model::commit::{Commit, Standing};
 use crate::model::head::Head;
 use crate::model::node::Node;
 use crate::model::start::StartKind;
-use crate::model::{keys, series, time};
+use crate::model::{keys, time};
 use crate::publish::find::completeness;
 use crate::publish::find::inspector::Inspected;
 use crate::publish::find::pin::Pinned;
@@ -150,8 +150,7 @@ async fn identify(
         },
         () if is_incomplete => Local::Nothing,
         () if checkpoint.step
-            < series::newest_of(checkpoint.series(), &view.commits, &view.head)
-                .and_then(|newest| newest.step) =>
+            < view.by_series().newest_of(checkpoint.series()).and_then(|newest| newest.step) =>
         {
             Local::Behind
         }

@@ -11,8 +11,7 @@ use super::{assess, join, plan, restore, seed};
 use crate::config::{Place, Prefer};
 use crate::disk::ledger::Membership;
 use crate::error::{Error, Kind, Result, Tolerate};
-use crate::layout::shares::Precedents;
-use crate::layout::{Checkpoint, Layout};
+use crate::layout::Checkpoint;
 use crate::model::commit::Commit;
 use crate::model::id;
 use crate::model::share::Message;
@@ -36,19 +35,8 @@ pub async fn as_leader(setup: &Setup, writer: &mut Writer, place: Place) -> Resu
 }
 
 pub async fn leader_start(setup: &Setup, writer: &Writer) -> Result<LeaderStart> {
-    let (head, mut precedents) = (&writer.view().head, Precedents::default());
-    if let Some(newest) = &head.newest
-        && let Some(layout) = Layout::named(&newest.layout).or(Layout::chosen(setup.settings().layout))
-        && let Some(manifest) = writer.inventory.manifest(newest).await.tolerate(Kind::Damaged)?
-        && manifest.nodes == head.team.as_ref().map(|team| team.savers)
-    {
-        precedents.learn_commit(&manifest, layout);
-    }
-    Ok(LeaderStart {
-        inherited: assess::look(setup, head).await?.survey.names(),
-        team: head.team.clone(),
-        precedents,
-    })
+    let head = &writer.view().head;
+    Ok(LeaderStart { inherited: assess::look(setup, head).await?.survey.names(), team: head.team.clone() })
 }
 
 async fn begin_generation(setup: &Setup, writer: &mut Writer, place: Place) -> Result<Membership> {

@@ -5,7 +5,6 @@ use std::path::PathBuf;
 
 use crate::config::Place;
 use crate::disk::ledger::Membership;
-use crate::layout::shares::Precedents;
 use crate::model::team::Team;
 use crate::publish::leader_link::LeaderLink;
 use crate::repo::Writer;
@@ -28,7 +27,6 @@ pub struct LeaderStart {
     pub inherited: BTreeSet<String>,
     /// `None` for a single node.
     pub team: Option<Team>,
-    pub precedents: Precedents,
 }
 
 pub struct MemberStart {

@@ -128,6 +128,8 @@ pub fn uncommitted_shares(
         .is_some_and(|place| place.savers > 1 && place.rank < place.savers && !is_checked(place))
     {
         aside.splice(..0, shares::named_folders(tree, was_here));
+        let remnants = shares::remnants(tree, &aside, was_here);
+        aside.splice(..0, remnants);
     }
     aside
 }

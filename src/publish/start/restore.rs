@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use super::plan::{Change, StartPlan};
 use super::{leftovers, seed, surroundings};
 use crate::config::LayoutChoice;
-use crate::disk::ledger::Ledger;
+use crate::disk::ledger::{Held, Ledger};
 use crate::disk::staging::Staging;
 use crate::disk::state_dir::StateDir;
 use crate::error::{Error, Kind, Result, Tolerate, log_error};
@@ -21,7 +21,7 @@ use crate::model::id::CommitId;
 use crate::model::manifest::Manifest;
 use crate::model::node::Node;
 use crate::model::path::RelPath;
-use crate::model::{keys, series, series_id};
+use crate::model::{keys, series_id};
 use crate::publish::find::inspector::Inspected;
 use crate::publish::setup::Setup;
 use crate::repo::{Source, View, Writer, rewind};
@@ -84,7 +84,7 @@ pub async fn directory(
         }
         (Change::Tidy, _) => match survey.lead() {
             Some(series) => {
-                tidy(setup, found, series, leftovers::is_at_rest(survey)).await?.or(current).map(here)
+                tidy(setup, found, series, leftovers::is_at_rest(survey), None).await?.or(current).map(here)
             }
             None => install::set_aside(
                 state,
@@ -137,6 +137,7 @@ pub async fn begin_run(
     restored: Option<&Commit>,
 ) -> Result<()> {
     let head = &writer.view().head;
+    let has_finished = head.finished;
     if plan.withdraws_deltas {
         writer.withdraw_deltas().await?;
     }
@@ -149,13 +150,19 @@ pub async fn begin_run(
     }
     // Nothing will show whether the next run has resumed from a save that has no step, in its name or inside.
     let ended = head.newest.as_ref().filter(|newest| {
-        head.finished && plan.withdraws_finished && newest.step.is_none() && newest.counters.is_empty()
+        let has_stopped =
+            plan.withdraws_finished && (has_finished || head.restored.as_ref() != Some(&newest.id));
+        has_stopped && newest.step.is_none() && newest.counters.is_empty() && newest.evidence.confirms()
     });
     let noted = writer.fenced.update_if(|head, commits| {
-        commits
-            .iter_mut()
-            .filter(|commit| ended.is_some_and(|ended| ended.id == commit.id))
-            .for_each(|commit| commit.ends_run = true);
+        let begun = commits
+            .iter()
+            .find(|commit| head.restored.as_ref() == Some(&commit.id))
+            .map(|commit| commit.sequence);
+        for commit in commits.iter_mut().filter(|commit| ended.is_some_and(|ended| ended.id == commit.id)) {
+            commit.ends_run = has_finished;
+            commit.run_length.get_or_insert(commit.sequence.saturating_sub(begun.unwrap_or(0)));
+        }
         let before = (head.restored.clone(), head.team.clone());
         head.restored = restored.map(|commit| commit.id.clone()).or(head.restored.take());
         head.team.iter_mut().for_each(|team| team.is_running = true);
@@ -216,12 +223,14 @@ pub fn check_layout(setup: &Setup, view: &View) -> Result<()> {
     }
 }
 
-/// Returns the earlier checkpoint that the trainer now resumes from, if the latest save did not end.
+/// Returns the earlier checkpoint that the trainer now resumes from, if the latest save did not end. What has been
+/// `installed` since the look stays: one node's share of it may have passed for a series of its own.
 async fn tidy<'a>(
     setup: &Setup,
     Inspected { tree, survey, .. }: &Inspected,
     series: &'a Series,
     stays: impl Fn(&Checkpoint) -> bool,
+    installed: Option<&Held>,
 ) -> Result<Option<&'a Checkpoint>> {
     let state = &setup.state;
     let mut aside =
@@ -229,7 +238,12 @@ async fn tidy<'a>(
     let current = series.current().filter(|current| stays(current));
     let has_lost_current = current.is_none() && aside.iter().any(|path| path.as_str() != keys::LOCK);
     aside.extend(leftovers::state_files(tree, [series]).into_iter().filter(|_| has_lost_current));
+    aside.retain(|path| installed.is_none_or(|installed| !installed.paths.contains_key(path)));
     install::set_aside(state, aside, leftovers::half_saves(setup, tree, survey)).await?;
+    // The nodes of a job get every series from its commit, pointer and all.
+    if installed.is_some() && setup.settings().has_shares() {
+        return Ok(None);
+    }
     let earlier = series
         .checkpoints
         .iter()
@@ -252,20 +266,23 @@ async fn tidy_others(setup: &Setup, view: &View, found: &Inspected, change: Chan
         view.commits.iter().filter(|commit| commit.is_resumable()).map(|commit| &commit.name).collect();
     let discards = matches!(change, Change::Install { .. })
         && (view.head.rewinds > ledger.rewinds || setup.settings().place.is_some());
-    let newest = view.head.newest.as_ref().and_then(Commit::series);
+    let (newest, by_series) = (view.head.newest.as_ref().and_then(Commit::series), view.by_series());
     for (index, series) in found.survey.series.iter().enumerate() {
         let is_done = if change == Change::Tidy {
             index == 0
         } else {
             !series_id::are_apart(series.id(), newest.clone())
         };
-        let reached =
-            series::newest_of(series.id(), &view.commits, &view.head).and_then(|newest| newest.step);
+        let reached = by_series.newest_of(series.id()).and_then(|newest| newest.step);
         let stays = |found: &Checkpoint| {
-            is_at_rest(found) && (!discards || listed.contains(&found.name) || found.step < reached)
+            let is_earlier_share = setup.settings().has_shares()
+                && found.step < view.head.newest_step()
+                && ledger.is_synced(&found.members);
+            is_earlier_share
+                || is_at_rest(found) && (!discards || listed.contains(&found.name) || found.step < reached)
         };
         if !is_done {
-            tidy(setup, found, series, stays).await?;
+            tidy(setup, found, series, stays, ledger.held.last().filter(|_| change != Change::Tidy)).await?;
         }
     }
     Ok(())
@@ -319,7 +336,9 @@ async fn install_over(
         view.commits.iter().filter(|other| other.is_resumable()).map(|other| &other.name).collect();
     let stays = |checkpoint: &Checkpoint| {
         let is_listed = listed.contains(&checkpoint.name);
-        if series_id::are_apart(checkpoint.series(), commit.series()) {
+        // Half a save may go by the name of another of its parts.
+        let series = survey.series.iter().find(|series| series.holds(checkpoint)).and_then(Series::id);
+        if [checkpoint.series(), series].into_iter().all(|id| series_id::are_apart(id, commit.series())) {
             return true;
         }
         // Such as pretrained weights, which no trainer takes for its latest save.

@@ -7,7 +7,6 @@ use super::{assess, leftovers};
 use crate::config::Prefer;
 use crate::error::{Error, Kind, Result};
 use crate::install;
-use crate::layout::shares::Precedents;
 use crate::layout::{Checkpoint, Survey};
 use crate::model::start::StartKind;
 use crate::publish::find::completeness;
@@ -47,7 +46,7 @@ pub async fn restore(setup: &Setup, writer: &mut Writer) -> Result<Started> {
         setup.note_ready(ledger);
     });
     recorded.await?;
-    let start = LeaderStart { inherited: survey.names(), team: None, precedents: Precedents::default() };
+    let start = LeaderStart { inherited: survey.names(), team: None };
     Ok(Started { duty: Duty::Lead(Box::new(start)), resume_from })
 }
 

@@ -3,7 +3,7 @@
 use crate::layout::{Checkpoint, Layout, Status, is_occasional};
 use crate::model::commit::{Commit, Standing};
 use crate::model::series_id::{self, LEARNED, pattern};
-use crate::model::{habits, retention, series};
+use crate::model::{habits, retention};
 use crate::repo::catalog::View;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,13 +33,14 @@ impl CommitKind {
         self.standing() == Standing::Regular
     }
 
-    /// For the current checkpoint of a series. `is_latest` says that it was written after the newest commit's files.
-    pub fn of(view: &View, checkpoint: &Checkpoint, is_latest: bool) -> Self {
+    /// For the current checkpoint of a series. `is_latest` says that it was written after the newest commit's files,
+    /// and `bytes` is its size on all nodes together.
+    pub fn of(view: &View, checkpoint: &Checkpoint, bytes: u64, is_latest: bool) -> Self {
         if checkpoint.status == Status::Unconfirmed {
             return Self::Pending;
         }
         let Some(newest) = &view.head.newest else { return Self::Newest };
-        let own = series::newest_of(checkpoint.series(), &view.commits, &view.head);
+        let own = view.by_series().newest_of(checkpoint.series());
         // Coach and TensorFlow have no other series, and any snapshot holds them all.
         let before = own.or(Some(newest).filter(|newest| newest.series().is_none()));
         match before {
@@ -48,7 +49,9 @@ impl CommitKind {
             Some(before) if before.id == newest.id && own.is_some() => Self::Newest,
             // The other series go first, since a restore takes no snapshot once this one leads.
             _ if newest.series().is_none() && checkpoint.leads => Self::Newest,
-            _ if newest.series().is_some() && takes_lead(checkpoint, own, newest, is_latest) => Self::Newest,
+            _ if newest.series().is_some() && takes_lead(checkpoint, bytes, own, newest, is_latest) => {
+                Self::Newest
+            }
             _ => Self::Beside,
         }
     }
@@ -71,7 +74,13 @@ fn is_behind(view: &View, checkpoint: &Checkpoint, before: &Commit) -> bool {
 
 /// A series takes the lead once it has saved and the leading one has not, as with a second stage, unless it only holds
 /// exports. So two that save in turn do not pass the lead back and forth.
-fn takes_lead(checkpoint: &Checkpoint, own: Option<&Commit>, newest: &Commit, is_latest: bool) -> bool {
+fn takes_lead(
+    checkpoint: &Checkpoint,
+    bytes: u64,
+    own: Option<&Commit>,
+    newest: &Commit,
+    is_latest: bool,
+) -> bool {
     let last_pattern = |name: &str| pattern(name.rsplit('/').next().unwrap_or(name));
     let is_alike = checkpoint.layout.name() == newest.layout
         && last_pattern(&checkpoint.name) == last_pattern(&newest.name);
@@ -80,13 +89,11 @@ fn takes_lead(checkpoint: &Checkpoint, own: Option<&Commit>, newest: &Commit, is
         || checkpoint.layout == Layout::Numbered && newest.layout != LEARNED
         || is_occasional(&checkpoint.name) && !is_occasional(&newest.name)
         || checkpoint.yields_lead
-        || !is_alike
-            && series_id::is_export(checkpoint.bytes(), newest.bytes)
-            && !checkpoint.rewrites_fixed_names();
+        || !is_alike && series_id::is_export(bytes, newest.bytes) && !checkpoint.rewrites_fixed_names();
     let is_greater = checkpoint.layout.succeeds(&newest.layout)
         || checkpoint.layout != Layout::Numbered && newest.layout == LEARNED
         || is_occasional(&newest.name) && !is_occasional(&checkpoint.name)
-        || !is_alike && series_id::is_export(newest.bytes, checkpoint.bytes());
+        || !is_alike && series_id::is_export(newest.bytes, bytes);
     let has_gone_on_alone = is_latest && own.is_none_or(|own| own.sequence > newest.sequence);
     let may_lead = checkpoint.evidence.confirms() || !newest.evidence.confirms();
     may_lead

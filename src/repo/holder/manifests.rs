@@ -40,6 +40,7 @@ pub async fn store(fenced: &Fenced, manifest: &Arc<Manifest>, standing: Standing
         counters: manifest.counters.clone(),
         amends: None,
         ends_run: false,
+        run_length: None,
         created: Timestamp::now(),
         files: manifest.files().count() as u64,
         bytes: manifest.bytes(),

@@ -10,8 +10,8 @@ use crate::model::commit::{Commit, Standing};
 use crate::model::evidence::Evidence;
 use crate::model::head::Head;
 use crate::model::id::CommitId;
+use crate::model::series_id;
 use crate::model::time::Timestamp;
-use crate::model::{series, series_id};
 use crate::repo::verify;
 
 /// Makes `target` the newest commit, and abandons all that came after it.
@@ -104,8 +104,7 @@ async fn withdraw_markers(writer: &mut Writer) -> Result<()> {
     };
     let is_passed_over = |commit: &&Commit| {
         commit.has_plain_keys()
-            && commit.step
-                > series::newest_of(commit.series(), &view.commits, &view.head).and_then(|newest| newest.step)
+            && commit.step > view.by_series().newest_of(commit.series()).and_then(|newest| newest.step)
     };
     for commit in
         view.kept().filter(is_passed_over).filter(|commit| may_have_marker(commit)).collect::<Vec<_>>()
