@@ -96,9 +96,13 @@ impl Process {
     }
 
     /// SIGTERM, and SIGKILL if that takes too long.
-    pub async fn terminate(mut self) -> Option<Result<()>> {
+    pub async fn terminate(self) -> Option<Result<()>> {
+        self.terminate_within(Duration::from_secs(120)).await
+    }
+
+    pub async fn terminate_within(mut self, grace: Duration) -> Option<Result<()>> {
         self.stop.cancel();
-        timeout(Duration::from_secs(120), &mut self.task).await.ok().map(Result::unwrap)
+        timeout(grace, &mut self.task).await.ok().map(Result::unwrap)
     }
 
     pub fn follower(world: &Arc<World>) -> Self {

@@ -1,6 +1,7 @@
 //! One schedule of a generated trainer: a few lives, each from a restore to a death.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::future::pending;
 use std::io::Write;
@@ -9,16 +10,18 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
+use futures::future::{join_all, try_join_all};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::script::{Routine, Step};
 use super::truth::Truth;
-use crate::config::{Direction, Settings};
+use crate::config::{Direction, Place, Settings};
 use crate::disk::state_dir::StateDir;
 use crate::model::start::StartKind;
 use crate::publish::Ending;
 use crate::publish::phase::RunEnd;
 use crate::session::{self, Control, Lifecycle};
+use crate::simulation::checker::{Verdict, ensure};
 use crate::simulation::process::{self, Machine, Process};
 use crate::simulation::schedule::{self, RESTART};
 use crate::simulation::trainer::{touch, write};
@@ -26,6 +29,8 @@ use crate::simulation::world::{Outcome, World, one_in, up_to};
 
 /// How often head is checked, which bounds the error of each delay.
 const CHECK_PERIOD: Duration = Duration::from_millis(250);
+/// Far more than it takes to outwait a dead holder's lease, or a lost node for each series.
+const LONGEST_WAIT: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Death {
@@ -34,7 +39,18 @@ enum Death {
     Exit(Ending),
 }
 
-pub fn run(seed: u64) -> Outcome {
+impl Death {
+    fn draw() -> Self {
+        match fastrand::u8(..6) {
+            0 | 1 => Self::NodeLost,
+            2 => Self::Exit(Ending::Succeeded),
+            3 => Self::Exit(Ending::Exited),
+            _ => Self::Exit(Ending::Killed),
+        }
+    }
+}
+
+pub fn run(seed: u64, nodes: u32) -> Outcome {
     let create = |root: &Path| World {
         settings: Settings::standard(&[]),
         is_checked: false,
@@ -42,7 +58,7 @@ pub fn run(seed: u64) -> Outcome {
         ..schedule::create(root, false)
     };
     schedule::stage(seed, create, async |world| {
-        let truth = RefCell::new(Truth::new(Routine::draw()));
+        let truth = RefCell::new(Truth::new(Routine::draw(nodes)));
         world.note(format_args!("{:?}", truth.borrow().routine));
         let watch = async {
             while world.facts.lock().violation.is_none() {
@@ -53,124 +69,160 @@ pub fn run(seed: u64) -> Outcome {
         tokio::select! {
             biased;
             () = watch => {}
-            () = lives(world, &truth) => {}
+            lived = lives(world, &truth, nodes) => world.require(lived),
         }
     })
 }
 
-async fn lives(world: &Arc<World>, truth: &RefCell<Truth>) {
-    let (mut machine, has_command, count) = (Machine::new(world, "node"), !one_in(3), fastrand::u32(1..4));
+async fn lives(world: &Arc<World>, truth: &RefCell<Truth>, nodes: u32) -> Verdict {
+    let new_machine = |rank: u32| Machine::new(world, &format!("node{rank}-"));
+    let mut machines: Vec<_> = (0..nodes).map(new_machine).collect();
+    let (has_command, count) = (!one_in(3), fastrand::u32(1..4));
     for life in 0..=count {
-        let (ending, is_new_node) = (Rc::new(Cell::new(RunEnd::Stopped)), machine.boots == 0);
-        machine.boots += 1;
-        let mut publisher = publisher(world, &machine, has_command, ending.clone());
-        let ready = publisher.ready.clone();
-        while tokio::time::timeout(CHECK_PERIOD, ready.notified()).await.is_err() {
-            if publisher.is_over() {
-                return world.require(Err(format!("the start failed: {:?}", publisher.failure())));
+        let mut publishers = Vec::new();
+        for (rank, machine) in (0..).zip(&mut machines) {
+            machine.boots += 1;
+            let place = (nodes > 1).then_some(Place { nodes, rank, savers: nodes });
+            publishers.push(Publisher::start(world, machine, place, has_command));
+        }
+        let mut resumed = BTreeSet::new();
+        for (publisher, machine) in publishers.iter_mut().zip(&machines) {
+            publisher.until_ready().await?;
+            let is_new_node = machine.boots == 1;
+            if life > 0 {
+                world.count(if is_new_node { "resume on a new node" } else { "resume on the same disk" });
             }
+            resumed.insert(truth.borrow().check_resume(world, &machine.dir, is_new_node)?);
         }
-        if life > 0 {
-            world.count(if is_new_node { "resume on a new node" } else { "resume on the same disk" });
-        }
-        let resumed = truth.borrow().check_resume(world, &machine.dir, is_new_node);
         world.note(format_args!("it resumes from {resumed:?}"));
-        let (Ok(Some(number)), true) = (&resumed, life < count) else {
-            return world.require(resumed.map(drop));
-        };
+        ensure(resumed.len() == 1, || format!("the nodes resume from {resumed:?}"))?;
+        let (Some(Some(number)), true) = (resumed.first(), life < count) else { break };
         let first = truth.borrow().versions.len();
-        train(world, truth, &machine.dir, *number).await;
-        let death = match fastrand::u8(..6) {
-            0 | 1 => Death::NodeLost,
-            2 => Death::Exit(Ending::Succeeded),
-            3 => Death::Exit(Ending::Exited),
-            _ => Death::Exit(Ending::Killed),
-        };
-        world.note(format_args!("{death:?}"));
+        train(world, truth, &machines, *number).await;
+        let deaths: Vec<_> = machines.iter().map(|_| Death::draw()).collect();
+        world.note(format_args!("{deaths:?}"));
         let has_saved = truth.borrow().versions.iter().any(|version| version.saved.is_some());
-        if death == Death::Exit(Ending::Succeeded) && has_command && !has_saved {
-            return world
-                .count("exit code 0 in the very first save, which nothing can tell from a clean end");
+        if deaths.iter().all(|death| *death == Death::Exit(Ending::Succeeded)) && has_command && !has_saved {
+            world.count("exit code 0 in the very first save, which nothing can tell from a clean end");
+            break;
         }
-        match death {
-            Death::NodeLost => drop(publisher),
-            Death::Exit(how) => {
-                ending.set(if has_command {
-                    RunEnd::Command { how, finishes_anyway: false }
-                } else {
-                    RunEnd::Stopped
-                });
-                sleep(up_to(if has_command { 0 } else { 8000 })).await;
-                let ended = publisher.terminate().await;
-                world.require(ended.map(drop).ok_or("the last upload does not end".into()));
-            }
-        }
+        try_join_all(publishers.into_iter().zip(&deaths).map(|(publisher, death)| publisher.end(*death)))
+            .await?;
         sleep(CHECK_PERIOD + RESTART).await;
         if truth.borrow().was_misled {
-            return;
+            break;
         }
-        if death != Death::NodeLost {
+        if !deaths.contains(&Death::NodeLost) {
             truth.borrow().count_last_save(world, first);
         }
-        if death == Death::NodeLost && !one_in(4) || one_in(2) {
-            machine = Machine::new(world, "node");
+        for ((rank, machine), death) in (0..).zip(&mut machines).zip(deaths) {
+            if death == Death::NodeLost && !one_in(4) || one_in(2) {
+                *machine = new_machine(rank);
+            }
         }
+    }
+    Ok(())
+}
+
+struct Publisher {
+    process: Process,
+    has_command: bool,
+    /// How the run ends, once the process is told to stop.
+    ending: Rc<Cell<RunEnd>>,
+}
+
+impl Publisher {
+    fn start(world: &Arc<World>, machine: &Machine, place: Option<Place>, has_command: bool) -> Self {
+        let (dir, boot) = (machine.dir.clone(), machine.boots.to_string());
+        let (settings, role) =
+            (Settings { place, ..world.settings.clone() }, dir.file_name().unwrap().to_owned());
+        let ending = Rc::new(Cell::new(RunEnd::Stopped));
+        let end = ending.clone();
+        let process =
+            Process::spawn(world, &role.to_string_lossy(), settings, async move |repo, stop, ready| {
+                let spec = process::spec(&repo, Direction::Publish, &dir);
+                let life = Lifecycle::new(&repo.settings, std::slice::from_ref(&spec), has_command);
+                let start = has_command.then_some(StartKind::BeforeTrainer);
+                let control = Control::new(&repo, &Arc::new(StateDir::open(&spec)?), start, boot).await?;
+                life.let_syncs_start();
+                let supervise = async {
+                    life.ready().await;
+                    ready.notify_one();
+                    stop.cancelled().await;
+                    if !has_command {
+                        life.terminated.cancel();
+                    }
+                    life.end(end.get(), false);
+                    pending().await
+                };
+                tokio::select! {
+                    biased;
+                    published = Box::pin(session::publish(&life, 0, &control, false)) => published.map(drop),
+                    never = supervise => never,
+                }
+            });
+        Self { process, has_command, ending }
+    }
+
+    async fn until_ready(&mut self) -> Verdict {
+        let (ready, begun) = (self.process.ready.clone(), Instant::now());
+        while timeout(CHECK_PERIOD, ready.notified()).await.is_err() {
+            if self.process.is_over() || begun.elapsed() > LONGEST_WAIT {
+                return Err(format!("the start failed: {:?}", self.process.failure()));
+            }
+        }
+        Ok(())
+    }
+
+    async fn end(self, death: Death) -> Verdict {
+        let Death::Exit(how) = death else { return Ok(()) };
+        if self.has_command {
+            self.ending.set(RunEnd::Command { how, finishes_anyway: false });
+        }
+        sleep(up_to(if self.has_command { 0 } else { 8000 })).await;
+        self.process
+            .terminate_within(LONGEST_WAIT)
+            .await
+            .map(drop)
+            .ok_or("the last upload does not end".into())
     }
 }
 
-/// It ends as `ending` says once it is told to stop.
-fn publisher(world: &Arc<World>, machine: &Machine, has_command: bool, ending: Rc<Cell<RunEnd>>) -> Process {
-    let (dir, boot) = (machine.dir.clone(), machine.boots.to_string());
-    Process::spawn(world, "publisher", world.settings.clone(), async move |repo, stop, ready| {
-        let spec = process::spec(&repo, Direction::Publish, &dir);
-        let life = Lifecycle::new(&repo.settings, std::slice::from_ref(&spec), has_command);
-        let start = has_command.then_some(StartKind::BeforeTrainer);
-        let control = Control::new(&repo, &Arc::new(StateDir::open(&spec)?), start, boot).await?;
-        life.let_syncs_start();
-        let supervise = async {
-            life.ready().await;
-            ready.notify_one();
-            stop.cancelled().await;
-            if !has_command {
-                life.terminated.cancel();
-            }
-            life.end(ending.get(), false);
-            pending().await
-        };
-        tokio::select! {
-            biased;
-            published = Box::pin(session::publish(&life, 0, &control, false)) => published.map(drop),
-            never = supervise => never,
-        }
-    })
-}
-
 /// Makes a few saves, and returns at the step at which the trainer dies.
-async fn train(world: &World, truth: &RefCell<Truth>, dir: &Path, resumed: u64) {
+async fn train(world: &World, truth: &RefCell<Truth>, machines: &[Machine], resumed: u64) {
     let last = resumed + fastrand::u64(1..=4);
     for number in resumed + 1..=last {
         let version = truth.borrow_mut().begin(number);
-        let mut steps = truth.borrow().routine.steps(number, version);
+        let of_rank = |rank| truth.borrow().routine.steps(number, version, rank);
+        let mut ranks: Vec<_> = (0..machines.len() as u32).map(of_rank).collect();
         if number == last {
-            let saved = steps.iter().position(|step| matches!(step, Step::Saved)).unwrap();
-            let begun =
-                steps.iter().position(|step| !matches!(step, Step::Pause(_) | Step::Append(_))).unwrap();
-            let is_in_save = !one_in(3);
-            world.count(if is_in_save { "death in a save" } else { "death between saves" });
-            steps.truncate(fastrand::usize(if is_in_save {
-                begun + 1..=saved - 1
-            } else {
-                saved + 1..=steps.len()
-            }));
+            cut_short(world, &mut ranks);
         }
-        let mut open = None;
-        for step in steps {
-            if let Step::Saved = step {
-                world.note(format_args!("version {version} is saved as number {number}"));
-                truth.borrow_mut().versions[version].saved = Some(Instant::now());
+        let unsaved = Cell::new(ranks.len());
+        let save = async |(steps, machine): (Vec<Step>, &Machine)| {
+            let mut open = None;
+            for step in steps {
+                if matches!(step, Step::Saved) && unsaved.replace(unsaved.get() - 1) == 1 {
+                    world.note(format_args!("version {version} is saved as number {number}"));
+                    truth.borrow_mut().versions[version].saved = Some(Instant::now());
+                }
+                perform(world, &machine.dir, step, &mut open).await;
             }
-            perform(world, dir, step, &mut open).await;
-        }
+        };
+        join_all(ranks.into_iter().zip(machines).map(save)).await;
+    }
+}
+
+/// Ends each rank's steps where it dies. A death in a save cuts the share of at least one.
+fn cut_short(world: &World, ranks: &mut [Vec<Step>]) {
+    let is_in_save = !one_in(3);
+    world.count(if is_in_save { "death in a save" } else { "death between saves" });
+    let victim = if ranks.len() == 1 { 0 } else { fastrand::usize(..ranks.len()) };
+    for (rank, steps) in ranks.iter_mut().enumerate() {
+        let saved = steps.iter().position(|step| matches!(step, Step::Saved)).unwrap();
+        let begun = steps.iter().position(|step| !matches!(step, Step::Pause(_) | Step::Append(_))).unwrap();
+        let is_cut = is_in_save && (rank == victim || one_in(3));
+        steps.truncate(fastrand::usize(if is_cut { begun + 1..=saved - 1 } else { saved + 1..=steps.len() }));
     }
 }
 

@@ -7,5 +7,18 @@ mod truth;
 
 #[test]
 fn no_generated_trainer_resumes_from_a_torn_or_mixed_save() {
-    super::run_all(life::run, 150, truth::EVENTS);
+    super::run_all(|seed| life::run(seed, 1), 150, truth::EVENTS);
+}
+
+/// Each has a draft or a link that only a rare timing leaves between two saves.
+#[test]
+fn nor_does_one_that_is_seen_at_an_unlucky_moment() {
+    for seed in [5691, 6713, 8101, 9006, 9404, 9987] {
+        assert_eq!(life::run(seed, 1).violation, None, "seed {seed}");
+    }
+}
+
+#[test]
+fn nor_does_one_that_saves_on_several_nodes() {
+    super::run_all(|seed| life::run(seed, 2 + u32::from(seed % 4 == 3)), 60, truth::EVENTS);
 }

@@ -36,6 +36,14 @@ enum When {
     After,
 }
 
+#[derive(Clone, Copy, Debug)]
+struct SavedFile {
+    name: &'static str,
+    extension: &'static str,
+    /// It is in the file's name. A file without one is written by rank 0.
+    rank: Option<u32>,
+}
+
 #[derive(Clone, Debug)]
 pub struct Routine {
     pub naming: Naming,
@@ -43,7 +51,7 @@ pub struct Routine {
     stem: &'static str,
     stride: u64,
     /// In the order of writing.
-    files: Vec<(&'static str, &'static str)>,
+    files: Vec<SavedFile>,
     writing: Writing,
     /// `Before` is a mark that is removed when the save is done.
     marker: When,
@@ -79,18 +87,26 @@ fn any<T: Copy>(choices: &[T]) -> T {
 }
 
 impl Routine {
-    pub fn draw() -> Self {
+    pub fn draw(nodes: u32) -> Self {
         use {Naming::*, When::*};
-        let naming = any(&[Fixed, Fixed, Folder, Folder, Folder, Files, Files, FolderEach, FirstFile]);
+        let namings = [Fixed, Fixed, Folder, Folder, Folder, Files, Files, FolderEach, FirstFile];
+        // Several nodes cannot share a fixed name.
+        let naming = any(if nodes == 1 { &namings } else { &namings[2..8] });
         let extension = any(&["pt", "pt", "safetensors", "pkl", "msgpack"]);
         let count = fastrand::usize(if naming == FolderEach { 2..=2 } else { 1..=3 });
         let names =
             if naming == FolderEach { ["actor", "critic", ""] } else { ["model", "optimizer", "scheduler"] };
-        let mut files: Vec<_> = names[..count].iter().map(|name| (*name, extension)).collect();
+        let of_each_rank = |name: &&'static str| {
+            let (name, is_single) = (*name, nodes == 1 || *name == "model" && count > 1);
+            let ranks = if is_single { vec![None] } else { (0..nodes).map(Some).collect() };
+            ranks.into_iter().map(move |rank| SavedFile { name, extension, rank })
+        };
+        let mut files: Vec<_> = names[..count].iter().flat_map(of_each_rank).collect();
+        let meta = SavedFile { name: "meta", extension: "json", rank: None };
         match any(&[Never, Never, Before, After]) {
             _ if naming == FolderEach => {}
-            Before => files.insert(0, ("meta", "json")),
-            After => files.push(("meta", "json")),
+            Before => files.insert(0, meta),
+            After => files.push(meta),
             Never => {}
         }
         let has_folder = naming == Folder;
@@ -148,12 +164,15 @@ impl Routine {
     /// The files that a resume from that save reads, in the order of writing.
     pub fn paths(&self, number: u64) -> Vec<String> {
         let label = self.label(number);
-        let path = |(name, extension): &(&str, &str)| match self.naming {
-            Naming::FirstFile if *name == "model" => format!("{name}_{label}.{extension}"),
-            Naming::Fixed | Naming::FirstFile => format!("{name}.{extension}"),
-            Naming::Folder => format!("{label}/{name}.{extension}"),
-            Naming::Files => format!("{name}_{label}.{extension}"),
-            Naming::FolderEach => format!("{name}/{label}/weights.{extension}"),
+        let path = |&SavedFile { name, extension, rank }: &SavedFile| {
+            let end = format!("{}.{extension}", rank.map(|rank| format!("_rank{rank}")).unwrap_or_default());
+            match self.naming {
+                Naming::FirstFile if name == "model" => format!("{name}_{label}{end}"),
+                Naming::Fixed | Naming::FirstFile => format!("{name}{end}"),
+                Naming::Folder => format!("{label}/{name}{end}"),
+                Naming::Files => format!("{name}_{label}{end}"),
+                Naming::FolderEach => format!("{name}/{label}/weights{end}"),
+            }
         };
         self.files.iter().map(path).collect()
     }
@@ -186,9 +205,9 @@ impl Routine {
     pub fn content(&self, number: u64, version: usize) -> Files {
         let bytes = |(index, path): (usize, String)| {
             let (step, tag) = (number * self.stride, format!("{version:04}{index:04}"));
-            let bytes = match self.files[index].1 {
+            let bytes = match self.files[index].extension {
                 "pt" => weights::torch_with(step, &[("version", &tag)], 2),
-                "safetensors" => weights::safetensors((version * 8 + index) as u64),
+                "safetensors" => weights::safetensors((version * 16 + index) as u64),
                 "json" => format!(r#"{{"step": {step}, "version": "{tag}"}}"#).into(),
                 "pkl" => weights::pickle(&[&tag.repeat(700)]),
                 _ => tag.repeat(700).into(),
@@ -198,8 +217,10 @@ impl Routine {
         self.paths(number).into_iter().enumerate().map(bytes).collect()
     }
 
-    /// The training before a save, the save, and what the trainer does after it.
-    pub fn steps(&self, number: u64, version: usize) -> Vec<Step> {
+    /// The training before a save, the save, and what that rank does after it. Rank 0 waits for no other before its signal.
+    pub fn steps(&self, number: u64, version: usize, rank: u32) -> Vec<Step> {
+        let Self { marker, pointer, adds_notes, exports, .. } = *self;
+        let (marker, pointer) = if rank == 0 { (marker, pointer) } else { (When::Never, When::Never) };
         let (label, mut steps) = (self.label(number), Vec::new());
         for _ in 0..3 {
             steps.push(Step::Pause(Duration::from_secs(1) + self.pause / 3 + up_to(2000)));
@@ -210,7 +231,7 @@ impl Routine {
             let old = old.filter(|old| *old > 0 && self.rotation == when).into_iter();
             old.flat_map(|old| self.own_paths(old)).map(Step::Remove).collect::<Vec<_>>()
         };
-        let point = |when| match self.pointed(number).filter(|_| self.pointer == when) {
+        let point = |when| match self.pointed(number).filter(|_| pointer == when) {
             Some(name) if self.points_by_link => {
                 vec![Step::Remove(POINTER.into()), Step::Link(POINTER.into(), name)]
             }
@@ -221,17 +242,17 @@ impl Routine {
         let folder =
             if self.writing == Writing::RenameFolder { format!("{label}.tmp") } else { label.clone() };
         steps.extend(
-            (self.marker == When::Before).then(|| Step::Write(format!("{folder}/.incomplete"), Vec::new())),
+            (marker == When::Before).then(|| Step::Write(format!("{folder}/.incomplete"), Vec::new())),
         );
-        steps.extend(self.writes(number, version, &folder));
-        steps.extend(match self.marker {
+        steps.extend(self.writes(number, version, rank, &folder));
+        steps.extend(match marker {
             When::Before => Some(Step::Remove(format!("{folder}/.incomplete"))),
             When::After => Some(Step::Write(format!("{folder}/DONE"), Vec::new())),
             When::Never => None,
         });
         steps.extend((folder != label).then(|| Step::Rename(folder, label.clone())));
         steps.extend(point(When::After).into_iter().chain([Step::Saved]).chain(rotate(When::After)));
-        if self.adds_notes {
+        if adds_notes && rank == 0 {
             let place = if self.naming == Naming::Folder {
                 format!("{label}/eval.json")
             } else {
@@ -242,7 +263,7 @@ impl Routine {
                 Step::Write(place, format!(r#"{{"loss": {version}}}"#).into()),
             ]);
         }
-        if let Some(folder) = self.exports.filter(|_| number.is_multiple_of(2)) {
+        if let Some(folder) = exports.filter(|_| number.is_multiple_of(2) && rank == 0) {
             let place = if self.naming == Naming::Fixed {
                 "best.safetensors".into()
             } else {
@@ -255,9 +276,10 @@ impl Routine {
     }
 
     /// `folder` is the name that the save's folder has meanwhile.
-    fn writes(&self, number: u64, version: usize, folder: &str) -> Vec<Step> {
+    fn writes(&self, number: u64, version: usize, rank: u32, folder: &str) -> Vec<Step> {
         let (content, mut steps) = (self.content(number, version), Vec::new());
-        for (index, path) in self.paths(number).into_iter().enumerate() {
+        let own = self.paths(number).into_iter().zip(&self.files);
+        for (index, (path, _)) in own.filter(|(_, file)| file.rank.unwrap_or(0) == rank).enumerate() {
             steps.extend(
                 (index > 0).then(|| Step::Pause(self.pause / 2 + up_to(self.pause.as_millis() as u64 / 2))),
             );

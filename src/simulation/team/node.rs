@@ -62,7 +62,7 @@ impl Node {
             let base = {
                 let facts = world.facts.lock();
                 let commit = facts.memo.bases[&generation].as_ref();
-                commit.and_then(|commit| facts.saves[facts.memo.version_of(commit).unwrap()].clone())
+                commit.and_then(|commit| facts.saves[facts.memo.version_of(commit)?].clone())
             };
             world.note(format_args!(
                 "node {} is ready with {:?}",
