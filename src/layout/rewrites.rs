@@ -395,7 +395,7 @@ impl Rewrites {
                 let is_rewritten =
                     note.writes.len() > 1 || (!note.is_new && (role.is_none() || self.weights.is_empty()));
                 let has_opened_before = role.is_some() || !note.is_new && note.writes.len() > since;
-                (since == 1 && is_rewritten && role != Some(FileRole::LateNote))
+                ((1..RUNNING_WRITES).contains(&since) && is_rewritten && role != Some(FileRole::LateNote))
                     .then_some((path, has_opened_before))
             },
         );

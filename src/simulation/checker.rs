@@ -26,6 +26,8 @@ pub struct Memo {
     holder: String,
     /// Each commit's version, and the keys that hold its bytes.
     pub known: BTreeMap<CommitId, (usize, Homes)>,
+    /// The same keys of each pending commit that is only a part of a save.
+    partial: BTreeMap<CommitId, Homes>,
     /// Each commit's files, for a delta to patch.
     pub files: BTreeMap<CommitId, Files>,
     /// Of the lease under which the latest delta was committed.
@@ -226,7 +228,10 @@ fn check_commits(world: &World, facts: &mut Facts) -> Verdict {
             }
             let version = match identify_data(facts, &files) {
                 Ok(version) => version,
-                Err(_) if commit.standing == Standing::Pending => continue,
+                Err(_) if commit.standing == Standing::Pending => {
+                    facts.memo.partial.insert(commit.id.clone(), homes);
+                    continue;
+                }
                 Err(_)
                     if !commit.evidence.confirms()
                         && facts.memo.commits.iter().all(|other| !other.evidence.confirms()) =>
@@ -370,8 +375,10 @@ pub fn check_end(world: &World) -> Verdict {
         .commits
         .iter()
         .chain(facts.memo.head.deltas.iter().map(|delta| &delta.commit))
-        .filter_map(|commit| facts.memo.known.get(&commit.id))
-        .flat_map(|(_, homes)| homes);
+        .filter_map(|commit| {
+            facts.memo.known.get(&commit.id).map(|(_, homes)| homes).or(facts.memo.partial.get(&commit.id))
+        })
+        .flatten();
     let needed: BTreeSet<_> = homes.map(|(key, _)| key).collect();
     let is_leftover = |key: &String| {
         let is_collectable = [keys::OBJECTS, keys::ATTEMPTS, ".ckpt-sync/manifests/commit-"]

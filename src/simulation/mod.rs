@@ -36,6 +36,14 @@ fn the_promises_hold_in_every_schedule() {
     run_all(|seed| schedule::run(seed, false), 200, &[world::EVENTS, deltas::EVENTS].concat());
 }
 
+/// In the first a save opens with a note that is seen twice. In the others a pending commit proves whole after a later delta.
+#[test]
+fn they_hold_at_rare_timings() {
+    for seed in [4625, 924, 1319, 4405] {
+        assert_eq!(schedule::run(seed, false).violation, None, "seed {seed}");
+    }
+}
+
 /// With as many schedules as are `usual`, each of the `events` must have been met.
 fn run_all(run: impl Fn(u64) -> Outcome + Sync, usual: u64, events: &[&str]) {
     let first = setting("SEED", 0);

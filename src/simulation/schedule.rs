@@ -282,6 +282,10 @@ impl Director {
             self.pass(SECOND).await;
         }
         self.node.machine.shut_down().await;
+        // The last save may have had no evidence until the command ended.
+        if !world.has_finished() {
+            sleep(TTL).await;
+        }
         prune_and_check(&world).await;
     }
 }
@@ -295,6 +299,7 @@ pub async fn keep_following(world: &Arc<World>, follower: &mut Option<Process>) 
     }
 }
 
+/// A rollback to a pending commit confirms it, so a user takes only one that is whole.
 fn some_commit(world: &World) -> Option<String> {
     let facts = world.facts.lock();
     fastrand::choice(
@@ -302,7 +307,7 @@ fn some_commit(world: &World) -> Option<String> {
             .memo
             .commits
             .iter()
-            .filter(|commit| commit.is_kept())
+            .filter(|commit| commit.is_kept() && facts.memo.version_of(commit).is_some())
             .map(|commit| commit.id.to_string())
             .collect::<Vec<_>>(),
     )

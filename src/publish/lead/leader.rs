@@ -238,13 +238,17 @@ impl Leader {
     /// Confirms a commit, or commits a checkpoint that is not the leading series' current one. `None` if there is none.
     async fn save_other(&mut self) -> Result<Option<Step>> {
         let (view, scan) = (self.view(), self.queue.latest.clone());
-        let Saver { peers, unconfirmed, .. } = &mut self.saver;
+        let Saver { peers, unconfirmed, deltas, .. } = &mut self.saver;
         let proof = if peers.savers.is_empty() {
             Proof::Succession(&scan.succeeded)
         } else {
             Proof::LaterCommit(&peers.proven)
         };
-        if let Some((id, checkpoint)) = unconfirmed.next(&view, proof) {
+        // A commit that became the newest now would take followers back from a later save's delta.
+        if view.head.ahead().is_empty()
+            && let Some((id, checkpoint)) = unconfirmed.next(&view, proof)
+            && let _pause @ (None | Some(Some(_))) = deltas.as_ref().map(Deltas::try_pause)
+        {
             Box::pin(unconfirmed::confirm(&self.saver.setup, &mut self.saver.prefix, &id, &checkpoint))
                 .await?;
             self.saver.unconfirmed.forget(&id);
