@@ -53,6 +53,9 @@ pub async fn explain(dir: &Path, settings: &Settings, syncs: &[SyncSpec]) -> Res
     let mut lines = vec![format!("layout: {layout}")];
     let row = |checkpoint: &Checkpoint| {
         let verdict = match &checkpoint.status {
+            Status::Current if !checkpoint.leads => {
+                format!("complete, and the newest of its series; {}", checkpoint.evidence)
+            }
             Status::Current => format!("complete, and the one to resume from; {}", checkpoint.evidence),
             Status::Earlier => format!("complete; {}", checkpoint.evidence),
             Status::Unconfirmed | Status::Incomplete(_) => checkpoint.fault().unwrap_or_default(),

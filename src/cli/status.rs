@@ -14,7 +14,7 @@ use crate::error::{Kind, Result};
 use crate::model::commit::Delta;
 use crate::model::team::{Ranks, Team};
 use crate::model::time::{Timestamp, spoken};
-use crate::model::{keys, series};
+use crate::model::{habits, keys, series};
 use crate::repo::Repo;
 
 /// One refresh costs half a dozen requests, and a person needs no more than one a second.
@@ -125,20 +125,26 @@ async fn look(repo: &Repo) -> Result<(Value, Vec<String>)> {
     let ago = |time: Timestamp| format!("{} ago", spoken(time.age()));
     let since =
         |marker: Option<Timestamp>| marker.map_or("no".into(), |time| format!("yes, written {}", ago(time)));
+    let inside = head
+        .newest
+        .as_ref()
+        .filter(|_| foreign.is_empty())
+        .and_then(|newest| habits::step_of(&newest.counters));
     let reach = newest.as_ref().map(|(.., created)| {
         format!(
             "up to {}, from {}",
-            step.map_or("the last snapshot".into(), |step| format!("step {step}")),
+            step.max(inside).map_or("the last snapshot".into(), |step| format!("step {step}")),
             ago(*created)
         )
     });
     let safety = match (reach, &alarm) {
-        (None, _) if !unconfirmed.is_empty() => {
-            "NO, the only save is unconfirmed, and no restore takes it".into()
-        }
+        (None, _) if !unconfirmed.is_empty() => "NO, no save is confirmed, and a restore takes none".into(),
         (None, _) => "NO, nothing has been committed".into(),
-        _ if let Some(why) = doubt => format!("NOT YET, the only save is unconfirmed: {why}"),
+        _ if let Some(why) = doubt => format!("NOT YET, no save is confirmed: {why}"),
         (Some(reach), Some(_)) => format!("ONLY {reach}; see the alarm"),
+        (Some(reach), None) if !unconfirmed.is_empty() => {
+            format!("yes, {reach}; a later save is unconfirmed")
+        }
         (Some(reach), None) if finished.is_some() => format!("yes, {reach}; the run has finished"),
         (Some(reach), None) if head.lease.is_none() && foreign.is_empty() => {
             format!("yes, {reach}; no publisher is running")

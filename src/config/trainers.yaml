@@ -16,7 +16,8 @@
   absolute_paths: true
 
 - name: accelerate
-  checkpoint: ["checkpoint{_,-}{step}", "{step,epoch}{_,-}{step}"]
+  checkpoint: ["checkpoint{_,-}{step}", "{step,epoch}{_,-}{step}", "*-{step}-state"] # the last is kohya's
+  with: "*-{step}.safetensors"
   requires: random_states_0.pkl
   ranks: random_states_{rank}.pkl
   signs: random_states_{rank}.pkl

@@ -144,7 +144,7 @@ impl Held {
     }
 
     pub fn series(&self) -> Option<SeriesId> {
-        SeriesId::of(&self.layout, &self.name, self.step)
+        Some(SeriesId::of(&self.layout, &self.name, self.step)?.continuing(&self.habits.continues))
     }
 
     /// Whether each of the files is as it was in this commit.

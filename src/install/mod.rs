@@ -18,6 +18,8 @@ mod stage;
 use std::path::{Path, PathBuf};
 
 use crate::layout::files;
+use crate::model::habits::Habits;
+use crate::model::path::RelPath;
 pub use aside::Expendable;
 pub use companions::{bring_companions, bring_population, order_in_time, warn_if_moved};
 pub use folder::{point_at, set_aside};
@@ -30,6 +32,10 @@ pub use single::{Draft, has_room_for, remove_file, same_file};
 pub use stage::{Verified, stage_source};
 
 /// The path that a trainer loads a checkpoint by.
-pub fn place_of(dir: &Path, name: &str, step: Option<u64>) -> PathBuf {
-    if name == files::NAME && step.is_none() { dir.into() } else { dir.join(name) }
+pub fn place_of(dir: &Path, name: &str, step: Option<u64>, habits: &Habits) -> PathBuf {
+    match &habits.later_save {
+        Some(later) => RelPath::new(later.as_str()).map_or(dir.into(), |later| later.under(dir)),
+        None if name == files::NAME && step.is_none() => dir.into(),
+        None => dir.join(name),
+    }
 }

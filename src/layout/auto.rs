@@ -184,7 +184,7 @@ fn resemblance(context: SurveyContext, description: &'static Description, units:
         () if !context.tree.is_local() => Resemblance::Own,
         () if !may_be_learned() && context.rules.established.is_none_or(is_possible) => Resemblance::Own,
         () => Resemblance::Awaited(format!(
-            "it looks like the start of a `{}` save, and {}",
+            "it looks like the start of a save by `{}`, and {}",
             description.name,
             lacks(last).unwrap_or("has no sign of one yet".into())
         )),

@@ -176,7 +176,7 @@ impl Checkpoint {
     }
 
     pub fn series(&self) -> Option<SeriesId> {
-        SeriesId::of(self.layout.name(), &self.name, self.step)
+        Some(SeriesId::of(self.layout.name(), &self.name, self.step)?.continuing(&self.habits.continues))
     }
 
     pub fn member(&self, path: &RelPath) -> Option<&Node> {

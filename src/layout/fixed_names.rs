@@ -21,6 +21,7 @@ use crate::model::evidence::Evidence;
 use crate::model::habits::{COUNTER_KEYS, Counters, FileKind, FileRole, Makeup};
 use crate::model::node::Node;
 use crate::model::path::RelPath;
+use crate::model::series_id::is_export;
 use crate::model::start::StartKind;
 use crate::model::time;
 
@@ -198,8 +199,13 @@ async fn judge_run(
         rewrites.confirmed = is_whole.then(|| rewrites.stamps());
         (own, found)
     };
-    if checkpoint.step.is_none() && checkpoint.counters.is_empty() && run.is_empty() {
+    if checkpoint.counters.is_empty() && (run.is_empty() || checkpoint.step.is_some()) {
         checkpoint.counters = counters(context, &own).await?;
+    }
+    if checkpoint.step.is_some() {
+        let known = committed.filter(|held| held.name == checkpoint.name);
+        checkpoint.habits.later_save =
+            known.map_or_else(|| later_save(&own, checkpoint), |held| held.habits.later_save.clone());
     }
     // A second look sees a trainer that writes on, where no format would show a cut.
     checkpoint.needs_quiet |= own.weights().any(|(_, file)| !file.is_checked);
@@ -219,6 +225,16 @@ async fn judge_run(
         }
         (_, found) => Some(found),
     })
+}
+
+/// Where the `latest` save lies, if it has written fixed names alone, and those hold as much as the numbered save does.
+fn later_save(latest: &Makeup, numbered: &Checkpoint) -> Option<String> {
+    let usual = latest.weights().map(|(_, file)| file).filter(|file| !numbers::is_occasional(&file.example));
+    let files: Vec<_> = usual.collect();
+    let (first, bytes) = (files.first()?, files.iter().map(|file| file.bytes).sum());
+    let is_one_file = files.len() == 1 && first.count == 1;
+    let is_later = !files.iter().any(|file| file.is_numbered) && !is_export(bytes, numbered.own_bytes());
+    is_later.then(|| if is_one_file { &first.example } else { names::split(&first.example).0 }.into())
 }
 
 /// Says whether weights are open for writing.
@@ -283,7 +299,9 @@ async fn note_writes(context: SurveyContext<'_>, run: &str, files: &[RunFile<'_>
 /// The saves before this watch, as the last commit of them has them.
 fn remembered(context: SurveyContext, run: &str) -> Vec<Makeup> {
     let learned = |held: &Held| {
-        let mut saves = held.habits.rewrites.get(run)?.clone();
+        let of_earlier_start =
+            || held.habits.rewrites.iter().rfind(|(other, _)| numbers::differ_by_date(run, other));
+        let mut saves = held.habits.rewrites.get(run).or_else(|| Some(of_earlier_start()?.1))?.clone();
         saves.iter_mut().take(1).for_each(|own| own.is_whole |= held.evidence.confirms());
         Some(saves)
     };
@@ -311,8 +329,8 @@ fn remembered(context: SurveyContext, run: &str) -> Vec<Makeup> {
 
 /// Those of the save's first file that has any.
 async fn counters(context: SurveyContext<'_>, own: &Makeup) -> Result<Counters> {
-    let mut files: Vec<_> =
-        own.kinds.values().filter(|file| file.is_checked && !numbers::is_occasional(&file.example)).collect();
+    let is_usual = |file: &&FileKind| !file.is_numbered && !numbers::is_occasional(&file.example);
+    let mut files: Vec<_> = own.kinds.values().filter(|file| file.is_checked).filter(is_usual).collect();
     files.sort_by_key(|file| file.role != FileRole::Weights);
     for node in files.into_iter().filter_map(|file| context.tree.file(&file.example)).collect::<Vec<_>>() {
         let facts = context.facts(node).await?;

@@ -13,8 +13,9 @@ use super::numbers::Meaning;
 use super::pointers::OwnPointer;
 use super::survey::Series;
 use super::weigh;
-use super::{files, in_step, names, numbered, numbers, pointers};
+use super::{continuation, files, in_step, names, numbered, numbers, pointers};
 use crate::error::Result;
+use crate::model::evidence::Evidence;
 use crate::model::habits::{FileRole, Makeup};
 use crate::model::keys;
 use crate::model::node::{Node, NodeKind};
@@ -124,7 +125,7 @@ pub async fn series(
         let yields_lead = runs.contains(numbers::run_folder(&joined.key)) && !has_state(series);
         series.checkpoints.iter_mut().for_each(|checkpoint| checkpoint.yields_lead = yields_lead);
     }
-    Ok(series)
+    Ok(continuation::merge(series))
 }
 
 /// Takes out the numbered data that is written between the saves, such as each step's rollouts. That would keep every save
@@ -208,11 +209,25 @@ async fn one(
         let mut weights =
             saves.map(|(step, (save, _))| (*step, numbered::weights(&save.files().collect::<Vec<_>>())));
         let (step, weights) = weights.find(|(_, weights)| !weights.is_empty()).unwrap_or_default();
-        let beside = Beside { scope, step, weights };
+        let beside = Beside { scope, step, weights: weights.clone() };
         last.best = best(&nodes, &joined.names());
         last.share(nodes.clone());
         let files: Vec<_> = nodes.iter().copied().filter(|node| node.is_file()).collect();
-        *finding = finding.clone().and(fixed_names::judge(context, last, Some(beside), &files).await?);
+        let of_fixed_names = fixed_names::judge(context, last, Some(beside), &files).await?;
+        // A trainer that only now and then keeps a numbered copy goes on under its fixed names.
+        let has_gone_on = last.step == Some(step)
+            && context
+                .memory
+                .lock()
+                .rewrites
+                .get(scope)
+                .is_some_and(|saves| saves.has_gone_on_from(&weights));
+        if has_gone_on && matches!(finding, Finding::Open(_) | Finding::AwaitsSignal(_)) {
+            *finding = Finding::Confirmed(Evidence::Succession);
+            let stamps = last.own_files().map(|node| (node.path.clone(), node.stamp)).collect();
+            context.memory.lock().whole_saves.push(stamps);
+        }
+        *finding = finding.clone().and(of_fixed_names);
         let saves = last.habits.rewrites.values().flatten();
         let rewritten: BTreeSet<_> = saves
             .flat_map(|save| save.kinds.values())

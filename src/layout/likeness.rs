@@ -6,7 +6,7 @@ use bytesize::ByteSize;
 
 use super::finding::{FIRST_SAVE, Finding};
 use super::names::family;
-use super::numbers;
+use super::numbers::{self, Meaning};
 use crate::model::evidence::Evidence;
 use crate::model::habits::{FileKind, FileRole, Makeup};
 
@@ -57,13 +57,21 @@ pub fn learn_optional(save: &mut Makeup, before: &[&Makeup]) {
 /// The files of `model` that a save with the file `like` is held to. `best.pt` is not written by every save, but
 /// `best_model.pt` does not come without `best_optimizer.pt`.
 fn expected<'a>(models: &[&'a Makeup], like: &str) -> Vec<(&'a String, &'a FileKind)> {
+    let is_beside_numbered = numbers::read("", like).is_none_or(|read| read.meaning == Meaning::Unsaid);
     let comes_and_goes = |kind: &String| models.iter().any(|model| model.optional.contains(kind));
     let is_companion = |kind: &String| {
         comes_and_goes(&family(like)) && models.iter().all(|model| model.kinds.contains_key(kind))
     };
+    // A numbered copy that a whole save has done without is kept only now and then.
+    let is_rare_copy = |kind: &String, file: &FileKind| {
+        let counts = || numbers::read("", &file.example).is_some_and(|read| read.meaning > Meaning::Unsaid);
+        let is_without = |model: &&Makeup| model.is_whole && !model.kinds.contains_key(kind);
+        is_beside_numbered && models.iter().any(is_without) && (file.is_numbered || counts())
+    };
     let is_expected = |(kind, file): &(&String, &FileKind)| {
         numbers::is_occasional(&file.example) == numbers::is_occasional(like)
             && (!comes_and_goes(kind) || is_companion(kind))
+            && !is_rare_copy(kind, file)
     };
     models.iter().take(1).flat_map(|model| &model.kinds).filter(is_expected).collect()
 }
@@ -155,7 +163,7 @@ fn against(own: &Makeup, models: &[&Makeup], like: &str, has_outlived: bool) -> 
             Some(file) if file.is_numbered => continue,
             // Fewer ranks write the same weights in fewer files.
             Some(file) if file.count < count && file.bytes < bytes - bytes / 50 => Finding::Gap(format!(
-                "it has {} files like {name:?}, where the save before it has {count}",
+                "it has {} of the {count} files like {name:?} that the save before it has",
                 file.count
             )),
             Some(file) if file.bytes == 0 && bytes > 0 => {

@@ -11,7 +11,7 @@ use super::{files, names};
 use crate::model::keys;
 use crate::model::node::{Node, NodeKind};
 use crate::model::path::RelPath;
-use crate::model::series_id::{LEARNED, line_of};
+use crate::model::series_id::{LEARNED, line_of, pattern};
 
 /// Numbers up to this are as often ranks or folds as steps.
 const SMALL_NUMBER: u64 = 10;
@@ -136,9 +136,12 @@ fn line<'a>(context: SurveyContext<'a>, key: String, all: &[Numbered<'a>]) -> Sa
     by_epoch.sort();
     let counts_epochs =
         was_counted || by_epoch.windows(2).any(|pair| pair[0].0 < pair[1].0 && pair[0].1 >= pair[1].1);
+    let counts_finely = has_trailing_steps(context, &key, all);
     let mut parts = BTreeMap::<u64, SaveFiles>::new();
     for one in all {
-        let Some(step) = value(one, back) else { continue };
+        let Some(step) = one.numbers.trailing.filter(|_| counts_finely).or(value(one, back)) else {
+            continue;
+        };
         let epochs = one.numbers.epoch.filter(|_| counts_epochs).unwrap_or(0);
         let nodes = [one.node].into_iter().chain(context.tree.inside(one.node.path.as_str()));
         let is_draft =
@@ -151,6 +154,30 @@ fn line<'a>(context: SurveyContext<'a>, key: String, all: &[Numbered<'a>]) -> Sa
         part.absorb(SaveFiles { name: String::new(), nodes, drafts });
     }
     SaveLine { key, parts, meaning: all.first().map_or(Meaning::Unsaid, |one| one.numbers.meaning) }
+}
+
+/// Whether the trailing number is the step. Unlike a rank, it is never small and never comes again, and unlike a
+/// score, it has been seen to rise within one value of the number before it.
+fn has_trailing_steps(context: SurveyContext, key: &str, all: &[Numbered]) -> bool {
+    if context.holds_shares() || all.iter().any(|one| one.numbers.trailing.is_none()) {
+        return false;
+    }
+    let pair = |numbers: &NameNumbers| numbers.values.last().copied().zip(numbers.trailing);
+    let (mut written, mut was_counted) = (BTreeMap::new(), false);
+    for held in context.ledger.held.iter().filter(|held| line_of(&held.name) == key) {
+        let (folder, name) = names::split(&held.name);
+        let known = numbers::read(folder, name).as_ref().and_then(pair);
+        was_counted |= known.is_some_and(|(_, trailing)| held.step == Some(trailing));
+        written.extend(known.map(|pair| (pair, i64::MIN)));
+    }
+    written.extend(all.iter().filter_map(|one| Some((pair(&one.numbers)?, one.node.written_ns))));
+    let (saves, settle_ns) = (Vec::from_iter(written), context.rules.settle.as_nanos() as i64);
+    let neighbours = || saves.iter().zip(saves.iter().skip(1));
+    let rises = saves.iter().all(|((_, trailing), _)| *trailing > SMALL_NUMBER)
+        && neighbours().all(|(((_, before), _), ((_, after), _))| after.saturating_sub(*before) > 1);
+    let are_apart =
+        neighbours().any(|(((a, _), a_ns), ((b, _), b_ns))| a == b && b_ns.saturating_sub(*a_ns) > settle_ns);
+    was_counted || rises && are_apart
 }
 
 fn is_data(node: &Node) -> bool {
@@ -224,7 +251,11 @@ fn has_steps(context: SurveyContext, line: &SaveLine) -> bool {
         && !saves.is_empty()
         && saves.iter().all(|(step, _, is_watched)| *step > 0 && *is_watched);
     !memory.not_steps.contains(&line.key)
-        && (is_committed || is_named || must_be_steps || rises(&saves, line.meaning, gone > 0, settle_ns))
+        && (is_committed
+            || is_named
+            || must_be_steps
+            || is_proven_in_another_run(context, line)
+            || rises(&saves, line.meaning, gone > 0, settle_ns))
 }
 
 /// `saves` are sorted by number. The first has been deleted if `has_rotated`.
@@ -285,6 +316,15 @@ fn attach<'a>(other: SaveLine<'a>, saves: &mut [SaveLine<'a>]) {
             None => drop(owner.parts.insert(step, part)),
         }
     }
+}
+
+/// Whether the same names have proved to count steps in a folder that differs only in its numbers, such as a date.
+fn is_proven_in_another_run(context: SurveyContext, line: &SaveLine) -> bool {
+    let (folder, name) = names::split(&line.key);
+    let is_alike = |(other_folder, other_name)| {
+        name == pattern(other_name) && names::family(folder) == names::family(other_folder)
+    };
+    context.ledger.held.iter().any(|held| held.layout == LEARNED && is_alike(names::split(&held.name)))
 }
 
 fn has_committed_line(context: SurveyContext, key: &str) -> bool {

@@ -6,6 +6,7 @@ mod auto;
 mod checkpoint;
 mod coach;
 mod context;
+mod continuation;
 mod contradictions;
 mod described;
 mod earlier_shares;

@@ -13,13 +13,13 @@ use super::lines::SaveFiles;
 use super::names::family;
 use super::seen::SeenSave;
 use super::weigh;
-use super::{contradictions, files, names, numbers, shards};
+use super::{continuation, contradictions, files, names, numbers, shards};
+use crate::disk::ledger::Held;
 use crate::error::Result;
 use crate::formats::Shape;
 use crate::model::evidence::Evidence;
 use crate::model::habits::{FileKind, FileRole, Makeup};
 use crate::model::node::{Node, NodeKind};
-use crate::model::series_id::line_of;
 use crate::model::start::StartKind;
 
 /// The most that a file holds whose only job is to be there during a save.
@@ -32,8 +32,11 @@ pub async fn judge(
     saves: &BTreeMap<u64, (SaveFiles<'_>, Vec<String>)>,
     pointed: &BTreeMap<u64, i64>,
 ) -> Result<Vec<(Checkpoint, Finding)>> {
+    let steps = saves.keys().next().zip(saves.keys().next_back());
+    let last_commit = steps.and_then(|(first, last)| continuation::last_commit(context, key, *first..=*last));
+    let continues = last_commit.and_then(|held| continuation::first_line(key, held));
     let known = context.memory.lock().saves.remove(key);
-    let mut seen = known.unwrap_or_else(|| remembered(context, key));
+    let mut seen = known.unwrap_or_else(|| remembered(context, last_commit));
     let mut shrunk = BTreeSet::new();
     let noted = async {
         for (step, (save, _)) in saves {
@@ -66,6 +69,7 @@ pub async fn judge(
         checkpoint.debris = save.drafts.iter().map(|node| node.path.clone()).collect();
         checkpoint.markers = files::possible_markers(&checkpoint.members);
         checkpoint.habits.parts.clone_from(parts);
+        checkpoint.habits.continues.clone_from(&continues);
         Some(checkpoint)
     };
     let steps: Vec<_> = order.into_iter().map(|(_, step)| (step, checkpoint(step))).collect();
@@ -330,9 +334,7 @@ pub fn weights<'a>(files: &[&'a Node]) -> Vec<&'a Node> {
 }
 
 /// The saves before this watch, as the last commit of the series has them.
-fn remembered(context: SurveyContext, key: &str) -> BTreeMap<u64, SeenSave> {
-    let held =
-        context.ledger.held.iter().filter(|held| line_of(&held.name) == key).max_by_key(|held| held.step);
+fn remembered(context: SurveyContext, held: Option<&Held>) -> BTreeMap<u64, SeenSave> {
     // A commit of several nodes holds more than this node saves.
     let Some(held) = held.filter(|_| !context.holds_shares()) else { return BTreeMap::new() };
     context.memory.lock().marks.extend(held.habits.marks.iter().cloned());

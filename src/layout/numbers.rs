@@ -62,7 +62,7 @@ const PADDED_DIGITS: usize = 5;
 
 static DATE: LazyLock<Option<Regex>> = LazyLock::new(|| {
     Regex::new(
-        r"20[0-9]{2}-?[01][0-9]-?[0-3][0-9]([-_T][0-2][0-9][-_:]?[0-5][0-9][-_:]?[0-5][0-9](\.[0-9]{3,})?)?",
+        r"20[0-9]{2}-?[01][0-9]-?[0-3][0-9]([-_T/][0-2][0-9][-_:]?[0-5][0-9][-_:]?[0-5][0-9](\.[0-9]{3,})?)?",
     )
     .ok()
 });
@@ -84,6 +84,8 @@ pub struct NameNumbers {
     pub values: Vec<u64>,
     /// The epoch, where the name has one beside its step.
     pub epoch: Option<u64>,
+    /// A number without a word that follows them, which is a rank or a finer count: the 700 of `checkpoint_3_700.pt`.
+    pub trailing: Option<u64>,
 }
 
 /// The runs of letters in a path, in lower case.
@@ -155,6 +157,12 @@ pub fn names_run(name: &str) -> bool {
     };
     let has_value = name.contains('=') && name.contains(|c: char| c.is_ascii_digit());
     has_value || DATE.as_ref().is_some_and(|date| date.is_match(name)) || split(name).iter().any(is_index)
+}
+
+/// Whether the two paths differ in nothing but a date and a time.
+pub fn differ_by_date(path: &str, other: &str) -> bool {
+    path != other
+        && DATE.as_ref().is_some_and(|date| date.replace_all(path, "") == date.replace_all(other, ""))
 }
 
 /// The deepest folder around the path that is named as one run among several, or else "".
@@ -246,7 +254,10 @@ fn meaning(number: &NumberInName, name: &str, folder: &str) -> Option<Meaning> {
         () if is_among(&STEP_WORDS) || ["steps", "iters", "step"].contains(&after) => Some(Meaning::Step),
         () if is_among(&EPOCH_WORDS) || ["epochs", "epoch"].contains(&after) => Some(Meaning::Epoch),
         () if is_among(&SAVE_WORDS) || is_in_saves && name == number.digits => Some(Meaning::Save),
-        () if number.is_joined && !MODEL_WORDS.contains(&before) => None,
+        // A short one is a part of a name, as in `resnet50`.
+        () if number.is_joined && !MODEL_WORDS.contains(&before) && number.digits.len() < PADDED_DIGITS => {
+            None
+        }
         () => Some(Meaning::Unsaid),
     }
 }
@@ -270,6 +281,7 @@ pub fn read(folder: &str, name: &str) -> Option<NameNumbers> {
             meaning: Meaning::Save,
             values,
             epoch: None,
+            trailing: None,
         });
     }
     let meaning = most
@@ -278,7 +290,11 @@ pub fn read(folder: &str, name: &str) -> Option<NameNumbers> {
         meant.iter().filter(move |(meaning, _)| *meaning == wanted).map(|(_, value)| *value)
     };
     let epoch = of(Meaning::Epoch).next().filter(|_| meaning == Meaning::Step);
-    Some(NameNumbers { meaning, values: of(meaning).collect(), epoch })
+    let last = numbers
+        .last()
+        .filter(|last| last.before.is_empty() && numbers.len() > 1 && meaning > Meaning::Unsaid);
+    let trailing = last.and_then(|last| last.digits.parse().ok());
+    Some(NameNumbers { meaning, values: of(meaning).collect(), epoch, trailing })
 }
 
 #[cfg(test)]

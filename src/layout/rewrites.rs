@@ -73,6 +73,8 @@ pub struct Rewrites {
     pub before: Vec<Makeup>,
     /// The files as they were at the end of the last saves that the trainer is known to have gone on from.
     pub succeeded: Vec<Stamps>,
+    /// The numbered weights of the last such save that had any.
+    succeeded_numbered: Stamps,
     /// The files as they are now, if that is a confirmed save.
     pub confirmed: Option<Stamps>,
     /// A confirmed commit has the weights of the latest save.
@@ -107,6 +109,14 @@ impl Rewrites {
         })
     }
 
+    /// Whether the trainer has begun another save since the one that wrote these numbered weights.
+    pub fn has_gone_on_from(&self, weights: &[&Node]) -> bool {
+        let is_in_it = |node: &&Node| {
+            self.succeeded_numbered.get(&node.path).is_some_and(|stamp| stamp.is_same_write(node.stamp))
+        };
+        !weights.is_empty() && weights.iter().all(is_in_it)
+    }
+
     pub fn note_commits(&mut self, is_confirmed: impl Fn(&RelPath, Stamp) -> bool) {
         self.is_committed = self.weights.iter().all(|(path, written)| is_confirmed(path, written.stamp));
     }
@@ -132,7 +142,7 @@ impl Rewrites {
                 }
                 let is_new = self.weights.get(path).map_or(written.is_new, |begun| begun.is_new);
                 self.weights.insert(path.clone(), Written { is_new, ..written.clone() });
-                previous = Some(written.clone());
+                previous = written.before_ns.map(|_| written.clone()).or(previous);
             }
             self.seen.insert(path.clone(), (written, true));
         }
@@ -207,9 +217,19 @@ impl Rewrites {
                 late.weights().for_each(|(kind, file)| {
                     self.before[0].add(kind.clone(), FileKind { after_ms: i64::MAX, ..file.clone() })
                 });
+                self.note_gone_on();
                 self.weights.clear();
             }
             _ => {}
+        }
+    }
+
+    fn note_gone_on(&mut self) {
+        let is_over = |written: &Written| written.is_watched && written.wholeness != Wholeness::UnderWay;
+        let numbered = self.weights.iter().filter(|(_, written)| written.step.is_some() && is_over(written));
+        let numbered: Stamps = numbered.map(|(path, written)| (path.clone(), written.stamp)).collect();
+        if !numbered.is_empty() {
+            self.succeeded_numbered = numbered;
         }
     }
 
@@ -226,6 +246,17 @@ impl Rewrites {
     fn span(&self) -> Option<(i64, i64)> {
         let times = || self.weights.values().map(|written| written.at_ns);
         times().min().zip(times().max())
+    }
+
+    /// The same without what only some saves add, such as the best or a rare copy. Notes are placed by this.
+    fn usual_span(&self) -> Option<(i64, i64)> {
+        let is_usual = |(path, written): &(&RelPath, &Written)| {
+            let is_rare = |last: &Makeup| written.is_new && !last.kinds.contains_key(&family(path.as_str()));
+            !numbers::is_occasional(path.as_str())
+                && !(has_number(path) && self.before.first().is_some_and(is_rare))
+        };
+        let times = || self.weights.iter().filter(is_usual).map(|(_, written)| written.at_ns);
+        times().min().zip(times().max()).or_else(|| self.span())
     }
 
     /// `has_gone_on` says that the same trainer has made the `next` write, to a file of that kind.
@@ -246,6 +277,7 @@ impl Rewrites {
             let mut stamps = self.stamps();
             stamps.retain(|path, _| !begun.contains_key(path));
             self.succeeded.insert(0, stamps);
+            self.note_gone_on();
             self.succeeded.truncate(REMEMBERED_SAVES);
         }
         self.before.insert(0, makeup);
@@ -257,8 +289,16 @@ impl Rewrites {
     /// begun to write them only now. The longest rest is then the one between the two saves.
     fn take_start_of_next(&mut self, kind: &str, next: &Written) -> BTreeMap<RelPath, Written> {
         let model = self.before.first().filter(|model| model.is_whole);
+        // A save may do without a numbered file, and the next begin with one.
+        let may_open = |path: &RelPath| {
+            let own = family(path.as_str());
+            let mut both =
+                self.before.iter().filter_map(|save| save.kinds.get(&own).zip(save.kinds.get(kind)));
+            own != kind && both.next().is_none_or(|(own, repeated)| own.after_ms < repeated.after_ms)
+        };
         let may_move = |path: &RelPath, written: &Written| {
             !written.is_watched && model.is_none()
+                || (written.step.is_some() || written.is_new && has_number(path)) && may_open(path)
                 || written.is_new
                     && model.is_some_and(|model| !model.kinds.contains_key(&family(path.as_str())))
         };
@@ -290,7 +330,7 @@ impl Rewrites {
 
     /// A note between two saves is the last file of the one, or the first of the other.
     fn take_notes_of_next(&mut self, next_ns: i64) -> BTreeMap<RelPath, Note> {
-        let (end_ns, mut later) = (self.span().map_or(i64::MIN, |(_, end)| end), BTreeMap::new());
+        let (end_ns, mut later) = (self.usual_span().map_or(i64::MIN, |(_, end)| end), BTreeMap::new());
         let roles: Vec<_> = self.notes.keys().map(|path| self.usual_role(path)).collect();
         for ((path, note), role) in self.notes.iter_mut().zip(roles) {
             let has_own = note.writes.first().is_some_and(|first| first.at_ns <= end_ns)
@@ -304,7 +344,7 @@ impl Rewrites {
                 Some(_) if is_far_nearer(next_ns - written.at_ns, written.at_ns.saturating_sub(end_ns)) => {
                     true
                 }
-                Some(role) if has_own => role == FileRole::EarlyNote,
+                Some(role) if has_own => role == FileRole::EarlyNote || is_nearer_next(written),
                 Some(FileRole::EarlyNote) => is_nearer_next(written),
                 _ => has_own && is_nearer_next(written),
             };
@@ -324,7 +364,7 @@ impl Rewrites {
 
     /// The notes of the latest save, each in the version that belongs to it.
     fn own_notes(&self) -> impl Iterator<Item = (&RelPath, &Written, FileRole)> {
-        let (start_ns, end_ns) = self.span().unwrap_or((i64::MAX, i64::MIN));
+        let (start_ns, end_ns) = self.usual_span().unwrap_or((i64::MAX, i64::MIN));
         self.notes.iter().filter(|(path, _)| !numbers::is_report(path.as_str())).filter_map(
             move |(path, note)| {
                 let role = self.usual_role(path);
@@ -382,18 +422,28 @@ impl Rewrites {
         fixed.chain(own).map(|(path, written)| (path.clone(), written.stamp)).collect()
     }
 
+    /// Whether a note that usually comes before the weights is too late to be theirs, so that we have missed its last write.
+    fn is_out_of_turn(&self, path: &RelPath, written: &Written) -> bool {
+        let kind = family(path.as_str());
+        let roles: Vec<_> = self.before.iter().filter_map(|save| Some(save.kinds.get(&kind)?.role)).collect();
+        let is_habit = roles.len() > 1 && roles.iter().all(|role| *role == FileRole::EarlyNote);
+        is_habit || self.usual_span().is_some_and(|(_, end)| written.at_ns.saturating_sub(end) > LEAST_LAP_NS)
+    }
+
     /// A note that has been written anew since the weights, and may be the first file of the next save, with whether
     /// the saves before have begun so.
     pub fn opening_note(&self) -> Option<(&RelPath, bool)> {
-        let end_ns = self.span().map_or(i64::MIN, |(_, end)| end);
+        let end_ns = self.usual_span().map_or(i64::MIN, |(_, end)| end);
         let opening = self.notes.iter().filter(|(path, _)| !numbers::is_report(path.as_str())).filter_map(
             |(path, note)| {
                 let (since, role) = (
                     note.writes.iter().filter(|written| written.at_ns > end_ns).count(),
                     self.usual_role(path),
                 );
-                let is_rewritten =
-                    note.writes.len() > 1 || (!note.is_new && (role.is_none() || self.weights.is_empty()));
+                let is_rewritten = note.writes.len() > 1
+                    || !note.is_new && (role.is_none() || self.weights.is_empty())
+                    || role.is_some()
+                        && note.writes.last().is_some_and(|last| self.is_out_of_turn(path, last));
                 let has_opened_before = role.is_some() || !note.is_new && note.writes.len() > since;
                 ((1..RUNNING_WRITES).contains(&since) && is_rewritten && role != Some(FileRole::LateNote))
                     .then_some((path, has_opened_before))
@@ -403,8 +453,12 @@ impl Rewrites {
     }
 }
 
+fn has_number(path: &RelPath) -> bool {
+    numbers::read("", path.as_str()).is_some()
+}
+
 fn is_far_nearer(near_ns: i64, far_ns: i64) -> bool {
-    near_ns < far_ns / 20
+    near_ns < far_ns / 4
 }
 
 /// Whether a whole save has passed between two looks, so that this file is a save ahead of the one before it. Two ranks

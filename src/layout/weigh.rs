@@ -117,6 +117,12 @@ fn with_circumstances(context: SurveyContext, checkpoint: &Checkpoint, finding: 
         rules.last_stop == LastStop::AtRest
             && !data(checkpoint).iter().any(|node| context.has_watched(node) || is_in_doubt(node))
     };
+    // A run that ends well has loaded the save that it was given, and says nothing of another that it never touched.
+    let is_bystander = || {
+        let is_left = |node: &&Node| !context.has_watched(node) && is_in_doubt(node);
+        data(checkpoint).iter().all(is_left)
+            && !context.ledger.held.last().is_some_and(|base| base.has(data(checkpoint)))
+    };
     match finding {
         Finding::Gap(_) if rules.is_marked_finished && is_last_save(context, checkpoint) => {
             Finding::Confirmed(Evidence::Signal)
@@ -124,6 +130,7 @@ fn with_circumstances(context: SurveyContext, checkpoint: &Checkpoint, finding: 
         Finding::Gap(_) => finding,
         Finding::Open(_) if let Some(held) = committed => Finding::Confirmed(held.evidence.clone()),
         _ if outlived >= LONG_REST => Finding::Confirmed(Evidence::LongRest),
+        _ if rules.is_final && !rules.is_once && is_bystander() => finding,
         _ if rules.is_final => Finding::Confirmed(Evidence::CleanEnd),
         Finding::AwaitsSignal(_) if is_old() => Finding::Confirmed(Evidence::CleanEnd),
         Finding::AwaitsSignal(why) if outlived >= LONGEST_PAUSE => Finding::Open(why),

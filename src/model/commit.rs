@@ -40,6 +40,9 @@ pub struct Commit {
     /// The steps and epochs inside a save of fixed names.
     #[serde(default, skip_serializing_if = "Counters::is_empty")]
     pub counters: Counters,
+    /// As in its manifest's habits.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub continues: Option<String>,
     /// The version before it, if it has the same weights, and only other notes or logs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub amends: Option<CommitId>,
@@ -98,7 +101,7 @@ impl Commit {
     }
 
     pub fn series(&self) -> Option<SeriesId> {
-        SeriesId::of(&self.layout, &self.name, self.step)
+        Some(SeriesId::of(&self.layout, &self.name, self.step)?.continuing(&self.continues))
     }
 
     /// Of one series' commits, a run resumes from the last in this order.

@@ -18,6 +18,12 @@ pub struct Habits {
     /// The names of the other folders and files that were saved in step with this one, and are in its commit.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub parts: Vec<String>,
+    /// The name pattern that its series began with, in the dated folder of an earlier start.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub continues: Option<String>,
+    /// The file or folder of fixed names that holds a later save than the numbered one. Empty for the whole directory.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub later_save: Option<String>,
     /// The user's own pointers to the save, by path.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub pointers: BTreeMap<RelPath, PointerText>,

@@ -240,7 +240,7 @@ impl Manifest {
     }
 
     pub fn series(&self) -> Option<SeriesId> {
-        SeriesId::of(&self.layout, &self.name, self.step)
+        Some(SeriesId::of(&self.layout, &self.name, self.step)?.continuing(&self.habits.continues))
     }
 
     pub fn files(&self) -> impl Iterator<Item = (&Entry, &Stored)> + Send {

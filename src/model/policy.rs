@@ -64,7 +64,7 @@ impl fmt::Display for Reason {
             Self::Restored => "last restored",
             Self::NewestOfSeries => "newest of its series",
             Self::EndOfRun => "the end of an earlier run",
-            Self::Pending => "evidence may yet come",
+            Self::Pending => "in case it is whole",
             Self::Adopted => "written by someone else",
             Self::Latest => "among the latest",
             Self::Every => "on the keep-every interval",

@@ -170,6 +170,7 @@ pub mod tests {
             amends: None,
             ends_run: false,
             run_length: None,
+            continues: None,
             created: Timestamp::from_nanos(sequence as i64 * 1_000_000_000),
             files: 3,
             bytes: 1 << 30,

@@ -1,5 +1,5 @@
 //! A series is one trainer's line of saves: one name pattern under one folder. It follows from a checkpoint's name and
-//! layout alone, so the commits of every release sort into series.
+//! layout, so the commits of every release sort into series.
 
 use std::collections::HashMap;
 
@@ -67,6 +67,11 @@ impl SeriesId {
             by_pattern: line_of(name),
             by_layout: (layout != LEARNED).then(|| format!("{folder}/{layout}")),
         })
+    }
+
+    /// That of a checkpoint whose series may have begun under another name pattern.
+    pub fn continuing(self, first: &Option<String>) -> Self {
+        Self { by_pattern: first.clone().unwrap_or(self.by_pattern), ..self }
     }
 
     /// Two are the same series if they have one of these in common.

@@ -81,8 +81,8 @@ impl Flushed {
     pub fn require_all(&self) -> Result<()> {
         let lacks = |why: &String| {
             let error = Error::new(Kind::TimedOut, format!("not everything is in the bucket: {why}"));
-            let remedy = "if `ckpt-sync ls` lists it and it is whole, confirm it with `ckpt-sync rollback`; a trainer whose last \
-                          save is meant to differ can write .finished";
+            let remedy = "if it is whole, find its commit with `ckpt-sync ls URL` and confirm it with `ckpt-sync rollback URL \
+                          COMMIT`; a trainer whose last save is meant to differ can write .finished";
             if why.contains(UNCONFIRMED) { error.remedy(remedy) } else { error }
         };
         self.unfinished.as_ref().map(lacks).map_or(Ok(()), Err)

@@ -10,6 +10,7 @@ use super::prefix::Repo;
 use super::source::Source;
 use crate::error::{Error, Kind, Result};
 use crate::layout::Checkpoint;
+use crate::model::commit::Commit;
 use crate::model::series_id::{self, SeriesId};
 
 /// Head and its commits, with the evaluator's best as of now.
@@ -79,7 +80,9 @@ pub async fn by_name(repo: &Repo, name: Option<&str>) -> Result<Latest> {
 /// Every numbered checkpoint of the run but `newest`, in its latest version, newest first.
 pub async fn population(repo: &Repo, newest: &Source) -> Result<Vec<Source>> {
     let view = repo.view().await?.unwrap_or_default();
-    let series = SeriesId::of(newest.layout(), newest.name(), newest.step());
+    let committed = view.commits.iter().rfind(|commit| commit.name == newest.name());
+    let series =
+        committed.map_or_else(|| SeriesId::of(newest.layout(), newest.name(), newest.step()), Commit::series);
     let own =
         view.resumable().into_iter().filter(|commit| !series_id::are_apart(commit.series(), series.clone()));
     let mut sources: Vec<Source> = own.map(Source::from).collect();

@@ -13,6 +13,7 @@ use futures::future::LocalBoxFuture;
 use super::lifecycle::Lifecycle;
 use super::waiting::{self, keep_saying};
 use crate::error::{Error, Result};
+use crate::model::evidence::UNCONFIRMED;
 use crate::publish::phase::{self, Action, Event, Exit, Phase, RunEnd};
 use crate::publish::{Ending, Flush, Flushed, TrainerState};
 use crate::transfer::Transfer;
@@ -190,7 +191,11 @@ fn remark(last: Phase, exit: &Exit, uploads: &dyn Uploads) {
         }
         (Phase::LastUpload(RunEnd::Push(_)), _) => {}
         (_, Exit::Uploaded(flushed)) => {
-            flushed.unfinished.iter().for_each(|why| tracing::warn!("left out: {why}"))
+            if let Some(why) = &flushed.unfinished {
+                let fate =
+                    if why.contains(UNCONFIRMED) { "left out of the next restore" } else { "left out" };
+                tracing::warn!("{fate}: {why}");
+            }
         }
         _ => {}
     }

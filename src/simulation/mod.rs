@@ -36,10 +36,11 @@ fn the_promises_hold_in_every_schedule() {
     run_all(|seed| schedule::run(seed, false), 200, &[world::EVENTS, deltas::EVENTS].concat());
 }
 
-/// In the first a save opens with a note that is seen twice. In the others a pending commit proves whole after a later delta.
+/// In the first three a pending commit proves whole after a later delta. In the others the note that opens a save is seen
+/// twice, missed, or taken for the last of the save before.
 #[test]
 fn they_hold_at_rare_timings() {
-    for seed in [4625, 924, 1319, 4405] {
+    for seed in [924, 1319, 4405, 4625, 5349, 7361, 9376] {
         assert_eq!(schedule::run(seed, false).violation, None, "seed {seed}");
     }
 }

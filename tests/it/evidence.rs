@@ -237,3 +237,95 @@ fn a_save_that_opens_with_a_new_name_each_time_is_confirmed_with_its_own_fixed_n
         );
     }
 }
+
+/// What a new node's trainer is told to resume from, below the directory.
+fn resume_from(site: &Site) -> String {
+    lose_node(site);
+    let told = site.fails("publish trainer URL -- echo $CKPT_SYNC_RESUME_FROM; exit 9", 9).out();
+    told.trim().rsplit("trainer/").next().unwrap().into()
+}
+
+/// Like `saves`, but only the trainer's going on shows that a save is over.
+fn unflushed(paths: &str, steps: impl IntoIterator<Item = u64>) -> String {
+    steps.into_iter().map(|step| put(paths, step) + "sleep 0.6; ").collect()
+}
+
+#[test]
+fn a_rare_numbered_copy_holds_back_no_later_save_of_a_fixed_name() {
+    for with_copy in ["last.pt epoch2.pt", "epoch2.pt last.pt"] {
+        let site = site();
+        let script = [unflushed("last.pt", [1]), unflushed(with_copy, [2]), unflushed("last.pt", 3..=5)];
+        site.fails(&format!("publish trainer URL -- {}exit 143", script.concat()), 143);
+        assert_eq!(restored(&site), ["epoch2.pt=2", "last.pt=5"], "{with_copy}");
+        assert_eq!(resume_from(&site), "last.pt");
+
+        lose_node(&site);
+        site.fails(&format!("publish trainer URL -- {}exit 1", put("last.pt", 1)), 1);
+        assert!(site.status()["alarm"].is_string());
+        assert_eq!(restored(&site), ["epoch2.pt=2", "last.pt=5"], "{with_copy}");
+    }
+}
+
+#[test]
+fn a_run_that_goes_on_in_a_new_dated_folder_stays_one_series() {
+    let site = site();
+    let in_day = |day: u32| FOLDER.replace("step_", &format!("2026-01-0{day}/12-00-00/step_"));
+    let run = |script: String| {
+        site.fails(&format!("publish trainer URL --keep 2 --grace 0s -- {script}exit 1"), 1);
+        restored(&site)
+    };
+    let at = |day, step: u64| -> Vec<_> {
+        in_day(day)
+            .split(' ')
+            .map(|path| format!("{}={step}", path.replace("{}", &step.to_string())))
+            .collect()
+    };
+    assert_eq!(run(saves(&in_day(1), [1, 2])), at(1, 2));
+    assert_eq!(run(put("2026-01-02/12-00-00/step_3/model.pt", 3)), at(1, 2));
+    assert_eq!(run(put(&in_day(3), 3)), at(3, 3));
+    assert_eq!(run(put(&in_day(4), 4)), at(4, 4));
+    site.run("prune URL --keep 1 --grace 0s");
+    assert_eq!(site.confirmed("name"), ["2026-01-04/12-00-00/step_4"]);
+    assert_eq!(run(saves(&in_day(5), [1, 2])), [at(4, 4), at(5, 2)].concat());
+}
+
+#[test]
+fn a_number_that_counts_steps_in_one_run_does_so_in_the_next() {
+    let site = site();
+    let first: String = (1..=3).map(|step| unflushed(&format!("seed1/model_{step}00.pt"), [step])).collect();
+    site.fails(&format!("publish trainer URL -- {first}{}exit 1", put("seed2/model_100.pt", 1)), 1);
+    assert_eq!(restored(&site), ["seed1/model_300.pt=3", "seed2/model_100.pt=1"]);
+}
+
+#[test]
+fn a_run_that_ends_well_confirms_no_save_that_it_neither_wrote_nor_was_given() {
+    let site = site();
+    let half = put("seed2/step_1/model.pt", 1);
+    site.fails(
+        &format!(
+            "publish trainer URL -- {}{half}exit 1",
+            saves(&FOLDER.replace("step_", "seed1/step_"), [1])
+        ),
+        1,
+    );
+    lose_node(&site);
+    site.run("publish trainer URL -- true");
+    assert_eq!(site.confirmed("name"), ["seed1/step_1"]);
+    assert_eq!(site.listed("name").len(), 2);
+}
+
+#[test]
+fn a_step_is_found_after_an_epoch_and_after_any_word() {
+    let by_update = |step: u64| format!("checkpoint_{}_{step}00.pt", step.div_ceil(3));
+    let joined = |step: u64| format!("model0{step}0000.pt opt0{step}0000.pt");
+    let with_state = |step: u64| {
+        let state = ["model.bin", "random_states_0.pkl"].map(|file| format!("lora-00000{step}-state/{file}"));
+        state.join(" ")
+    };
+    for names in [by_update, joined, with_state] {
+        let site = site();
+        let script: String = (1..=5).map(|step| unflushed(&names(step), [step])).collect();
+        site.fails(&format!("publish trainer URL -- {script}exit 1"), 1);
+        assert_eq!(restored(&site), Vec::from_iter(names(5).split(' ').map(|path| format!("{path}=5"))));
+    }
+}

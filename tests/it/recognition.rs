@@ -171,7 +171,7 @@ fn folders_that_only_look_like_a_known_trainers_are_judged_by_their_own_habits()
     let trainer = site.dir("trainer");
     let layout = || site.run("explain trainer --json").json()["layout"].clone();
     trainer.write("checkpoint-1/model.safetensors", suited_to("a.safetensors", 1));
-    assert!(site.run("explain trainer").out().contains("looks like the start of a `huggingface` save"));
+    assert!(site.run("explain trainer").out().contains("looks like the start of a save by `huggingface`"));
     trainer.write("checkpoint-2/model.safetensors", suited_to("a.safetensors", 2));
     assert_eq!(layout(), "numbered");
     fs::remove_dir_all(&trainer.0).unwrap();

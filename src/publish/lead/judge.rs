@@ -71,7 +71,7 @@ pub fn is_no_new_save(checkpoint: &Checkpoint, kind: CommitKind, ledger: &Ledger
         && checkpoint.step == view.by_series().newest_of(checkpoint.series()).and_then(|newest| newest.step)
         && compare::namesake(view, checkpoint).is_none();
     let is_committed = || match checkpoint.layout {
-        Layout::Numbered => {
+        Layout::Numbered if checkpoint.habits.later_save.is_none() => {
             checkpoint.own_files().all(|node| ledger.content(&node.path, node.stamp).is_some())
         }
         _ => ledger.is_synced(&checkpoint.members),

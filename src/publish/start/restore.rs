@@ -16,12 +16,13 @@ use crate::disk::state_dir::StateDir;
 use crate::error::{Error, Kind, Result, Tolerate, log_error};
 use crate::install::{self, Expendable, InstallPlan, Selection, Spare, Verified};
 use crate::layout::{Checkpoint, Layout, Series, Tree, files};
-use crate::model::commit::Commit;
+use crate::model::commit::{Commit, Standing};
+use crate::model::evidence::UNCONFIRMED;
 use crate::model::id::CommitId;
 use crate::model::manifest::Manifest;
 use crate::model::node::Node;
 use crate::model::path::RelPath;
-use crate::model::{keys, series_id};
+use crate::model::{keys, series, series_id};
 use crate::publish::find::inspector::Inspected;
 use crate::publish::setup::Setup;
 use crate::repo::{Source, View, Writer, rewind};
@@ -65,7 +66,7 @@ pub async fn directory(
 ) -> Result<Option<PathBuf>> {
     let (state, Inspected { tree, survey, .. }) = (&setup.state, found);
     let here = |checkpoint: &Checkpoint| Resumed {
-        place: install::place_of(&state.dir, &checkpoint.name, checkpoint.step),
+        place: install::place_of(&state.dir, &checkpoint.name, checkpoint.step, &checkpoint.habits),
         companions: survey
             .current()
             .iter()
@@ -79,7 +80,8 @@ pub async fn directory(
             let manifest = install_over(setup, view, commit, verified, found, discards_work).await?;
             tracing::info!(commit = %commit.id, "restored {:?} ({})", commit.name, manifest.summary(started.elapsed()));
             install::warn_if_unconfirmed(&manifest);
-            let place = install::place_of(&state.dir, &commit.name, commit.step);
+            warn_of_passed_over(setup, view, commit);
+            let place = install::place_of(&state.dir, &commit.name, commit.step, &manifest.habits);
             Some(Resumed { place, companions: manifest.companions().cloned().collect() })
         }
         (Change::Tidy, _) => match survey.lead() {
@@ -127,6 +129,22 @@ pub async fn directory(
         Staging::of(state).clear().await?;
     }
     Ok(place)
+}
+
+fn warn_of_passed_over(setup: &Setup, view: &View, restored: &Commit) {
+    let is_later = |commit: &&Commit| {
+        commit.standing == Standing::Pending && !series_id::are_apart(commit.series(), restored.series())
+    };
+    if let Some(later) = series::unconfirmed(&view.commits, &view.head).into_iter().find(is_later) {
+        tracing::warn!(
+            "passing over the later save {}, which is {}. If it is whole, stop this run, and resume from it with \
+             `ckpt-sync rollback {} {}`",
+            later.label(),
+            format_args!("{UNCONFIRMED}{}", later.evidence.doubt().unwrap_or_default()),
+            setup.repo.url(),
+            later.id
+        );
+    }
 }
 
 /// The leader's part, once every directory is restored: head says which run this is, and what it has `restored`.

@@ -92,7 +92,7 @@ pub async fn fill(
             manifest.summary(started.elapsed())
         );
         install::warn_if_moved(&manifest, &state.dir);
-        Ok(install::place_of(&state.dir, &manifest.name, manifest.step))
+        Ok(install::place_of(&state.dir, &manifest.name, manifest.step, &manifest.habits))
     };
     fill.await.map_err(|error: Error| {
         let error = error.context("cannot start from --init-from");

@@ -60,15 +60,14 @@ impl CommitKind {
 fn is_behind(view: &View, checkpoint: &Checkpoint, before: &Commit) -> bool {
     let is_halted =
         || retention::halt(&view.commits, &view.head).is_some_and(|(_, newest)| newest.id == before.id);
+    // Within one run, a counter may well begin anew, as with each fold.
+    let has_gone_back = view.head.restored.as_ref() == Some(&before.id)
+        && habits::has_gone_back(&checkpoint.counters, &before.counters);
     match (checkpoint.step, before.step) {
-        // Within one run, a counter may well begin anew, as with each fold.
-        (None, None) => {
-            view.head.restored.as_ref() == Some(&before.id)
-                && habits::has_gone_back(&checkpoint.counters, &before.counters)
-        }
+        (None, None) => has_gone_back,
         // Its numbers have turned out to be no steps, or the trainer has given them up.
         (None, Some(_)) if before.layout == LEARNED && checkpoint.layout.is_snapshot() => false,
-        (step, newest) => step < newest || step == newest && is_halted(),
+        (step, newest) => step < newest || step == newest && (has_gone_back || is_halted()),
     }
 }
 

@@ -38,6 +38,7 @@ pub async fn store(fenced: &Fenced, manifest: &Arc<Manifest>, standing: Standing
         standing,
         evidence: manifest.evidence.clone(),
         counters: manifest.counters.clone(),
+        continues: manifest.habits.continues.clone(),
         amends: None,
         ends_run: false,
         run_length: None,

@@ -58,7 +58,7 @@ pub fn run(seed: u64, nodes: u32) -> Outcome {
         ..schedule::create(root, false)
     };
     schedule::stage(seed, create, async |world| {
-        let truth = RefCell::new(Truth::new(Routine::draw(nodes)));
+        let truth = RefCell::new(Truth::new(Routine::draw(seed, nodes)));
         world.note(format_args!("{:?}", truth.borrow().routine));
         let watch = async {
             while world.facts.lock().violation.is_none() {

@@ -65,6 +65,8 @@ pub struct Routine {
     /// The folder that gets an export after every other save.
     exports: Option<&'static str>,
     logs: bool,
+    /// When the third save of fixed names, and every fifth after it, keeps a numbered copy of its first file.
+    copies: When,
 }
 
 #[derive(Clone, Debug)]
@@ -87,7 +89,7 @@ fn any<T: Copy>(choices: &[T]) -> T {
 }
 
 impl Routine {
-    pub fn draw(nodes: u32) -> Self {
+    pub fn draw(seed: u64, nodes: u32) -> Self {
         use {Naming::*, When::*};
         let namings = [Fixed, Fixed, Folder, Folder, Folder, Files, Files, FolderEach, FirstFile];
         // Several nodes cannot share a fixed name.
@@ -143,6 +145,7 @@ impl Routine {
             adds_notes: one_in(3),
             exports: one_in(4).then(|| any(&["exports", "full"])),
             logs: one_in(2),
+            copies: if naming == Fixed { [After, Never, Before, Never][seed as usize % 4] } else { Never },
         }
     }
 
@@ -244,6 +247,7 @@ impl Routine {
         steps.extend(
             (marker == When::Before).then(|| Step::Write(format!("{folder}/.incomplete"), Vec::new())),
         );
+        steps.extend(self.copy(number, version, When::Before));
         steps.extend(self.writes(number, version, rank, &folder));
         steps.extend(match marker {
             When::Before => Some(Step::Remove(format!("{folder}/.incomplete"))),
@@ -252,6 +256,7 @@ impl Routine {
         });
         steps.extend((folder != label).then(|| Step::Rename(folder, label.clone())));
         steps.extend(point(When::After).into_iter().chain([Step::Saved]).chain(rotate(When::After)));
+        steps.extend(self.copy(number, version, When::After));
         if adds_notes && rank == 0 {
             let place = if self.naming == Naming::Folder {
                 format!("{label}/eval.json")
@@ -273,6 +278,17 @@ impl Routine {
             steps.extend([Step::Begin(place, bytes[..100].into()), Step::End(bytes[100..].into())]);
         }
         steps
+    }
+
+    fn copy(&self, number: u64, version: usize, when: When) -> Vec<Step> {
+        let mut files =
+            self.content(number, version).into_iter().filter(|_| self.copies == when && number % 5 == 3);
+        let Some((path, bytes)) = files.find(|(path, _)| path.starts_with("model")) else {
+            return Vec::new();
+        };
+        let (start, end) = bytes.split_at(bytes.len() / 2);
+        let name = path.replacen("model", &format!("model_{}", self.label(number)), 1);
+        vec![Step::Begin(name, start.into()), Step::Pause(up_to(600)), Step::End(end.into())]
     }
 
     /// `folder` is the name that the save's folder has meanwhile.
