@@ -22,6 +22,7 @@ mod likeness;
 mod lines;
 mod memory;
 mod names;
+mod notes;
 mod numbered;
 mod numbers;
 mod order;
@@ -43,6 +44,7 @@ mod tests;
 mod tree;
 mod units;
 mod weigh;
+mod writes;
 
 use crate::disk::ledger::Held;
 use crate::error::Result;

@@ -3,64 +3,18 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::likeness::{self, LONGEST_PAUSE, REMEMBERED_SAVES};
+use super::likeness::{self, REMEMBERED_SAVES};
 use super::names::family;
+use super::notes::{self, LatestSave, Notes};
 use super::numbers;
 use super::seen::Stamps;
+use super::writes::{FileWrite, LEAST_LAP_NS, PAUSE_NS, Wholeness, Written};
 use crate::model::habits::{FileKind, FileRole, Makeup};
 use crate::model::node::{Node, Stamp};
 use crate::model::path::RelPath;
 
-const PAUSE_NS: i64 = LONGEST_PAUSE.as_nanos() as i64;
-/// Processes that save side by side end within a few seconds of each other.
-const LEAST_LAP_NS: i64 = 2_000_000_000;
-/// A note that is written this often between two saves keeps its own time, as a count of steps does.
-const RUNNING_WRITES: usize = 3;
 /// Enough for two kinds of save in turn, such as the last and the best.
 const REMEMBERED: usize = 2 * REMEMBERED_SAVES;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Wholeness {
-    /// It is open for writing, or cut off.
-    UnderWay,
-    Closed,
-    /// Its own structure shows that it is whole.
-    Checked,
-}
-
-/// A version of a file that has not been noted yet.
-pub struct FileWrite<'a> {
-    pub node: &'a Node,
-    pub is_weights: bool,
-    /// The step of the numbered save that it is in.
-    pub step: Option<u64>,
-    pub wholeness: Wholeness,
-    /// It was made while we watched.
-    pub is_watched: bool,
-    /// An earlier version of it has been committed.
-    pub was_committed: bool,
-    /// When that one was written, unless the user may have put this one in its place.
-    pub committed_ns: Option<i64>,
-}
-
-#[derive(Clone)]
-struct Written {
-    stamp: Stamp,
-    at_ns: i64,
-    step: Option<u64>,
-    wholeness: Wholeness,
-    is_watched: bool,
-    /// When the version before it was written.
-    before_ns: Option<i64>,
-    is_new: bool,
-}
-
-#[derive(Default)]
-struct Note {
-    /// Its versions that no earlier save accounts for.
-    writes: Vec<Written>,
-    is_new: bool,
-}
 
 #[derive(Default)]
 pub struct Rewrites {
@@ -68,7 +22,7 @@ pub struct Rewrites {
     seen: BTreeMap<RelPath, (Written, bool)>,
     /// The weights of the latest save.
     weights: BTreeMap<RelPath, Written>,
-    notes: BTreeMap<RelPath, Note>,
+    notes: Notes,
     /// The earlier saves, the latest first.
     pub before: Vec<Makeup>,
     /// The files as they were at the end of the last saves that the trainer is known to have gone on from.
@@ -81,13 +35,6 @@ pub struct Rewrites {
     is_committed: bool,
     /// The trainer that wrote what we did not watch may be the one that runs now.
     may_continue: bool,
-}
-
-impl Written {
-    fn of(node: &Node, wholeness: Wholeness) -> Self {
-        let (stamp, at_ns) = (node.stamp, node.written_ns);
-        Self { stamp, at_ns, step: None, wholeness, is_watched: false, before_ns: None, is_new: false }
-    }
 }
 
 impl Rewrites {
@@ -128,7 +75,11 @@ impl Rewrites {
         let renamed: BTreeMap<_, _> =
             known.map(|(path, (seen, _))| ((seen.stamp.inode, seen.stamp.mtime_ns), path.clone())).collect();
         let (notes, weights): (Vec<_>, Vec<_>) = writes.into_iter().partition(|write| !write.is_weights);
-        notes.into_iter().for_each(|write| self.note_small_file(&write));
+        for write in notes {
+            let written = self.describe(&write);
+            self.notes.add(&write.node.path, written.clone());
+            self.seen.insert(write.node.path.clone(), (written, false));
+        }
         let mut previous = None::<Written>;
         for write in weights {
             let (path, written) = (&write.node.path, self.describe(&write));
@@ -147,7 +98,7 @@ impl Rewrites {
             self.seen.insert(path.clone(), (written, true));
         }
         self.seen.retain(|path, _| present.contains(path) || self.weights.contains_key(path));
-        self.notes.retain(|path, _| present.contains(path));
+        self.notes.forget_all_but(present);
     }
 
     fn describe(&self, write: &FileWrite) -> Written {
@@ -157,8 +108,8 @@ impl Rewrites {
         });
         // The ledger forgets a note that has changed since its commit.
         let may_have_been_committed = !write.is_watched && !self.before.is_empty();
-        let is_usual_note =
-            !write.is_weights && (self.usual_role(&write.node.path).is_some() || may_have_been_committed);
+        let is_usual_note = !write.is_weights
+            && (notes::usual_role(&self.before, &write.node.path).is_some() || may_have_been_committed);
         let is_new = earlier.is_none() && !write.was_committed && !is_usual_note;
         Written {
             step: write.step,
@@ -167,21 +118,6 @@ impl Rewrites {
             is_new,
             ..Written::of(write.node, write.wholeness)
         }
-    }
-
-    fn note_small_file(&mut self, write: &FileWrite) {
-        let (path, written) = (&write.node.path, self.describe(write));
-        let note = self
-            .notes
-            .entry(path.clone())
-            .or_insert_with(|| Note { writes: Vec::new(), is_new: written.is_new });
-        let was_begun = |last: &mut Written| {
-            last.wholeness == Wholeness::UnderWay || last.stamp.size == 0 && written.stamp.size > 0
-        };
-        note.writes.pop_if(was_begun);
-        note.writes.push(written.clone());
-        note.writes.drain(..note.writes.len().saturating_sub(RUNNING_WRITES));
-        self.seen.insert(path.clone(), (written, false));
     }
 
     /// Ends the latest save, if this write is the first of another.
@@ -266,7 +202,8 @@ impl Rewrites {
         // What has lain there since long before the file that is now written again is the trainer's input.
         let oldest_ns = next.before_ns.map_or(i64::MIN, |before_ns| before_ns.saturating_sub(PAUSE_NS));
         self.weights.retain(|_, written| written.is_watched || written.at_ns >= oldest_ns);
-        let later = self.take_notes_of_next(next_ns);
+        let latest = LatestSave { span: self.usual_span(), before: &self.before };
+        let later = self.notes.take_those_of_next(latest, next_ns);
         let mut makeup = self.makeup(|_| true);
         let is_closed = self.weights.values().all(|written| written.wholeness != Wholeness::UnderWay);
         let was_watched = has_gone_on && is_closed && self.weights.values().all(|written| written.is_watched);
@@ -324,70 +261,13 @@ impl Rewrites {
         self.weights.extract_if(.., |_, written| written.at_ns >= next_ns).collect()
     }
 
-    fn usual_role(&self, path: &RelPath) -> Option<FileRole> {
-        Some(self.before.first()?.kinds.get(&family(path.as_str()))?.role)
-    }
-
-    /// A note between two saves is the last file of the one, or the first of the other.
-    fn take_notes_of_next(&mut self, next_ns: i64) -> BTreeMap<RelPath, Note> {
-        let (end_ns, mut later) = (self.usual_span().map_or(i64::MIN, |(_, end)| end), BTreeMap::new());
-        let roles: Vec<_> = self.notes.keys().map(|path| self.usual_role(path)).collect();
-        for ((path, note), role) in self.notes.iter_mut().zip(roles) {
-            let has_own = note.writes.first().is_some_and(|first| first.at_ns <= end_ns)
-                || !note.is_new && role.is_none();
-            let is_nearer_next =
-                |written: &Written| next_ns - written.at_ns < written.at_ns.saturating_sub(end_ns);
-            let is_of_next = |written: &mut Written| match role {
-                _ if written.at_ns >= next_ns => true,
-                _ if written.at_ns <= end_ns => false,
-                // The role may have been learned wrongly, from saves that followed each other at once.
-                Some(_) if is_far_nearer(next_ns - written.at_ns, written.at_ns.saturating_sub(end_ns)) => {
-                    true
-                }
-                Some(role) if has_own => role == FileRole::EarlyNote || is_nearer_next(written),
-                Some(FileRole::EarlyNote) => is_nearer_next(written),
-                _ => has_own && is_nearer_next(written),
-            };
-            if note.writes.len() < RUNNING_WRITES
-                || role.is_some()
-                || note.writes.last().is_some_and(|last| last.at_ns >= next_ns)
-            {
-                later.extend(
-                    note.writes
-                        .pop_if(is_of_next)
-                        .map(|last| (path.clone(), Note { writes: vec![last], is_new: false })),
-                );
-            }
-        }
-        later
-    }
-
-    /// The notes of the latest save, each in the version that belongs to it.
-    fn own_notes(&self) -> impl Iterator<Item = (&RelPath, &Written, FileRole)> {
-        let (start_ns, end_ns) = self.usual_span().unwrap_or((i64::MAX, i64::MIN));
-        self.notes.iter().filter(|(path, _)| !numbers::is_report(path.as_str())).filter_map(
-            move |(path, note)| {
-                let role = self.usual_role(path);
-                let is_own = |written: &&Written| match role {
-                    Some(FileRole::LateNote) => written.at_ns >= start_ns,
-                    Some(_) => written.at_ns <= end_ns || note.writes.len() == 1,
-                    None => {
-                        note.writes.len() < RUNNING_WRITES && written.at_ns.saturating_sub(end_ns) <= PAUSE_NS
-                    // What was there before the first save is set-up, until another save writes it too.
-                    && (written.at_ns >= start_ns || !note.is_new)
-                    }
-                };
-                let own = note.writes.iter().rfind(is_own).filter(|_| end_ns > i64::MIN)?;
-                Some((path, own, if own.at_ns > end_ns { FileRole::LateNote } else { FileRole::EarlyNote }))
-            },
-        )
-    }
-
     /// What the latest save has written, of the files that `is_there`.
     pub fn makeup(&self, is_there: impl Fn(&RelPath) -> bool) -> Makeup {
         let (start_ns, mut makeup) = (self.span().map_or(0, |(start, _)| start), Makeup::default());
         let weights = self.weights.iter().map(|(path, written)| (path, written, FileRole::Weights));
-        for (path, written, role) in weights.chain(self.own_notes()).filter(|(path, ..)| is_there(path)) {
+        for (path, written, role) in
+            weights.chain(self.notes.own(self.latest())).filter(|(path, ..)| is_there(path))
+        {
             let (example, bytes, is_checked) =
                 (path.as_str().into(), written.stamp.size, written.wholeness == Wholeness::Checked);
             // A note that we did not see written may be set-up, like all that comes before the weights.
@@ -418,47 +298,24 @@ impl Rewrites {
             .iter()
             .filter(|(_, (seen, is_weights))| *is_weights && seen.step.is_none())
             .map(|(path, (seen, _))| (path, seen));
-        let own = self.weights.iter().chain(self.own_notes().map(|(path, written, _)| (path, written)));
+        let own = self
+            .weights
+            .iter()
+            .chain(self.notes.own(self.latest()).map(|(path, written, _)| (path, written)));
         fixed.chain(own).map(|(path, written)| (path.clone(), written.stamp)).collect()
     }
 
-    /// Whether a note that usually comes before the weights is too late to be theirs, so that we have missed its last write.
-    fn is_out_of_turn(&self, path: &RelPath, written: &Written) -> bool {
-        let kind = family(path.as_str());
-        let roles: Vec<_> = self.before.iter().filter_map(|save| Some(save.kinds.get(&kind)?.role)).collect();
-        let is_habit = roles.len() > 1 && roles.iter().all(|role| *role == FileRole::EarlyNote);
-        is_habit || self.usual_span().is_some_and(|(_, end)| written.at_ns.saturating_sub(end) > LEAST_LAP_NS)
+    pub fn opening_note(&self) -> Option<(&RelPath, bool)> {
+        self.notes.opening(self.latest())
     }
 
-    /// A note that has been written anew since the weights, and may be the first file of the next save, with whether
-    /// the saves before have begun so.
-    pub fn opening_note(&self) -> Option<(&RelPath, bool)> {
-        let end_ns = self.usual_span().map_or(i64::MIN, |(_, end)| end);
-        let opening = self.notes.iter().filter(|(path, _)| !numbers::is_report(path.as_str())).filter_map(
-            |(path, note)| {
-                let (since, role) = (
-                    note.writes.iter().filter(|written| written.at_ns > end_ns).count(),
-                    self.usual_role(path),
-                );
-                let is_rewritten = note.writes.len() > 1
-                    || !note.is_new && (role.is_none() || self.weights.is_empty())
-                    || role.is_some()
-                        && note.writes.last().is_some_and(|last| self.is_out_of_turn(path, last));
-                let has_opened_before = role.is_some() || !note.is_new && note.writes.len() > since;
-                ((1..RUNNING_WRITES).contains(&since) && is_rewritten && role != Some(FileRole::LateNote))
-                    .then_some((path, has_opened_before))
-            },
-        );
-        opening.max_by_key(|(_, is_usual)| *is_usual)
+    fn latest(&self) -> LatestSave<'_> {
+        LatestSave { span: self.usual_span(), before: &self.before }
     }
 }
 
 fn has_number(path: &RelPath) -> bool {
     numbers::read("", path.as_str()).is_some()
-}
-
-fn is_far_nearer(near_ns: i64, far_ns: i64) -> bool {
-    near_ns < far_ns / 4
 }
 
 /// Whether a whole save has passed between two looks, so that this file is a save ahead of the one before it. Two ranks
