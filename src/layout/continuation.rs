@@ -1,13 +1,15 @@
 //! Finds a run that carries on in a new dated folder at each start, as under Hydra or rsl_rl. Its saves stay one series,
-//! so they are set against those before and pruned with them. A folder whose steps begin anew is another run.
+//! so they are set against those before and pruned with them. A folder whose steps begin elsewhere, or that follows a
+//! finished run, is another run.
 
 use std::ops::RangeInclusive;
 
-use super::checkpoint::Status;
+use super::checkpoint::{Checkpoint, Status};
 use super::context::SurveyContext;
 use super::numbers;
 use super::survey::Series;
 use crate::disk::ledger::Held;
+use crate::model::path::RelPath;
 use crate::model::series_id::{LEARNED, line_of};
 
 /// The last commit of the run that the saves of this line belong to. They are at these `steps`.
@@ -19,7 +21,7 @@ pub fn last_commit<'a>(
     let held = &context.ledger.held;
     let own = held.iter().filter(|held| line_of(&held.name) == key).max_by_key(|held| held.step);
     own.or_else(|| {
-        let base = held.last().filter(|base| base.layout == LEARNED && base.evidence.confirms())?;
+        let base = held.last().filter(|base| base.layout == LEARNED)?;
         let (line, step) = (line_of(&base.name), base.step?);
         let is_this_runs = |node| context.has_watched(node) && node.is_file();
         let was_there = !context
@@ -27,11 +29,22 @@ pub fn last_commit<'a>(
             .nodes()
             .iter()
             .any(|node| node.path.is_at_or_inside(&base.name) && is_this_runs(node));
-        // A trainer may begin by saving what it has loaded. Trials that each save once all have the same step too.
-        let goes_on = *steps.start() > step || *steps.start() == step && base.habits.saves.len() > 1;
+        let goes_on = !context.memory.lock().follows_finished_run && is_next(*steps.start(), base);
         let is_forgotten = base.habits.continues.is_some() && *key < *line && *steps.end() <= step;
         (numbers::differ_by_date(key, &line) && (was_there && goes_on || is_forgotten)).then_some(base)
     })
+}
+
+/// Whether a trainer that has resumed from that commit would soon save this step.
+fn is_next(step: u64, base: &Held) -> bool {
+    let saved: Vec<_> = base.habits.saves.iter().map(|(step, _)| *step).collect();
+    let stride = saved.windows(2).map(|pair| pair[0].abs_diff(pair[1])).max();
+    match (base.step.and_then(|last| step.checked_sub(last)), stride) {
+        // A trainer may begin by saving what it has loaded. Trials that each save once all have the same step too.
+        (Some(0), stride) => stride.is_some(),
+        (Some(ahead), stride) => stride.or(base.step).is_some_and(|stride| ahead / 2 <= stride),
+        (None, _) => false,
+    }
 }
 
 /// The line that the run began with, unless that is this one.
@@ -53,8 +66,23 @@ pub fn merge(all: Vec<Series>) -> Vec<Series> {
         let mut current: Vec<_> =
             earlier.checkpoints.iter_mut().filter(|save| save.status == Status::Current).collect();
         current.sort_by_key(|save| (save.step, save.name.clone()));
-        current.into_iter().rev().skip(1).for_each(|save| save.status = Status::Earlier);
+        if let Some((latest, before)) = current.split_last_mut() {
+            for save in before {
+                save.status = Status::Earlier;
+                carry_on(save, latest);
+            }
+        }
         earlier.sort();
     }
     merged
+}
+
+/// Gives the latest checkpoint the fixed names of an earlier folder that its own lacks, such as what only a first start writes.
+fn carry_on(earlier: &Checkpoint, latest: &mut Checkpoint) {
+    let is_replaced = |path: &RelPath| {
+        latest.members.iter().any(|own| numbers::differ_by_date(own.path.as_str(), path.as_str()))
+    };
+    let carried = earlier.shared.iter().filter(|path| !is_replaced(path));
+    let carried = carried.filter_map(|path| earlier.member(path).filter(|node| node.is_file())).collect();
+    latest.share(carried);
 }

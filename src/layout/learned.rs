@@ -96,13 +96,25 @@ pub async fn series(
         has_fixed_names && !saved.contains(&node.path) && (is_link || is_file)
     };
     let homes = homes(context, all);
+    let written = |index: &&usize| all[**index].parts().map(|save| save.written().end).max();
+    let latest_dated =
+        homes.values().max_by_key(written).filter(|index| numbers::is_dated(&all[**index].key));
     let mut fixed = vec![Vec::new(); all.len()];
     for node in context.tree.nodes().iter().filter(is_fixed) {
         let path = node.path.as_str();
         let folders = path.rmatch_indices('/').map(|(end, _)| &path[..end]).chain([""]);
         let run = numbers::run_folder(path);
         let mut in_its_run = folders.take_while(|folder| folder.len() >= run.len());
-        if let Some(index) = in_its_run.find_map(|folder| homes.get(folder)) {
+        // A pointer above the dated folders names the latest, and what came with its commit from an earlier one stays with it.
+        let is_of_latest = |index: &&usize| match run {
+            "" => pointers::may_point(node),
+            _ => {
+                context.is_committed(node)
+                    && numbers::differ_by_date(run, numbers::run_folder(&all[**index].key))
+            }
+        };
+        let above = || latest_dated.filter(is_of_latest);
+        if let Some(index) = in_its_run.find_map(|folder| homes.get(folder)).or_else(above) {
             fixed[*index].push(node);
         }
     }

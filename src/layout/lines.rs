@@ -72,7 +72,7 @@ pub fn find(context: SurveyContext<'_>) -> Vec<SaveLine<'_>> {
     for numbered in context.tree.nodes().iter().filter_map(numbered) {
         by_line.entry(line_of(&numbered.name)).or_default().push(numbered);
     }
-    let lines = by_line.into_iter().map(|(key, all)| line(context, key, &all));
+    let lines = by_line.into_iter().map(|(key, all)| line(context, key, all));
     let (mut saves, mut others): (Vec<_>, Vec<_>) = lines.partition(|line| has_steps(context, line));
     // What has proved to be a step in one name of a run is one in its other names too.
     let counts = |line: &SaveLine| {
@@ -121,7 +121,13 @@ fn numbered(node: &Node) -> Option<Numbered<'_>> {
     Some(Numbered { node, numbers: numbers::read(folder, &name)?, name: names::join(folder, &name) })
 }
 
-fn line<'a>(context: SurveyContext<'a>, key: String, all: &[Numbered<'a>]) -> SaveLine<'a> {
+fn line<'a>(context: SurveyContext<'a>, key: String, mut all: Vec<Numbered<'a>>) -> SaveLine<'a> {
+    let counts_finely = has_trailing_steps(context, &key, &all);
+    let as_counted = |numbers: NameNumbers| match numbers.trailing.filter(|_| counts_finely) {
+        Some(step) => NameNumbers { epoch: numbers.values.last().copied(), values: vec![step], ..numbers },
+        None => numbers,
+    };
+    all.iter_mut().for_each(|one| one.numbers = as_counted(one.numbers.clone()));
     let value = |one: &Numbered, back: usize| one.numbers.values.iter().rev().nth(back).copied();
     let varies = |back: &usize| all.iter().any(|one| value(one, *back) != value(&all[0], *back));
     let back = (0..all.first().map_or(0, |one| one.numbers.values.len())).find(varies).unwrap_or(0);
@@ -130,16 +136,15 @@ fn line<'a>(context: SurveyContext<'a>, key: String, all: &[Numbered<'a>]) -> Sa
         || context.ledger.held.iter().filter(|held| !by_epoch.is_empty() && line_of(&held.name) == key);
     let was_counted = held().any(|held| held.step >= Some(STEPS_PER_EPOCH));
     let committed: Vec<_> = held()
-        .filter_map(|held| numbers::read("", names::split(&held.name).1)?.epoch.zip(held.step))
+        .filter_map(|held| as_counted(numbers::read("", names::split(&held.name).1)?).epoch.zip(held.step))
         .collect();
     by_epoch.extend(committed);
     by_epoch.sort();
     let counts_epochs =
         was_counted || by_epoch.windows(2).any(|pair| pair[0].0 < pair[1].0 && pair[0].1 >= pair[1].1);
-    let counts_finely = has_trailing_steps(context, &key, all);
     let mut parts = BTreeMap::<u64, SaveFiles>::new();
-    for one in all {
-        let Some(step) = one.numbers.trailing.filter(|_| counts_finely).or(value(one, back)) else {
+    for one in &all {
+        let Some(step) = value(one, back) else {
             continue;
         };
         let epochs = one.numbers.epoch.filter(|_| counts_epochs).unwrap_or(0);
@@ -156,8 +161,8 @@ fn line<'a>(context: SurveyContext<'a>, key: String, all: &[Numbered<'a>]) -> Sa
     SaveLine { key, parts, meaning: all.first().map_or(Meaning::Unsaid, |one| one.numbers.meaning) }
 }
 
-/// Whether the trailing number is the step. Unlike a rank, it is never small and never comes again, and unlike a
-/// score, it has been seen to rise within one value of the number before it.
+/// Whether the trailing number is the step. Unlike a rank, it is never small, and unlike a score or a size, it
+/// has been seen to rise within one value of the number before it.
 fn has_trailing_steps(context: SurveyContext, key: &str, all: &[Numbered]) -> bool {
     if context.holds_shares() || all.iter().any(|one| one.numbers.trailing.is_none()) {
         return false;
@@ -167,14 +172,15 @@ fn has_trailing_steps(context: SurveyContext, key: &str, all: &[Numbered]) -> bo
     for held in context.ledger.held.iter().filter(|held| line_of(&held.name) == key) {
         let (folder, name) = names::split(&held.name);
         let known = numbers::read(folder, name).as_ref().and_then(pair);
-        was_counted |= known.is_some_and(|(_, trailing)| held.step == Some(trailing));
+        was_counted |=
+            known.is_some_and(|(_, trailing)| held.step.map(|step| step % STEPS_PER_EPOCH) == Some(trailing));
         written.extend(known.map(|pair| (pair, i64::MIN)));
     }
     written.extend(all.iter().filter_map(|one| Some((pair(&one.numbers)?, one.node.written_ns))));
     let (saves, settle_ns) = (Vec::from_iter(written), context.rules.settle.as_nanos() as i64);
     let neighbours = || saves.iter().zip(saves.iter().skip(1));
     let rises = saves.iter().all(|((_, trailing), _)| *trailing > SMALL_NUMBER)
-        && neighbours().all(|(((_, before), _), ((_, after), _))| after.saturating_sub(*before) > 1);
+        && neighbours().all(|(((a, before), _), ((b, after), _))| a != b || after - before > 1);
     let are_apart =
         neighbours().any(|(((a, _), a_ns), ((b, _), b_ns))| a == b && b_ns.saturating_sub(*a_ns) > settle_ns);
     was_counted || rises && are_apart
@@ -224,7 +230,12 @@ fn has_steps(context: SurveyContext, line: &SaveLine) -> bool {
             .filter(|(_, part)| part.is_begun())
             .map(|(step, part)| (*step, (part.written(), is_watched(part)))),
     );
-    history.retain(|step, _| line.parts.contains_key(step) || line.parts.range(..step).next().is_none());
+    // A save may have had another number, before its name was understood.
+    let is_gone = |step: &u64, written: &Range<i64>| {
+        line.parts.range(..step).next().is_none()
+            && line.parts.values().all(|part| part.written() != *written)
+    };
+    history.retain(|step, (written, _)| line.parts.contains_key(step) || is_gone(step, written));
     let gone = history.keys().take_while(|step| !line.parts.contains_key(step)).count();
     for _ in 1..gone {
         history.pop_first();

@@ -16,6 +16,7 @@ use super::tree::Tree;
 use crate::formats::FileFacts;
 use crate::model::commit::Commit;
 use crate::model::habits::PointerText;
+use crate::model::head::Head;
 use crate::model::node::Stamp;
 use crate::model::path::RelPath;
 
@@ -27,6 +28,8 @@ pub(super) struct Recalled {
     pub facts: HashMap<RelPath, (Stamp, Arc<FileFacts>)>,
     /// The layout and the name of the newest commit at the start.
     pub expected: Option<(String, String)>,
+    /// That commit was the last of a run that finished.
+    pub follows_finished_run: bool,
     /// By layout and folder, the latest checkpoints of a known trainer, which rotation may have taken since.
     pub counts: HashMap<(String, String), BTreeMap<u64, FileCounts>>,
     /// The names of each layout's checkpoints, with their numbers left out.
@@ -52,12 +55,15 @@ pub(super) struct Recalled {
 }
 
 impl SurveyMemory {
-    pub fn expecting(newest: Option<&Commit>) -> Self {
+    pub fn expecting(head: &Head) -> Self {
+        let newest = head.newest.as_ref();
+        let ends_run = |commit: &Commit| commit.ends_run && head.is_newest(&commit.id);
+        let follows_finished_run = head.finished || head.catalog.commits.iter().any(ends_run);
         let families =
             newest.iter().map(|newest| (newest.layout.clone(), [family(&newest.name)].into())).collect();
         let expected = newest.filter(|newest| newest.step.is_some() && newest.evidence.confirms());
         let expected = expected.map(|newest| (newest.layout.clone(), newest.name.clone()));
-        Self(Mutex::new(Recalled { families, expected, ..Recalled::default() }))
+        Self(Mutex::new(Recalled { families, expected, follows_finished_run, ..Recalled::default() }))
     }
 
     pub(super) fn lock(&self) -> MutexGuard<'_, Recalled> {

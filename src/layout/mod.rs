@@ -57,7 +57,7 @@ pub use kind::Layout;
 pub use likeness::LONGEST_PAUSE;
 pub use memory::SurveyMemory;
 pub use names::family;
-pub use numbers::is_occasional;
+pub use numbers::{is_dated, is_occasional};
 pub use precedent::SizeDoubt;
 pub use reserved::ReservedPaths;
 pub use structure::{ESCAPE, shape_of};

@@ -13,7 +13,7 @@ use crate::model::path::RelPath;
 const RUNNING_WRITES: usize = 3;
 
 #[derive(Default)]
-pub struct Notes(BTreeMap<RelPath, Note>);
+pub struct NoteWrites(BTreeMap<RelPath, Note>);
 
 struct Note {
     /// Its versions that no earlier save accounts for.
@@ -48,7 +48,7 @@ pub fn usual_role(before: &[Makeup], path: &RelPath) -> Option<FileRole> {
     Some(before.first()?.kinds.get(&family(path.as_str()))?.role)
 }
 
-impl Notes {
+impl NoteWrites {
     pub fn add(&mut self, path: &RelPath, written: Written) {
         let note =
             self.0.entry(path.clone()).or_insert_with(|| Note { writes: Vec::new(), is_new: written.is_new });

@@ -84,7 +84,7 @@ pub struct NameNumbers {
     pub values: Vec<u64>,
     /// The epoch, where the name has one beside its step.
     pub epoch: Option<u64>,
-    /// A number without a word that follows them, which is a rank or a finer count: the 700 of `checkpoint_3_700.pt`.
+    /// A last number that may be a rank, a size or a finer count: the 700 of `checkpoint_3_700.pt`.
     pub trailing: Option<u64>,
 }
 
@@ -156,7 +156,11 @@ pub fn names_run(name: &str) -> bool {
         RUN_WORDS.contains(&number.before.as_str()) || number.digits.len() >= PADDED_DIGITS
     };
     let has_value = name.contains('=') && name.contains(|c: char| c.is_ascii_digit());
-    has_value || DATE.as_ref().is_some_and(|date| date.is_match(name)) || split(name).iter().any(is_index)
+    has_value || is_dated(name) || split(name).iter().any(is_index)
+}
+
+pub fn is_dated(path: &str) -> bool {
+    DATE.as_ref().is_some_and(|date| date.is_match(path))
 }
 
 /// Whether the two paths differ in nothing but a date and a time.
@@ -268,6 +272,12 @@ pub fn read(folder: &str, name: &str) -> Option<NameNumbers> {
         return None;
     }
     let date = DATE.as_ref().and_then(|date| date.find(name));
+    // Hydra puts the time of day in a folder inside that of the date.
+    let with_day = || format!("{}/{name}", folder.rsplit('/').next().unwrap_or(folder));
+    let is_whole_date = |path: String| DATE.as_ref().is_some_and(|date| date.replace(&path, "").is_empty());
+    if name.len() == "12-00-00".len() && is_whole_date(with_day()) {
+        return None;
+    }
     let undated = date.map_or(name.to_owned(), |date| name.replacen(date.as_str(), "", 1));
     let numbers = split(&undated);
     let meant =
@@ -290,9 +300,9 @@ pub fn read(folder: &str, name: &str) -> Option<NameNumbers> {
         meant.iter().filter(move |(meaning, _)| *meaning == wanted).map(|(_, value)| *value)
     };
     let epoch = of(Meaning::Epoch).next().filter(|_| meaning == Meaning::Step);
-    let last = numbers
-        .last()
-        .filter(|last| last.before.is_empty() && numbers.len() > 1 && meaning > Meaning::Unsaid);
+    let last = numbers.last().filter(|last| {
+        ["", "batch"].contains(&last.before.as_str()) && numbers.len() > 1 && meaning > Meaning::Unsaid
+    });
     let trailing = last.and_then(|last| last.digits.parse().ok());
     Some(NameNumbers { meaning, values: of(meaning).collect(), epoch, trailing })
 }

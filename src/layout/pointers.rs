@@ -32,7 +32,7 @@ pub struct OwnPointer {
     holds_name: bool,
 }
 
-fn may_point(node: &Node) -> bool {
+pub fn may_point(node: &Node) -> bool {
     let name = node.path.file_name().to_ascii_lowercase();
     node.stamp.size <= PATH_BYTES as u64
         && WORDS.iter().any(|word| name.contains(word))

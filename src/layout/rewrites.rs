@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::likeness::{self, REMEMBERED_SAVES};
 use super::names::family;
-use super::notes::{self, LatestSave, Notes};
+use super::notes::{self, LatestSave, NoteWrites};
 use super::numbers;
 use super::seen::Stamps;
 use super::writes::{FileWrite, LEAST_LAP_NS, PAUSE_NS, Wholeness, Written};
@@ -22,7 +22,7 @@ pub struct Rewrites {
     seen: BTreeMap<RelPath, (Written, bool)>,
     /// The weights of the latest save.
     weights: BTreeMap<RelPath, Written>,
-    notes: Notes,
+    notes: NoteWrites,
     /// The earlier saves, the latest first.
     pub before: Vec<Makeup>,
     /// The files as they were at the end of the last saves that the trainer is known to have gone on from.
@@ -188,8 +188,8 @@ impl Rewrites {
     fn usual_span(&self) -> Option<(i64, i64)> {
         let is_usual = |(path, written): &(&RelPath, &Written)| {
             let is_rare = |last: &Makeup| written.is_new && !last.kinds.contains_key(&family(path.as_str()));
-            !numbers::is_occasional(path.as_str())
-                && !(has_number(path) && self.before.first().is_some_and(is_rare))
+            !(numbers::is_occasional(path.as_str())
+                || has_number(path) && self.before.first().is_some_and(is_rare))
         };
         let times = || self.weights.iter().filter(is_usual).map(|(_, written)| written.at_ns);
         times().min().zip(times().max()).or_else(|| self.span())

@@ -287,6 +287,23 @@ fn a_run_that_goes_on_in_a_new_dated_folder_stays_one_series() {
     site.run("prune URL --keep 1 --grace 0s");
     assert_eq!(site.confirmed("name"), ["2026-01-04/12-00-00/step_4"]);
     assert_eq!(run(saves(&in_day(5), [1, 2])), [at(4, 4), at(5, 2)].concat());
+    site.run("publish trainer URL -- true");
+    assert_eq!(run(saves(&in_day(6), [3])), [at(4, 4), at(5, 2), at(6, 3)].concat());
+}
+
+#[test]
+fn such_a_run_keeps_its_pointer_and_what_only_its_first_start_wrote() {
+    let site = site();
+    for step in 1..=3 {
+        let save = format!("2026-01-0{step}/step_{step}.pt");
+        let first =
+            if step == 1 { "mkdir -p trainer/2026-01-01; echo 1 >trainer/2026-01-01/mean.txt; " } else { "" };
+        let script =
+            format!("{first}{}printf {save} >trainer/latest; $BINARY flush trainer; ", put(&save, step));
+        site.fails(&format!("publish trainer URL -- {script}exit 1"), 1);
+        assert_eq!(restored(&site), ["2026-01-01/mean.txt", &format!("{save}={step}"), "latest"]);
+        assert_eq!(site.dir("trainer").read("latest"), Some(save.into()));
+    }
 }
 
 #[test]
@@ -322,7 +339,8 @@ fn a_step_is_found_after_an_epoch_and_after_any_word() {
         let state = ["model.bin", "random_states_0.pkl"].map(|file| format!("lora-00000{step}-state/{file}"));
         state.join(" ")
     };
-    for names in [by_update, joined, with_state] {
+    let by_batch = |step: u64| format!("model_epoch{}_batch{}00.pt", step.div_ceil(3), (step - 1) % 3 + 1);
+    for names in [by_update, by_batch, joined, with_state] {
         let site = site();
         let script: String = (1..=5).map(|step| unflushed(&names(step), [step])).collect();
         site.fails(&format!("publish trainer URL -- {script}exit 1"), 1);

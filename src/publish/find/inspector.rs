@@ -53,7 +53,7 @@ impl Inspector {
     /// Makes it expect checkpoints like the newest commit.
     pub fn continuing(mut self, head: &Head) -> Self {
         self.rules.established = head.newest.as_ref().and_then(|newest| Layout::named(&newest.layout));
-        Self { memory: Arc::new(SurveyMemory::expecting(head.newest.as_ref())), ..self }
+        Self { memory: Arc::new(SurveyMemory::expecting(head)), ..self }
     }
 
     /// A checkpoint that only has yet to stand still counts as complete here, so that no earlier one takes its place.

@@ -15,13 +15,14 @@ use crate::disk::staging::Staging;
 use crate::disk::state_dir::StateDir;
 use crate::error::{Error, Kind, Result, Tolerate, log_error};
 use crate::install::{self, Expendable, InstallPlan, Selection, Spare, Verified};
-use crate::layout::{Checkpoint, Layout, Series, Tree, files};
+use crate::layout::{self, Checkpoint, Layout, Series, Tree, files};
 use crate::model::commit::{Commit, Standing};
 use crate::model::evidence::UNCONFIRMED;
 use crate::model::id::CommitId;
 use crate::model::manifest::Manifest;
 use crate::model::node::Node;
 use crate::model::path::RelPath;
+use crate::model::series_id::LEARNED;
 use crate::model::{keys, series, series_id};
 use crate::publish::find::inspector::Inspected;
 use crate::publish::setup::Setup;
@@ -170,7 +171,10 @@ pub async fn begin_run(
     let ended = head.newest.as_ref().filter(|newest| {
         let has_stopped =
             plan.withdraws_finished && (has_finished || head.restored.as_ref() != Some(&newest.id));
-        has_stopped && newest.step.is_none() && newest.counters.is_empty() && newest.evidence.confirms()
+        let is_uncounted = newest.step.is_none() && newest.counters.is_empty();
+        // Nor will anything but this tell a later trial's dated folder from that of the same run.
+        let may_be_trial = has_finished && newest.layout == LEARNED && layout::is_dated(&newest.name);
+        has_stopped && (is_uncounted || may_be_trial) && newest.evidence.confirms()
     });
     let noted = writer.fenced.update_if(|head, commits| {
         let begun = commits

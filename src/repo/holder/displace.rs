@@ -74,7 +74,12 @@ pub async fn make_way(
             commit.name == incoming.name && commit.step == incoming.step,
             view.head.pins.contains(&commit.id),
         );
+        // Nothing shows whether the trainer has resumed from it, or has begun anew beside its numbered copy.
+        let may_be_ahead = view.head.restored.as_ref() == Some(&commit.id)
+            && incoming.habits.later_save.is_some()
+            && incoming.counters.is_empty();
         let is_replaced = is_save
+            && !may_be_ahead
             && is_namesake
             && !was_pinned
             && commit.is_current()
