@@ -35,6 +35,10 @@ fn apply(piece: &[u8], base: &[u8], span: std::ops::Range<usize>) -> Vec<u8> {
 
 /// Notes each new delta's version, and checks that every delta in head still has its bytes.
 pub fn check_bytes(world: &World, facts: &mut Facts) -> Verdict {
+    // The versions that the deltas build on are no longer noted.
+    if facts.is_excused {
+        return Ok(());
+    }
     for Delta { commit, base, .. } in facts.memo.head.deltas.clone() {
         let lacks =
             |key: &str| format!("the delta {} of {} lacks its bytes at {key}", commit.id, commit.name);

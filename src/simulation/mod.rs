@@ -95,6 +95,13 @@ fn the_checker_catches_data_that_lands_after_its_commit() {
     }
 }
 
+#[test]
+fn a_panic_in_any_task_is_a_violation() {
+    let direct = async |_: &_| drop(tokio::task::spawn_local(async { unreachable!("on purpose") }).await);
+    let violation = schedule::stage(0, |root| schedule::create(root, false), direct).violation.unwrap();
+    assert!(violation.contains("on purpose"), "{violation}");
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_holder_that_has_been_replaced_writes_nothing() {
     let (store, settings) = (Memory::default(), Settings::standard(&[]));

@@ -1,8 +1,10 @@
 //! One schedule: a run through a few disasters, then calm, in which it must finish.
 
+use std::cell::RefCell;
+use std::panic;
 use std::path::Path;
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -76,12 +78,29 @@ fn log_to_trace(world: &Arc<World>) -> impl Sized + use<> {
     tracing::subscriber::set_default(log.with_writer(move || TraceWriter(world.clone())).finish())
 }
 
+thread_local! {
+    static FIRST_PANIC: RefCell<Option<String>> = const { RefCell::new(None) };
+}
+
+/// The runtime swallows a task's panic, and the schedule would go on as after any other death.
+fn record_panics() {
+    static HOOKED: Once = Once::new();
+    HOOKED.call_once(|| {
+        let report = panic::take_hook();
+        panic::set_hook(Box::new(move |panic| {
+            FIRST_PANIC.with_borrow_mut(|first| _ = first.get_or_insert_with(|| format!("a task {panic}")));
+            report(panic);
+        }));
+    });
+}
+
 /// Plays one schedule in a world of its own.
 pub fn stage(
     seed: u64,
     create: impl FnOnce(&Path) -> World,
     direct: impl AsyncFnOnce(&Arc<World>),
 ) -> Outcome {
+    record_panics();
     fastrand::seed(seed);
     // Where there is a file system in memory, the syncs cost nothing.
     let root = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
@@ -95,7 +114,7 @@ pub fn stage(
     host::HOST.set(real);
     let Facts { violation, tally, trace, .. } = std::mem::take(&mut *world.facts.lock());
     let style = if world.is_checked { format!("{:?}: ", world.style) } else { String::new() };
-    Outcome { violation: violation.map(|violation| style + &violation), tally, trace }
+    Outcome { violation: FIRST_PANIC.take().or(violation).map(|violation| style + &violation), tally, trace }
 }
 
 pub fn create(root: &Path, reorders: bool) -> World {

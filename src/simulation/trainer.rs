@@ -163,7 +163,8 @@ impl Trainer {
                     sleep(up_to(100)).await;
                 }
                 if self.world.style == Style::Folder {
-                    fs::remove_dir(self.dir.join(old.name)).unwrap();
+                    // It may still hold a file of half a first save that was restored.
+                    fs::remove_dir_all(self.dir.join(old.name)).unwrap();
                 }
             }
             if self.world.style == Style::Single && !self.dir.join(BEST).exists() {

@@ -99,7 +99,8 @@ async fn lives(world: &Arc<World>, truth: &RefCell<Truth>, nodes: u32) -> Verdic
         let (Some(Some(number)), true) = (resumed.first(), life < count) else { break };
         let first = truth.borrow().versions.len();
         train(world, truth, &machines, *number).await;
-        let deaths: Vec<_> = machines.iter().map(|_| Death::draw()).collect();
+        let common = (nodes > 1 && one_in(3)).then(Death::draw);
+        let deaths: Vec<_> = machines.iter().map(|_| common.unwrap_or_else(Death::draw)).collect();
         world.note(format_args!("{deaths:?}"));
         let has_saved = truth.borrow().versions.iter().any(|version| version.saved.is_some());
         if deaths.iter().all(|death| *death == Death::Exit(Ending::Succeeded)) && has_command && !has_saved {

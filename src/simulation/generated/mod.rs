@@ -20,5 +20,8 @@ fn nor_does_one_that_is_seen_at_an_unlucky_moment() {
 
 #[test]
 fn nor_does_one_that_saves_on_several_nodes() {
-    super::run_all(|seed| life::run(seed, 2 + u32::from(seed % 4 == 3)), 60, truth::EVENTS);
+    // Fewer than one schedule in a hundred has a first save that all nodes end cleanly.
+    let events: Vec<_> =
+        truth::EVENTS.iter().copied().filter(|event| !event.ends_with("clean end")).collect();
+    super::run_all(|seed| life::run(seed, 2 + u32::from(seed % 4 == 3)), 60, &events);
 }
