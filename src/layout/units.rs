@@ -118,8 +118,12 @@ fn find<'a>(context: SurveyContext<'a>, description: &Description) -> Vec<Unit<'
         signed.iter().filter(|_| !description.latest.is_empty()).map(|name| split(name).0).collect();
     let is_first = signed.is_empty() && context.rules.established.is_none_or(Layout::is_snapshot);
     let begun: BTreeSet<_> = signed.iter().map(|name| split(name).0).collect();
-    let may_be_first = |unit: &Unit| {
-        is_first || context.rules.choice == LayoutChoice::Auto && !begun.contains(split(unit.name).0)
+    let line = |unit: &Unit<'a>| (split(unit.name).0, family(unit.name));
+    let of_other_trainers: BTreeSet<_> =
+        units.iter().filter(|unit| !unit.is_signed && !unit.may_be_begun(description)).map(line).collect();
+    let may_be_first = |unit: &Unit<'a>| match context.rules.choice {
+        LayoutChoice::Auto => !begun.contains(split(unit.name).0) && !of_other_trainers.contains(&line(unit)),
+        _ => is_first,
     };
     units.retain(|unit| {
         let is_kin = || {

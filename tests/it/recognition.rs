@@ -132,14 +132,18 @@ fn prime_rls_checkpoints_take_over_from_its_broadcasts() {
 
 #[test]
 fn a_last_save_with_less_in_it_is_restored_with_the_one_before() {
-    let site = Site::directory();
-    write(
-        &site.dir("made"),
-        "step-2/__0_0.distcp step-2/.metadata step-3/model.safetensors step-3/model.safetensors.index.json",
-        1,
-    );
-    site.run("publish trainer URL -- cp -rp made/step-2 made/step-3 trainer");
-    assert_eq!(site.pulled().names(), site.dir("made").names());
+    // The export alone looks like the start of another trainer's save. In the first case both appear in one scan.
+    for script in [
+        "mv made trainer/run",
+        "mkdir trainer/run; mv made/step-2 trainer/run; $BINARY flush trainer; mv made/step-3 trainer/run",
+    ] {
+        let site = Site::directory();
+        write(&site.dir("made"), "step-2/__0_0.distcp step-2/.metadata", 2);
+        write(&site.dir("made"), "step-3/model.safetensors step-3/model.safetensors.index.json", 3);
+        site.run(&format!("publish trainer URL -- set -e; {script}"));
+        assert_eq!(site.listed("layout"), ["dcp", "dcp"]);
+        assert_eq!(site.pulled().names(), site.dir("trainer").names());
+    }
 }
 
 #[test]
@@ -161,7 +165,7 @@ fn folders_of_one_step_are_restored_together_and_an_empty_one_is_no_checkpoint()
 fn a_clean_exit_does_not_excuse_a_rank() {
     let site = Site::directory();
     save(&site.dir("made"), 2, None);
-    site.fails("publish trainer URL --ranks 2 -- cp -rp made/checkpoint-2 trainer", 14).said("1 of 2 ranks");
+    site.fails("publish trainer URL --ranks 2 -- mv made/checkpoint-2 trainer", 14).said("1 of 2 ranks");
     assert!(site.listed("id").is_empty() && !site.has(".finished"));
 }
 
