@@ -20,7 +20,9 @@ fn nor_does_one_that_is_seen_at_an_unlucky_moment() {
 
 #[test]
 fn nor_does_one_that_saves_on_several_nodes() {
-    // Fewer than one schedule in a hundred has a first save that all nodes end cleanly.
+    // Fewer than one schedule in a hundred has a first save that all nodes end cleanly, so this one is chosen for it.
+    let clean_end = life::run(81, 2);
+    assert_eq!((clean_end.violation, clean_end.tally.get("confirmed by clean end")), (None, Some(&1)));
     let events: Vec<_> =
         truth::EVENTS.iter().copied().filter(|event| !event.ends_with("clean end")).collect();
     super::run_all(|seed| life::run(seed, 2 + u32::from(seed % 4 == 3)), 60, &events);
