@@ -117,8 +117,7 @@ pub struct Installed {
 impl Installed {
     /// `step` is the trainer's, which a commit that was given a folder of its own no longer carries.
     pub fn of(manifest: &Manifest, step: Option<u64>, dir: &Path) -> Self {
-        let path =
-            install::place_of(dir, &manifest.name, manifest.step, &manifest.habits).to_string_lossy().into();
+        let path = install::place_of_commit(dir, manifest).to_string_lossy().into();
         Self { name: manifest.name.clone(), path, step, commit: manifest.id.clone() }
     }
 

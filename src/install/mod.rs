@@ -19,6 +19,7 @@ use std::path::{Path, PathBuf};
 
 use crate::layout::files;
 use crate::model::habits::Habits;
+use crate::model::manifest::Manifest;
 use crate::model::path::RelPath;
 pub use aside::Expendable;
 pub use companions::{bring_companions, bring_population, order_in_time, warn_if_moved};
@@ -30,6 +31,10 @@ pub use selection::Selection;
 pub use series::{bring_series, warn_if_unconfirmed};
 pub use single::{Draft, has_room_for, remove_file, same_file};
 pub use stage::{Verified, stage_source};
+
+pub fn place_of_commit(dir: &Path, manifest: &Manifest) -> PathBuf {
+    place_of(dir, &manifest.name, manifest.step, &manifest.habits)
+}
 
 /// The path that a trainer loads a checkpoint by.
 pub fn place_of(dir: &Path, name: &str, step: Option<u64>, habits: &Habits) -> PathBuf {

@@ -9,6 +9,7 @@ use super::context::SurveyContext;
 use super::numbers;
 use super::survey::Series;
 use crate::disk::ledger::Held;
+use crate::model::node::Node;
 use crate::model::path::RelPath;
 use crate::model::series_id::{LEARNED, line_of};
 
@@ -23,15 +24,13 @@ pub fn last_commit<'a>(
     own.or_else(|| {
         let base = held.last().filter(|base| base.layout == LEARNED)?;
         let (line, step) = (line_of(&base.name), base.step?);
-        let is_this_runs = |node| context.has_watched(node) && node.is_file();
-        let was_there = !context
-            .tree
-            .nodes()
-            .iter()
-            .any(|node| node.path.is_at_or_inside(&base.name) && is_this_runs(node));
+        let is_written_now = |node: &Node| {
+            node.path.is_at_or_inside(&base.name) && node.is_file() && context.has_watched(node)
+        };
+        let was_there = || !context.tree.nodes().iter().any(is_written_now);
         let goes_on = !context.memory.lock().follows_finished_run && is_next(*steps.start(), base);
         let is_forgotten = base.habits.continues.is_some() && *key < *line && *steps.end() <= step;
-        (numbers::differ_by_date(key, &line) && (was_there && goes_on || is_forgotten)).then_some(base)
+        (numbers::differ_by_date(key, &line) && (goes_on && was_there() || is_forgotten)).then_some(base)
     })
 }
 

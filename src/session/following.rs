@@ -43,9 +43,8 @@ async fn follow_to_the_end(
         observe(progress);
         between_polls.notify_waiters();
         if progress.is_ready {
-            let place = progress.installed.as_ref().map(|manifest| {
-                install::place_of(&state.dir, &manifest.name, manifest.step, &manifest.habits)
-            });
+            let place =
+                progress.installed.as_ref().map(|manifest| install::place_of_commit(&state.dir, manifest));
             life.report_ready(index, place);
         }
         // With a run id, no later run can bring the checkpoint that the command is waiting for.

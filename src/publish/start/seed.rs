@@ -92,7 +92,7 @@ pub async fn fill(
             manifest.summary(started.elapsed())
         );
         install::warn_if_moved(&manifest, &state.dir);
-        Ok(install::place_of(&state.dir, &manifest.name, manifest.step, &manifest.habits))
+        Ok(install::place_of_commit(&state.dir, &manifest))
     };
     fill.await.map_err(|error: Error| {
         let error = error.context("cannot start from --init-from");
