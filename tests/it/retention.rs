@@ -1,7 +1,7 @@
 //! What is deleted, when, and what never is.
 
 use crate::harness::proxy::Fault;
-use crate::harness::trainer::content;
+use crate::harness::trainer::{SUFFIXES, content};
 use crate::harness::{MIB, Site, eventually, name};
 
 #[test]
@@ -121,14 +121,10 @@ fn a_follower_keeps_three_and_deletes_nothing_that_a_worker_changed() {
 fn what_a_crashed_upload_left_is_collected() {
     let site = Site::minio();
     let (trainer, server) = (site.push([1]), site.server());
-    let unfinished = || {
-        server
-            .runtime
-            .block_on(server.client().list_multipart_uploads().bucket(server.bucket).send())
-            .unwrap()
-            .uploads()
-            .len()
-    };
+    // Without a key, MinIO lists the uploads of all its buckets, and so those of other tests.
+    let key = format!("{}{}{}", site.prefix, name(2), SUFFIXES[0]);
+    let list = server.client().list_multipart_uploads().bucket(server.bucket).prefix(key);
+    let unfinished = || server.runtime.block_on(list.clone().send()).unwrap().uploads().len();
     site.proxy().spoil(Fault::Silence, |seen| seen.query.contains("partNumber=2"));
     trainer.save_as(2, "first", 9 * MIB);
     let publisher = site.start("publish trainer URL --lease-ttl 1s");
