@@ -13,7 +13,7 @@ use super::rewrites::Rewrites;
 use super::structure::{ESCAPE, Flaw};
 use super::weigh::{self, LONG_REST};
 use super::writes::{FileWrite, Wholeness};
-use super::{contradictions, files, names, numbers, pointers};
+use super::{contradictions, files, names, next_save, numbers};
 use crate::config::LayoutChoice;
 use crate::disk::ledger::Held;
 use crate::error::Result;
@@ -92,9 +92,10 @@ pub async fn judge(
     }
     let saved = beside.iter().flat_map(|beside| &beside.weights).filter(|node| !context.is_committed(node));
     let news = unsent.iter().chain(saved).copied().filter(|node| !numbers::is_report(node.path.as_str()));
-    let has_links = beside.is_none() && context.rules.choice != LayoutChoice::Files;
-    let gap = contradictions::awaited_draft(context, fixed, &Vec::from_iter(news))
-        .or_else(|| has_links.then(|| pointers::misleading_link(context)).flatten());
+    let mut gap = contradictions::awaited_draft(context, fixed, &Vec::from_iter(news));
+    if gap.is_none() && beside.is_none() && context.rules.choice != LayoutChoice::Files {
+        gap = next_save::misleading_pointer(context).await?;
+    }
     let has_gap = gap.is_some();
     found = gap.map(Finding::Gap).into_iter().fold(found, Finding::and);
     let has_weights = beside.is_some() || fixed.iter().any(|node| files::is_saved(node));

@@ -22,6 +22,7 @@ mod likeness;
 mod lines;
 mod memory;
 mod names;
+mod next_save;
 mod notes;
 mod numbered;
 mod numbers;

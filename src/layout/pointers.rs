@@ -4,17 +4,16 @@ use std::collections::BTreeMap;
 
 use super::checkpoint::{Checkpoint, StateFile};
 use super::context::SurveyContext;
-use super::likeness::LONGEST_PAUSE;
-use super::{files, names, numbers};
+use super::{names, numbers};
 use crate::error::Result;
 use crate::model::habits::PointerText;
 use crate::model::limits::PATH_BYTES;
 use crate::model::node::{Node, NodeKind, Stamp};
 use crate::model::path::RelPath;
-use crate::model::series_id::{line_of, pattern};
+use crate::model::series_id::pattern;
 use crate::model::text;
 
-const WORDS: [&str; 4] = ["latest", "last", "current", "newest"];
+pub const WORDS: [&str; 4] = ["latest", "last", "current", "newest"];
 /// What Linux gives every link.
 const LINK_MODE: u32 = 0o777;
 
@@ -48,30 +47,6 @@ pub fn note_links(context: SurveyContext) {
         _ => None,
     });
     context.memory.lock().pointers.extend(links);
-}
-
-/// In a snapshot a link cannot be set right, since its numbers are not known to be steps. So it is a gap if the trainer
-/// has made it for a save that is not there yet, or has not moved it to one that is.
-pub fn misleading_link(context: SurveyContext) -> Option<String> {
-    let (nodes, saved) = (context.tree.nodes(), || files::weights(context.tree.nodes()));
-    let misleads = |link: &&Node| {
-        let NodeKind::Symlink(target) = &link.kind else { return false };
-        let target = link.path.resolve(target);
-        let Some(named_ns) =
-            saved().filter(|node| node.path.is_at_or_inside(&target)).map(|node| node.written_ns).max()
-        else {
-            let is_alike = |node: &Node| line_of(node.path.as_str()) == line_of(&target);
-            return nodes.iter().any(is_alike) && saved().all(|node| node.written_ns <= link.written_ns);
-        };
-        let is_later = |node: &Node| {
-            let mut names = node.path.ancestors().chain([node.path.clone()]);
-            node.written_ns > link.written_ns.max(named_ns)
-                && names.any(|name| name.as_str() != target && line_of(name.as_str()) == line_of(&target))
-        };
-        link.written_ns.abs_diff(named_ns) <= LONGEST_PAUSE.as_nanos() as u64 && saved().any(is_later)
-    };
-    let link = nodes.iter().filter(|node| !node.is_file() && may_point(node)).find(misleads)?;
-    Some(format!("{:?} names another save than the last that was written", link.path))
 }
 
 /// The files and links that name one of the `saves`, or one like them that is still to come. `described` is the

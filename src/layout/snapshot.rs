@@ -6,7 +6,8 @@ use super::finding::Finding;
 use super::kind::Layout;
 use super::survey::Series;
 use super::weigh;
-use super::{files, fixed_names, signals};
+use super::{files, fixed_names, next_save, signals};
+use crate::config::LayoutChoice;
 use crate::config::description::Description;
 use crate::config::pattern::Patterns;
 use crate::error::{Error, Kind, Result};
@@ -24,7 +25,10 @@ pub async fn series(context: SurveyContext<'_>, layout: Layout) -> Result<Series
             _ => members.push(node),
         }
     }
-    let (debris, restless) = fixed_names::take_passing(context, "", &mut members);
+    let (mut debris, restless) = fixed_names::take_passing(context, "", &mut members);
+    if context.rules.choice != LayoutChoice::Files {
+        debris.extend(next_save::take_empty_folders(context, &mut members));
+    }
     if !members.iter().any(|node| node.is_file()) {
         return Ok(Series::of(layout, Vec::new()));
     }

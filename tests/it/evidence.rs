@@ -115,6 +115,47 @@ fn numbered_saves_are_pruned_and_a_restore_fetches_the_newest_and_its_pointer() 
     }
 }
 
+/// Such small numbers are not yet known to be steps, so the saves make one snapshot.
+const DOUBTFUL: &str = "save_{}/model.pt";
+
+#[test]
+fn a_snapshot_does_not_come_back_with_a_pointer_to_a_save_that_had_only_begun() {
+    for (begin, why) in [
+        ("true >trainer/latest", "is empty"),
+        ("echo save_2 >trainer/latest", "names another save"),
+        ("printf '/out/save_2/\\r\\n' >trainer/latest", "names another save"),
+    ] {
+        let site = site();
+        let first = format!("mkdir -p trainer; echo save_1 >trainer/latest; {}", saves(DOUBTFUL, [1]));
+        site.fails(&format!("publish trainer URL -- {first}{begin}"), 14).said(why);
+        assert!(!site.has(".finished"));
+        assert_eq!(restored(&site), ["latest", "save_1/model.pt=1"]);
+        assert_eq!(site.dir("trainer").text("latest"), "save_1\n");
+    }
+}
+
+#[test]
+fn nor_with_the_folder_of_such_a_save_on_a_new_node_or_on_the_same_disk() {
+    for begin in ["mkdir trainer/save_3", "install -D made/3 trainer/save_3/model.pt.tmp"] {
+        let site = site();
+        let script = format!("{}{}{begin}; exit 1", saves(DOUBTFUL, [1]), put(DOUBTFUL, 2));
+        site.fails(&format!("publish trainer URL -- {script}"), 1);
+        site.fails("publish trainer URL -- exit 9", 9);
+        assert!(!site.dir("trainer").has("save_3"), "{begin}");
+        assert_eq!(restored(&site), ["save_1/model.pt=1", "save_2/model.pt=2"]);
+        assert!(!site.dir("trainer").has("save_3"), "{begin}");
+    }
+}
+
+#[test]
+fn an_empty_mark_and_folders_that_were_made_ahead_are_no_signs_of_a_next_save() {
+    let site = site();
+    let ahead = "mkdir -p trainer/save_2 trainer/logs; sleep 0.02; ";
+    let after = "touch trainer/.last_run trainer/logs/1.log; ln -s logs/1.log trainer/latest.log";
+    site.run(&format!("publish trainer URL -- {ahead}{}{after}", put(DOUBTFUL, 1)));
+    assert!(restored(&site).contains(&"save_1/model.pt=1".into()) && site.dir("trainer").has("save_2"));
+}
+
 #[test]
 fn folds_seeds_and_ranks_all_come_back() {
     for path in ["model_fold{}.pt", "seed_{}/model.pt", "rank{}.pt", "model_{}.pt"] {

@@ -66,6 +66,11 @@ pub fn of(
     let is_numbered = |folder: &RelPath| folder.file_name().ends_with(|c: char| c.is_ascii_digit());
     let numbered: BTreeSet<_> = folders.filter(is_numbered).collect();
     paths.splice(..0, numbered);
+    // So would a folder that the next save had only made, beside a snapshot that stays.
+    let snapshots = survey.checkpoints().filter(|checkpoint| checkpoint.layout.is_snapshot());
+    let begun =
+        snapshots.flat_map(|snapshot| &snapshot.debris).filter(|path| tree.file(path.as_str()).is_none());
+    paths.splice(..0, begun.cloned());
     let outdated = survey.layout().and_then(Layout::second_state_path).filter(|_| !paths.is_empty());
     paths.extend(
         outdated.into_iter().chain([keys::LOCK]).filter_map(|path| Some(tree.file(path)?.path.clone())),

@@ -10,10 +10,10 @@ fn no_generated_trainer_resumes_from_a_torn_or_mixed_save() {
     super::run_all(|seed| life::run(seed, 1), 150, truth::EVENTS);
 }
 
-/// Each has a draft or a link that only a rare timing leaves between two saves.
+/// Each has a draft or a pointer that only a rare timing leaves between two saves.
 #[test]
 fn nor_does_one_that_is_seen_at_an_unlucky_moment() {
-    for seed in [5691, 6713, 8101, 9006, 9404, 9987] {
+    for seed in [5691, 6713, 8101, 9006, 9404, 9987, 101_715, 101_736, 103_369] {
         assert_eq!(life::run(seed, 1).violation, None, "seed {seed}");
     }
 }

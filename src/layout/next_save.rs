@@ -1,0 +1,85 @@
+//! What a save that has only just begun leaves in a snapshot. Until its numbers are known to be steps, a trainer's numbered
+//! saves make one snapshot, and a trainer must not be sent from that to a save which is not there.
+
+use std::collections::BTreeSet;
+
+use super::context::SurveyContext;
+use super::likeness::LONGEST_PAUSE;
+use super::{files, names, numbers, pointers};
+use crate::error::Result;
+use crate::model::node::{Node, NodeKind};
+use crate::model::path::RelPath;
+use crate::model::series_id::line_of;
+use crate::model::text;
+
+/// Each name that a save may have, among the weights and the folders around them, with those weights.
+fn save_names(context: SurveyContext<'_>) -> impl Iterator<Item = (RelPath, &Node)> {
+    files::weights(context.tree.nodes())
+        .flat_map(|node| node.path.ancestors().chain([node.path.clone()]).map(move |name| (name, node)))
+}
+
+/// Takes out the folders that are named like those of the saves, were made after them, and have no file yet.
+pub fn take_empty_folders(context: SurveyContext, members: &mut Vec<&Node>) -> Vec<RelPath> {
+    let is_folder = |node: &&&Node| node.kind == NodeKind::Directory;
+    let filled: BTreeSet<_> =
+        members.iter().filter(|node| !is_folder(node)).flat_map(|node| node.path.ancestors()).collect();
+    let is_begun = |folder: &&&Node| {
+        let ((parent, name), line) = (names::split(folder.path.as_str()), line_of(folder.path.as_str()));
+        let alike = || save_names(context).filter(|(name, _)| line_of(name.as_str()) == line);
+        !filled.contains(&folder.path)
+            && numbers::read(parent, name).is_some()
+            && alike().map(|(_, node)| node.written_ns).max().is_some_and(|last| last <= folder.written_ns)
+    };
+    let begun: Vec<_> =
+        members.iter().filter(is_folder).filter(is_begun).map(|node| node.path.clone()).collect();
+    members.retain(|node| !begun.iter().any(|folder| node.path.is_at_or_inside(folder.as_str())));
+    begun
+}
+
+/// A pointer cannot be set right in a snapshot. So it is a gap if the trainer has emptied it, has written it for a save
+/// that is not there yet, or has not moved it to one that is.
+pub async fn misleading_pointer(context: SurveyContext<'_>) -> Result<Option<String>> {
+    for pointer in context.tree.nodes().iter().filter(|node| pointers::may_point(node)) {
+        let target = match &pointer.kind {
+            NodeKind::Symlink(target) => target.clone(),
+            NodeKind::File if pointer.stamp.size == 0 && was_emptied(context, pointer) => {
+                return Ok(Some(format!("{:?} is empty", pointer.path)));
+            }
+            // The text may be a whole path, as the trainer sees it.
+            NodeKind::File if !files::is_log(pointer) => {
+                let written = text::decode(&context.tree.read(pointer).await?).unwrap_or_default();
+                names::split(written.trim().trim_end_matches('/')).1.into()
+            }
+            _ => continue,
+        };
+        if misleads(context, pointer, &pointer.path.resolve(&target)) {
+            return Ok(Some(format!("{:?} names another save than the last that was written", pointer.path)));
+        }
+    }
+    Ok(None)
+}
+
+/// An empty file with another name, such as `.last_run`, may be meant so.
+fn was_emptied(context: SurveyContext, pointer: &Node) -> bool {
+    let is_numbered = |name: &RelPath| numbers::read("", name.file_name()).is_some();
+    let had_text = context.ledger.known(&pointer.path).is_some_and(|known| known.stamp.size > 0);
+    (had_text || pointers::WORDS.contains(&names::stem(pointer.path.file_name())))
+        && save_names(context).any(|(name, _)| is_numbered(&name))
+        && is_last_written(context, pointer)
+}
+
+fn is_last_written(context: SurveyContext, pointer: &Node) -> bool {
+    files::weights(context.tree.nodes()).all(|node| node.written_ns <= pointer.written_ns)
+}
+
+fn misleads(context: SurveyContext, pointer: &Node, target: &str) -> bool {
+    let line = line_of(target);
+    let (named, others): (Vec<_>, Vec<_>) = save_names(context)
+        .filter(|(name, _)| line_of(name.as_str()) == line)
+        .partition(|(name, _)| name.as_str() == target);
+    let Some(named_ns) = named.iter().map(|(_, node)| node.written_ns).max() else {
+        return !others.is_empty() && is_last_written(context, pointer);
+    };
+    pointer.written_ns.abs_diff(named_ns) <= LONGEST_PAUSE.as_nanos() as u64
+        && others.iter().any(|(_, node)| node.written_ns > pointer.written_ns.max(named_ns))
+}
