@@ -42,10 +42,13 @@ impl Displaced {
                     .chain(&mut head.restored)
                     .filter(|id| **id == old.id)
                     .for_each(|id| id.clone_from(&moved.id));
-                commits.insert(
-                    index,
-                    Commit { id: moved.id.clone(), manifest_sha256: moved.manifest_sha256, ..old },
-                );
+                // A commit of another series may need the keys of the newest, which then stays the newest.
+                let is_newest = head.is_newest(&old.id);
+                let moved = Commit { id: moved.id.clone(), manifest_sha256: moved.manifest_sha256, ..old };
+                if is_newest {
+                    head.newest = Some(moved.clone());
+                }
+                commits.insert(index, moved);
             }
             None => head.pins.retain(|id| *id != old.id),
         }

@@ -95,9 +95,12 @@ impl Truth {
 
     /// Each confirmed commit that has a part of a save has all of it, and of its latest save.
     pub fn check_commits(&mut self, world: &World) -> Verdict {
-        for commit in
-            head(world).catalog.commits.iter().filter(|commit| commit.is_kept() && commit.evidence.confirms())
-        {
+        let head = head(world);
+        let commits = || head.catalog.commits.iter();
+        ensure(commits().all(|commit| commit.is_kept() || !head.is_newest(&commit.id)), || {
+            "the newest commit has been dropped".into()
+        })?;
+        for commit in commits().filter(|commit| commit.is_kept() && commit.evidence.confirms()) {
             if self.was_misled || !self.judged.insert(commit.id.clone()) {
                 continue;
             }
@@ -110,7 +113,7 @@ impl Truth {
             // An earlier save that goes up late no longer has the files that each save writes over.
             if self.routine.naming == Naming::FirstFile
                 && files.len() <= 2
-                && head(world).newest_step() > commit.step
+                && head.newest_step() > commit.step
             {
                 continue;
             }
