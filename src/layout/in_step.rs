@@ -66,11 +66,15 @@ pub fn groups(context: SurveyContext, lines: &[(&str, Begun)]) -> Vec<Vec<usize>
             let has_begun_later = first_committed
                 .get(&keys[first])
                 .is_some_and(|step| Some(step) < histories[index].keys().next());
+            // A restore brings every rank's files, and the leader goes on with only its own.
+            let are_of_ranks = context.holds_shares()
+                && are_committed_together
+                && names::split(&keys[first]).0 == names::split(&keys[index]).0;
             runs[first] == runs[index]
                 && (are_committed_together || !has_begun_later)
                 && (are_committed_together || !committed.contains_key(&keys[index]))
                 && numbers::is_occasional(&keys[first]) == numbers::is_occasional(&keys[index])
-                && are_in_step(&histories[first], &histories[index])
+                && (are_of_ranks || are_in_step(&histories[first], &histories[index]))
                 && !(may_be_stages && is_second_stage(&histories[first], &histories[index]))
         };
         match groups.iter_mut().find(joins) {
@@ -158,6 +162,13 @@ fn history(context: SurveyContext, name: &str, on_disk: &Begun) -> Begun {
         history.pop_first();
     }
     history.clone()
+}
+
+/// The steps between the last two saves of a line.
+pub fn interval(context: SurveyContext, key: &str) -> Option<u64> {
+    let memory = context.memory.lock();
+    let mut steps = memory.begun.get(key)?.keys().rev();
+    Some(steps.next()? - steps.next()?)
 }
 
 /// Two stages in turn look like lines in step if the first saved once and the second twice, and the run may end there.

@@ -1,6 +1,7 @@
 //! Makes checkpoints of the numbered saves that no description knows. Each is one step's folders and files, and the newest
 //! of a series also has the fixed names around it, as they were at that save.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::checkpoint::{Checkpoint, Status};
@@ -170,7 +171,7 @@ fn drop_running_data(context: SurveyContext, joined: &Joined, fixed: &mut Vec<&N
 }
 
 /// The series that the fixed names in each folder go with: the only one of a run, or else the one that has had them, or
-/// else the largest in that folder.
+/// else the one that is seen to save most often, or else the largest in that folder.
 fn homes<'a>(context: SurveyContext, all: &'a [Joined]) -> BTreeMap<&'a str, usize> {
     let mut by_run = BTreeMap::<_, Vec<_>>::new();
     all.iter()
@@ -181,8 +182,11 @@ fn homes<'a>(context: SurveyContext, all: &'a [Joined]) -> BTreeMap<&'a str, usi
     let mut homes = BTreeMap::new();
     for (run, mut indexes) in by_run {
         let is_usual = |index: &usize| !numbers::is_occasional(&all[*index].key);
-        indexes
-            .sort_by_key(|index| (is_usual(index), had_them.contains(&all[*index].key), all[*index].bytes()));
+        indexes.sort_by_cached_key(|index| {
+            let joined = &all[*index];
+            let interval = in_step::interval(context, &joined.key).filter(|_| !context.rules.is_once);
+            (is_usual(index), had_them.contains(&joined.key), interval.map(Reverse), joined.bytes())
+        });
         let folders: BTreeSet<_> = indexes
             .iter()
             .filter(|index| is_usual(index))
@@ -212,7 +216,7 @@ async fn one(
         }
     }
     // An earlier save no longer has the fixed names as they were.
-    let mut may_fall_back = true;
+    let (mut may_fall_back, mut noted_ns) = (true, None);
     let mut fixed = Vec::new();
     if let Some(((scope, mut nodes), (last, finding))) = home.zip(judged.last_mut()) {
         (_, last.restless) = fixed_names::take_passing(context, scope, &mut nodes);
@@ -250,6 +254,13 @@ async fn one(
             (files::is_saved(node) || rewritten.contains(node.path.as_str())) && !context.is_committed(node)
         };
         may_fall_back = !files.iter().any(has_moved_on);
+        // A note may open each save although no two saves have shown that yet.
+        let is_rewritten = |node: &&&Node| {
+            context.ledger.known(&node.path).is_some()
+                && !context.is_committed(node)
+                && !numbers::is_report(node.path.as_str())
+        };
+        noted_ns = files.iter().filter(is_rewritten).map(|node| node.written_ns).max();
         fixed = nodes;
     }
     let (mut checkpoints, mut has_confirmed) = (Vec::new(), false);
@@ -259,9 +270,10 @@ async fn one(
         checkpoints.push(checkpoint);
     }
     let last = checkpoints.len().saturating_sub(1);
-    if let Some(index) =
-        checkpoints.iter().rposition(Checkpoint::is_complete).filter(|index| *index == last || may_fall_back)
-    {
+    let has_its_fixed_names = |index: &usize| {
+        *index == last || may_fall_back && noted_ns <= Some(checkpoints[*index].written().end)
+    };
+    if let Some(index) = checkpoints.iter().rposition(Checkpoint::is_complete).filter(has_its_fixed_names) {
         let (best, mut rewrites) =
             (checkpoints[last].best.clone(), checkpoints[last].habits.rewrites.clone());
         // The first of these stands for the commit's own save, and so must not be the half that has come after it.

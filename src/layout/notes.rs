@@ -64,6 +64,13 @@ impl NoteWrites {
         self.0.retain(|path, _| present.contains(path));
     }
 
+    /// Several saves have passed for one, so a note that each of them wrote would seem to keep its own time.
+    pub fn forget_earlier_saves(&mut self) {
+        for note in self.0.values_mut().filter(|note| note.writes.len() >= RUNNING_WRITES) {
+            note.writes.remove(0);
+        }
+    }
+
     /// Takes out the versions that belong to the save whose weights begin at `next_ns`.
     pub fn take_those_of_next(&mut self, save: LatestSave, next_ns: i64) -> Self {
         let (end_ns, mut later) = (save.end_ns(), BTreeMap::new());

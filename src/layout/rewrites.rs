@@ -202,6 +202,11 @@ impl Rewrites {
         // What has lain there since long before the file that is now written again is the trainer's input.
         let oldest_ns = next.before_ns.map_or(i64::MIN, |before_ns| before_ns.saturating_sub(PAUSE_NS));
         self.weights.retain(|_, written| written.is_watched || written.at_ns >= oldest_ns);
+        let was_unnumbered =
+            |(path, written): &(&RelPath, &Written)| written.step.is_none() && family(path.as_str()) == kind;
+        if next.step.is_some() && self.weights.iter().filter(was_unnumbered).count() > 1 {
+            self.notes.forget_earlier_saves();
+        }
         let latest = LatestSave { span: self.usual_span(), before: &self.before };
         let later = self.notes.take_those_of_next(latest, next_ns);
         let mut makeup = self.makeup(|_| true);

@@ -10,6 +10,7 @@ use crate::disk::{self, blocking, watched, writers};
 use crate::error::{Kind, Result, Tolerate};
 use crate::layout::{Checkpoint, Layout, LocalTree, Status, Tree, files};
 use crate::model::commit::{Commit, Standing};
+use crate::model::evidence::Evidence;
 use crate::model::head::Head;
 use crate::model::node::Node;
 use crate::model::start::StartKind;
@@ -111,7 +112,8 @@ async fn identify(
     was_interrupted: bool,
 ) -> Result<(Local, Option<Commit>)> {
     let (view, ledger) = (writer.view(), setup.state.ledger());
-    let was_seen_complete = checkpoint.evidence.confirms() || completeness::was_seen(checkpoint, &ledger);
+    let was_seen_complete = completeness::was_seen(checkpoint, &ledger)
+        || checkpoint.evidence.confirms() && !was_doubted(setup, writer, checkpoint).await?;
     let has_work = |difference: &Difference| {
         let has_fixed_notes = checkpoint.layout.is_snapshot() || checkpoint.layout == Layout::Numbered;
         if !has_fixed_notes || setup.is_push() || !files::holds_weights(&checkpoint.members) {
@@ -157,6 +159,23 @@ async fn identify(
         () => Local::Work { was_seen_complete: was_seen_complete && !checkpoint.awaits_weights },
     };
     Ok((local, None))
+}
+
+/// Whether a snapshot that looks like the saves before it is one that the last publisher stored as pending. That one had
+/// watched the saves since the last commit, and so knew more of the trainer's habits than one look can show.
+async fn was_doubted(setup: &Setup, writer: &Writer, checkpoint: &Checkpoint) -> Result<bool> {
+    let view = writer.view();
+    let is_in_doubt = |last: &&Commit| {
+        last.standing == Standing::Pending
+            && checkpoint.step.is_none()
+            && checkpoint.evidence == Evidence::Precedent
+    };
+    let Some(pending) = view.kept().max_by_key(|commit| commit.sequence).filter(is_in_doubt) else {
+        return Ok(false);
+    };
+    let compared = against(setup, writer, checkpoint, pending).await?;
+    Ok(compared
+        .is_some_and(|(difference, _)| difference.news().all(|node| files::is_log(node) || !node.is_file())))
 }
 
 /// `None` if the commit's manifest is damaged.
