@@ -43,7 +43,13 @@ pub struct Precedents {
 impl Precedents {
     /// The commits that a checkpoint is set against, the latest first. One of them is confirmed, if any is.
     pub fn choose<'a>(commits: &'a [Commit], checkpoint: &Checkpoint) -> Vec<&'a Commit> {
-        let is_model = |commit: &&Commit| commit.is_resumable() && are_kin(&commit.name, &checkpoint.name);
+        let is_renamed = |commit: &Commit| {
+            (commit.continues.is_some() || checkpoint.habits.continues.is_some())
+                && commit.series() == checkpoint.series()
+        };
+        let is_model = |commit: &&Commit| {
+            commit.is_resumable() && (are_kin(&commit.name, &checkpoint.name) || is_renamed(commit))
+        };
         let (mut names, latest_first) = (BTreeSet::new(), || commits.iter().rev().filter(is_model));
         let mut models: Vec<_> =
             latest_first().filter(|commit| names.insert(&commit.name)).take(MODELS).collect();
@@ -100,7 +106,9 @@ impl Precedents {
                 && models.first().is_none_or(|newest| newest.step < *step)
         };
         let short = self.short.iter().filter(is_between).map(|(.., counts)| counts);
-        short.chain(models.iter().filter_map(|model| self.counts(model))).take(MODELS).collect()
+        let has_confirmed = models.iter().any(|model| model.evidence.confirms());
+        let whole = models.iter().filter(|model| model.evidence.confirms() || !has_confirmed);
+        short.chain(whole.filter_map(|model| self.counts(model))).take(MODELS).collect()
     }
 }
 

@@ -1,13 +1,13 @@
-//! Finds a run that carries on in a new dated folder at each start, as under Hydra or rsl_rl. Its saves stay one series,
-//! so they are set against those before and pruned with them. A folder whose steps begin elsewhere, or that follows a
-//! finished run, is another run.
+//! Finds a run that carries on under another name at each start, such as in a new dated folder under Hydra or rsl_rl. Its
+//! saves stay one series, so they are set against those before and pruned with them. A folder whose steps begin elsewhere,
+//! or that follows a finished run, is another run.
 
 use std::ops::RangeInclusive;
 
 use super::checkpoint::{Checkpoint, Status};
 use super::context::SurveyContext;
-use super::numbers;
 use super::survey::Series;
+use super::{names, numbers};
 use crate::disk::ledger::Held;
 use crate::model::node::Node;
 use crate::model::path::RelPath;
@@ -30,8 +30,20 @@ pub fn last_commit<'a>(
         let was_there = || !context.tree.nodes().iter().any(is_written_now);
         let goes_on = !context.memory.lock().follows_finished_run && is_next(*steps.start(), base);
         let is_forgotten = base.habits.continues.is_some() && *key < *line && *steps.end() <= step;
-        (numbers::differ_by_date(key, &line) && (goes_on && was_there() || is_forgotten)).then_some(base)
+        let is_redated = numbers::differ_by_date(key, &line) && (goes_on && was_there() || is_forgotten);
+        (is_redated || is_other_ranks_share(context, key, base)).then_some(base)
     })
+}
+
+/// A save is named after one of the leader's files, and after a restart the leader may hold another rank's.
+fn is_other_ranks_share(context: SurveyContext, key: &str, base: &Held) -> bool {
+    let line = line_of(&base.name);
+    let is_saved_here =
+        |node: &Node| line_of(node.path.as_str()) == line && !context.ledger.was_at_barrier(node);
+    context.holds_shares()
+        && names::split(key).0 == names::split(&line).0
+        && base.paths.keys().any(|path| line_of(path.as_str()) == key)
+        && !context.tree.nodes().iter().any(is_saved_here)
 }
 
 /// Whether a trainer that has resumed from that commit would soon save this step.

@@ -155,6 +155,8 @@ fn against(own: &Makeup, models: &[&Makeup], like: &str, has_outlived: bool) -> 
         let may_be_cut = |file: &FileKind| !is_small(file) && has_one_size && file.bytes < usual.bytes;
         let found = match own.kinds.get(kind) {
             None if is_renamed && usual.role == FileRole::Weights => continue,
+            // A numbered save is set against its own series, and on several nodes may be another rank's than before.
+            None if usual.is_numbered && own.weights().any(|(_, file)| file.is_numbered) => continue,
             None => {
                 let why = format!("it has not written a file like {name:?}, as the save before it did");
                 // A death cuts off a save's last files, so one that lacks its first has rather left them out.

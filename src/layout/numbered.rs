@@ -20,6 +20,7 @@ use crate::formats::Shape;
 use crate::model::evidence::Evidence;
 use crate::model::habits::{FileKind, FileRole, Makeup};
 use crate::model::node::{Node, NodeKind};
+use crate::model::series_id::line_of;
 use crate::model::start::StartKind;
 
 /// The most that a file holds whose only job is to be there during a save.
@@ -34,7 +35,6 @@ pub async fn judge(
 ) -> Result<Vec<(Checkpoint, Finding)>> {
     let steps = saves.keys().next().zip(saves.keys().next_back());
     let last_commit = steps.and_then(|(first, last)| continuation::last_commit(context, key, *first..=*last));
-    let continues = last_commit.and_then(|held| continuation::first_line(key, held));
     let known = context.memory.lock().saves.remove(key);
     let mut seen = known.unwrap_or_else(|| remembered(context, last_commit));
     let mut shrunk = BTreeSet::new();
@@ -69,7 +69,9 @@ pub async fn judge(
         checkpoint.debris = save.drafts.iter().map(|node| node.path.clone()).collect();
         checkpoint.markers = files::possible_markers(&checkpoint.members);
         checkpoint.habits.parts.clone_from(parts);
-        checkpoint.habits.continues.clone_from(&continues);
+        // The leader may not have the file that the saves were named after.
+        let line = if context.holds_shares() { line_of(&save.name) } else { key.into() };
+        checkpoint.habits.continues = last_commit.and_then(|held| continuation::first_line(&line, held));
         Some(checkpoint)
     };
     let steps: Vec<_> = order.into_iter().map(|(_, step)| (step, checkpoint(step))).collect();

@@ -130,6 +130,21 @@ fn read(node: Node, written: String, is_recalled: bool, saves: &[(&str, Option<u
     })
 }
 
+/// What a pointer that `named` one save holds for the save with the file `like`. The file that it names may be on another node.
+fn renumbered(named: &str, like: &str) -> String {
+    let is_digit = |run: &&[u8]| run.first().is_some_and(u8::is_ascii_digit);
+    let runs = |name| str::as_bytes(name).chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
+    let step_of = |name| {
+        let step = *numbers::read("", name)?.values.last()?;
+        let mut numbers = runs(name).filter(is_digit).filter_map(|run| str::from_utf8(run).ok());
+        numbers.find(|digits| digits.parse() == Ok(step))
+    };
+    match step_of(named).zip(step_of(like)).filter(|_| pattern(named) != pattern(like)) {
+        Some((old, new)) => named.replacen(old, new, 1),
+        None => like.into(),
+    }
+}
+
 /// Gives each checkpoint its own version of each pointer.
 pub fn give(pointers: &[OwnPointer], checkpoints: &mut [Checkpoint]) {
     for pointer @ OwnPointer { node, written, word, .. } in pointers {
@@ -144,7 +159,8 @@ pub fn give(pointers: &[OwnPointer], checkpoints: &mut [Checkpoint]) {
                 let mut alike = beside.filter(|(folder, name)| {
                     *folder == pointer.folder && pattern(name) == pattern(&written[word.clone()])
                 });
-                Some(alike.next().map_or(names::split(&checkpoint.name).1, |(_, name)| name).into())
+                let name = alike.next().map_or(names::split(&checkpoint.name).1, |(_, name)| name);
+                Some(renumbered(&written[word.clone()], name))
             } else {
                 checkpoint.step.map(|step| step.to_string())
             };

@@ -7,7 +7,7 @@ use super::kind::Layout;
 use super::names::{self, family};
 use super::numbers::{self, Meaning};
 use super::tree::Tree;
-use super::{files, shards};
+use super::{contradictions, files, shards};
 use crate::disk::ledger::{Held, Ledger};
 use crate::model::node::Node;
 use crate::model::path::RelPath;
@@ -43,7 +43,13 @@ impl SaveNames {
     pub fn new(layout: Layout, name: &str, parts: &[String], reach: Reach, ledger: &Ledger) -> Self {
         let reach = if layout == Layout::Numbered { reach } else { Reach::Nowhere };
         let own = Self { layout, name: name.into(), parts: parts.into(), reach, apart: BTreeSet::new() };
-        let is_other = |held: &&Held| held.step.is_some() && !own.all().any(|name| are_kin(&held.name, name));
+        // After a restart the leader may call the same saves by another rank's file.
+        let is_other = |held: &&Held| {
+            let is_beside = |path: &&str| names::split(path).0 == names::split(&held.name).0;
+            let mut saves =
+                held.paths.keys().map(RelPath::as_str).filter(is_beside).chain([held.name.as_str()]);
+            held.step.is_some() && !saves.any(|save| own.all().any(|name| are_kin(save, name)))
+        };
         let paths = ledger.held.iter().filter(is_other).flat_map(|held| held.paths.keys());
         Self { apart: paths.flat_map(numbered_names).map(line_of).collect(), ..own }
     }
@@ -108,7 +114,11 @@ impl SaveNames {
         }
         let mut share =
             Checkpoint { needs_quiet: true, ..Checkpoint::new(self.layout, &self.name, None, members) };
-        share.status = match (drafts.first(), shards::stranger(&share.members)) {
+        let mark = share
+            .files()
+            .find(|node| self.layout == Layout::Numbered && contradictions::is_unfinished_mark(node));
+        let fault = mark.map(contradictions::marked_unfinished).or_else(|| shards::stranger(&share.members));
+        share.status = match (drafts.first(), fault) {
             (Some(draft), _) => Status::Incomplete(format!("{draft:?} has not been renamed")),
             (None, Some(fault)) => Status::Incomplete(fault),
             (None, None) => Status::Current,

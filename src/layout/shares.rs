@@ -44,7 +44,7 @@ pub fn named_folders(tree: &dyn Tree, is_input: impl Fn(&Node) -> bool) -> BTree
         .collect()
 }
 
-/// What else was of the `saves` that are being moved aside, or of one that has only drafts or a mark: the drafts, and the notes and
+/// What else was of the `saves` that are being moved aside, or of one that has only drafts, notes or a mark: the drafts, and the notes and
 /// folders that are numbered in the same way. No input is among it.
 pub fn remnants(tree: &dyn Tree, saves: &[RelPath], is_input: impl Fn(&Node) -> bool) -> Vec<RelPath> {
     fn counted(name: &str) -> Option<(&str, String)> {
@@ -53,8 +53,16 @@ pub fn remnants(tree: &dyn Tree, saves: &[RelPath], is_input: impl Fn(&Node) -> 
     }
     let is_passing =
         |node: &&Node| node.is_file() && names::is_draft(node) || contradictions::is_unfinished_mark(node);
-    let drafts = tree.nodes().iter().filter(is_passing).filter(|node| !is_input(node));
-    let begun = saves.iter().chain(drafts.map(|node| &node.path));
+    let opens_save = |node: &&Node| {
+        let may_be_save = |name: &str| {
+            let (folder, last) = names::split(name);
+            numbers::read(folder, last)
+                .is_some_and(|read| numbers::may_be_save(name, node.path.as_str(), read.meaning))
+        };
+        node.is_file() && !files::is_log(node) && numbered_names(&node.path).any(may_be_save)
+    };
+    let firsts = tree.nodes().iter().filter(|node| (is_passing(node) || opens_save(node)) && !is_input(node));
+    let begun = saves.iter().chain(firsts.map(|node| &node.path));
     let words: BTreeSet<_> = begun.flat_map(numbered_names).filter_map(counted).collect();
     let is_remnant = |node: &&Node| {
         let mut files =

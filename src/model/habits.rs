@@ -77,7 +77,7 @@ pub struct FileKind {
     /// Their own structure shows that they are whole.
     pub is_checked: bool,
     /// They only show where a save of fixed names begins, and are judged with the numbered save that they are in.
-    #[serde(skip)]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_numbered: bool,
 }
 

@@ -86,6 +86,9 @@ pub struct Call {
     /// The user has flushed the leader's directory, or the trainer has written `.finished` there.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_vouched: bool,
+    /// The leader's trainer has written a marker or a pointer in this generation, so no higher rank need ask to lead.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_marker: bool,
     /// This checkpoint has been committed before, so only a share that has been written since counts.
     pub is_resave: bool,
     /// It is in an unconfirmed commit, and the call asks for what the same save has gained since.

@@ -27,7 +27,7 @@ fn end(site: &Site, nodes: [Process; 2]) {
 
 fn confirm(site: &Site, step: u64) {
     site.await_step(step);
-    site.run("flush node0");
+    site.run(&format!("flush node{}", site.status()["nodes"]["leader"]));
     assert_eq!(site.status()["safe"], true);
 }
 
@@ -96,6 +96,59 @@ fn a_node_keeps_a_restored_share_that_is_named_unlike_the_leaders_and_loses_half
     let _nodes = start(&site, 1);
     let whole = ["model_step_1.msgpack", "optimizer_step_1_rank0.msgpack", "optimizer_step_1_rank1.msgpack"];
     assert_eq!([files(&site, "node0"), files(&site, "node1")], [whole; 2]);
+}
+
+/// The trainer's rank 0 runs on the node `first`, and ends its save with the pointer if it `points`.
+fn save_with_first_rank_on(site: &Site, first: u32, step: u8, points: bool) {
+    put(site, 1 - first, "optimizer_step_{}_rank1.msgpack", step, WHOLE);
+    put(site, first, "model_step_{}.msgpack optimizer_step_{}_rank0.msgpack", step, WHOLE);
+    if points {
+        site.node(first).write("latest", format!("model_step_{step}.msgpack\n"));
+    }
+}
+
+#[test]
+fn a_first_rank_that_moves_at_each_start_keeps_its_pointer_and_stays_one_series() {
+    for points in [true, false] {
+        let site = Site::directory();
+        for (first, step) in [(1, 1), (0, 2), (1, 3)] {
+            let nodes = start(&site, 1);
+            save_with_first_rank_on(&site, first, step, points);
+            confirm(&site, step.into());
+            end(&site, nodes);
+            assert_eq!(site.status()["nodes"]["leader"], if points { first } else { 0 });
+        }
+        site.run("pull URL pulled");
+        let whole =
+            ["model_step_3.msgpack", "optimizer_step_3_rank0.msgpack", "optimizer_step_3_rank1.msgpack"];
+        assert_eq!(files(&site, "pulled"), whole, "with a pointer: {points}");
+        assert_eq!(site.dir("pulled").read("latest"), points.then(|| b"model_step_3.msgpack\n".into()));
+    }
+}
+
+#[test]
+fn where_every_node_writes_the_pointer_the_lead_stays() {
+    let site = Site::directory();
+    let _nodes = start(&site, 1);
+    for step in 1..=2 {
+        for rank in 0..2 {
+            put(&site, rank, "step_{}/state_rankR.msgpack", step, WHOLE);
+            site.node(rank).write("latest", format!("step_{step}"));
+        }
+        confirm(&site, step.into());
+    }
+    assert_eq!(site.status()["nodes"]["leader"], 0);
+    assert_eq!(site.pulled().text("latest"), "step_2");
+}
+
+#[test]
+fn a_first_save_that_got_no_further_than_its_opening_note_is_moved_aside() {
+    let site = Site::directory();
+    let nodes = start(&site, 1);
+    site.node(0).write("step_1/meta.json", "{");
+    end(&site, nodes);
+    let _nodes = start(&site, 1);
+    assert!(!site.node(0).has("step_1"));
 }
 
 #[test]

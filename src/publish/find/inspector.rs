@@ -125,15 +125,19 @@ impl Inspected {
         files::weights(self.tree.nodes()).any(|node| !self.circumstances.ledger.was_at_barrier(node))
     }
 
-    /// Whether the trainer here has completed a numbered checkpoint since the job's barrier, marker and all.
+    /// Whether the trainer here has completed a numbered checkpoint since the job's barrier, marker and all. An unknown
+    /// trainer's pointer counts as its marker, since that too would not travel from any node but the leader.
     pub fn has_own_marker(&self) -> bool {
         let is_new = |node: &Node| !self.circumstances.ledger.was_at_barrier(node);
-        self.survey.current().is_some_and(|current| {
-            current.step.is_some()
-                && current.layout != Layout::Numbered
-                && current.files().any(is_new)
-                && current.signals().all(is_new)
-        })
+        let learned = self.survey.checkpoints().filter(|checkpoint| checkpoint.layout == Layout::Numbered);
+        let pointers = learned.flat_map(|checkpoint| checkpoint.habits.pointers.keys());
+        pointers.filter_map(|path| self.tree.node(path.as_str())).any(is_new)
+            || self.survey.current().is_some_and(|current| {
+                current.step.is_some()
+                    && current.layout != Layout::Numbered
+                    && current.files().any(is_new)
+                    && current.signals().all(is_new)
+            })
     }
 }
 

@@ -105,6 +105,7 @@ impl Leader {
         }
         let (view, scan) = (fenced.view(), &self.queue.latest);
         let is_last_scan = self.concluder.flushes.iter().any(|waiting| waiting.finishes_with(scan));
+        peers.has_marker |= scan.has_own_marker;
         let leader = self.succession.leader(peers, &view.head, scan, is_last_scan);
         let is_named = view.head.team.as_ref().is_none_or(|team| team.leader == leader);
         if leader != peers.rank {

@@ -72,7 +72,11 @@ pub async fn examine(
             let is_known = ledger.was_at_barrier(node) || ledger.content(&node.path, node.stamp).is_some();
             !is_known && entry.is_some_and(|entry| entry.mtime_ns != node.stamp.mtime_ns)
         };
-        is_resave = checkpoint.files().filter(is_rewritten).any(files::is_weights);
+        // In an earlier generation we may have held another rank's files, of a save that got no further.
+        let is_other_save = !commit.evidence.confirms()
+            && own().any(files::is_weights)
+            && !own().any(|node| files::is_weights(node) && entries.contains_key(&node.path));
+        is_resave = is_other_save || checkpoint.files().filter(is_rewritten).any(files::is_weights);
         match commit.evidence.doubt() {
             _ if is_resave => {}
             None => return Ok(OwnShare::Amends(previous.clone())),
@@ -101,6 +105,7 @@ pub async fn examine(
         parts: checkpoint.habits.parts.clone(),
         is_beside: !checkpoint.leads,
         is_vouched: false,
+        has_marker: false,
         is_resave,
         is_review: previous.is_some() && !is_resave,
         order: None,

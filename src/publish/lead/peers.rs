@@ -36,6 +36,8 @@ pub struct Peers {
     pub all: Vec<u32>,
     pub savers: Vec<u32>,
     pub reports: Reports,
+    /// Our own trainer has written a marker in this generation.
+    pub has_marker: bool,
     heard: Option<Instant>,
     scans: Arc<Scans>,
     precedents: Precedents,
@@ -94,6 +96,7 @@ impl Peers {
             savers: all.iter().copied().filter(|rank| team.is_some_and(|team| team.saves(*rank))).collect(),
             all,
             reports: team.map(Reports::of).unwrap_or_default(),
+            has_marker: false,
             heard,
             scans: scans.clone(),
             precedents,
@@ -240,7 +243,9 @@ impl Peers {
         }
         let is_vouched = self.scans.is_vouched();
         let stands = |OpenCall { made, .. }: &OpenCall| {
-            made.own.fingerprint == pinned.fingerprint && made.call.is_vouched >= is_vouched
+            made.own.fingerprint == pinned.fingerprint
+                && made.call.is_vouched >= is_vouched
+                && made.call.has_marker == self.has_marker
         };
         let may_have_news = self
             .answered
@@ -260,7 +265,7 @@ impl Peers {
                     return Ok(ControlFlow::Continue((Shares::Amending(previous), Some(Box::new(judged)))));
                 }
                 OwnShare::Needs(mut made) => {
-                    made.call.is_vouched = is_vouched;
+                    (made.call.is_vouched, made.call.has_marker) = (is_vouched, self.has_marker);
                     let called = writer.fenced.update_team(|team| {
                         team.refused.take_if(|(name, _)| *name == made.call.name);
                         team.call = Some(made.call.clone());

@@ -1,5 +1,5 @@
 //! Moves the lead to the node on which the trainer's rank 0 runs, since a launcher may put that anywhere. That node has
-//! the run's logs, exports and `.finished`, and shows itself by writing a marker. Where several nodes write one, the
+//! the run's logs, exports and `.finished`, and shows itself by writing a marker or a pointer. Where several nodes write one, the
 //! lowest rank leads. If a run ends well with no marker at all, the lead goes to a node that has new weights, unless we
 //! have some. The lead moves by one write to head, and stays there for later generations.
 
@@ -16,8 +16,6 @@ use crate::publish::flush::FlushRequest;
 
 #[derive(Default)]
 pub struct Succession {
-    /// Our own trainer has written a marker in this generation.
-    has_marker: bool,
     /// Since when another node has been asking to lead.
     asked: Option<Instant>,
     /// The node that takes over. The choice never changes, since a write that names it may land even if it seemed to
@@ -31,9 +29,8 @@ impl Succession {
     /// The node that is to lead, which may be ours. Our own marker has `settle` to appear after that of a higher rank.
     /// `is_last_scan` says that our trainer had ended well before the scan.
     pub fn leader(&mut self, peers: &Peers, head: &Head, scan: &Scan, is_last_scan: bool) -> u32 {
-        self.has_marker |= scan.has_own_marker;
         let mut asking = peers.saying(|message| *message == Message::HasMarker);
-        let first = asking.next().filter(|rank| *rank < peers.rank || !self.has_marker);
+        let first = asking.next().filter(|rank| *rank < peers.rank || !peers.has_marker);
         self.asked = first.map(|_| self.asked.unwrap_or_else(Instant::now));
         let is_overdue = self.asked.is_some_and(|since| since.elapsed() >= peers.setup.settings().settle);
         let by_marker = first.filter(|rank| *rank < peers.rank || is_overdue && scan.ticket > 0);
@@ -51,7 +48,7 @@ impl Succession {
     /// Whether we know that the lead is ours to keep.
     pub fn is_settled(&self, peers: &Peers, head: &Head) -> bool {
         head.team.as_ref().filter(|_| !peers.all.is_empty()).is_none_or(|team| {
-            self.asked.is_none() && (self.has_marker || team.has_committed_a_step(head.newest.as_ref()))
+            self.asked.is_none() && (peers.has_marker || team.has_committed_a_step(head.newest.as_ref()))
         })
     }
 

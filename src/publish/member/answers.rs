@@ -86,7 +86,7 @@ pub struct Member {
 #[derive(Default)]
 struct MarkerPlace {
     is_here: bool,
-    /// The leader has called or committed a known trainer's numbered checkpoint in this generation.
+    /// The leader has called or committed a numbered checkpoint with its marker in this generation.
     is_at_leader: bool,
     /// Weights have been written here in this generation, with a marker or without.
     has_weights_here: bool,
@@ -205,7 +205,7 @@ impl Member {
 
     async fn note_head(&mut self, head: &Head, team: Option<&Team>) {
         let call = team.and_then(|team| team.call.as_ref());
-        self.marker.is_at_leader |= call.is_some_and(|call| call.layout != LEARNED)
+        self.marker.is_at_leader |= call.is_some_and(|call| call.layout != LEARNED || call.has_marker)
             || team.is_some_and(|team| team.has_committed_a_step(head.newest.as_ref()));
         let committed = |newest: &Commit| {
             let layout = Layout::chosen(self.setup.settings().layout).or(Layout::named(&newest.layout))?;

@@ -13,7 +13,7 @@ use std::time::Duration;
 use futures::future::{join_all, try_join_all};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::script::{Routine, Step};
+use super::script::{POINTER, Routine, Step};
 use super::truth::Truth;
 use crate::config::{Direction, Place, Settings};
 use crate::disk::state_dir::StateDir;
@@ -50,6 +50,29 @@ impl Death {
     }
 }
 
+/// Which node a launcher gives each of the trainer's ranks.
+#[derive(Clone, Copy)]
+enum RankOrder {
+    AsOurs,
+    /// Another one at each start, as with torchrun's c10d rendezvous. The first start has this offset.
+    Moving(u32),
+}
+
+impl RankOrder {
+    fn of(seed: u64) -> Self {
+        match seed % 9 {
+            1 => Self::Moving(0),
+            2 => Self::Moving(1),
+            _ => Self::AsOurs,
+        }
+    }
+
+    fn place(self, machines: &[Machine], life: u32) -> Vec<&Machine> {
+        let offset = if let Self::Moving(first) = self { first + life } else { 0 };
+        machines.iter().cycle().skip(offset as usize).take(machines.len()).collect()
+    }
+}
+
 pub fn run(seed: u64, nodes: u32) -> Outcome {
     let create = |root: &Path| World {
         settings: Settings::standard(&[]),
@@ -69,12 +92,12 @@ pub fn run(seed: u64, nodes: u32) -> Outcome {
         tokio::select! {
             biased;
             () = watch => {}
-            lived = lives(world, &truth, nodes) => world.require(lived),
+            lived = lives(world, &truth, nodes, RankOrder::of(seed)) => world.require(lived),
         }
     })
 }
 
-async fn lives(world: &Arc<World>, truth: &RefCell<Truth>, nodes: u32) -> Verdict {
+async fn lives(world: &Arc<World>, truth: &RefCell<Truth>, nodes: u32, order: RankOrder) -> Verdict {
     let new_machine = |rank: u32| Machine::new(world, &format!("node{rank}-"));
     let mut machines: Vec<_> = (0..nodes).map(new_machine).collect();
     let (has_command, count) = (!one_in(3), fastrand::u32(1..4));
@@ -97,8 +120,9 @@ async fn lives(world: &Arc<World>, truth: &RefCell<Truth>, nodes: u32) -> Verdic
         world.note(format_args!("it resumes from {resumed:?}"));
         ensure(resumed.len() == 1, || format!("the nodes resume from {resumed:?}"))?;
         let (Some(Some(number)), true) = (resumed.first(), life < count) else { break };
+        machines.iter().for_each(|machine| date_rewritten_pointer(world, &machine.dir));
         let first = truth.borrow().versions.len();
-        train(world, truth, &machines, *number).await;
+        train(world, truth, &order.place(&machines, life), *number).await;
         let common = (nodes > 1 && one_in(3)).then(Death::draw);
         let deaths: Vec<_> = machines.iter().map(|_| common.unwrap_or_else(Death::draw)).collect();
         world.note(format_args!("{deaths:?}"));
@@ -123,6 +147,14 @@ async fn lives(world: &Arc<World>, truth: &RefCell<Truth>, nodes: u32) -> Verdic
         }
     }
     Ok(())
+}
+
+/// A pointer that the start has set right bears the real time, and so would look later than every save that is to come.
+fn date_rewritten_pointer(world: &World, dir: &Path) {
+    let age = || fs::symlink_metadata(dir.join(POINTER)).ok()?.modified().ok()?.elapsed().ok();
+    if age().is_some_and(|age| age < Duration::from_secs(86_400)) {
+        touch(world, &dir.join(POINTER));
+    }
 }
 
 struct Publisher {
@@ -190,7 +222,7 @@ impl Publisher {
 }
 
 /// Makes a few saves, and returns at the step at which the trainer dies.
-async fn train(world: &World, truth: &RefCell<Truth>, machines: &[Machine], resumed: u64) {
+async fn train(world: &World, truth: &RefCell<Truth>, machines: &[&Machine], resumed: u64) {
     let last = resumed + fastrand::u64(1..=4);
     for number in resumed + 1..=last {
         let version = truth.borrow_mut().begin(number);
@@ -210,7 +242,7 @@ async fn train(world: &World, truth: &RefCell<Truth>, machines: &[Machine], resu
                 perform(world, &machine.dir, step, &mut open).await;
             }
         };
-        join_all(ranks.into_iter().zip(machines).map(save)).await;
+        join_all(ranks.into_iter().zip(machines.iter().copied()).map(save)).await;
     }
 }
 

@@ -5,25 +5,49 @@ mod life;
 mod script;
 mod truth;
 
+use super::world::Outcome;
+
 #[test]
 fn no_generated_trainer_resumes_from_a_torn_or_mixed_save() {
     super::run_all(|seed| life::run(seed, 1), 150, truth::EVENTS);
 }
 
-/// Each has a draft or a pointer that only a rare timing leaves between two saves.
+/// Each has a draft, a pointer, a note or an export that only a rare timing leaves between two saves.
 #[test]
 fn nor_does_one_that_is_seen_at_an_unlucky_moment() {
-    for seed in [5691, 6713, 8101, 9006, 9404, 9987, 101_715, 101_736, 103_369] {
+    for seed in [
+        5691, 6713, 8101, 9006, 9404, 9987, 101_715, 101_736, 103_369, 200_590, 202_748, 206_609, 207_407,
+        300_211, 300_504,
+    ] {
         assert_eq!(life::run(seed, 1).violation, None, "seed {seed}");
     }
 }
 
+/// In these a first save ends after its opening note, an export takes a key of the newest commit, the lead moves, or a
+/// node holds the files of another rank than before.
+#[test]
+fn nor_do_several_nodes_at_such_a_moment() {
+    for seed in [
+        534, 551, 1408, 1514, 200_215, 201_952, 200_235, 200_526, 200_741, 201_073, 201_177, 201_195, 400_853,
+    ] {
+        assert_eq!(life::run(seed, nodes_for(seed)).violation, None, "seed {seed}");
+    }
+}
+
+fn nodes_for(seed: u64) -> u32 {
+    2 + u32::from(seed % 4 == 3)
+}
+
 #[test]
 fn nor_does_one_that_saves_on_several_nodes() {
-    // Fewer than one schedule in a hundred has a first save that all nodes end cleanly, so this one is chosen for it.
-    let clean_end = life::run(81, 2);
-    assert_eq!((clean_end.violation, clean_end.tally.get("confirmed by clean end")), (None, Some(&1)));
     let events: Vec<_> =
         truth::EVENTS.iter().copied().filter(|event| !event.ends_with("clean end")).collect();
-    super::run_all(|seed| life::run(seed, 2 + u32::from(seed % 4 == 3)), 60, &events);
+    super::run_all(|seed| life::run(seed, nodes_for(seed)), 60, &events);
+}
+
+/// Fewer than one schedule in a hundred has a first save that all nodes end cleanly, so this one is chosen for it.
+#[test]
+fn a_clean_end_on_several_nodes_confirms_a_first_save() {
+    let Outcome { violation, tally, .. } = life::run(140, nodes_for(140));
+    assert_eq!((violation, tally.get("confirmed by clean end")), (None, Some(&1)));
 }
