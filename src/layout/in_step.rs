@@ -56,10 +56,11 @@ pub fn groups(context: SurveyContext, lines: &[(&str, Begun)]) -> Vec<Vec<usize>
     });
     let mut groups: Vec<Vec<usize>> = Vec::new();
     for index in order {
+        let has_held_it = |group: &[usize]| {
+            committed.get(&keys[group[0]]).is_some_and(|parts| parts.contains(&keys[index]))
+        };
         let joins = |group: &&mut Vec<usize>| {
-            let first = group[0];
-            let are_committed_together =
-                committed.get(&keys[first]).is_some_and(|parts| parts.contains(&keys[index]));
+            let (first, are_committed_together) = (group[0], has_held_it(group));
             let may_be_stages = context.rules.is_final
                 && !are_committed_together
                 && names::split(&keys[first]).0 != names::split(&keys[index]).0;
@@ -77,7 +78,7 @@ pub fn groups(context: SurveyContext, lines: &[(&str, Begun)]) -> Vec<Vec<usize>
                 && (are_of_ranks || are_in_step(&histories[first], &histories[index]))
                 && !(may_be_stages && is_second_stage(&histories[first], &histories[index]))
         };
-        match groups.iter_mut().find(joins) {
+        match groups.iter_mut().filter(joins).min_by_key(|group| !has_held_it(group)) {
             Some(group) => group.push(index),
             None => groups.push(vec![index]),
         }
