@@ -52,6 +52,20 @@ fn a_whole_share_counts_and_a_cut_one_does_not_whatever_the_exit_code() {
 }
 
 #[test]
+fn nor_does_the_leaders_cut_share_in_the_first_save_after_a_restart() {
+    let (site, shard) = (Site::directory(), "step_{}/state_rankR.msgpack");
+    let nodes = start(&site, 1);
+    (0..2).for_each(|rank| put(&site, rank, shard, 1, WHOLE));
+    confirm(&site, 1);
+    end(&site, nodes);
+    let nodes = start(&site, 0);
+    put(&site, 0, shard, 2, WHOLE - 1);
+    put(&site, 1, shard, 2, WHOLE);
+    end(&site, nodes);
+    assert!(site.status()["step"] == 1 && !site.has(".finished"), "{}", site.status());
+}
+
+#[test]
 fn every_part_of_a_save_comes_from_every_node_even_one_that_the_leader_does_not_write() {
     let (site, both) = (Site::directory(), "actor/step_{}/rankR.msgpack critic/step_{}/rankR.msgpack");
     let _nodes = start(&site, 1);

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use super::judge;
 use super::outcome::SaveOutcome;
 use crate::error::{Error, Kind, Result};
-use crate::layout::{Checkpoint, files, shares};
+use crate::layout::{Checkpoint, Layout, files, shares};
 use crate::model::commit::Standing;
+use crate::model::evidence::Evidence;
 use crate::model::id::CommitId;
 use crate::model::manifest::Manifest;
 use crate::model::node::Node;
@@ -110,7 +111,9 @@ pub async fn examine(
         is_review: previous.is_some() && !is_resave,
         order: None,
     };
-    inspection.unproven.retain(|_| !checkpoint.evidence.confirms());
+    // A clean end yields to precedent, which after a restart only the commits of all nodes can give.
+    let yields = checkpoint.layout == Layout::Numbered && checkpoint.evidence == Evidence::CleanEnd;
+    inspection.unproven.retain(|_| yields || !checkpoint.evidence.confirms());
     // It has been left alone for `settle`, so a trainer that still runs has not died in it.
     let has_outlived = setup.trainer.state() == TrainerState::Running;
     let own = Offer { has_outlived, ..share::offer(pinned.fingerprint, &share, inspection) };
