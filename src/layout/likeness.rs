@@ -190,6 +190,10 @@ fn against(own: &Makeup, models: &[&Makeup], like: &str, has_outlived: bool) -> 
                     () if !is_small(file) && file.bytes < bytes.saturating_sub(tolerance(&before, count)) => {
                         Finding::Gap(sizes)
                     }
+                    // So little of it has been written that its format cannot be told.
+                    () if is_small(file) && usual.is_checked && file.bytes < usual.bytes => {
+                        Finding::Gap(sizes)
+                    }
                     () if has_outlived => continue,
                     () if may_be_cut(file) => Finding::Gap(sizes),
                     () => {
