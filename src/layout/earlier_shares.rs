@@ -84,10 +84,6 @@ impl EarlierShares {
         before.map(|(_, seen)| seen).take(MODELS).collect()
     }
 
-    fn weights_before(&self, share: &Checkpoint) -> Vec<&FileCounts> {
-        self.before(share).into_iter().map(|seen| &seen.weights).collect()
-    }
-
     /// Why the trainer seems to have begun to delete the share: it has fewer weights than it had, or if it was not seen
     /// in time and is the first, than the next has.
     pub fn is_being_deleted(&self, share: &Checkpoint) -> Option<String> {
@@ -106,7 +102,8 @@ impl EarlierShares {
 
     /// A kind of weights that they all have more of.
     pub fn lacks(&self, share: &Checkpoint) -> Option<String> {
-        counts(&Vec::from_iter(share.files())).lacks(&self.weights_before(share), |_| true)
+        let models: Vec<_> = self.before(share).into_iter().map(|seen| &seen.weights).collect();
+        counts(&Vec::from_iter(share.files())).lacks(&models, |_| true)
     }
 
     /// `unproven` are its files that no format shows to be whole.
@@ -116,12 +113,12 @@ impl EarlierShares {
         unproven: &BTreeSet<RelPath>,
         has_outlived: bool,
     ) -> ShareLikeness {
-        let (own, models) =
-            (counts(&Vec::from_iter(files::weights(&share.members))), self.weights_before(share));
+        let own = counts(&Vec::from_iter(files::weights(&share.members)));
+        let (models, mut notes): (Vec<_>, Vec<_>) =
+            self.before(share).into_iter().map(|seen| (&seen.weights, &seen.notes)).unzip();
         let Some(last) = models.get(..1) else { return ShareLikeness::First };
         // A known trainer's notes are the leader's, and have a signal.
-        let notes = self.before(share).into_iter().filter(|_| share.layout == Layout::Numbered);
-        let notes: Vec<_> = notes.map(|seen| &seen.notes).collect();
+        notes.retain(|_| share.layout == Layout::Numbered);
         let lacks_note = || counts(&Vec::from_iter(share.files())).lacks(&notes, |_| true);
         let gap = own.lacks(last, |_| true).or_else(lacks_note).map(SizeDoubt::Smaller);
         let doubt = gap.or_else(|| own.size_doubt(&models, "", unproven, has_outlived));

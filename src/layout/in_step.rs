@@ -64,15 +64,16 @@ pub fn groups(context: SurveyContext, lines: &[(&str, Begun)]) -> Vec<Vec<usize>
             let may_be_stages = context.rules.is_final
                 && !are_committed_together
                 && names::split(&keys[first]).0 != names::split(&keys[index]).0;
-            let has_begun_later = first_committed
+            // Only a line that began in the same save can be what the other's first commit had yet to get.
+            let has_begun_apart = first_committed
                 .get(&keys[first])
-                .is_some_and(|step| Some(step) < histories[index].keys().next());
+                .is_some_and(|step| Some(step) != histories[index].keys().next());
             // A restore brings every rank's files, and the leader goes on with only its own.
             let are_of_ranks = context.holds_shares()
                 && are_committed_together
                 && names::split(&keys[first]).0 == names::split(&keys[index]).0;
             runs[first] == runs[index]
-                && (are_committed_together || !has_begun_later)
+                && (are_committed_together || !has_begun_apart)
                 && (are_committed_together || !committed.contains_key(&keys[index]))
                 && numbers::is_occasional(&keys[first]) == numbers::is_occasional(&keys[index])
                 && (are_of_ranks || are_in_step(&histories[first], &histories[index]))

@@ -119,9 +119,10 @@ pub async fn series(
             fixed[*index].push(node);
         }
     }
-    let mut series = Vec::new();
+    let (mut series, lines) = (Vec::new(), all.iter().map(|joined| joined.key.as_str()).collect());
     for (index, (joined, mut fixed)) in all.iter().zip(fixed).enumerate() {
         drop_running_data(context, joined, &mut fixed);
+        numbered::forget_other_series(context, &joined.key, &lines);
         let home = homes.iter().find(|(_, owner)| **owner == index).map(|(home, _)| *home);
         series.push(
             Box::pin(one(context, joined, &pointers[index], home.map(|home| (home, fixed)), awaited)).await?,

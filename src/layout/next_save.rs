@@ -1,6 +1,7 @@
 //! What a save that has only just begun leaves in a snapshot. Until its numbers are known to be steps, a trainer's numbered
 //! saves make one snapshot, and a trainer must not be sent from that to a save which is not there.
 
+use std::cell::LazyCell;
 use std::collections::BTreeSet;
 
 use super::context::SurveyContext;
@@ -21,17 +22,20 @@ fn save_names(context: SurveyContext<'_>) -> impl Iterator<Item = (RelPath, &Nod
 /// Takes out the folders that are named like those of the saves, were made after them, and have no file yet.
 pub fn take_empty_folders(context: SurveyContext, members: &mut Vec<&Node>) -> Vec<RelPath> {
     let is_folder = |node: &&&Node| node.kind == NodeKind::Directory;
-    let filled: BTreeSet<_> =
-        members.iter().filter(|node| !is_folder(node)).flat_map(|node| node.path.ancestors()).collect();
+    let filled = LazyCell::new(|| {
+        let leaves = members.iter().filter(|node| !is_folder(node));
+        leaves.flat_map(|node| node.path.ancestors()).collect::<BTreeSet<_>>()
+    });
     let is_begun = |folder: &&&Node| {
         let ((parent, name), line) = (names::split(folder.path.as_str()), line_of(folder.path.as_str()));
         let alike = || save_names(context).filter(|(name, _)| line_of(name.as_str()) == line);
-        !filled.contains(&folder.path)
-            && numbers::read(parent, name).is_some()
+        numbers::read(parent, name).is_some()
+            && !filled.contains(&folder.path)
             && alike().map(|(_, node)| node.written_ns).max().is_some_and(|last| last <= folder.written_ns)
     };
     let begun: Vec<_> =
         members.iter().filter(is_folder).filter(is_begun).map(|node| node.path.clone()).collect();
+    drop(filled);
     members.retain(|node| !begun.iter().any(|folder| node.path.is_at_or_inside(folder.as_str())));
     begun
 }
@@ -45,10 +49,9 @@ pub async fn misleading_pointer(context: SurveyContext<'_>) -> Result<Option<Str
             NodeKind::File if pointer.stamp.size == 0 && was_emptied(context, pointer) => {
                 return Ok(Some(format!("{:?} is empty", pointer.path)));
             }
-            // The text may be a whole path, as the trainer sees it.
             NodeKind::File if !files::is_log(pointer) => {
                 let written = text::decode(&context.tree.read(pointer).await?).unwrap_or_default();
-                names::split(written.trim().trim_end_matches('/')).1.into()
+                pointers::last_name(&written).into()
             }
             _ => continue,
         };

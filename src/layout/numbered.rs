@@ -11,6 +11,7 @@ use super::likeness::LONGEST_PAUSE;
 use super::likeness::{self, REMEMBERED_SAVES};
 use super::lines::SaveFiles;
 use super::names::family;
+use super::save_names::numbered_names;
 use super::seen::SeenSave;
 use super::weigh;
 use super::{continuation, contradictions, files, names, numbers, shards};
@@ -20,6 +21,7 @@ use crate::formats::Shape;
 use crate::model::evidence::Evidence;
 use crate::model::habits::{FileKind, FileRole, Makeup};
 use crate::model::node::{Node, NodeKind};
+use crate::model::path::RelPath;
 use crate::model::series_id::line_of;
 use crate::model::start::StartKind;
 
@@ -83,6 +85,21 @@ pub async fn judge(
         *found = Finding::Contradicted(format!("files have been deleted from {:?}", checkpoint.name));
     }
     noted.map(|()| judged)
+}
+
+/// An export that came with one save may have been taken for a part of it. Once its line is among the `keys` of the
+/// series, later saves are no longer held to its files.
+pub fn forget_other_series(context: SurveyContext, key: &str, keys: &BTreeSet<&str>) {
+    let mut memory = context.memory.lock();
+    let Some(seen) = memory.saves.get_mut(key).filter(|_| keys.len() > 1) else { return };
+    let is_other = |path: &RelPath| {
+        numbered_names(path).map(line_of).any(|line| line != key && keys.contains(line.as_str()))
+    };
+    let mut with_others = seen.values_mut().filter(|save| save.stamps.keys().any(is_other));
+    if let (Some(save), None) = (with_others.next(), with_others.next()) {
+        let others = save.stamps.extract_if(.., |path, _| is_other(path));
+        others.for_each(|(path, _)| drop(save.makeup.kinds.remove(&family(path.as_str()))));
+    }
 }
 
 fn in_order(

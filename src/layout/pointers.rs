@@ -100,10 +100,15 @@ impl OwnPointer {
     }
 }
 
+/// A pointer may hold a whole path, as the trainer sees it.
+pub fn last_name(written: &str) -> &str {
+    names::split(written.trim().trim_end_matches('/')).1
+}
+
 fn read(node: Node, written: String, is_recalled: bool, saves: &[(&str, Option<u64>)]) -> Option<OwnPointer> {
     let path = node.path.clone();
     let folder = names::split(path.as_str()).0;
-    let word = names::split(written.trim().trim_end_matches('/')).1;
+    let word = last_name(&written);
     let start = written.rfind(word).filter(|_| !word.is_empty())?;
     let beside = || {
         saves
@@ -181,5 +186,17 @@ pub fn give(pointers: &[OwnPointer], checkpoints: &mut [Checkpoint]) {
                 _ => checkpoint.stand_in = Some(Node { kind: NodeKind::Symlink(own), ..node.clone() }),
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pointer_to_a_file_on_another_node_keeps_its_name_and_takes_the_step() {
+        assert_eq!(renumbered("model_step_9_rank0.pt", "optim_step_10_rank1.pt"), "model_step_10_rank0.pt");
+        assert_eq!(renumbered("model_step_0009.pt", "optim_step_0010.pt"), "model_step_0010.pt");
+        assert_eq!(renumbered("model_step_9.pt", "model_step_10.pt"), "model_step_10.pt");
     }
 }

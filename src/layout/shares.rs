@@ -44,6 +44,15 @@ pub fn named_folders(tree: &dyn Tree, is_input: impl Fn(&Node) -> bool) -> BTree
         .collect()
 }
 
+/// The names around a file that could be its save's, each with what its word says of its number.
+fn possible_saves(file: &Node) -> impl Iterator<Item = (&str, Meaning)> {
+    numbered_names(&file.path).filter_map(|name| {
+        let (folder, last) = names::split(name);
+        let meaning = numbers::read(folder, last)?.meaning;
+        numbers::may_be_save(name, file.path.as_str(), meaning).then_some((name, meaning))
+    })
+}
+
 /// What else was of the `saves` that are being moved aside, or of one that has only drafts, notes or a mark: the drafts, and the notes and
 /// folders that are numbered in the same way. No input is among it.
 pub fn remnants(tree: &dyn Tree, saves: &[RelPath], is_input: impl Fn(&Node) -> bool) -> Vec<RelPath> {
@@ -53,14 +62,8 @@ pub fn remnants(tree: &dyn Tree, saves: &[RelPath], is_input: impl Fn(&Node) -> 
     }
     let is_passing =
         |node: &&Node| node.is_file() && names::is_draft(node) || contradictions::is_unfinished_mark(node);
-    let opens_save = |node: &&Node| {
-        let may_be_save = |name: &str| {
-            let (folder, last) = names::split(name);
-            numbers::read(folder, last)
-                .is_some_and(|read| numbers::may_be_save(name, node.path.as_str(), read.meaning))
-        };
-        node.is_file() && !files::is_log(node) && numbered_names(&node.path).any(may_be_save)
-    };
+    let opens_save =
+        |node: &&Node| node.is_file() && !files::is_log(node) && possible_saves(node).next().is_some();
     let firsts = tree.nodes().iter().filter(|node| (is_passing(node) || opens_save(node)) && !is_input(node));
     let begun = saves.iter().chain(firsts.map(|node| &node.path));
     let words: BTreeSet<_> = begun.flat_map(numbered_names).filter_map(counted).collect();
@@ -79,13 +82,8 @@ pub fn remnants(tree: &dyn Tree, saves: &[RelPath], is_input: impl Fn(&Node) -> 
 pub fn last_of_each_series(tree: &dyn Tree) -> impl Iterator<Item = &Node> {
     let mut latest = BTreeMap::<_, &Node>::new();
     for node in files::weights(tree.nodes()).filter(|node| !names::is_draft(node)) {
-        let is_save = |name: &&str| {
-            let (folder, last) = names::split(name);
-            numbers::read(folder, last).is_some_and(|read| {
-                read.meaning > Meaning::Unsaid && numbers::may_be_save(name, node.path.as_str(), read.meaning)
-            })
-        };
-        if let Some(save) = numbered_names(&node.path).find(is_save).filter(|save| !is_draft(save, node)) {
+        let counted = possible_saves(node).find(|(_, meaning)| *meaning > Meaning::Unsaid);
+        if let Some((save, _)) = counted.filter(|(save, _)| !is_draft(save, node)) {
             let known = latest.entry(line_of(save)).or_insert(node);
             *known = std::cmp::max_by_key(*known, node, |node| node.written_ns);
         }

@@ -49,21 +49,22 @@ pub fn offer(fingerprint: Digest, share: &Checkpoint, Inspection { listed, unpro
     }
 }
 
-/// Fails as `Changed` if the save has gone on, or has begun again.
-pub fn check_unchanged(tree: &LocalTree, pinned: &Checkpoint) -> Result<()> {
-    match news(tree, pinned) {
+/// Fails as `Changed` if the save has gone on, or has begun again. `names` are those by which the share was found, so
+/// that a part which comes late under a name of its own counts too.
+pub fn check_unchanged(tree: &LocalTree, names: &SaveNames, pinned: &Checkpoint) -> Result<()> {
+    match news(tree, names, pinned) {
         Some(path) => Err(Error::new(Kind::Changed, format!("{path:?} was written during the upload"))),
         None => Ok(()),
     }
 }
 
 /// A file of the checkpoint that is not as it was pinned. One that rotation has taken is no news.
-fn news(tree: &LocalTree, pinned: &Checkpoint) -> Option<RelPath> {
+fn news(tree: &LocalTree, names: &SaveNames, pinned: &Checkpoint) -> Option<RelPath> {
     let is_pinned = |node: &Node| {
         let index = pinned.members.binary_search_by(|member| member.path.cmp(&node.path));
         index.is_ok_and(|index| pinned.members[index].stamp.is_same_write(node.stamp))
     };
-    let now = SaveNames::of(pinned).find(tree)?;
+    let now = names.find(tree)?;
     let written = now.files().find(|node| !is_pinned(node) && !files::is_log(node));
     written.map(|node| &node.path).or(now.debris.first()).cloned()
 }

@@ -13,6 +13,7 @@ use super::outcome::SaveOutcome;
 use super::peers::Peers;
 use super::shares::Offered;
 use crate::error::{Error, Result};
+use crate::layout::save_names::SaveNames;
 use crate::model::digest::Digest;
 use crate::model::document::{self, Link};
 use crate::model::keys::Name;
@@ -78,7 +79,8 @@ pub async fn collect(
         }
     };
     let checkpoint = &plan.pinned.checkpoint;
-    share::check_unchanged(&share::written_since_barrier(&peers.setup.state).await?, checkpoint)?;
+    let tree = share::written_since_barrier(&peers.setup.state).await?;
+    share::check_unchanged(&tree, &SaveNames::of(checkpoint), checkpoint)?;
     let manifest = merge::merge((peers.rank, own), made, order);
     fenced.delete(&link.name.object_key()).await?;
     Ok(ControlFlow::Continue(manifest))

@@ -117,8 +117,7 @@ pub async fn news(
                         .await;
                 }
                 // A part of a commit, or one with other notes, says nothing about that commit.
-                let is_same = !difference.lacks_weights
-                    && difference.news().all(|node| files::is_log(node) || !node.is_file());
+                let is_same = !difference.lacks_weights && difference.is_only_logs_and_folders();
                 return Ok(if is_same {
                     Novelty::Committed(commit.id.clone())
                 } else {

@@ -325,7 +325,8 @@ impl Member {
         // Another node's upload may take much longer than ours.
         if let (Some((_, Sending::Over(Answer::Delivered(_)))), Some(tree), Some(pinned)) =
             (&self.sending, &tree, self.share.pinned())
-            && let Err(error) = share::check_unchanged(tree, &pinned.checkpoint)
+            && let Some(names) = held_share::names_in(&self.setup, call)
+            && let Err(error) = share::check_unchanged(tree, &names, &pinned.checkpoint)
         {
             self.note_sent(Err(error));
         }

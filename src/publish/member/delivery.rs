@@ -7,9 +7,11 @@ use std::sync::Arc;
 use futures::future::try_join;
 use tokio::time::Instant;
 
+use super::held_share;
 use crate::disk::blocking;
 use crate::disk::ledger::{Held, HeldPath};
 use crate::error::{Kind, Result, Tolerate};
+use crate::layout::save_names::SaveNames;
 use crate::model::digest;
 use crate::model::head::Head;
 use crate::model::manifest::Manifest;
@@ -42,7 +44,9 @@ pub struct Delivered {
 
 impl OrderedUpload {
     pub async fn run(self) -> Result<Delivered> {
-        let Self { setup: Setup { repo, state, .. }, rank, pinned, call, order, head, last_sent } = self;
+        let Self { setup, rank, pinned, call, order, head, last_sent } = self;
+        let names = held_share::names_in(&setup, &call).unwrap_or_else(|| SaveNames::of(&pinned.checkpoint));
+        let Setup { repo, state, .. } = setup;
         let (transfer, started, mut earlier) = (&repo.transfer, Instant::now(), Vec::new());
         if let Some(newest) =
             head.newest.as_ref().filter(|_| sender::may_reuse_blocks(transfer, &pinned.checkpoint))
@@ -70,7 +74,7 @@ impl OrderedUpload {
             blocking(move || Ok(pinned.open(&node)?.checksums(block_size)?.identity()))
         });
         let (manifest, identities) = try_join(sender.send(&plan), transfer.each(hashes)).await?;
-        share::check_unchanged(&share::written_since_barrier(&state).await?, &pinned.checkpoint)?;
+        share::check_unchanged(&share::written_since_barrier(&state).await?, &names, &pinned.checkpoint)?;
         let stamps: BTreeMap<_, _> =
             pinned.checkpoint.members.iter().map(|node| (&node.path, node.stamp)).collect();
         let mut held = Held::new(&manifest, |path| stamps.get(path).copied());

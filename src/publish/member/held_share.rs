@@ -152,16 +152,9 @@ impl ShareWatch {
         let now = inspector.circumstances(tree, TrainerFacts::default());
         self.held.take_if(|HeldShare { pinned, overwrites, .. }| match overwrites {
             Some(_) => {
-                // A file under a name that the share did not have is a part that has come late.
-                let has_grown = |found: &Checkpoint| {
-                    found
-                        .files()
-                        .any(|node| !files::is_log(node) && pinned.checkpoint.member(&node.path).is_none())
-                };
                 pinned.checkpoint.name != call.name
-                    || found.as_ref().is_some_and(has_grown)
                     || call.is_resave && still_old(&pinned.checkpoint, &setup.state).is_some()
-                    || share::check_unchanged(tree, &pinned.checkpoint).is_err()
+                    || share::check_unchanged(tree, &names, &pinned.checkpoint).is_err()
             }
             None => found.as_ref().is_none_or(|found| found.fingerprint() != pinned.fingerprint),
         });

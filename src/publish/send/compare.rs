@@ -108,6 +108,10 @@ impl Difference {
         self.changed.iter().chain(&self.gained)
     }
 
+    pub fn is_only_logs_and_folders(&self) -> bool {
+        self.news().all(|node| files::is_log(node) || !node.is_file())
+    }
+
     /// `with_logs` makes a change to logs alone a save. Otherwise each line logged would push a
     /// version of the weights out of retention.
     pub fn verdict(&self, pinned: &Pinned, with_logs: bool) -> Verdict {

@@ -174,8 +174,7 @@ async fn was_doubted(setup: &Setup, writer: &Writer, checkpoint: &Checkpoint) ->
         return Ok(false);
     };
     let compared = against(setup, writer, checkpoint, pending).await?;
-    Ok(compared
-        .is_some_and(|(difference, _)| difference.news().all(|node| files::is_log(node) || !node.is_file())))
+    Ok(compared.is_some_and(|(difference, _)| difference.is_only_logs_and_folders()))
 }
 
 /// `None` if the commit's manifest is damaged.

@@ -28,8 +28,8 @@ fn nor_does_one_that_is_seen_at_an_unlucky_moment() {
 #[test]
 fn nor_do_several_nodes_at_such_a_moment() {
     for seed in [
-        534, 551, 1408, 1514, 200_215, 201_952, 200_235, 200_526, 200_741, 201_073, 201_177, 201_195,
-        400_853, 501_185, 600_402,
+        534, 551, 1408, 1514, 200_215, 201_952, 200_235, 200_401, 200_526, 200_741, 201_073, 201_177,
+        201_195, 400_853, 501_185, 600_402,
     ] {
         assert_eq!(life::run(seed, nodes_for(seed)).violation, None, "seed {seed}");
     }
