@@ -1,5 +1,6 @@
 //! A trainer that no description knows, on two nodes. Its files are of no format that could show a cut.
 
+use crate::harness::proxy::Fault;
 use crate::harness::{Process, Site, eventually};
 
 const WHOLE: usize = 9000;
@@ -198,6 +199,30 @@ fn a_series_that_the_leader_does_not_have_fails_the_flush_of_its_node() {
     (0..2).for_each(|rank| put(&site, rank, "actor/step_{}/rankR.msgpack", 4, WHOLE));
     site.await_step(4);
     site.fails("flush node1", 14).said("\"critic/step_3/rank1.msgpack\" is in no commit");
+}
+
+#[test]
+fn a_flush_of_another_node_than_the_leader_warns_of_an_unconfirmed_commit() {
+    let site = Site::directory();
+    let _nodes = site.start_nodes::<2>("");
+    (0..2).for_each(|rank| put(&site, rank, "step_{}/rankR.msgpack", 1, WHOLE));
+    site.await_step(1);
+    site.run("flush node1").said("\"step_1\" is in the bucket, but unconfirmed");
+    assert_eq!(site.status()["safe"], false);
+}
+
+#[test]
+fn a_part_that_comes_under_a_new_name_during_the_upload_is_in_the_first_commit() {
+    let site = Site::in_process();
+    let [leader, _member] = site.start_nodes("");
+    site.proxy().spoil(Fault::Silence, |seen| seen.is("PUT", "rank0.msgpack"));
+    (0..2).for_each(|rank| put(&site, rank, "actor/step_{}/rankR.msgpack", 1, WHOLE));
+    eventually("node 1 has delivered", || site.text(".ckpt-sync/nodes/node-1.json").contains("delivered"));
+    put(&site, 1, "critic/step_{}/rankR.msgpack", 1, WHOLE);
+    leader.await_log("node 1 stopped sending");
+    site.proxy().heal();
+    site.await_step(1);
+    assert!(site.pulled().has("critic/step_1/rank1.msgpack"));
 }
 
 #[test]

@@ -135,3 +135,22 @@ pub async fn move_to_objects(fenced: &Fenced, mut manifest: Manifest) -> Result<
     fenced.repo.transfer.each(copies).await?;
     Ok(Arc::new(Manifest { id: attempt.id, ..manifest }))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::retention::tests::commit;
+
+    #[test]
+    fn the_newest_commit_stays_the_newest_under_its_new_id() {
+        let (old, moved) = (commit(1, Some(100)), commit(2, Some(100)));
+        let (mut head, mut commits) =
+            (Head { newest: Some(old.clone()), ..Head::default() }, vec![old.clone()]);
+        let displaced = Displaced { old: old.id, was_pinned: false, moved: Some(moved.clone()) };
+        assert!(displaced.apply(&mut head, &mut commits));
+        let kept: Vec<_> =
+            commits.iter().filter(|commit| commit.is_kept()).map(|commit| &commit.id).collect();
+        assert_eq!(kept, [&moved.id]);
+        assert!(head.is_newest(&moved.id));
+    }
+}
