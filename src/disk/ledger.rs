@@ -2,7 +2,7 @@
 //! to the user, never a checkpoint: what it says of a file counts only while the file's stamp is unchanged.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
@@ -116,6 +116,14 @@ pub struct HeldPath {
 }
 
 impl Held {
+    /// The name patterns of its parts, and of all that it has in the folder of its name.
+    pub fn lines_beside(&self) -> BTreeSet<String> {
+        let folder = |path| Path::parent(Path::new(path));
+        let beside =
+            self.paths.keys().map(RelPath::as_str).filter(|path| folder(*path) == folder(&self.name));
+        self.habits.parts.iter().map(String::as_str).chain(beside).map(series_id::line_of).collect()
+    }
+
     /// `stamp_of` gives the stamp under which a path is known to equal its entry.
     pub fn new(manifest: &Manifest, stamp_of: impl Fn(&RelPath) -> Option<Stamp>) -> Self {
         let paths = manifest.entries.iter().filter_map(|entry| {

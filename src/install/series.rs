@@ -27,10 +27,11 @@ pub async fn bring_series(
     let base = ledger.held.last();
     // A fixed name that several series have stays as the latest has it.
     let mut taken: BTreeSet<RelPath> = base.iter().flat_map(|base| base.paths.keys().cloned()).collect();
-    let joined: BTreeSet<_> =
-        base.iter().flat_map(|base| &base.habits.parts).map(|part| line_of(part)).collect();
+    // A part that came first in the first save may have been committed under its own name, before the rest.
+    let joined: BTreeSet<_> = base.iter().flat_map(|base| base.lines_beside()).collect();
+    let joined_at = base.and_then(|base| view.commit(&base.commit)).map_or(u64::MAX, |base| base.sequence);
     for newest in newest {
-        let is_in_later = joined.contains(&line_of(&newest.name))
+        let is_in_later = newest.sequence < joined_at && joined.contains(&line_of(&newest.name))
             || RelPath::new(newest.name.as_str()).is_ok_and(|name| taken.contains(&name));
         for commit in
             view.resumable_like(newest).into_iter().filter(|commit| !is_in_later && commit.step.is_some())

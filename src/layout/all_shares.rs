@@ -68,24 +68,18 @@ impl Precedents {
     pub fn learn(&mut self, manifest: &Manifest, layout: Layout, nodes: u32) {
         let own = manifest.data_files().filter(|(entry, _)| !entry.shared && !entry.attached);
         let files: Vec<_> = own.map(|(entry, _)| entry.node()).collect();
-        let counts = FileCounts::of(&manifest.name, &Vec::from_iter(&files), described(layout), true);
+        let base = kinds_base(layout, &manifest.name);
+        let counts = FileCounts::of(base, &Vec::from_iter(&files), described(layout), true);
         self.commits.insert(manifest.id.clone(), (manifest.nodes == Some(nodes)).then_some(counts));
     }
 
     pub fn learn_short(&mut self, all: &AllShares) {
-        let Checkpoint { name, step, layout, .. } = all.checkpoint;
-        self.short =
-            Some((name.clone(), *step, FileCounts::of(name, &all.own_files(), described(*layout), true)));
+        self.short = Some((all.checkpoint.name.clone(), all.checkpoint.step, all.counts(true)));
     }
 
     /// The unconfirmed `models` that have all that a confirmed save has, and so were whole too.
     pub fn proven_by(&self, whole: &AllShares, models: &[&Commit]) -> Vec<CommitId> {
-        let counts = FileCounts::of(
-            &whole.checkpoint.name,
-            &whole.own_files(),
-            described(whole.checkpoint.layout),
-            false,
-        );
+        let counts = whole.counts(false);
         let is_proven = |model: &&&Commit| {
             !model.evidence.confirms()
                 && model.step < whole.checkpoint.step
@@ -130,6 +124,14 @@ impl<'a> AllShares<'a> {
             .collect()
     }
 
+    fn kinds_base(&self) -> &str {
+        kinds_base(self.checkpoint.layout, &self.checkpoint.name)
+    }
+
+    fn counts(&self, only_the_save: bool) -> FileCounts {
+        FileCounts::of(self.kinds_base(), &self.own_files(), described(self.checkpoint.layout), only_the_save)
+    }
+
     fn others(&self) -> impl Iterator<Item = &Offer> {
         self.offers.iter().skip(1).map(|(_, offer)| offer)
     }
@@ -153,9 +155,9 @@ impl<'a> AllShares<'a> {
         if let Some(fault) = fault {
             return Finding::Contradicted(fault);
         }
-        let counts = FileCounts::of(unit.name, &unit.members, description, false);
+        let counts = self.counts(false);
         let indexed: BTreeSet<_> =
-            self.listed.iter().map(|path| family(names::relative(unit.name, path))).collect();
+            self.listed.iter().map(|path| family(names::relative(self.kinds_base(), path))).collect();
         let latest = precedents.latest(models, checkpoint);
         if let Some(gap) =
             counts.lacks(&latest, |kind| !indexed.contains(kind)).filter(|_| !self.may_be_smaller())
@@ -174,7 +176,7 @@ impl<'a> AllShares<'a> {
 
     /// Without a `confirmed` save to set them against, each share needs evidence of its own.
     fn evidence(&self, counts: &FileCounts, confirmed: &[&FileCounts], is_first: bool) -> Finding {
-        let (name, own) = (&self.checkpoint.name, &self.checkpoint.evidence);
+        let (name, own) = (self.kinds_base(), &self.checkpoint.evidence);
         if let Some(why) = own.doubt().filter(|_| self.checkpoint.status == Status::Unconfirmed) {
             return Finding::Unusual(why.into());
         }
@@ -214,6 +216,12 @@ impl<'a> AllShares<'a> {
             None => Finding::Confirmed(if own.confirms() { own.clone() } else { Evidence::Precedent }),
         }
     }
+}
+
+/// The name from which the kinds of a save's files are told. An unknown trainer's save is named after whichever part the
+/// leader holds, and that changes when ranks move, so its kinds go by the files' own names.
+fn kinds_base(layout: Layout, name: &str) -> &str {
+    if layout == Layout::Numbered { "" } else { name }
 }
 
 /// A layout that is code names no marker and no rank's file.

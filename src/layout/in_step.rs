@@ -1,7 +1,7 @@
 //! Finds the lines of saves that a trainer writes in step, such as an actor's and a critic's. Those are committed as one
 //! checkpoint, so they can only come back at the same step.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use super::checkpoint::Status;
 use super::context::SurveyContext;
@@ -9,8 +9,6 @@ use super::likeness::REMEMBERED_SAVES;
 use super::seen::Begun;
 use super::survey::Series;
 use super::{names, numbers};
-use crate::disk::ledger::Held;
-use crate::model::path::RelPath;
 use crate::model::series_id::line_of;
 
 /// Groups the indexes of the lines, each given as one of its names and its saves. The first of a group gives its name to
@@ -23,15 +21,8 @@ pub fn groups(context: SurveyContext, lines: &[(&str, Begun)]) -> Vec<Vec<usize>
     // What the last commit of each line holds beside it.
     let mut held: Vec<_> = context.ledger.held.iter().filter(|held| held.step.is_some()).collect();
     held.sort_by_key(|held| held.step);
-    let parts = |held: &&Held| {
-        let beside = held
-            .paths
-            .keys()
-            .map(RelPath::as_str)
-            .filter(|path| names::split(path).0 == names::split(&held.name).0);
-        held.habits.parts.iter().map(String::as_str).chain(beside).map(line_of).collect::<BTreeSet<_>>()
-    };
-    let committed: BTreeMap<_, _> = held.iter().map(|held| (line_of(&held.name), parts(held))).collect();
+    let committed: BTreeMap<_, _> =
+        held.iter().map(|held| (line_of(&held.name), held.lines_beside())).collect();
     let first_committed: BTreeMap<_, _> =
         held.iter().rev().filter_map(|held| Some((line_of(&held.name), held.step?))).collect();
     let keys: Vec<_> = lines.iter().map(|(name, _)| line_of(name)).collect();

@@ -43,7 +43,12 @@ pub async fn judge(
     let noted = async {
         for (step, (save, _)) in saves {
             let now = look_at(context, save, pointed.get(step).copied()).await?;
+            // An earlier run may have died as it rotated the save away, and its last commit tells what the save had.
+            let was_fuller = now.begun_ns.is_none()
+                && Some(*step) < last_commit.and_then(|held| held.step)
+                && seen.get(step).is_some_and(|was| was.makeup.total().0 > now.makeup.total().0);
             match seen.get(step).filter(|was| was.ended_ns >= now.ended_ns) {
+                _ if was_fuller => drop(shrunk.insert(*step)),
                 Some(was) if has_shrunk(context, was, &now) => drop(shrunk.insert(*step)),
                 // The pointer may have moved on since.
                 Some(was) if was.stamps == now.stamps && was.makeup.has_signal && now.fault.is_none() => {}

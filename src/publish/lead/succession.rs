@@ -35,6 +35,7 @@ impl Succession {
         let is_overdue = self.asked.is_some_and(|since| since.elapsed() >= peers.setup.settings().settle);
         let by_marker = first.filter(|rank| *rank < peers.rank || is_overdue && scan.ticket > 0);
         let has_nothing = is_last_scan
+            && !peers.has_marker
             && !scan.has_own_weights
             && head.team.as_ref().is_some_and(|team| !team.has_committed(head.newest.as_ref()));
         let by_weights = peers

@@ -32,9 +32,12 @@ pub fn is_at_rest(survey: &Survey) -> impl Fn(&Checkpoint) -> bool {
 
 pub fn state_files<'a>(tree: &LocalTree, series: impl IntoIterator<Item = &'a Series>) -> Vec<RelPath> {
     let fixed = tree.nodes().iter().map(|node| &node.path).filter(|path| Layout::is_state(path)).cloned();
-    Vec::from_iter(
-        fixed.chain(series.into_iter().flat_map(Series::pointers).cloned()).collect::<BTreeSet<_>>(),
-    )
+    let pointers = |series: &'a Series| {
+        // The user's own pointer may be a link, which the commit that is restored may not have had yet.
+        let own = series.checkpoints.iter().flat_map(|checkpoint| checkpoint.habits.pointers.keys());
+        series.pointers().chain(own.filter(|path| tree.node(path.as_str()).is_some())).cloned()
+    };
+    Vec::from_iter(fixed.chain(series.into_iter().flat_map(pointers)).collect::<BTreeSet<_>>())
 }
 
 /// The files of the checkpoints that do not stay, and what a dead trainer left with them.

@@ -259,17 +259,19 @@ async fn tidy<'a>(
         leftovers::of(tree, survey, &state.ledger(), |found| !series.holds(found) || stays(found));
     let current = series.current().filter(|current| stays(current));
     let has_lost_current = current.is_none() && aside.iter().any(|path| path.as_str() != keys::LOCK);
-    aside.extend(leftovers::state_files(tree, [series]).into_iter().filter(|_| has_lost_current));
+    let earlier = series
+        .checkpoints
+        .iter()
+        .rfind(|found| has_lost_current && found.is_complete() && found.may_resume && stays(found));
+    let is_stale =
+        |path: &RelPath| has_lost_current && earlier.is_none_or(|earlier| earlier.member(path).is_none());
+    aside.extend(leftovers::state_files(tree, [series]).into_iter().filter(is_stale));
     aside.retain(|path| installed.is_none_or(|installed| !installed.paths.contains_key(path)));
     install::set_aside(state, aside, leftovers::half_saves(setup, tree, survey)).await?;
     // The nodes of a job get every series from its commit, pointer and all.
     if installed.is_some() && setup.settings().has_shares() {
         return Ok(None);
     }
-    let earlier = series
-        .checkpoints
-        .iter()
-        .rfind(|found| has_lost_current && found.is_complete() && found.may_resume && stays(found));
     earlier
         .inspect(|earlier| tracing::warn!("the latest save did not end; resuming from {:?}", earlier.name));
     if let Some(checkpoint) =

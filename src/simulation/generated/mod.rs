@@ -17,7 +17,7 @@ fn no_generated_trainer_resumes_from_a_torn_or_mixed_save() {
 fn nor_does_one_that_is_seen_at_an_unlucky_moment() {
     for seed in [
         5691, 6713, 8101, 9006, 9404, 9987, 101_715, 101_736, 103_369, 200_590, 202_748, 206_609, 207_407,
-        300_211, 300_504, 602_581,
+        300_211, 300_504, 602_581, 802_330,
     ] {
         assert_eq!(life::run(seed, 1).violation, None, "seed {seed}");
     }
@@ -29,7 +29,7 @@ fn nor_does_one_that_is_seen_at_an_unlucky_moment() {
 fn nor_do_several_nodes_at_such_a_moment() {
     for seed in [
         534, 551, 1408, 1514, 200_215, 201_952, 200_235, 200_401, 200_526, 200_741, 201_073, 201_177,
-        201_195, 400_853, 501_185, 600_402,
+        201_195, 400_853, 501_185, 600_402, 800_094, 800_141, 801_468, 803_836,
     ] {
         assert_eq!(life::run(seed, nodes_for(seed)).violation, None, "seed {seed}");
     }
