@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{blocking, durable};
 use crate::model::document;
+use crate::model::name_pattern::pattern;
 use crate::model::node::Stamp;
 use crate::model::path::RelPath;
-use crate::model::series_id::pattern;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SyncedFile {

@@ -84,6 +84,8 @@ impl<'a> Walk<'a> {
                     continue;
                 }
                 b'h' | b'j' => self.memo.get(&argument).cloned().map_or(Token::Other, Token::Text),
+                // It is signed, and no count is negative.
+                b'J' if argument > i32::MAX as u64 => Token::Other,
                 b'K' | b'M' | b'J' => Token::Number(argument),
                 0x8a if argument <= 8 => self.number(argument).await?.map_or(Token::Cut, Token::Number),
                 b'U' | b'T' | b'X' | 0x8c | 0x8d if argument <= PATH_BYTES as u64 => {

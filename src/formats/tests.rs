@@ -83,6 +83,8 @@ fn fields_and_listed_files_are_read_without_running_anything() {
     let fields = facts("a.ckpt", &torch_with(70_000, &[("best", ""), ("best", "/run/b.ckpt")], 2)).fields;
     assert_eq!((fields["global_step"].as_str(), fields["best"].as_str()), ("70000", "/run/b.ckpt"));
     assert_eq!(facts("a.json", br#"{"best": "out/c-2", "loss": NaN}"#).fields["best"], "out/c-2");
+    let stripped = facts("last.pt", &torch_with(u32::MAX.into(), &[], 2)).fields;
+    assert_eq!(stripped.get("global_step").filter(|step| !step.is_empty()), None, "-1 is no step");
     let shards = facts(".metadata", &pickle(&["/run/step-2", "__0_0.distcp", "__1_0.distcp"])).siblings;
     assert_eq!(Vec::from_iter(shards), ["__0_0.distcp", "__1_0.distcp"]);
     let index =

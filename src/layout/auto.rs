@@ -18,7 +18,7 @@ use crate::error::Result;
 use crate::formats::Shape;
 use crate::model::node::Node;
 use crate::model::path::RelPath;
-use crate::model::series_id::{self, SeriesId};
+use crate::model::series_id::{self, LEARNED, SeriesId};
 
 /// This many files are enough to recognise a trainer, and bound the number of requests.
 const SAMPLED_FILES: usize = 8;
@@ -222,7 +222,11 @@ fn are_inputs(context: SurveyContext, found: &[Series]) -> bool {
         .filter(|node| !is_pointer(node))
         .filter(is_telling)
         .max_by_key(|node| (node.written_ns, held.contains(&node.path)));
-    newest.is_some_and(|newest| !held.contains(&newest.path))
+    // A fixed name that has been committed with a numbered save is a part of the trainer's saves.
+    let is_saved_with = |node: &Node| {
+        context.ledger.held.iter().any(|held| held.layout == LEARNED && held.paths.contains_key(&node.path))
+    };
+    newest.is_some_and(|newest| !held.contains(&newest.path) && !is_saved_with(newest))
 }
 
 async fn snapshot_layout(context: SurveyContext<'_>) -> Result<Option<Layout>> {

@@ -9,9 +9,10 @@ use super::likeness::LONGEST_PAUSE;
 use super::numbers::{self, Meaning, NameNumbers};
 use super::{files, names};
 use crate::model::keys;
+use crate::model::name_pattern::pattern;
 use crate::model::node::{Node, NodeKind};
 use crate::model::path::RelPath;
-use crate::model::series_id::{LEARNED, line_of, pattern};
+use crate::model::series_id::{LEARNED, line_of};
 
 /// Numbers up to this are as often ranks or folds as steps.
 const SMALL_NUMBER: u64 = 10;
@@ -216,10 +217,15 @@ fn has_steps(context: SurveyContext, line: &SaveLine) -> bool {
     if !is_committed && !has_save(line) {
         return false;
     }
-    if line.meaning >= Meaning::Epoch {
-        return true;
+    let (mut memory, settle_ns) = (context.memory.lock(), context.rules.settle.as_nanos() as i64);
+    if !context.holds_shares() && holds_several_runs(line, settle_ns)
+        || context.ledger.held.last().is_some_and(|held| held.habits.not_steps.contains(&line.key))
+    {
+        memory.not_steps.insert(line.key.clone());
     }
-    let mut memory = context.memory.lock();
+    if line.meaning >= Meaning::Epoch {
+        return !memory.not_steps.contains(&line.key);
+    }
     let history = memory.rising.entry(line.key.clone()).or_default();
     let is_watched = |part: &SaveFiles| {
         part.files().chain(part.drafts.iter().copied()).any(|node| context.has_watched(node))
@@ -247,14 +253,11 @@ fn has_steps(context: SurveyContext, line: &SaveLine) -> bool {
         .values()
         .any(|part| part.nodes.first().is_some_and(|node| node.kind == NodeKind::Directory));
     let is_named = line.meaning == Meaning::Save && is_folder && numbers::names_save(&line.key);
-    let settle_ns = context.rules.settle.as_nanos() as i64;
     // A rank's file is written again by each save, and a step's is not once the next has come.
     let falls = saves
         .windows(2)
         .any(|pair| pair[0].2 && pair[1].2 && pair[0].1.start > pair[1].1.end.saturating_add(settle_ns));
-    if !is_named && falls
-        || context.ledger.held.last().is_some_and(|held| held.habits.not_steps.contains(&line.key))
-    {
+    if !is_named && falls {
         memory.not_steps.insert(line.key.clone());
     }
     // Several nodes cannot share a snapshot, and ranks would begin with 0.
@@ -269,18 +272,43 @@ fn has_steps(context: SurveyContext, line: &SaveLine) -> bool {
             || rises(&saves, line.meaning, gone > 0, settle_ns))
 }
 
+/// Whether a step has got a second name after the trainer had gone on from its first. Then some number that the pattern
+/// leaves out tells runs apart, and the newest step does not stand for them all.
+fn holds_several_runs(line: &SaveLine, settle_ns: i64) -> bool {
+    let depth = line.key.split('/').count();
+    let begun = |part: &SaveFiles| {
+        let mut by_name = BTreeMap::<_, i64>::new();
+        for node in part.files().filter(|node| is_data(node)) {
+            let begun_ns = by_name.entry(node.path.as_str().split('/').nth(depth - 1)).or_insert(i64::MAX);
+            *begun_ns = node.written_ns.min(*begun_ns);
+        }
+        by_name.values().min().copied().zip(by_name.values().max().copied())
+    };
+    let saves: Vec<_> = line.parts.values().filter_map(begun).collect();
+    saves.iter().zip(saves.iter().skip(1)).any(|((first_ns, last_ns), (next_ns, _))| {
+        first_ns < next_ns && last_ns.saturating_sub(*next_ns) > settle_ns
+    })
+}
+
 /// `saves` are sorted by number. The first has been deleted if `has_rotated`.
 fn rises(saves: &[(u64, Range<i64>, bool)], meaning: Meaning, has_rotated: bool, settle_ns: i64) -> bool {
     let strides: Vec<_> = saves.windows(2).map(|pair| pair[1].0 - pair[0].0).collect();
     let are_apart = saves.windows(2).all(|pair| pair[1].1.start.saturating_sub(pair[0].1.end) > settle_ns);
     let is_small = strides.contains(&1) || saves.iter().all(|(step, ..)| *step < SMALL_NUMBER);
-    let may_be_folds = meaning == Meaning::Unsaid && saves.iter().all(|(step, ..)| *step <= SMALL_NUMBER);
+    let may_be_folds = saves.iter().all(|(step, ..)| *step <= SMALL_NUMBER);
+    // Steps come at about one interval from 0 on, and a handful of seeds such as 42, 123 and 456 do not.
+    let intervals =
+        || strides.iter().copied().chain(saves.first().map(|save| save.0).filter(|step| *step > 1));
+    let is_even =
+        intervals().min().zip(intervals().max()).is_some_and(|(least, most)| most - least <= least / 2);
+    let may_be_seeds = !is_even && saves.len() <= SMALL_NUMBER as usize;
+    let may_be_runs = meaning == Meaning::Unsaid && (may_be_folds || may_be_seeds);
     let is_regular =
         strides.len() > 1 && strides.iter().all(|stride| *stride == strides[0] && *stride >= SMALL_NUMBER);
     meaning == Meaning::Save && !is_small
         || is_regular
         || has_rotated && !strides.is_empty()
-        || are_apart && strides.len() > usize::from(is_small) && !may_be_folds
+        || are_apart && strides.len() > usize::from(is_small) && !may_be_runs
 }
 
 /// Of two lines of which one lies inside the other, the outer is the save, unless its name may be that of a run.

@@ -4,25 +4,11 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-use crate::model::series_id::{Class, RUN_WORDS, class};
+use crate::model::name_pattern::{
+    Class, EPOCH_WORDS, MODEL_WORDS, PADDED_DIGITS, PART_WORDS, RUN_WORDS, SAVE_WORDS, STEP_WORDS, class,
+    is_among,
+};
 
-const STEP_WORDS: [&str; 10] =
-    ["step", "steps", "iter", "iters", "iteration", "itr", "update", "updates", "it", "ba"];
-const EPOCH_WORDS: [&str; 4] = ["epoch", "epochs", "round", "episode"];
-const SAVE_WORDS: [&str; 8] =
-    ["checkpoint", "checkpoints", "ckpt", "ckpts", "chkpt", "chk", "snapshot", "ep"];
-/// A number after one of these tells the parts of one save apart, or is a size.
-#[rustfmt::skip]
-const PART_WORDS: [&str; 38] = [
-    "rank", "r", "shard", "part", "of", "layer", "layers", "expert", "worker", "gpu", "node", "host", "device", "proc", "process",
-    "replica", "tp", "pp", "dp", "mp", "split", "chunk", "block", "stage", "member", "client", "task", "env", "slot", "size", "dim",
-    "top", "k", "v", "fp", "bf", "int", "batch",
-];
-#[rustfmt::skip]
-const MODEL_WORDS: [&str; 19] = [
-    "model", "weights", "params", "policy", "net", "network", "agent", "actor", "critic", "state", "save", "saved", "ema", "optim",
-    "optimizer", "lora", "adapter", "generator", "discriminator",
-];
 const MODEL_EXTENSIONS: [&str; 12] = [
     "pt",
     "pth",
@@ -57,8 +43,6 @@ const REPORT_WORDS: [&str; 20] = [
 const MARKER_WORDS: [&str; 8] =
     ["done", "success", "complete", "completed", "stable", "finished", "committed", "ok"];
 const TEMPORARY_WORDS: [&str; 3] = ["tmp", "temp", "partial"];
-/// Ray Tune pads the index of a trial to this many digits, and LeRobot its steps to more.
-const PADDED_DIGITS: usize = 5;
 
 static DATE: LazyLock<Option<Regex>> = LazyLock::new(|| {
     Regex::new(
@@ -249,15 +233,14 @@ fn split(name: &str) -> Vec<NumberInName<'_>> {
 
 fn meaning(number: &NumberInName, name: &str, folder: &str) -> Option<Meaning> {
     let (before, after) = (number.before.as_str(), number.after.as_str());
-    // The long words also end names such as `globalStep`.
-    let is_among =
-        |words: &[&str]| words.iter().any(|word| before == *word || word.len() > 3 && before.ends_with(word));
     let is_in_saves = before.is_empty() && has_word(folder.rsplit('/').next().unwrap_or(""), &SAVE_WORDS);
     match () {
         () if PART_WORDS.contains(&before) || RUN_WORDS.contains(&before) || after == "of" => None,
-        () if is_among(&STEP_WORDS) || ["steps", "iters", "step"].contains(&after) => Some(Meaning::Step),
-        () if is_among(&EPOCH_WORDS) || ["epochs", "epoch"].contains(&after) => Some(Meaning::Epoch),
-        () if is_among(&SAVE_WORDS) || is_in_saves && name == number.digits => Some(Meaning::Save),
+        () if is_among(before, &STEP_WORDS) || ["steps", "iters", "step"].contains(&after) => {
+            Some(Meaning::Step)
+        }
+        () if is_among(before, &EPOCH_WORDS) || ["epochs", "epoch"].contains(&after) => Some(Meaning::Epoch),
+        () if is_among(before, &SAVE_WORDS) || is_in_saves && name == number.digits => Some(Meaning::Save),
         // A short one is a part of a name, as in `resnet50`.
         () if number.is_joined && !MODEL_WORDS.contains(&before) && number.digits.len() < PADDED_DIGITS => {
             None

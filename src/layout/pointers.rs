@@ -8,9 +8,9 @@ use super::{names, numbers};
 use crate::error::Result;
 use crate::model::habits::PointerText;
 use crate::model::limits::PATH_BYTES;
+use crate::model::name_pattern::pattern;
 use crate::model::node::{Node, NodeKind, Stamp};
 use crate::model::path::RelPath;
-use crate::model::series_id::pattern;
 use crate::model::text;
 
 pub const WORDS: [&str; 4] = ["latest", "last", "current", "newest"];

@@ -146,6 +146,7 @@ impl Survey {
                 !yields,
                 series.layout != Layout::Numbered,
                 is_usual,
+                !series.checkpoints.iter().any(|checkpoint| checkpoint.yields_lead),
                 !series_id::is_export(series.largest(), largest),
                 written,
             ))

@@ -12,6 +12,7 @@ pub mod id;
 pub mod keys;
 pub mod limits;
 pub mod manifest;
+pub mod name_pattern;
 pub mod node;
 pub mod path;
 pub mod policy;

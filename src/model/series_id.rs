@@ -3,51 +3,13 @@
 
 use std::collections::HashMap;
 
+use super::name_pattern::pattern;
+
 /// The layout of numbered saves that no description knows.
 pub const LEARNED: &str = "numbered";
 
-/// A number after one of these words tells one run from another.
-pub const RUN_WORDS: [&str; 10] =
-    ["seed", "fold", "trial", "run", "exp", "experiment", "version", "lr", "wd", "bs"];
-
 /// The layouts whose one state file speaks for the whole directory, which therefore holds no other series.
 const SOLE_LAYOUTS: [&str; 2] = ["coach", "tensorflow"];
-
-/// A name with `#` for each number but those that tell runs apart.
-pub fn pattern(name: &str) -> String {
-    let (mut pattern, mut word) = (String::new(), String::new());
-    for run in
-        name.as_bytes().chunk_by(|a, b| class(*a) == class(*b)).filter_map(|run| str::from_utf8(run).ok())
-    {
-        match run.bytes().next().map(class) {
-            Some(Class::Digit) if !RUN_WORDS.contains(&word.as_str()) => pattern.push('#'),
-            Some(Class::Letter) => {
-                word = run.to_ascii_lowercase();
-                pattern.push_str(run);
-            }
-            _ => pattern.push_str(run),
-        }
-        if run.starts_with(|c: char| c.is_ascii_digit()) {
-            word.clear();
-        }
-    }
-    pattern
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Class {
-    Digit,
-    Letter,
-    Other,
-}
-
-pub fn class(byte: u8) -> Class {
-    match byte {
-        b'0'..=b'9' => Class::Digit,
-        b'a'..=b'z' | b'A'..=b'Z' => Class::Letter,
-        _ => Class::Other,
-    }
-}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SeriesId {

@@ -248,6 +248,36 @@ fn each_run_of_a_sweep_is_restored_by_itself() {
 }
 
 #[test]
+fn so_are_runs_in_one_folder_whose_names_differ_only_in_a_number() {
+    for [first, second] in [["lr0.001", "lr0.003"], ["stage1", "stage2"], ["resnet18", "resnet50"]] {
+        let site = site();
+        let script =
+            saves(&format!("{first}_epoch{{}}.pt"), 1..=3) + &saves(&format!("{second}_epoch{{}}.pt"), 1..=2);
+        site.run(&format!("publish trainer URL --keep 1 -- {script}true"));
+        assert_eq!(restored(&site), [format!("{first}_epoch3.pt=3"), format!("{second}_epoch2.pt=2")]);
+    }
+}
+
+#[test]
+fn runs_that_no_word_tells_apart_all_come_back() {
+    let site = site();
+    let script = unflushed("epoch{}_0.1.pt", 1..=3) + &unflushed("epoch{}_0.2.pt", 1..=2);
+    site.run(&format!("publish trainer URL --keep 1 -- {script}true"));
+    let all = ["epoch1_0.1.pt=1", "epoch1_0.2.pt=1", "epoch2_0.1.pt=2", "epoch2_0.2.pt=2", "epoch3_0.1.pt=3"];
+    assert_eq!(restored(&site), all);
+}
+
+#[test]
+fn bare_numbers_are_steps_only_at_even_intervals() {
+    for (numbers, kept) in [([42, 123, 456], 3), ([120, 230, 350], 1)] {
+        let site = site();
+        let script: String = numbers.iter().map(|n| unflushed(&format!("model_{n}.pt"), [1])).collect();
+        site.run(&format!("publish trainer URL --keep 1 -- {script}true"));
+        assert_eq!(restored(&site).len(), kept, "{numbers:?}");
+    }
+}
+
+#[test]
 fn an_actor_and_a_critic_come_back_at_the_same_step() {
     let site = site();
     let script =

@@ -2,7 +2,8 @@
 
 use crate::layout::{Checkpoint, Layout, Status, is_occasional};
 use crate::model::commit::{Commit, Standing};
-use crate::model::series_id::{self, LEARNED, pattern};
+use crate::model::name_pattern::pattern;
+use crate::model::series_id::{self, LEARNED};
 use crate::model::{habits, retention};
 use crate::repo::catalog::View;
 
