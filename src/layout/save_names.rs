@@ -9,6 +9,7 @@ use super::numbers::{self, Meaning};
 use super::tree::Tree;
 use super::{contradictions, files, shards};
 use crate::disk::ledger::{Held, Ledger};
+use crate::model::name_pattern::pattern;
 use crate::model::node::Node;
 use crate::model::path::RelPath;
 use crate::model::series_id::line_of;
@@ -168,7 +169,8 @@ pub(super) fn is_draft(save: &str, node: &Node) -> bool {
 /// Whether both are checkpoints of one series.
 pub fn are_kin(name: &str, other: &str) -> bool {
     let ((folder, last), (other_folder, other_last)) = (names::split(name), names::split(other));
-    folder == other_folder && family(last) == family(other_last)
+    let run = |name| pattern(name).replace(|c: char| !c.is_ascii_digit(), "");
+    folder == other_folder && family(last) == family(other_last) && run(last) == run(other_last)
 }
 
 /// The numbers that put the saves of a series in order. A rank's is not among them.

@@ -226,6 +226,27 @@ fn a_part_that_comes_under_a_new_name_during_the_upload_is_in_the_first_commit()
 }
 
 #[test]
+fn a_share_of_an_earlier_run_does_not_stand_in_for_that_of_the_next() {
+    for [first, second] in [["stage1", "stage2"], ["lr0.1", "lr0.2"]] {
+        let site = Site::directory();
+        let nodes = start(&site, 1);
+        for step in 1..=2 {
+            (0..2).for_each(|rank| put(&site, rank, &format!("{first}_step{{}}_rankR.msgpack"), step, WHOLE));
+            confirm(&site, step.into());
+        }
+        (0..2).for_each(|rank| put(&site, rank, &format!("{second}_step{{}}_rankR.msgpack"), 1, WHOLE));
+        eventually("the second run has a commit", || site.steps().len() == 3);
+        site.run("flush node0");
+        put(&site, 0, &format!("{second}_step{{}}_rankR.msgpack"), 2, WHOLE);
+        end(&site, nodes);
+        site.run("pull URL pulled");
+        let expected = [(first, 2), (second, 1)]
+            .map(|(run, step)| [0, 1].map(|rank| format!("{run}_step{step}_rank{rank}.msgpack")));
+        assert_eq!(files(&site, "pulled"), expected.concat());
+    }
+}
+
+#[test]
 fn the_next_save_of_one_part_does_not_confirm_a_cut_file_of_another() {
     let (site, actor) = (Site::directory(), "actor/step_{}/rankR.msgpack");
     let nodes = start(&site, 1);
