@@ -95,6 +95,7 @@ pub async fn judge(
     let mut gap = contradictions::awaited_draft(context, fixed, &Vec::from_iter(news));
     if gap.is_none() && beside.is_none() && context.rules.choice != LayoutChoice::Files {
         gap = next_save::misleading_pointer(context).await?;
+        checkpoint.awaits_weights |= gap.is_some();
     }
     let has_gap = gap.is_some();
     found = gap.map(Finding::Gap).into_iter().fold(found, Finding::and);

@@ -49,11 +49,13 @@ pub fn usual_role(before: &[Makeup], path: &RelPath) -> Option<FileRole> {
 }
 
 impl NoteWrites {
-    pub fn add(&mut self, path: &RelPath, written: Written) {
+    /// `weights_ns` is the last write to weights before it. A version that was begun before that has been finished unseen.
+    pub fn add(&mut self, path: &RelPath, written: Written, weights_ns: Option<i64>) {
         let note =
             self.0.entry(path.clone()).or_insert_with(|| Note { writes: Vec::new(), is_new: written.is_new });
         let was_begun = |last: &mut Written| {
-            last.wholeness == Wholeness::UnderWay || last.stamp.size == 0 && written.stamp.size > 0
+            weights_ns <= Some(last.at_ns)
+                && (last.wholeness == Wholeness::UnderWay || last.stamp.size == 0 && written.stamp.size > 0)
         };
         note.writes.pop_if(was_begun);
         note.writes.push(written);

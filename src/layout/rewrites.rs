@@ -77,7 +77,9 @@ impl Rewrites {
         let (notes, weights): (Vec<_>, Vec<_>) = writes.into_iter().partition(|write| !write.is_weights);
         for write in notes {
             let written = self.describe(&write);
-            self.notes.add(&write.node.path, written.clone());
+            let weights_ns =
+                weights.iter().map(|write| write.node.written_ns).rfind(|at| *at < written.at_ns);
+            self.notes.add(&write.node.path, written.clone(), weights_ns);
             self.seen.insert(write.node.path.clone(), (written, false));
         }
         let mut previous = None::<Written>;

@@ -12,7 +12,7 @@ use crate::layout::{Checkpoint, Layout, LocalTree, Status, Tree, files};
 use crate::model::commit::{Commit, Standing};
 use crate::model::evidence::Evidence;
 use crate::model::head::Head;
-use crate::model::node::Node;
+use crate::model::node::{Node, NodeKind};
 use crate::model::start::StartKind;
 use crate::model::{keys, time};
 use crate::publish::find::completeness;
@@ -41,9 +41,10 @@ pub async fn local(
         .checkpoints()
         .next()
         .filter(|found| found.step.is_none() && found.status == Status::Unconfirmed && !ledger.interrupted);
+    let latest = survey.current().or(unusual);
     let was_interrupted =
-        ledger.interrupted || survey.current().is_some_and(|current| has_begun_next_save(setup, current));
-    let (local, matched) = match survey.current().or(unusual).filter(holds_data) {
+        ledger.interrupted || latest.is_some_and(|latest| has_begun_next_save(setup, latest));
+    let (local, matched) = match latest.filter(holds_data) {
         Some(checkpoint) => identify(setup, writer, checkpoint, was_interrupted).await?,
         None => (Local::Nothing, None),
     };
@@ -79,13 +80,14 @@ pub async fn local(
     })
 }
 
-/// Whether the last trainer, however it ended, had written the note that a save may begin with, and no weights after it.
+/// Whether the last trainer, however it ended, had written the note or the pointer that a save may begin with, and no weights after it.
 fn has_begun_next_save(setup: &Setup, current: &Checkpoint) -> bool {
     let (ledger, watched) = (setup.state.ledger(), disk::in_place(|| watched::span(&setup.state)));
     let is_unsent = |node: &Node| ledger.content(&node.path, node.stamp).is_none() && !files::is_log(node);
     let was_watched =
         |node: &Node| watched.as_ref().is_some_and(|watched| watched.contains(&node.stamp.ctime_ns));
-    current.awaits_weights && current.files().any(|node| is_unsent(node) && was_watched(node))
+    let mut leaves = current.members.iter().filter(|node| node.kind != NodeKind::Directory);
+    current.awaits_weights && leaves.any(|node| is_unsent(node) && was_watched(node))
 }
 
 pub fn head(setup: &Setup, head: &Head) -> HeadFacts {
