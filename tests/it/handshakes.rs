@@ -18,7 +18,7 @@ fn a_missing_input_is_the_users_error_only_if_it_is_required(site: Site) {
     let line = |reward: &str| {
         format!(
             "publish trainer URL --inputs trainer/reward.py=s3://bucket/{reward} --optional-inputs preset.py=s3://bucket/none.py \
-             --log-format json --timeout 2s -- cat trainer/reward.py; test ! -e preset.py"
+             --log-format json --timeout 1m -- cat trainer/reward.py; test ! -e preset.py"
         )
     };
     let last_line =
@@ -29,12 +29,13 @@ fn a_missing_input_is_the_users_error_only_if_it_is_required(site: Site) {
 
     site.put("custom/r.py", "reward");
     site.proxy().spoil(Fault::Cut, |seen| seen.key.ends_with("none.py"));
-    let error = last_line(site.fails(&line("run/model/custom/r.py"), 13).log());
+    // Only the limit ends the retries. It must leave a busy machine the time to store the first input.
+    let error = last_line(site.fails(&line("run/model/custom/r.py").replace("1m", "15s"), 13).log());
     assert_eq!((error["fault"].as_str(), error["code"].as_u64()), (Some("system"), Some(500)));
     site.proxy().spoil(Fault::Answer(403, "AccessDenied"), |seen| seen.key.ends_with("none.py"));
     site.fails(&line("run/model/custom/r.py"), 13);
     site.proxy().heal();
-    assert_eq!(site.run(&line("run/model/custom/r.py").replace("2s", "1m")).out(), "reward");
+    assert_eq!(site.run(&line("run/model/custom/r.py")).out(), "reward");
     assert!(!site.has("reward.py"));
 }
 
