@@ -10,6 +10,7 @@ use super::kind::Layout;
 use super::names::{self, family};
 use super::order::{await_latest, lowest_scored, read_steps, tie_parts};
 use super::precedent::{FileCounts, MODELS};
+use super::runs::{self, Run, Sighting};
 use super::signals::{self, Pointer};
 use super::survey::Series;
 use super::units::{self, Unit};
@@ -31,33 +32,48 @@ const TIDYING_NS: i64 = 1_000_000_000;
 struct Judge<'a> {
     context: SurveyContext<'a>,
     description: &'static Description,
+    run: Run,
     pointer: Option<Pointer<'a>>,
     /// What each checkpoint that has its signal is made of, by step. Those that rotation has deleted stay in it.
     makeups: BTreeMap<u64, FileCounts>,
     highest: Option<u64>,
 }
 
-/// One for each folder's units, or for several folders that are saved in step.
+/// One for each run among a folder's units, or for several that are saved in step.
 pub async fn series(
     context: SurveyContext<'_>,
     description: &'static Description,
     folders: Vec<Vec<Unit<'_>>>,
 ) -> Result<Vec<Series>> {
     let mut all = Vec::new();
-    for units in folders {
-        all.push(of_folder(context, description, units).await?);
+    for mut units in folders {
+        read_steps(context, description, &mut units).await?;
+        let folder = units.first().map_or("", |unit| names::split(unit.name).0);
+        for (run, units) in
+            runs::split(context, (&description.name, folder), units, |unit| sight(unit, description))
+        {
+            all.push(of_run(context, description, run, units).await?);
+        }
     }
     Ok(in_step::join(context, all))
 }
 
-async fn of_folder<'a>(
+/// A pointer speaks for all of its folder, which therefore holds one run.
+fn sight<'a>(unit: &Unit<'a>, description: &Description) -> Sighting<'a> {
+    let name =
+        Some(names::split(unit.name).1).filter(|_| description.pointer.is_none() && !unit.is_temporary);
+    let begun_ns = unit.members.iter().map(|node| node.written_ns).min().unwrap_or(i64::MAX);
+    Sighting { name, step: unit.step, begun_ns }
+}
+
+async fn of_run<'a>(
     context: SurveyContext<'a>,
     description: &'static Description,
-    mut units: Vec<Unit<'a>>,
+    run: Run,
+    units: Vec<Unit<'a>>,
 ) -> Result<Series> {
-    read_steps(context, description, &mut units).await?;
     let (highest, folder) = units.last().map_or((None, ""), |unit| (unit.step, names::split(unit.name).0));
-    let mut judge = Judge { context, description, pointer: None, makeups: BTreeMap::new(), highest };
+    let mut judge = Judge { context, description, run, pointer: None, makeups: BTreeMap::new(), highest };
     if let Some(file_name) = &description.pointer {
         judge.pointer = Some(Pointer::read(context, folder, file_name, &Vec::from_iter(&units)).await?);
     }
@@ -106,7 +122,8 @@ impl<'a> Judge<'a> {
 
     fn learn(&mut self, folder: &str, units: &[Unit]) {
         let (context, description) = (self.context, self.description);
-        let (mut memory, key) = (context.memory.lock(), (description.name.clone(), folder.to_owned()));
+        let (mut memory, key) =
+            (context.memory.lock(), (description.name.clone(), folder.to_owned(), self.run.clone()));
         let mut makeups = memory.counts.remove(&key).unwrap_or_default();
         let mut note = |step: Option<u64>, name: &str, files: &[&Node], is_watched: bool| {
             let makeup = FileCounts::of(name, files, description, context.tree.is_local());
@@ -117,7 +134,11 @@ impl<'a> Judge<'a> {
             }
             known.is_watched = is_watched;
         };
-        let is_here = |held: &&Held| held.layout == description.name && names::split(&held.name).0 == folder;
+        let is_here = |held: &&Held| {
+            held.layout == description.name
+                && names::split(&held.name).0 == folder
+                && held.habits.continues == self.run
+        };
         for held in context.ledger.held.iter().rev().filter(is_here).take(REMEMBERED) {
             let is_own = |node: &&Node| {
                 held.paths.get(&node.path).is_some_and(|known| !known.outside)
@@ -168,6 +189,7 @@ impl<'a> Judge<'a> {
         checkpoint.may_resume =
             description.latest.is_empty() || description.latest.matches(names::split(unit.name).1);
         let mut fault = self.lacks_signal(unit).or_else(|| shards::stranger(&checkpoint.members));
+        checkpoint.habits.continues.clone_from(&self.run);
         checkpoint.habits.launcher_ranks = context.rules.launcher_ranks;
         let committed = context.evidence_for(&checkpoint);
         if let Some(evidence) = committed.clone().filter(Evidence::confirms) {
@@ -194,6 +216,10 @@ impl<'a> Judge<'a> {
             Some(fault) => checkpoint.mark_incomplete(fault),
             None if reads => self.read_best(unit, &mut checkpoint).await?,
             None => {}
+        }
+        if checkpoint.is_complete() && checkpoint.evidence == Evidence::Succession && !is_known {
+            let stamps = unit.files().map(|node| (node.path.clone(), node.stamp)).collect();
+            context.memory.lock().whole_saves.push(stamps);
         }
         Ok(checkpoint)
     }

@@ -9,6 +9,7 @@ use super::likeness::REMEMBERED_SAVES;
 use super::seen::Begun;
 use super::survey::Series;
 use super::{names, numbers};
+use crate::model::name_pattern::run_numbers;
 use crate::model::series_id::line_of;
 
 /// Groups the indexes of the lines, each given as one of its names and its saves. The first of a group gives its name to
@@ -28,7 +29,7 @@ pub fn groups(context: SurveyContext, lines: &[(&str, Begun)]) -> Vec<Vec<usize>
     let keys: Vec<_> = lines.iter().map(|(name, _)| line_of(name)).collect();
     let runs: Vec<_> = lines
         .iter()
-        .map(|(name, _)| (numbers::run_folder(name), numbers::run_numbers(names::split(name).1)))
+        .map(|(name, _)| (numbers::run_folder(name), run_numbers(names::split(name).1)))
         .collect();
     // A line that came first in a save may have been committed before the rest, and then again as a part.
     let is_part = |key: &String| {

@@ -8,6 +8,7 @@ use super::checkpoint::{Checkpoint, Status};
 use super::context::SurveyContext;
 use super::kind::Layout;
 use super::names::{self, family};
+use super::runs::{self, Sighting};
 use super::structure::{LAST_PATH, OPTIMIZER, VERSION};
 use super::survey::Series;
 use crate::config::description::Description;
@@ -113,7 +114,7 @@ pub async fn find<'a>(context: SurveyContext<'a>, description: &Description) -> 
     Ok(files)
 }
 
-/// One for each folder that a run saves in. A file anywhere else goes with the run that saved last.
+/// One for each run in each folder that a run saves in. A file anywhere else goes with the folder that was saved in last.
 pub fn series(
     context: SurveyContext,
     description: &'static Description,
@@ -124,13 +125,41 @@ pub fn series(
     own.sort_by_key(|file| file.node.written_ns);
     let (folders, last): (BTreeSet<_>, _) =
         (own.iter().map(|file| folder(file)).collect(), own.last().map(|file| folder(file)));
-    let mut runs = BTreeMap::<_, Vec<_>>::new();
+    let mut by_folder = BTreeMap::<_, Vec<_>>::new();
     for file in files {
-        runs.entry(Some(folder(&file)).filter(|own| folders.contains(own)).or(last.clone()))
+        by_folder
+            .entry(Some(folder(&file)).filter(|own| folders.contains(own)).or(last.clone()))
             .or_default()
             .push(file);
     }
-    runs.values().map(|files| of_one_run(context, description, files)).collect()
+    let of_folder = |(folder, files): (Option<String>, Vec<TorchFile>)| {
+        let can_resume = files.iter().any(|file| file.is_own && file.is_whole() && file.may_resume());
+        let runs = runs::split(
+            context,
+            (&description.name, folder.as_deref().unwrap_or("").trim_end_matches('/')),
+            files,
+            |file| sight(file, description, can_resume),
+        );
+        let of_run = |(run, files): (_, Vec<_>)| {
+            let mut series = of_one_run(context, description, &files);
+            series.checkpoints.iter_mut().for_each(|checkpoint| checkpoint.habits.continues.clone_from(&run));
+            series
+        };
+        runs.into_iter().map(of_run).collect::<Vec<_>>()
+    };
+    by_folder.into_iter().flat_map(of_folder).collect()
+}
+
+/// A fixed name is of the run whose file it calls the best. Weights alone, beside files that a run can resume from, are exports.
+fn sight<'a>(file: &'a TorchFile, description: &Description, can_resume: bool) -> Sighting<'a> {
+    let best = description.best_field.as_deref().and_then(|field| file.field(field));
+    let name = if file.is_numbered {
+        Some(file.node.path.file_name())
+    } else {
+        best.map(|best| names::split(best).1)
+    };
+    let name = name.filter(|_| file.is_own && (file.may_resume() || !can_resume));
+    Sighting { name, step: file.step, begun_ns: file.node.written_ns }
 }
 
 fn of_one_run(context: SurveyContext, description: &'static Description, files: &[TorchFile]) -> Series {

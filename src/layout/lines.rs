@@ -9,7 +9,7 @@ use super::likeness::LONGEST_PAUSE;
 use super::numbers::{self, Meaning, NameNumbers};
 use super::{files, names};
 use crate::model::keys;
-use crate::model::name_pattern::pattern;
+use crate::model::name_pattern::{pattern, run_numbers};
 use crate::model::node::{Node, NodeKind};
 use crate::model::path::RelPath;
 use crate::model::series_id::{LEARNED, line_of};
@@ -333,7 +333,7 @@ fn attach<'a>(other: SaveLine<'a>, saves: &mut [SaveLine<'a>]) {
     let (folder, name) = names::split(&other.key);
     let is_with = |part: &SaveFiles, save: &SaveFiles| {
         part.written().start >= save.written().start.saturating_sub(LONGEST_PAUSE.as_nanos() as i64)
-            && numbers::run_numbers(&part.name) == numbers::run_numbers(&save.name)
+            && run_numbers(&part.name) == run_numbers(&save.name)
     };
     let is_owner = |line: &&mut SaveLine| {
         let (own_folder, own_name) = names::split(&line.key);

@@ -11,6 +11,7 @@ use super::ever_changing::EverChanging;
 use super::names::family;
 use super::precedent::FileCounts;
 use super::rewrites::Rewrites;
+use super::runs::{KnownRuns, Run};
 use super::seen::{Begun, Rest, SeenSave, Stamps};
 use super::tree::Tree;
 use crate::formats::FileFacts;
@@ -30,8 +31,9 @@ pub(super) struct Recalled {
     pub expected: Option<(String, String)>,
     /// That commit was the last of a run that finished.
     pub follows_finished_run: bool,
-    /// By layout and folder, the latest checkpoints of a known trainer, which rotation may have taken since.
-    pub counts: HashMap<(String, String), BTreeMap<u64, FileCounts>>,
+    /// By layout, folder and run, the latest checkpoints of a known trainer, which rotation may have taken since.
+    pub counts: HashMap<(String, String, Run), BTreeMap<u64, FileCounts>>,
+    pub runs: KnownRuns,
     /// The names of each layout's checkpoints, with their numbers left out.
     pub families: BTreeMap<String, BTreeSet<String>>,
     pub first_step: Option<u64>,
@@ -63,7 +65,11 @@ impl SurveyMemory {
             newest.iter().map(|newest| (newest.layout.clone(), [family(&newest.name)].into())).collect();
         let expected = newest.filter(|newest| newest.step.is_some() && newest.evidence.confirms());
         let expected = expected.map(|newest| (newest.layout.clone(), newest.name.clone()));
-        Self(Mutex::new(Recalled { families, expected, follows_finished_run, ..Recalled::default() }))
+        let mut runs = KnownRuns::default();
+        for commit in head.catalog.commits.iter().chain(newest).filter(|commit| commit.is_current()) {
+            runs.note_commit(&commit.layout, &commit.name, &commit.continues);
+        }
+        Self(Mutex::new(Recalled { families, expected, follows_finished_run, runs, ..Recalled::default() }))
     }
 
     pub(super) fn lock(&self) -> MutexGuard<'_, Recalled> {

@@ -5,8 +5,7 @@ use std::sync::LazyLock;
 use regex::Regex;
 
 use crate::model::name_pattern::{
-    Class, EPOCH_WORDS, MODEL_WORDS, PADDED_DIGITS, PART_WORDS, RUN_WORDS, SAVE_WORDS, STEP_WORDS, class,
-    is_among,
+    EPOCH_WORDS, MODEL_WORDS, PADDED_DIGITS, PART_WORDS, RUN_WORDS, SAVE_WORDS, STEP_WORDS, is_among,
 };
 
 const MODEL_EXTENSIONS: [&str; 12] = [
@@ -165,17 +164,23 @@ pub fn is_plain(name: &str) -> bool {
     words(name).all(|word| usual.iter().any(|words| words.contains(&word.as_str())))
 }
 
-/// The numbers that tell runs apart within a name, such as the 3 of `fold3_epoch9.pt`.
-pub fn run_numbers(name: &str) -> Vec<&str> {
-    split(name)
-        .into_iter()
-        .filter(|number| RUN_WORDS.contains(&number.before.as_str()))
-        .map(|number| number.digits)
-        .collect()
-}
-
 pub fn word_before(name: &str, value: u64) -> Option<String> {
     split(name).into_iter().rfind(|number| number.digits.parse() == Ok(value)).map(|number| number.before)
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Class {
+    Digit,
+    Letter,
+    Other,
+}
+
+fn class(byte: u8) -> Class {
+    match byte {
+        b'0'..=b'9' => Class::Digit,
+        b'a'..=b'z' | b'A'..=b'Z' => Class::Letter,
+        _ => Class::Other,
+    }
 }
 
 struct NumberInName<'a> {

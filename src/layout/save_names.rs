@@ -9,7 +9,7 @@ use super::numbers::{self, Meaning};
 use super::tree::Tree;
 use super::{contradictions, files, shards};
 use crate::disk::ledger::{Held, Ledger};
-use crate::model::name_pattern::pattern;
+use crate::model::name_pattern::{pattern, run_numbers};
 use crate::model::node::Node;
 use crate::model::path::RelPath;
 use crate::model::series_id::line_of;
@@ -90,7 +90,7 @@ impl SaveNames {
         let may_be_save = numbers::may_be_save(save, file.as_str(), read.meaning);
         read.meaning == own.meaning
             && numbers::run_folder(save) == numbers::run_folder(&self.name)
-            && numbers::run_numbers(last) == numbers::run_numbers(own_last)
+            && run_numbers(last) == run_numbers(own_last)
             && numbers::is_occasional(save) == numbers::is_occasional(&self.name)
             && !self.apart.contains(&line_of(save))
             && (may_be_save && counts_alike || read == own && (may_be_save || folder == own_folder))

@@ -227,7 +227,9 @@ fn attach<'a>(nodes: &'a [Node], description: &Description, units: &mut [Unit<'a
         };
         let likeness = |index: &&usize| {
             let stem = stem(units[**index].name);
-            (path.starts_with(stem), path.bytes().zip(stem.bytes()).take_while(|(a, b)| a == b).count())
+            let before_step = stem.rfind(&step.to_string()).map(|at| &stem[..at]);
+            let shared = path.bytes().zip(stem.bytes()).take_while(|(a, b)| a == b).count();
+            (path.starts_with(stem), before_step.is_some_and(|start| path.starts_with(start)), shared)
         };
         if let Some(&index) =
             neighbours.get(&(folder, Some(step))).and_then(|all| all.iter().max_by_key(likeness))

@@ -18,7 +18,8 @@ pub struct Habits {
     /// The names of the other folders and files that were saved in step with this one, and are in its commit.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub parts: Vec<String>,
-    /// The name pattern that its series began with, in the dated folder of an earlier start.
+    /// The name pattern that its series began with: in the dated folder of an earlier start, or as a known trainer's
+    /// second run in one folder.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub continues: Option<String>,
     /// The file or folder of fixed names that holds a later save than the numbered one. Empty for the whole directory.

@@ -28,21 +28,6 @@ const STAGE_WORDS: [&str; 2] = ["stage", "phase"];
 /// Ray Tune pads the index of a trial to this many digits, and LeRobot its steps to more.
 pub const PADDED_DIGITS: usize = 5;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Class {
-    Digit,
-    Letter,
-    Other,
-}
-
-pub fn class(byte: u8) -> Class {
-    match byte {
-        b'0'..=b'9' => Class::Digit,
-        b'a'..=b'z' | b'A'..=b'Z' => Class::Letter,
-        _ => Class::Other,
-    }
-}
-
 /// The long words also end names such as `globalStep`.
 pub fn is_among(word: &str, words: &[&str]) -> bool {
     words.iter().any(|known| word == *known || known.len() > 3 && word.ends_with(known))
@@ -110,6 +95,16 @@ pub fn pattern(name: &str) -> String {
     pattern + end
 }
 
+/// The numbers after a word such as `fold` or `lr`, each followed by its fraction and exponent.
+pub fn run_numbers(name: &str) -> Vec<&str> {
+    let mut is_kept = false;
+    let kept = numbers(name).0.into_iter().filter(|number| {
+        is_kept = is_kept && number.continues_number() || RUN_WORDS.contains(&&*number.word);
+        is_kept
+    });
+    kept.map(|number| number.text).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -131,5 +126,6 @@ mod tests {
         ] {
             assert_eq!([pattern(name), pattern(expected)], [expected; 2]);
         }
+        assert_eq!(run_numbers("stage2_fold3_lr0.001_epoch9.pt"), ["3", "0", "001"]);
     }
 }

@@ -31,9 +31,9 @@ impl SeriesId {
         })
     }
 
-    /// That of a checkpoint whose series may have begun under another name pattern.
+    /// That of a checkpoint which may name the line that its series began with, and is then of no other.
     pub fn continuing(self, first: &Option<String>) -> Self {
-        Self { by_pattern: first.clone().unwrap_or(self.by_pattern), ..self }
+        first.clone().map_or(self, |by_pattern| Self { by_pattern, by_layout: None })
     }
 
     /// Two are the same series if they have one of these in common.

@@ -22,6 +22,7 @@ mod handshakes;
 mod harness;
 mod hostile;
 mod kills;
+mod known_sweeps;
 mod kubernetes;
 mod last_save;
 mod lease;

@@ -1,6 +1,6 @@
 //! What a save becomes in the catalog. It does no I/O.
 
-use crate::layout::{Checkpoint, Layout, Status, is_occasional};
+use crate::layout::{Checkpoint, Layout, Status, are_of_one_sweep, is_occasional};
 use crate::model::commit::{Commit, Standing};
 use crate::model::name_pattern::pattern;
 use crate::model::series_id::{self, LEARNED};
@@ -83,7 +83,8 @@ fn takes_lead(
 ) -> bool {
     let last_pattern = |name: &str| pattern(name.rsplit('/').next().unwrap_or(name));
     let is_alike = checkpoint.layout.name() == newest.layout
-        && last_pattern(&checkpoint.name) == last_pattern(&newest.name);
+        && (last_pattern(&checkpoint.name) == last_pattern(&newest.name)
+            || newest.layout != LEARNED && are_of_one_sweep(&checkpoint.name, &newest.name));
     let is_lesser = Layout::named(&newest.layout)
         .is_some_and(|layout| layout.succeeds(checkpoint.layout.name()))
         || checkpoint.layout == Layout::Numbered && newest.layout != LEARNED
