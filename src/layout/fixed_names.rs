@@ -95,7 +95,8 @@ pub async fn judge(
     let mut gap = contradictions::awaited_draft(context, fixed, &Vec::from_iter(news));
     if gap.is_none() && beside.is_none() && context.rules.choice != LayoutChoice::Files {
         gap = next_save::misleading_pointer(context).await?;
-        checkpoint.awaits_weights |= gap.is_some();
+        checkpoint.awaits_weights |=
+            gap.is_some() || !context.rules.is_vouched && next_save::has_opening_note(context, &unsent);
     }
     let has_gap = gap.is_some();
     found = gap.map(Finding::Gap).into_iter().fold(found, Finding::and);
@@ -183,8 +184,9 @@ async fn judge_run(
                 found = found.and(Finding::Gap(format!("{path:?} is already that of the next save")));
             }
             Some((_, is_usual)) if committed.is_some() => {
-                checkpoint.awaits_weights |=
-                    !rules.is_vouched && (is_usual || !rules.is_final && outlived < LONG_REST);
+                // A run that has written no weights has had no save to add a last note to.
+                let may_be_last_note = own.total().0 > 0 && (rules.is_final || outlived >= LONG_REST);
+                checkpoint.awaits_weights |= !rules.is_vouched && (is_usual || !may_be_last_note);
             }
             _ => {}
         }

@@ -102,7 +102,9 @@ pub fn compare(own: &Makeup, before: &[&Makeup], has_outlived: bool) -> Finding 
                 continue;
             }
             () if models.is_empty() && !before.is_empty() && is_renamed(own, before[0]) => continue,
-            () if models.is_empty() => Finding::Open(FIRST_SAVE.into()),
+            () if models.is_empty() => {
+                unwritten(own, before).filter(|_| is_usual(file)).unwrap_or(Finding::Open(FIRST_SAVE.into()))
+            }
             () if compared.contains(&key) => continue,
             () => against(own, &models, &file.example, has_outlived),
         };
@@ -113,6 +115,20 @@ pub fn compare(own: &Makeup, before: &[&Makeup], has_outlived: bool) -> Finding 
     finding
         .or(renamed.map(|_| Finding::Confirmed(Evidence::Precedent)))
         .unwrap_or(Finding::Open(FIRST_SAVE.into()))
+}
+
+/// A save with no weights like those of the save before is still held to them, if it has the note that they followed.
+fn unwritten(own: &Makeup, before: &[&Makeup]) -> Option<Finding> {
+    let model = before.first().filter(|model| model.is_whole)?;
+    let (_, weights) = model.weights().find(|(_, file)| !numbers::is_occasional(&file.example))?;
+    let is_shared = |(kind, file): &(&String, &FileKind)| {
+        file.role == FileRole::EarlyNote && own.kinds.contains_key(*kind)
+    };
+    let (_, note) = model.kinds.iter().find(is_shared)?;
+    Some(Finding::Gap(format!(
+        "it has written {:?}, and not a file like {:?}, which came after that in the save before it",
+        note.example, weights.example
+    )))
 }
 
 /// Whether it has as many weights as the model under other names, as where those are random.

@@ -2,7 +2,7 @@
 //! saves make one snapshot, and a trainer must not be sent from that to a save which is not there.
 
 use std::cell::LazyCell;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::context::SurveyContext;
 use super::likeness::LONGEST_PAUSE;
@@ -38,6 +38,32 @@ pub fn take_empty_folders(context: SurveyContext, members: &mut Vec<&Node>) -> V
     drop(filled);
     members.retain(|node| !begun.iter().any(|folder| node.path.is_at_or_inside(folder.as_str())));
     begun
+}
+
+/// Whether one of the `unsent` files is a note with a number that no weights have yet, where the one like it before was
+/// followed by weights with its number.
+pub fn has_opening_note(context: SurveyContext, unsent: &[&Node]) -> bool {
+    let numbered =
+        |name: &RelPath| Some((line_of(name.as_str()), *numbers::read("", name.as_str())?.values.last()?));
+    let is_note = |node: &&Node| {
+        node.is_file()
+            && !files::is_saved(node)
+            && !files::is_log(node)
+            && !numbers::is_report(node.path.as_str())
+    };
+    let saved: LazyCell<BTreeMap<_, _>, _> = LazyCell::new(|| {
+        let weights = files::weights(context.tree.nodes());
+        weights.filter_map(|node| Some((numbered(&node.path)?.1, node.written_ns))).collect()
+    });
+    let opening: LazyCell<BTreeSet<_>, _> = LazyCell::new(|| {
+        let line_if_followed = |note: &Node| {
+            let (line, number) = numbered(&note.path)?;
+            saved.get(&number).is_some_and(|weights_ns| note.written_ns <= *weights_ns).then_some(line)
+        };
+        context.tree.nodes().iter().filter(is_note).filter_map(line_if_followed).collect()
+    });
+    let mut notes = unsent.iter().copied().filter(is_note).filter_map(|note| numbered(&note.path));
+    notes.any(|(line, number)| !saved.contains_key(&number) && opening.contains(&line))
 }
 
 /// A pointer cannot be set right in a snapshot. So it is a gap if the trainer has emptied it, has written it for a save

@@ -17,7 +17,8 @@ fn no_generated_trainer_resumes_from_a_torn_or_mixed_save() {
 fn nor_does_one_that_is_seen_at_an_unlucky_moment() {
     for seed in [
         5691, 6713, 8101, 9006, 9404, 9987, 101_715, 101_736, 103_369, 200_590, 202_748, 206_609, 207_407,
-        300_211, 300_504, 602_581, 802_330, 809_181, 809_910, 900_456, 908_299,
+        300_211, 300_504, 602_581, 802_330, 806_958, 809_181, 809_910, 900_456, 908_299, 1_002_583,
+        1_003_232,
     ] {
         assert_eq!(life::run(seed, 1).violation, None, "seed {seed}");
     }
