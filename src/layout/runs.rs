@@ -2,7 +2,7 @@
 //! may save under several names, so a new name begins another only if it differs as a run's name does, or its step has
 //! gone back. A name stays with the run that it was first given to.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::context::SurveyContext;
 use super::{names, numbers};
@@ -26,7 +26,6 @@ pub struct Sighting<'a> {
 }
 
 /// A name without what changes from one save to the next.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Label {
     words: Vec<String>,
     numbers: usize,
@@ -35,7 +34,8 @@ struct Label {
 impl Label {
     /// The key of a number, as in `val_dice=0.9`, is left out with it.
     fn of(name: &str) -> Self {
-        let pattern = pattern(names::stem(names::split(name).1)).replace("=nan", "=#.#").replace("=-#", "=#");
+        let pattern =
+            names::stem(&pattern(names::split(name).1)).replace("=nan", "=#.#").replace("=-#", "=#");
         let texts = pattern.split_inclusive("=#").map(|text| match text.strip_suffix("=#") {
             Some(keyed) => keyed.trim_end_matches(|c: char| c.is_alphanumeric() || c == '#'),
             None => text,
@@ -45,21 +45,23 @@ impl Label {
         Self { words: words.map(Into::into).collect(), numbers: pattern.matches('#').count() }
     }
 
-    fn own_words(&self) -> Vec<&String> {
+    fn own_words(&self) -> BTreeSet<&String> {
         let is_usual = |word: &&String| {
-            !word.contains(|c: char| c.is_ascii_digit())
-                && (word.is_ascii() && numbers::is_plain(word) || REASON_WORDS.contains(&word.as_str()))
+            word.bytes().all(|byte| byte.is_ascii_alphabetic())
+                && (numbers::is_plain(word) || REASON_WORDS.contains(&word.as_str()))
         };
         self.words.iter().filter(|word| !is_usual(word)).collect()
     }
 
+    /// A second callback may add a word to the run's name, and then has other numbers too.
     fn is_of_other_run(&self, other: &Self) -> bool {
         let (own, others) = (self.own_words(), other.own_words());
-        self.numbers == other.numbers && !own.is_empty() && !others.is_empty() && own != others
+        let adds_word = self.numbers != other.numbers && (own.is_subset(&others) || others.is_subset(&own));
+        !own.is_empty() && !others.is_empty() && own != others && !adds_word
     }
 }
 
-/// Whether the two are named as one script would name the saves of two runs.
+/// Whether the two are named like the saves of two runs.
 pub fn are_of_one_sweep(name: &str, other: &str) -> bool {
     Label::of(name).is_of_other_run(&Label::of(other))
 }
@@ -86,8 +88,16 @@ impl Folder {
     fn run_of(&mut self, name: &str, step: u64, (last, reached): &(Run, Option<u64>)) -> Run {
         let label = Label::of(name);
         let run = self.by_words.get(&label.words).cloned().unwrap_or_else(|| {
-            let is_other = self.labels.get(last).into_iter().flatten().any(|own| own.is_of_other_run(&label));
-            if is_other || Some(step) < *reached { Some(line_of(name)) } else { last.clone() }
+            let fits = |(run, labels): &(&Run, &Vec<Label>)| {
+                !labels.iter().any(|own| own.is_of_other_run(&label))
+                    && (*run != last || Some(step) >= *reached)
+            };
+            let is_namesake = |(_, labels): &(&Run, &Vec<Label>)| {
+                labels.iter().any(|own| !own.own_words().is_disjoint(&label.own_words()))
+            };
+            let before = (last, self.labels.get(last).unwrap_or(const { &Vec::new() }));
+            let joined = self.labels.iter().filter(is_namesake).chain([before]).find(fits);
+            joined.map_or_else(|| Some(line_of(name)), |(run, _)| run.clone())
         });
         self.note(label, &run);
         run
@@ -154,11 +164,12 @@ mod tests {
             ("resnet18-epoch=0-step=500.ckpt", "resnet50-epoch=0-step=500.ckpt", 500, true),
             ("epoch=0-step=500-arch=vit.ckpt", "epoch=0-step=500-arch=mlp.ckpt", 500, true),
             ("猫-000500-state", "犬-000500-state", 500, true),
+            ("vit-epoch=4-dice=0.9.ckpt", "mlp-step=510.ckpt", 510, true),
             ("actor_500", "critic_100", 100, true),
             ("epoch=4-step=500.ckpt", "tuned-epoch=0-step=100.ckpt", 100, true),
             ("model_step500", "optimizer_step500", 500, false),
             ("vit-epoch=4-step=500.ckpt", "vit-periodic-epoch=4-step=500.ckpt", 500, false),
-            ("vit-epoch=4-dice=0.9.ckpt", "hourly-step=510.ckpt", 510, false),
+            ("vit-epoch=4-dice=0.9.ckpt", "vit-hourly-step=510.ckpt", 510, false),
             ("epoch=4-dice=0.9.ckpt", "epoch=4-iou=0.8.ckpt", 500, false),
             // These are jobs that did not resume.
             ("vit-epoch=4-step=500.ckpt", "vit-epoch=0-step=100-v1.ckpt", 100, false),
@@ -168,5 +179,15 @@ mod tests {
             assert_eq!(folder.run_of(first, 500, &(None, None)), None);
             assert_eq!(folder.run_of(second, step, &(None, Some(500))).is_some(), is_apart, "{second}");
         }
+    }
+
+    #[test]
+    fn a_second_callback_joins_its_own_run_whichever_saved_last() {
+        let mut folder = Folder::default();
+        let first = folder.run_of("vit-periodic-step=7.ckpt", 7, &(None, None));
+        let second = folder.run_of("mlp-periodic-step=7.ckpt", 7, &(first.clone(), Some(7)));
+        assert_ne!(first, second);
+        assert_eq!(folder.run_of("vit-epoch=0-dice=0.5.ckpt", 10, &(second.clone(), Some(7))), first);
+        assert_eq!(folder.run_of("mlp-epoch=0-dice=0.5.ckpt", 8, &(first, Some(10))), second);
     }
 }

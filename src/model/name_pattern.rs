@@ -77,8 +77,18 @@ fn numbers(name: &str) -> (Vec<Digits<'_>>, &str) {
     (all, rest)
 }
 
+/// Stable-Baselines3 and Lightning begin each name with a text that the user has chosen for the run. Whether the first
+/// number is a short one in that text, and the only one, as no date is.
+fn begins_with_number_of_run(all: &[Digits], end: &str) -> bool {
+    let [first, second, rest @ ..] = all else { return false };
+    let is_in_text =
+        end == "_steps.zip" && rest.is_empty() || end.ends_with(".ckpt") && second.gap.ends_with("epoch=");
+    let is_part = first.word != "v" && PART_WORDS.contains(&&*first.word);
+    is_in_text && !is_part && !first.counts() && !first.gap.ends_with('=') && first.text.len() < PADDED_DIGITS
+}
+
 /// A name with `#` for each number but those that tell runs apart: one after a word such as `seed` or `lr`, and one
-/// that is a part of a word before the step.
+/// that is a part of a word or of the run's name before the step.
 pub fn pattern(name: &str) -> String {
     let (all, end) = numbers(name);
     let step_at = all.iter().position(Digits::counts);
@@ -89,6 +99,7 @@ pub fn pattern(name: &str) -> String {
         is_kept = is_kept && number.continues_number()
             || RUN_WORDS.contains(&word)
             || STAGE_WORDS.contains(&word)
+            || index == 0 && begins_with_number_of_run(&all, end)
             || is_before_step && all.get(index + 1).is_some_and(|next| number.may_name_run(next));
         pattern.extend([number.gap, if is_kept { number.text } else { "#" }]);
     }
@@ -122,6 +133,10 @@ mod tests {
             ("psnr30.12_acc91_e3_step700.pt", "psnr#.#_acc#_e#_step#.pt"),
             ("model_2026-01-02_120000_epoch3.pt", "model_#-#-#_#_epoch#.pt"),
             ("model100_0.45.h5", "model#_#.#.h#"),
+            ("ppo_42_700_steps.zip", "ppo_42_#_steps.zip"),
+            ("ppo_2026-01-02_700_steps.zip", "ppo_#-#-#_#_steps.zip"),
+            ("model-v2-epoch=3-step=700.ckpt", "model-v2-epoch=#-step=#.ckpt"),
+            ("step700-epoch=3.ckpt", "step#-epoch=#.ckpt"),
             ("gpt_3_step_700.pt", "gpt_#_step_#.pt"),
         ] {
             assert_eq!([pattern(name), pattern(expected)], [expected; 2]);
