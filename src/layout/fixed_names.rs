@@ -13,7 +13,7 @@ use super::rewrites::Rewrites;
 use super::structure::{ESCAPE, Flaw};
 use super::weigh::{self, LONG_REST};
 use super::writes::{FileWrite, Wholeness};
-use super::{contradictions, files, names, next_save, numbers};
+use super::{contradictions, files, names, next_save, numbers, pointers};
 use crate::config::LayoutChoice;
 use crate::disk::ledger::Held;
 use crate::error::Result;
@@ -92,11 +92,21 @@ pub async fn judge(
     }
     let saved = beside.iter().flat_map(|beside| &beside.weights).filter(|node| !context.is_committed(node));
     let news = unsent.iter().chain(saved).copied().filter(|node| !numbers::is_report(node.path.as_str()));
+    // A trainer that has written other files after a note, and no weights, did not open a save with it.
+    let last_write_ns = unsent
+        .iter()
+        .filter(|node| !pointers::may_point(node))
+        .map(|node| node.written_ns)
+        .max()
+        .unwrap_or(i64::MIN);
     let mut gap = contradictions::awaited_draft(context, fixed, &Vec::from_iter(news));
     if gap.is_none() && beside.is_none() && context.rules.choice != LayoutChoice::Files {
         gap = next_save::misleading_pointer(context).await?;
-        checkpoint.awaits_weights |=
-            gap.is_some() || !context.rules.is_vouched && next_save::has_opening_note(context, &unsent);
+        checkpoint.awaits_weights |= gap.is_some()
+            || !context.rules.is_vouched
+                && unsent.iter().any(|node| {
+                    node.written_ns == last_write_ns && next_save::is_opening_note(context, node)
+                });
     }
     let has_gap = gap.is_some();
     found = gap.map(Finding::Gap).into_iter().fold(found, Finding::and);
@@ -123,7 +133,7 @@ pub async fn judge(
     }
     let mut evidence = None;
     for (run, files) in runs {
-        match judge_run(context, checkpoint, run, &files).await? {
+        match judge_run(context, checkpoint, run, &files, last_write_ns).await? {
             Some(Finding::Confirmed(shown)) => evidence = Some(shown),
             Some(doubt) => found = found.and(doubt),
             None => {}
@@ -148,6 +158,7 @@ async fn judge_run(
     checkpoint: &mut Checkpoint,
     run: &str,
     files: &[RunFile<'_>],
+    last_write_ns: i64,
 ) -> Result<Option<Finding>> {
     if note_writes(context, run, files).await? {
         weigh::restart_rest(context, &checkpoint.name);
@@ -180,13 +191,17 @@ async fn judge_run(
         let own = rewrites.makeup(|path| present.contains(path));
         let mut found = likeness::compare(&own, &Vec::from_iter(&rewrites.before), outlived >= rules.settle);
         match rewrites.opening_note() {
-            Some((path, true)) if committed.is_none_or(|held| held.name != checkpoint.name) => {
-                found = found.and(Finding::Gap(format!("{path:?} is already that of the next save")));
+            Some(note) if note.is_usual && committed.is_none_or(|held| held.name != checkpoint.name) => {
+                found = found.and(Finding::Gap(format!("{:?} is already that of the next save", note.path)));
             }
-            Some((_, is_usual)) if committed.is_some() => {
-                // A run that has written no weights has had no save to add a last note to.
-                let may_be_last_note = own.total().0 > 0 && (rules.is_final || outlived >= LONG_REST);
-                checkpoint.awaits_weights |= !rules.is_vouched && (is_usual || !may_be_last_note);
+            Some(note) if committed.is_some() && !rules.is_vouched => {
+                // After a restore only its time shows that it came before the weights of the last save.
+                let came_first = own.total().0 == 0
+                    && note.written.before_ns.is_some_and(|at| weights().all(|node| at <= node.written_ns));
+                checkpoint.awaits_weights |= match rules.is_final {
+                    true => (note.is_usual || came_first) && note.written.at_ns >= last_write_ns,
+                    false => note.is_usual || outlived < LONG_REST,
+                };
             }
             _ => {}
         }

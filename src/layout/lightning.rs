@@ -150,7 +150,7 @@ pub fn series(
     by_folder.into_iter().flat_map(of_folder).collect()
 }
 
-/// A fixed name is of the run whose file it calls the best. Weights alone, beside files that a run can resume from, are exports.
+/// A fixed name such as `last.ckpt` holds the name of its run's best file. Weights alone, beside files that a run can resume from, are exports.
 fn sight<'a>(file: &'a TorchFile, description: &Description, can_resume: bool) -> Sighting<'a> {
     let best = description.best_field.as_deref().and_then(|field| file.field(field));
     let name = if file.is_numbered {

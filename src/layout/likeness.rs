@@ -117,7 +117,7 @@ pub fn compare(own: &Makeup, before: &[&Makeup], has_outlived: bool) -> Finding 
         .unwrap_or(Finding::Open(FIRST_SAVE.into()))
 }
 
-/// A save with no weights like those of the save before is still held to them, if it has the note that they followed.
+/// A save that has written the note which came before the last save's weights must write those weights too.
 fn unwritten(own: &Makeup, before: &[&Makeup]) -> Option<Finding> {
     let model = before.first().filter(|model| model.is_whole)?;
     let (_, weights) = model.weights().find(|(_, file)| !numbers::is_occasional(&file.example))?;

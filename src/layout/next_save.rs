@@ -2,7 +2,7 @@
 //! saves make one snapshot, and a trainer must not be sent from that to a save which is not there.
 
 use std::cell::LazyCell;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use super::context::SurveyContext;
 use super::likeness::LONGEST_PAUSE;
@@ -40,30 +40,22 @@ pub fn take_empty_folders(context: SurveyContext, members: &mut Vec<&Node>) -> V
     begun
 }
 
-/// Whether one of the `unsent` files is a note with a number that no weights have yet, where the one like it before was
-/// followed by weights with its number.
-pub fn has_opening_note(context: SurveyContext, unsent: &[&Node]) -> bool {
-    let numbered =
-        |name: &RelPath| Some((line_of(name.as_str()), *numbers::read("", name.as_str())?.values.last()?));
-    let is_note = |node: &&Node| {
-        node.is_file()
-            && !files::is_saved(node)
-            && !files::is_log(node)
-            && !numbers::is_report(node.path.as_str())
+/// Whether the file is a note with a number that no weights have yet, where the last one like it was followed by weights
+/// with its number.
+pub fn is_opening_note(context: SurveyContext, note: &Node) -> bool {
+    let number = |node: &Node| numbers::read("", node.path.as_str())?.values.last().copied();
+    if files::is_saved(note) || numbers::is_report(note.path.as_str()) || number(note).is_none() {
+        return false;
+    }
+    let (nodes, line) = (context.tree.nodes(), line_of(note.path.as_str()));
+    let weights_of = |note: &Node| {
+        let usual = files::weights(nodes).filter(|node| !numbers::is_occasional(node.path.as_str()));
+        usual.filter(|node| number(node) == number(note)).map(|node| node.written_ns).min()
     };
-    let saved: LazyCell<BTreeMap<_, _>, _> = LazyCell::new(|| {
-        let weights = files::weights(context.tree.nodes());
-        weights.filter_map(|node| Some((numbered(&node.path)?.1, node.written_ns))).collect()
-    });
-    let opening: LazyCell<BTreeSet<_>, _> = LazyCell::new(|| {
-        let line_if_followed = |note: &Node| {
-            let (line, number) = numbered(&note.path)?;
-            saved.get(&number).is_some_and(|weights_ns| note.written_ns <= *weights_ns).then_some(line)
-        };
-        context.tree.nodes().iter().filter(is_note).filter_map(line_if_followed).collect()
-    });
-    let mut notes = unsent.iter().copied().filter(is_note).filter_map(|note| numbered(&note.path));
-    notes.any(|(line, number)| !saved.contains_key(&number) && opening.contains(&line))
+    let alike =
+        nodes.iter().filter(|node| node.is_file() && *node != note && line_of(node.path.as_str()) == line);
+    let before = alike.max_by_key(|node| node.written_ns);
+    weights_of(note).is_none() && before.is_some_and(|before| Some(before.written_ns) <= weights_of(before))
 }
 
 /// A pointer cannot be set right in a snapshot. So it is a gap if the trainer has emptied it, has written it for a save

@@ -21,6 +21,13 @@ struct Note {
     is_new: bool,
 }
 
+pub struct OpeningNote<'a> {
+    pub path: &'a RelPath,
+    pub written: &'a Written,
+    /// The saves before have begun with it.
+    pub is_usual: bool,
+}
+
 /// What the notes are placed by.
 #[derive(Clone, Copy)]
 pub struct LatestSave<'a> {
@@ -131,9 +138,8 @@ impl NoteWrites {
         )
     }
 
-    /// A note that has been written anew since the weights, and may be the first file of the next save, with whether
-    /// the saves before have begun so.
-    pub fn opening(&self, save: LatestSave) -> Option<(&RelPath, bool)> {
+    /// The last note that has been written anew since the weights, and may be the first file of the next save.
+    pub fn opening(&self, save: LatestSave) -> Option<OpeningNote<'_>> {
         let end_ns = save.end_ns();
         let opening = self.0.iter().filter(|(path, _)| !numbers::is_report(path.as_str())).filter_map(
             |(path, note)| {
@@ -147,10 +153,14 @@ impl NoteWrites {
                         && note.writes.last().is_some_and(|last| save.is_out_of_turn(path, last));
                 let has_opened_before = role.is_some() || !note.is_new && note.writes.len() > since;
                 ((1..RUNNING_WRITES).contains(&since) && is_rewritten && role != Some(FileRole::LateNote))
-                    .then_some((path, has_opened_before))
+                    .then_some(OpeningNote {
+                        path,
+                        written: note.writes.last()?,
+                        is_usual: has_opened_before,
+                    })
             },
         );
-        opening.max_by_key(|(_, is_usual)| *is_usual)
+        opening.max_by_key(|note| (note.is_usual, note.written.at_ns))
     }
 }
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::likeness::{self, REMEMBERED_SAVES};
 use super::names::family;
-use super::notes::{self, LatestSave, NoteWrites};
+use super::notes::{self, LatestSave, NoteWrites, OpeningNote};
 use super::numbers;
 use super::seen::Stamps;
 use super::writes::{FileWrite, LEAST_LAP_NS, PAUSE_NS, Wholeness, Written};
@@ -312,7 +312,7 @@ impl Rewrites {
         fixed.chain(own).map(|(path, written)| (path.clone(), written.stamp)).collect()
     }
 
-    pub fn opening_note(&self) -> Option<(&RelPath, bool)> {
+    pub fn opening_note(&self) -> Option<OpeningNote<'_>> {
         self.notes.opening(self.latest())
     }
 

@@ -77,14 +77,15 @@ fn numbers(name: &str) -> (Vec<Digits<'_>>, &str) {
     (all, rest)
 }
 
-/// Stable-Baselines3 and Lightning begin each name with a text that the user has chosen for the run. Whether the first
-/// number is a short one in that text, and the only one, as no date is.
-fn begins_with_number_of_run(all: &[Digits], end: &str) -> bool {
-    let [first, second, rest @ ..] = all else { return false };
-    let is_in_text =
-        end == "_steps.zip" && rest.is_empty() || end.ends_with(".ckpt") && second.gap.ends_with("epoch=");
+/// Whether that number lies in the text that the user has put before Stable-Baselines3's step or Lightning's epoch. Before
+/// the epoch only a single short number counts, since a date there may change with each save.
+fn is_in_chosen_text(all: &[Digits], index: usize, end: &str) -> bool {
+    let [first, second, ..] = all else { return false };
     let is_part = first.word != "v" && PART_WORDS.contains(&&*first.word);
-    is_in_text && !is_part && !first.counts() && !first.gap.ends_with('=') && first.text.len() < PADDED_DIGITS
+    let is_plain =
+        !is_part && !first.counts() && !first.gap.ends_with('=') && first.text.len() < PADDED_DIGITS;
+    end == "_steps.zip" && index + 1 < all.len()
+        || end.ends_with(".ckpt") && index == 0 && second.gap.ends_with("epoch=") && is_plain
 }
 
 /// A name with `#` for each number but those that tell runs apart: one after a word such as `seed` or `lr`, and one
@@ -99,7 +100,7 @@ pub fn pattern(name: &str) -> String {
         is_kept = is_kept && number.continues_number()
             || RUN_WORDS.contains(&word)
             || STAGE_WORDS.contains(&word)
-            || index == 0 && begins_with_number_of_run(&all, end)
+            || is_in_chosen_text(&all, index, end)
             || is_before_step && all.get(index + 1).is_some_and(|next| number.may_name_run(next));
         pattern.extend([number.gap, if is_kept { number.text } else { "#" }]);
     }
@@ -134,7 +135,7 @@ mod tests {
             ("model_2026-01-02_120000_epoch3.pt", "model_#-#-#_#_epoch#.pt"),
             ("model100_0.45.h5", "model#_#.#.h#"),
             ("ppo_42_700_steps.zip", "ppo_42_#_steps.zip"),
-            ("ppo_2026-01-02_700_steps.zip", "ppo_#-#-#_#_steps.zip"),
+            ("2026-01-02_120000-epoch=3.ckpt", "#-#-#_#-epoch=#.ckpt"),
             ("model-v2-epoch=3-step=700.ckpt", "model-v2-epoch=#-step=#.ckpt"),
             ("step700-epoch=3.ckpt", "step#-epoch=#.ckpt"),
             ("gpt_3_step_700.pt", "gpt_#_step_#.pt"),

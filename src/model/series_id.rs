@@ -31,7 +31,7 @@ impl SeriesId {
         })
     }
 
-    /// That of a checkpoint which may name the line that its series began with, and is then of no other.
+    /// Where a commit gives the folder and pattern that its series began with, that alone tells its series.
     pub fn continuing(self, first: &Option<String>) -> Self {
         first.clone().map_or(self, |by_pattern| Self { by_pattern, by_layout: None })
     }

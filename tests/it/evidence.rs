@@ -418,3 +418,19 @@ fn a_step_is_found_after_an_epoch_and_after_any_word() {
         assert_eq!(restored(&site), Vec::from_iter(names(5).split(' ').map(|path| format!("{path}=5"))));
     }
 }
+
+#[test]
+fn a_restored_run_that_saves_no_weights_keeps_its_last_files_but_not_a_lone_opening_note() {
+    let note = |name: &str, text: &str| format!("printf {text} >trainer/{name}; sleep 0.02; ");
+    for (after, expected) in [(note("answers.txt", "42"), "2"), (String::new(), "1")] {
+        let site = site();
+        site.fails(
+            &format!("publish trainer URL -- {}{}exit 1", note("meta.txt", "1"), saves(FIXED, [1])),
+            1,
+        );
+        lose_node(&site);
+        site.run(&format!("publish trainer URL -- sleep 1; {}{after}true", note("meta.txt", "2")));
+        assert_eq!(restored(&site).contains(&"answers.txt".into()), !after.is_empty());
+        assert_eq!(site.dir("trainer").read("meta.txt"), Some(expected.into()));
+    }
+}

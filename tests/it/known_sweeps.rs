@@ -89,10 +89,10 @@ fn a_last_ckpt_that_is_ahead_of_the_best_stays_with_its_run() {
 fn two_callbacks_of_one_run_are_one_series() {
     let site = Site::directory();
     let publisher = publish(&site);
-    for (step, name) in (1..).zip(["vit-epoch={}.ckpt", "vit-hourly-epoch=0-step={}.ckpt"].repeat(2)) {
+    for (step, name) in (1..).zip(["vit-epoch={}.ckpt", "hourly-epoch=0-step={}.ckpt"].repeat(2)) {
         save(&site, name, [step]);
     }
-    assert_eq!(new_node(&site, publisher).1, ["last.ckpt", "vit-hourly-epoch=0-step=4.ckpt"]);
+    assert_eq!(new_node(&site, publisher).1, ["hourly-epoch=0-step=4.ckpt", "last.ckpt"]);
     assert_eq!(site.steps(), [4]);
 }
 
