@@ -62,7 +62,7 @@ pub async fn series(
 fn sight<'a>(unit: &Unit<'a>, description: &Description) -> Sighting<'a> {
     let name =
         Some(names::split(unit.name).1).filter(|_| description.pointer.is_none() && !unit.is_temporary);
-    let begun_ns = unit.members.iter().map(|node| node.written_ns).min().unwrap_or(i64::MAX);
+    let begun_ns = unit.members.iter().map(|node| node.written_ns).min().unwrap_or_default();
     Sighting { name, step: unit.step, begun_ns }
 }
 

@@ -92,6 +92,15 @@ pub struct KnownRuns(BTreeMap<(String, String), Folder>);
 struct Folder {
     by_words: BTreeMap<Vec<String>, Run>,
     labels: BTreeMap<Run, Vec<Label>>,
+    /// The latest save of any survey, which rotation may have taken by the time that the next is seen.
+    latest: Option<Save>,
+}
+
+#[derive(Clone, Default)]
+struct Save {
+    run: Run,
+    step: Option<u64>,
+    begun_ns: i64,
 }
 
 impl Folder {
@@ -102,14 +111,13 @@ impl Folder {
         }
     }
 
-    /// `last` is the run of the save before this one, and its step if that is known.
-    fn run_of(&mut self, name: &str, step: u64, (last, reached): &(Run, Option<u64>)) -> Option<Run> {
-        let label = Label::of(name)?;
+    fn run_of(&mut self, name: &str, step: u64, before: &Save) -> Option<Run> {
+        let (label, last) = (Label::of(name)?, &before.run);
         let of_same_name = || {
             let mut runs = self.labels.iter();
             Some(runs.find(|(_, labels)| labels.iter().any(|own| own.is_of_same_run(&label)))?.0)
         };
-        let begins_run = || match reached.map(|reached| step.cmp(&reached)) {
+        let begins_run = || match before.step.map(|reached| step.cmp(&reached)) {
             Some(Ordering::Greater) => false,
             // With no name of its own, it is a job that did not resume.
             Some(Ordering::Less) => !label.run_words().is_empty(),
@@ -148,15 +156,19 @@ pub fn split<T>(
     for held in context.ledger.held.iter().filter(|held| held.layout == layout && is_here(&held.name)) {
         known.note_commit(layout, &held.name, &held.habits.continues);
     }
-    let (mut runs, mut last) = (vec![None; all.len()], (None, None));
-    for (index, Sighting { name, step, .. }) in by_time {
+    let (seen, mut runs, mut before) = (known.folder(layout, folder), vec![None; all.len()], Save::default());
+    for (index, Sighting { name, step, begun_ns }) in by_time {
+        before = seen.latest.clone().filter(|latest| latest.begun_ns <= begun_ns).unwrap_or(before);
         if let Some((name, step)) = name.zip(step)
-            && let Some(run) = known.folder(layout, folder).run_of(&names::join(folder, name), step, &last)
+            && let Some(run) = seen.run_of(&names::join(folder, name), step, &before)
         {
             // The times in a bucket are those of the uploads, and show no order of the saves.
-            last = (run, Some(step).filter(|_| context.tree.is_local()));
+            before = Save { run, step: Some(step).filter(|_| context.tree.is_local()), begun_ns };
+            if seen.latest.as_ref().is_none_or(|latest| latest.begun_ns <= begun_ns) {
+                seen.latest = Some(before.clone());
+            }
         }
-        runs[index].clone_from(&last.0);
+        runs[index].clone_from(&before.run);
     }
     let mut split = BTreeMap::<_, Vec<_>>::new();
     all.into_iter().zip(runs).for_each(|(one, run)| split.entry(run).or_default().push(one));
@@ -192,8 +204,8 @@ mod tests {
             ("gpt--val_dice=0.9-step=500.ckpt", "gpt--val_dice=nan-step=100-last.ckpt", 100, false),
         ] {
             let mut folder = Folder::default();
-            assert_eq!(folder.run_of(first, 500, &(None, None)), Some(None));
-            let run = folder.run_of(second, step, &(None, Some(500))).unwrap();
+            assert_eq!(folder.run_of(first, 500, &Save::default()), Some(None));
+            let run = folder.run_of(second, step, &Save { step: Some(500), ..Save::default() }).unwrap();
             assert_eq!(run.is_some(), is_apart, "{second}");
         }
     }
@@ -201,8 +213,9 @@ mod tests {
     #[test]
     fn a_second_callback_joins_its_own_run_whichever_saved_last() {
         let mut folder = Folder::default();
-        let mut run_of =
-            |name, step, last: &Run, reached| folder.run_of(name, step, &(last.clone(), reached)).unwrap();
+        let mut run_of = |name, step, last: &Run, reached| {
+            folder.run_of(name, step, &Save { run: last.clone(), step: reached, begun_ns: 0 }).unwrap()
+        };
         let first = run_of("vit-periodic-step=7.ckpt", 7, &None, None);
         let second = run_of("mlp-periodic-step=7.ckpt", 7, &first, Some(7));
         assert_ne!(first, second);

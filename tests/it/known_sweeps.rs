@@ -97,6 +97,19 @@ fn two_callbacks_of_one_run_are_one_series() {
 }
 
 #[test]
+fn so_are_saves_that_each_have_a_new_name_and_replace_the_one_before() {
+    let site = Site::directory();
+    let publisher = publish(&site);
+    save(&site, "epoch={}-lr=0.00{}.ckpt", [1]);
+    for step in [2, 3] {
+        std::fs::remove_file(site.dir("trainer").path(&format!("epoch={0}-lr=0.00{0}.ckpt", step - 1)))
+            .unwrap();
+        save(&site, "epoch={}-lr=0.00{}.ckpt", [step]);
+    }
+    assert_eq!(new_node(&site, publisher).1, ["epoch=3-lr=0.003.ckpt", "last.ckpt"]);
+}
+
+#[test]
 fn a_second_run_that_does_not_resume_raises_the_alarm() {
     let site = Site::directory();
     let publisher = publish(&site);
