@@ -116,7 +116,7 @@ settings! {
     Directory state_dir: Option<PathBuf> [DIR], "Where staging and our own state live, on DIR's file system [default: DIR/.ckpt-sync]",
         |text| Some(text.into());
 
-    Layout layout: LayoutChoice [NAME] = "auto", "auto, huggingface, lightning, dcp, accelerate, orbax, deepspeed, megatron, verl, nemo, prime-rl, prime-rl-broadcast, sb3, keras, torch, tensorflow, coach, files, none for side files alone, or a {description}",
+    Layout layout: LayoutChoice [NAME] = "auto", "auto, huggingface, lightning, dcp, accelerate, orbax, deepspeed, megatron, verl, verl-sft, nemo, nemo-rl, nemo-automodel, prime-rl, prime-rl-broadcast, sb3, keras, torch, tensorflow, coach, files, none for side files alone, or a {description}",
         |text| layout(text)?;
     Layout check_formats: bool = "true", "Refuse a checkpoint with a cut-off safetensors, torch, zip, npy, HDF5, pickle or JSON file [default: true]",
         |text| switch(text)?;

@@ -218,3 +218,13 @@ fn files_that_keep_changing_without_a_checkpoint_get_a_warning() {
     });
     publisher.said("state.model").said("ckpt-sync explain");
 }
+
+#[test]
+fn the_help_names_every_layout_that_can_be_chosen() {
+    let site = Site::directory();
+    let (help, refusal) =
+        (site.run("explain --help").out(), site.fails("explain trainer --layout ?", 2).log());
+    let choices = refusal.split_once("The choices are ").unwrap().1;
+    let named: Vec<_> = help.split([' ', ',', '\n']).collect();
+    choices.trim().split(", ").for_each(|choice| assert!(named.contains(&choice), "{choice}"));
+}
