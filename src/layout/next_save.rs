@@ -19,25 +19,36 @@ fn save_names(context: SurveyContext<'_>) -> impl Iterator<Item = (RelPath, &Nod
         .flat_map(|node| node.path.ancestors().chain([node.path.clone()]).map(move |name| (name, node)))
 }
 
-/// Takes out the folders that are named like those of the saves, were made after them, and have no file yet.
-pub fn take_empty_folders(context: SurveyContext, members: &mut Vec<&Node>) -> Vec<RelPath> {
-    let is_folder = |node: &&&Node| node.kind == NodeKind::Directory;
-    let filled = LazyCell::new(|| {
-        let leaves = members.iter().filter(|node| !is_folder(node));
-        leaves.flat_map(|node| node.path.ancestors()).collect::<BTreeSet<_>>()
-    });
+/// Takes out the folders that are named like those of the saves and were made after them, with what they hold. That is
+/// nothing yet, or only notes that the last save had before its weights.
+pub fn take_begun_folders(context: SurveyContext, members: &mut Vec<&Node>) -> Vec<RelPath> {
+    let with_weights = LazyCell::new(|| save_names(context).map(|(name, _)| name).collect::<BTreeSet<_>>());
     let is_begun = |folder: &&&Node| {
-        let ((parent, name), line) = (names::split(folder.path.as_str()), line_of(folder.path.as_str()));
-        let alike = || save_names(context).filter(|(name, _)| line_of(name.as_str()) == line);
-        numbers::read(parent, name).is_some()
-            && !filled.contains(&folder.path)
-            && alike().map(|(_, node)| node.written_ns).max().is_some_and(|last| last <= folder.written_ns)
+        let path = folder.path.as_str();
+        let ((parent, name), line) = (names::split(path), line_of(path));
+        if numbers::read(parent, name).is_none() || with_weights.contains(&folder.path) {
+            return false;
+        }
+        let alike = save_names(context).filter(|(name, _)| line_of(name.as_str()) == line);
+        let Some((last, weights)) = alike.max_by_key(|(_, node)| node.written_ns) else { return false };
+        let opened_last = |note: &Node| {
+            let before =
+                context.tree.file(&names::join(last.as_str(), names::relative(path, note.path.as_str())));
+            before.is_some_and(|before| before.written_ns <= weights.written_ns)
+                && !context.is_committed(note)
+        };
+        weights.written_ns <= folder.written_ns
+            && members
+                .iter()
+                .filter(|node| node.path.is_inside(path))
+                .all(|node| node.kind == NodeKind::Directory || opened_last(node))
     };
-    let begun: Vec<_> =
-        members.iter().filter(is_folder).filter(is_begun).map(|node| node.path.clone()).collect();
-    drop(filled);
-    members.retain(|node| !begun.iter().any(|folder| node.path.is_at_or_inside(folder.as_str())));
-    begun
+    let folders = members.iter().filter(|node| node.kind == NodeKind::Directory);
+    let begun: Vec<_> = folders.filter(is_begun).map(|node| node.path.clone()).collect();
+    let taken =
+        members.extract_if(.., |node| begun.iter().any(|folder| node.path.is_at_or_inside(folder.as_str())));
+    let notes: Vec<_> = taken.filter(|node| node.is_file()).map(|node| node.path.clone()).collect();
+    [begun, notes].concat()
 }
 
 /// Whether the file is a note with a number that no weights have yet, where the last one like it was followed by weights

@@ -27,7 +27,7 @@ pub async fn series(context: SurveyContext<'_>, layout: Layout) -> Result<Series
     }
     let (mut debris, restless) = fixed_names::take_passing(context, "", &mut members);
     if context.rules.choice != LayoutChoice::Files {
-        debris.extend(next_save::take_empty_folders(context, &mut members));
+        debris.extend(next_save::take_begun_folders(context, &mut members));
     }
     if !members.iter().any(|node| node.is_file()) {
         return Ok(Series::of(layout, Vec::new()));

@@ -1,12 +1,15 @@
 //! Lists what must be out of the trainer's sight before it resumes. It changes nothing.
 
+use std::cell::LazyCell;
 use std::collections::BTreeSet;
 
 use crate::config::Place;
 use crate::disk::ledger::Ledger;
 use crate::disk::{self, watched};
 use crate::install::Expendable;
-use crate::layout::{Checkpoint, Layout, LocalTree, Series, Status, Survey, Tree, files, shares};
+use crate::layout::{
+    Checkpoint, Layout, LocalTree, Series, Status, Survey, Tree, family, files, save_names, shares,
+};
 use crate::model::keys;
 use crate::model::node::Node;
 use crate::model::path::RelPath;
@@ -47,10 +50,15 @@ pub fn of(
     ledger: &Ledger,
     stays: impl Fn(&Checkpoint) -> bool,
 ) -> Vec<RelPath> {
+    let committed = ledger.held.iter().flat_map(|held| held.paths.keys());
+    let saved_kinds: LazyCell<BTreeSet<_>, _> =
+        LazyCell::new(|| committed.map(|path| family(path.as_str())).collect());
     let is_training = |node: &&Node| {
         !survey.layout().is_some_and(Layout::is_snapshot)
             || files::holds_more_than_notes([*node])
             || ledger.known(&node.path).is_some()
+            || save_names::any_save_of(&node.path).is_some()
+                && saved_kinds.contains(&family(node.path.as_str()))
     };
     let going = survey.checkpoints().filter(|checkpoint| !stays(checkpoint));
     let mut paths = Vec::new();
@@ -69,11 +77,12 @@ pub fn of(
     let is_numbered = |folder: &RelPath| folder.file_name().ends_with(|c: char| c.is_ascii_digit());
     let numbered: BTreeSet<_> = folders.filter(is_numbered).collect();
     paths.splice(..0, numbered);
-    // So would a folder that the next save had only made, beside a snapshot that stays.
+    // So would a folder that the next save had only begun, beside a snapshot that stays.
     let snapshots = survey.checkpoints().filter(|checkpoint| checkpoint.layout.is_snapshot());
-    let begun =
-        snapshots.flat_map(|snapshot| &snapshot.debris).filter(|path| tree.file(path.as_str()).is_none());
-    paths.splice(..0, begun.cloned());
+    let debris: Vec<_> = snapshots.flat_map(|snapshot| &snapshot.debris).collect();
+    let folders: Vec<_> = debris.iter().filter(|path| tree.file(path.as_str()).is_none()).collect();
+    let is_begun = |path: &&&RelPath| folders.iter().any(|folder| path.is_at_or_inside(folder.as_str()));
+    paths.splice(..0, debris.iter().filter(is_begun).copied().cloned());
     let outdated = survey.layout().and_then(Layout::second_state_path).filter(|_| !paths.is_empty());
     paths.extend(
         outdated.into_iter().chain([keys::LOCK]).filter_map(|path| Some(tree.file(path)?.path.clone())),
