@@ -139,7 +139,8 @@ impl Folder {
 
 /// Moves paths out of the trainer's sight, state files first.
 pub async fn set_aside(state: &Arc<StateDir>, mut paths: Vec<RelPath>, expendable: Expendable) -> Result<()> {
-    paths.sort_by_key(|path| !Layout::is_state(path));
+    // A folder cannot be moved onto the one that was made for a file in it.
+    paths.sort_by_cached_key(|path| (!Layout::is_state(path), path.ancestors().count()));
     let mut folder = Folder::of(state);
     folder.aside.expendable = expendable;
     blocking(move || paths.iter().try_for_each(|path| folder.move_aside(path)).and_then(|()| folder.finish()))
