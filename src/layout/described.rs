@@ -49,9 +49,14 @@ pub async fn series(
     for mut units in folders {
         read_steps(context, description, &mut units).await?;
         let folder = units.first().map_or("", |unit| names::split(unit.name).0);
-        for (run, units) in
-            runs::split(context, (&description.name, folder), units, |unit| sight(unit, description))
-        {
+        let runs = runs::split(
+            &mut context.memory.lock().runs,
+            (context.ledger, context.tree),
+            (&description.name, folder),
+            units,
+            |unit| sight(unit, description),
+        );
+        for (run, units) in runs {
             all.push(of_run(context, description, run, units).await?);
         }
     }

@@ -135,7 +135,8 @@ pub fn series(
     let of_folder = |(folder, files): (Option<String>, Vec<TorchFile>)| {
         let can_resume = files.iter().any(|file| file.is_own && file.is_whole() && file.may_resume());
         let runs = runs::split(
-            context,
+            &mut context.memory.lock().runs,
+            (context.ledger, context.tree),
             (&description.name, folder.as_deref().unwrap_or("").trim_end_matches('/')),
             files,
             |file| sight(file, description, can_resume),

@@ -5,8 +5,9 @@
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::context::SurveyContext;
+use super::tree::Tree;
 use super::{names, numbers};
+use crate::disk::ledger::Ledger;
 use crate::model::name_pattern::pattern;
 use crate::model::series_id::{line_of, without_version};
 
@@ -86,24 +87,24 @@ pub fn are_of_one_sweep(name: &str, other: &str) -> bool {
 
 /// The run of each name so far, by layout and folder.
 #[derive(Default)]
-pub struct KnownRuns(BTreeMap<(String, String), Folder>);
+pub struct KnownRuns(BTreeMap<(String, String), RunsInFolder>);
 
 #[derive(Default)]
-struct Folder {
+struct RunsInFolder {
     by_words: BTreeMap<Vec<String>, Run>,
     labels: BTreeMap<Run, Vec<Label>>,
     /// The latest save of any survey, which rotation may have taken by the time that the next is seen.
-    latest: Option<Save>,
+    latest: Option<PlacedSave>,
 }
 
 #[derive(Clone, Default)]
-struct Save {
+struct PlacedSave {
     run: Run,
     step: Option<u64>,
     begun_ns: i64,
 }
 
-impl Folder {
+impl RunsInFolder {
     fn note(&mut self, label: Label, run: &Run) {
         if !self.by_words.contains_key(&label.words) {
             self.by_words.insert(label.words.clone(), run.clone());
@@ -111,7 +112,7 @@ impl Folder {
         }
     }
 
-    fn run_of(&mut self, name: &str, step: u64, before: &Save) -> Option<Run> {
+    fn run_of(&mut self, name: &str, step: u64, before: &PlacedSave) -> Option<Run> {
         let (label, last) = (Label::of(name)?, &before.run);
         let of_same_name = || {
             let mut runs = self.labels.iter();
@@ -131,7 +132,7 @@ impl Folder {
 }
 
 impl KnownRuns {
-    fn folder(&mut self, layout: &str, folder: &str) -> &mut Folder {
+    fn folder(&mut self, layout: &str, folder: &str) -> &mut RunsInFolder {
         self.0.entry((layout.into(), without_version(folder).into())).or_default()
     }
 
@@ -144,26 +145,27 @@ impl KnownRuns {
 
 /// Sorts the checkpoints of one folder into runs, and keeps their order.
 pub fn split<T>(
-    context: SurveyContext,
+    known: &mut KnownRuns,
+    (ledger, tree): (&Ledger, &dyn Tree),
     (layout, folder): (&str, &str),
     all: Vec<T>,
     sight: impl Fn(&T) -> Sighting<'_>,
 ) -> BTreeMap<Run, Vec<T>> {
     let mut by_time: Vec<_> = all.iter().map(sight).enumerate().collect();
     by_time.sort_by_key(|(_, sighting)| sighting.begun_ns);
-    let known = &mut context.memory.lock().runs;
     let is_here = |name| without_version(names::split(name).0) == without_version(folder);
-    for held in context.ledger.held.iter().filter(|held| held.layout == layout && is_here(&held.name)) {
+    for held in ledger.held.iter().filter(|held| held.layout == layout && is_here(&held.name)) {
         known.note_commit(layout, &held.name, &held.habits.continues);
     }
-    let (seen, mut runs, mut before) = (known.folder(layout, folder), vec![None; all.len()], Save::default());
+    let (seen, mut runs, mut before) =
+        (known.folder(layout, folder), vec![None; all.len()], PlacedSave::default());
     for (index, Sighting { name, step, begun_ns }) in by_time {
         before = seen.latest.clone().filter(|latest| latest.begun_ns <= begun_ns).unwrap_or(before);
         if let Some((name, step)) = name.zip(step)
             && let Some(run) = seen.run_of(&names::join(folder, name), step, &before)
         {
             // The times in a bucket are those of the uploads, and show no order of the saves.
-            before = Save { run, step: Some(step).filter(|_| context.tree.is_local()), begun_ns };
+            before = PlacedSave { run, step: Some(step).filter(|_| tree.is_local()), begun_ns };
             if seen.latest.as_ref().is_none_or(|latest| latest.begun_ns <= begun_ns) {
                 seen.latest = Some(before.clone());
             }
@@ -203,18 +205,20 @@ mod tests {
             ("vit-epoch=4-step=500.ckpt", "vit-epoch=0-step=100-v1.ckpt", 100, false),
             ("gpt--val_dice=0.9-step=500.ckpt", "gpt--val_dice=nan-step=100-last.ckpt", 100, false),
         ] {
-            let mut folder = Folder::default();
-            assert_eq!(folder.run_of(first, 500, &Save::default()), Some(None));
-            let run = folder.run_of(second, step, &Save { step: Some(500), ..Save::default() }).unwrap();
+            let mut folder = RunsInFolder::default();
+            assert_eq!(folder.run_of(first, 500, &PlacedSave::default()), Some(None));
+            let run = folder
+                .run_of(second, step, &PlacedSave { step: Some(500), ..PlacedSave::default() })
+                .unwrap();
             assert_eq!(run.is_some(), is_apart, "{second}");
         }
     }
 
     #[test]
     fn a_second_callback_joins_its_own_run_whichever_saved_last() {
-        let mut folder = Folder::default();
+        let mut folder = RunsInFolder::default();
         let mut run_of = |name, step, last: &Run, reached| {
-            folder.run_of(name, step, &Save { run: last.clone(), step: reached, begun_ns: 0 }).unwrap()
+            folder.run_of(name, step, &PlacedSave { run: last.clone(), step: reached, begun_ns: 0 }).unwrap()
         };
         let first = run_of("vit-periodic-step=7.ckpt", 7, &None, None);
         let second = run_of("mlp-periodic-step=7.ckpt", 7, &first, Some(7));
