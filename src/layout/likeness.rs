@@ -102,9 +102,9 @@ pub fn compare(own: &Makeup, before: &[&Makeup], has_outlived: bool) -> Finding 
                 continue;
             }
             () if models.is_empty() && !before.is_empty() && is_renamed(own, before[0]) => continue,
-            () if models.is_empty() => {
-                unwritten(own, before).filter(|_| is_usual(file)).unwrap_or(Finding::Open(FIRST_SAVE.into()))
-            }
+            () if models.is_empty() => unwritten(own, before)
+                .filter(|_| !has_known && is_usual(file))
+                .unwrap_or(Finding::Open(FIRST_SAVE.into())),
             () if compared.contains(&key) => continue,
             () => against(own, &models, &file.example, has_outlived),
         };
@@ -117,7 +117,7 @@ pub fn compare(own: &Makeup, before: &[&Makeup], has_outlived: bool) -> Finding 
         .unwrap_or(Finding::Open(FIRST_SAVE.into()))
 }
 
-/// A save that has written the note which came before the last save's weights must write those weights too.
+/// For a save with none of the last one's weights. If it has written the note that came before those, it must write them too.
 fn unwritten(own: &Makeup, before: &[&Makeup]) -> Option<Finding> {
     let model = before.first().filter(|model| model.is_whole)?;
     let (_, weights) = model.weights().find(|(_, file)| !numbers::is_occasional(&file.example))?;

@@ -434,3 +434,13 @@ fn a_restored_run_that_saves_no_weights_keeps_its_last_files_but_not_a_lone_open
         assert_eq!(site.dir("trainer").read("meta.txt"), Some(expected.into()));
     }
 }
+
+#[test]
+fn a_last_save_that_opens_with_a_note_may_add_weights_of_an_unknown_format() {
+    let site = site();
+    let note = |step: u64| format!("printf {step} >trainer/meta.txt; sleep 0.02; ");
+    let script: String = (1..=3).map(|step| note(step) + &saves(FIXED, [step])).collect();
+    let last = note(4) + &put(FIXED, 4) + "head -c 5000 /dev/urandom >trainer/ema.msgpack";
+    site.run(&format!("publish trainer URL -- {script}{last}"));
+    assert_eq!(restored(&site), ["ema.msgpack", "meta.txt", "model.pt=4", "optimizer.pt=4"]);
+}
