@@ -133,7 +133,7 @@ pub fn series(
             .push(file);
     }
     let of_folder = |(folder, files): (Option<String>, Vec<TorchFile>)| {
-        let can_resume = files.iter().any(|file| file.is_own && file.is_whole() && file.may_resume());
+        let can_resume = can_resume(&files);
         let runs = runs::split(
             &mut context.memory.lock().runs,
             (context.ledger, context.tree),
@@ -151,7 +151,12 @@ pub fn series(
     by_folder.into_iter().flat_map(of_folder).collect()
 }
 
-/// A fixed name such as `last.ckpt` holds the name of its run's best file. Weights alone, beside files that a run can resume from, are exports.
+fn can_resume(files: &[TorchFile]) -> bool {
+    files.iter().any(|file| file.is_own && file.is_whole() && file.may_resume())
+}
+
+/// A fixed name such as `last.ckpt` holds the name of its run's best file.
+/// Weights alone, beside files that a run can resume from, are exports.
 fn sight<'a>(file: &'a TorchFile, description: &Description, can_resume: bool) -> Sighting<'a> {
     let best = description.best_field.as_deref().and_then(|field| file.field(field));
     let name = if file.is_numbered {
@@ -225,7 +230,7 @@ fn of_one_run(context: SurveyContext, description: &'static Description, files: 
 
 /// The step that the run is at: that of its highest file, or of a later file with a higher step, such as `final.ckpt`.
 fn current_step(context: SurveyContext, files: &[TorchFile]) -> Option<u64> {
-    let can_resume = files.iter().any(|file| file.is_whole() && file.is_own && file.may_resume());
+    let can_resume = can_resume(files);
     let whole = || files.iter().filter(|file| file.is_whole() && (file.may_resume() || !can_resume));
     // A lower step that was saved later, while we watched, shows a trainer that did not resume.
     let recent = whole().filter(|file| file.is_own).max_by_key(|file| file.node.written_ns);
