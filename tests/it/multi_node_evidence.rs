@@ -1,6 +1,7 @@
 //! A trainer that no description knows, on two nodes. Its files are of no format that could show a cut.
 
 use crate::harness::proxy::Fault;
+use crate::harness::weights::pickle;
 use crate::harness::{Process, Site, eventually};
 
 const WHOLE: usize = 9000;
@@ -261,4 +262,23 @@ fn the_next_save_of_one_part_does_not_confirm_a_cut_file_of_another() {
     put(&site, 1, "reward/step_{}/model.msgpack", 3, WHOLE);
     end(&site, nodes);
     assert_eq!((site.status()["step"].as_u64(), site.steps()), (Some(1), vec![2, 1]));
+}
+
+#[test]
+fn each_run_of_a_known_trainer_comes_back_with_every_nodes_share() {
+    let site = Site::directory();
+    let nodes = start(&site, 1);
+    for (run, step) in [("llama", 1), ("llama", 2), ("llama", 3), ("qwen", 1), ("qwen", 2)] {
+        let name = format!("{run}_step_{step}");
+        (0..2).for_each(|rank| put(&site, rank, &format!("{name}/__R_0.distcp"), step, WHOLE));
+        let index = pickle(&["__0_0.distcp", "__1_0.distcp"]);
+        site.node(0).write(&format!("{name}/.metadata"), index);
+        eventually("it is the newest commit", || site.status()["newest"]["name"] == name);
+    }
+    end(&site, nodes);
+    let pulled = site.pulled();
+    let shards: Vec<_> = pulled.names().into_iter().filter(|name| name.ends_with(".distcp")).collect();
+    let expected =
+        ["llama_step_3", "qwen_step_2"].map(|name| [0, 1].map(|rank| format!("{name}/__{rank}_0.distcp")));
+    assert_eq!(shards, expected.concat());
 }
