@@ -46,6 +46,8 @@ fn head() -> Head {
 fn manifest() -> Manifest {
     let entry = |path: &str, content| Entry {
         node: None,
+        variants: Vec::new(),
+        run_file: None,
         path: RelPath::new(path).unwrap(),
         mode: 0o644,
         mtime_ns: 1,
@@ -65,6 +67,8 @@ fn manifest() -> Manifest {
     ];
     Manifest {
         nodes: None,
+        spared: Vec::new(),
+        removed: Vec::new(),
         habits: Default::default(),
         counters: Default::default(),
         evidence: Default::default(),

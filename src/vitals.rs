@@ -8,6 +8,7 @@ use std::time::Duration;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::time::Instant;
 
+use crate::model::account::Account;
 use crate::model::commit::Commit;
 use crate::model::team::Ranks;
 use crate::model::time::Timestamp;
@@ -64,6 +65,7 @@ pub struct Readings {
     pub alarm: Option<String>,
     /// The alarm for a request that is stuck, which the sync cannot raise while it waits for that.
     pub stall: Option<String>,
+    pub not_safe: Option<Account>,
     pub finished: bool,
     /// The nodes that a barrier or a checkpoint waits for.
     pub missing: Ranks,

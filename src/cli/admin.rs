@@ -10,10 +10,12 @@ use super::once::{limited, persist};
 use super::{inspect, output};
 use crate::error::{Error, Kind, Result};
 use crate::model::commit::Commit;
+use crate::model::id::CommitId;
 use crate::model::policy::DEFAULT_GRACE;
 use crate::model::time::{Timestamp, spoken};
 use crate::model::{keys, retention};
 use crate::repo::{Claim, Repo, View, Writer, adopt, choose, pins, rewind, verify};
+use crate::session;
 use crate::transfer::Unfenced;
 
 async fn with_lease<T>(repo: &Repo, work: impl AsyncFnOnce(&mut Writer) -> Result<T>) -> Result<T> {
@@ -38,7 +40,15 @@ async fn view(repo: &Repo) -> Result<View> {
 pub async fn rollback(repo: &Repo, name: &str) -> Result<u8> {
     let before = view(repo).await?;
     let name = before.head.best().filter(|_| name == "best").unwrap_or(name);
-    if before.head.is_newest(&before.resolve(name)?.id) && before.head.ahead().is_empty() {
+    let rebuilt = match before.delta_named(name.trim_end_matches('/')) {
+        Some(delta) => {
+            Some(persist(repo, || session::store_delta_whole(repo, &before.head, delta, false)).await?.id)
+        }
+        None => None,
+    };
+    let name = rebuilt.as_ref().map_or(name, CommitId::as_str);
+    if rebuilt.is_none() && before.head.is_newest(&before.resolve(name)?.id) && before.head.ahead().is_empty()
+    {
         tracing::warn!(
             "{name:?} is already the newest; for an earlier version of the same name, give its commit id from `ckpt-sync ls`"
         );
@@ -102,7 +112,18 @@ pub async fn unlock(repo: &Repo) -> Result<u8> {
 pub async fn pin(repo: &Repo, name: &str, is_pinned: bool) -> Result<u8> {
     let view = view(repo).await?;
     let name = view.head.best().filter(|_| name == "best").unwrap_or(name);
-    let commit = persist(repo, async || pins::set(repo, name, is_pinned).await).await?;
+    let is_pinned_already = |delta: &&Commit| {
+        view.kept().any(|commit| {
+            commit.is_rebuilt() && commit.created == delta.created && view.head.pins.contains(&commit.id)
+        })
+    };
+    let commit = match view
+        .delta_named(name.trim_end_matches('/'))
+        .filter(|delta| is_pinned && !is_pinned_already(delta))
+    {
+        Some(delta) => persist(repo, || session::store_delta_whole(repo, &view.head, delta, true)).await?,
+        None => persist(repo, async || pins::set(repo, name, is_pinned).await).await?,
+    };
     let text =
         format!("{} {}, commit {}", if is_pinned { "pinned" } else { "unpinned" }, commit.name, commit.id);
     output::print(&repo.settings, json!({ "commit": output::commit(&commit), "pinned": is_pinned }), [text])
@@ -172,11 +193,42 @@ pub async fn verify(repo: &Repo, name: Option<&str>) -> Result<u8> {
     let checks = async {
         let mut results = Vec::new();
         for commit in commits {
-            results.extend(verify::commit(repo, commit, &view.head).await?.map(|faults| (commit, faults)));
+            let mut faults = verify::commit(repo, commit, &view.head).await?;
+            // The last delta needs the patches of all before it, as far as a restore does.
+            let is_rebuilt = name
+                .map_or(view.head.ahead().last().map(|last| &last.commit), |name| view.delta_named(name))
+                == Some(commit);
+            if let Some(faults) = faults.as_mut().filter(|faults| is_rebuilt && faults.is_empty()) {
+                match session::check_delta(repo, &view.head, commit).await {
+                    Err(fault) if fault.kind != Kind::Damaged => return Err(fault),
+                    Err(fault)
+                        if repo
+                            .head()
+                            .await?
+                            .is_some_and(|now| now.head.ahead().first() == view.head.ahead().first()) =>
+                    {
+                        faults.push(fault)
+                    }
+                    _ => {}
+                }
+            }
+            results.extend(faults.map(|faults| (commit, faults)));
         }
-        Ok(results)
+        let mut verdicts = Vec::new();
+        for (commit, faults) in results.iter().filter(|(commit, _)| !view.head.has_delta(&commit.id)) {
+            let is_of_copies = view.head.is_newest(&commit.id);
+            verdicts.push((
+                commit.id.clone(),
+                !faults.is_empty() && (!is_of_copies || verify::is_lost(repo, commit).await?),
+            ));
+        }
+        // It needs only read access.
+        if let Err(error) = verify::note(repo, &verdicts).await {
+            tracing::warn!("cannot note in head what was found, so `status` will not know: {error}");
+        }
+        Ok((results, if name.is_none() { verify::side_files(repo).await? } else { Vec::new() }))
     };
-    let results = limited(&repo.settings, Some(&repo.transfer.meter), checks).await?;
+    let (results, side_faults) = limited(&repo.settings, Some(&repo.transfer.meter), checks).await?;
     drop(progress);
     let (mut rows, mut values) = (Vec::new(), Vec::new());
     for (commit, faults) in &results {
@@ -189,16 +241,25 @@ pub async fn verify(repo: &Repo, name: Option<&str>) -> Result<u8> {
         );
         values.push(json!({ "commit": output::commit(commit), "faults": faults }));
     }
+    rows.extend(
+        side_faults
+            .iter()
+            .map(|(key, fault)| ["DAMAGED".into(), "-".into(), key.clone(), fault.message().into()]),
+    );
+    let side_files: Vec<_> =
+        side_faults.iter().map(|(key, fault)| json!({ "path": key, "fault": fault.message() })).collect();
     let damaged = results.iter().filter(|(_, faults)| !faults.is_empty()).count();
     output::print(
         &repo.settings,
-        json!({ "ok": damaged == 0 && view.gap.is_none(), "commits": values }),
+        json!({ "ok": damaged == 0 && view.gap.is_none() && side_files.is_empty(), "commits": values, "side_files": side_files }),
         output::table(rows),
     )?;
     match (damaged, &view.gap) {
-        (0, None) => Ok(0),
+        (0, None) if side_files.is_empty() => Ok(0),
+        (0, None) => Err(Error::new(Kind::Damaged, format!("damaged side files: {}", side_files.len()))
+            .remedy("touch each in a directory that has it, and `ckpt-sync push` that")),
         (0, Some(gap)) => Err(gap.clone().context("older commits cannot be listed")),
         _ => Err(Error::new(Kind::Damaged, format!("damaged commits: {damaged} of {}", results.len()))
-            .remedy("`ckpt-sync unlock` repairs plain copies and the state file; otherwise `ckpt-sync rollback` to a whole commit")),
+            .remedy("`ckpt-sync push` a directory that has the files; `ckpt-sync unlock` repairs plain copies and the state file; otherwise `ckpt-sync rollback` to a whole commit")),
     }
 }

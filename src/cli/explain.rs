@@ -58,7 +58,10 @@ pub async fn explain(dir: &Path, settings: &Settings, syncs: &[SyncSpec]) -> Res
             }
             Status::Current => format!("complete, and the one to resume from; {}", checkpoint.evidence),
             Status::Earlier => format!("complete; {}", checkpoint.evidence),
-            Status::Unconfirmed | Status::Incomplete(_) => checkpoint.fault().unwrap_or_default(),
+            Status::Unconfirmed => {
+                format!("unconfirmed: {}", checkpoint.evidence.doubt().unwrap_or_default())
+            }
+            Status::Incomplete(why) => format!("incomplete: {why}"),
         };
         let step = checkpoint.step.map_or("-".into(), |step| step.to_string());
         let (files, size) =

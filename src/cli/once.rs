@@ -99,7 +99,7 @@ pub async fn pull(spec: &SyncSpec, name: Option<&str>, if_exists: bool) -> Resul
         Pulled::Nothing => return output::print(&spec.settings, json!({ "installed": null }), None),
     };
     let path = install::place_of_commit(&dir, &manifest).to_string_lossy().into_owned();
-    let (files, bytes) = (manifest.files().count(), manifest.bytes());
+    let (files, bytes) = (manifest.saved_files().count(), manifest.bytes());
     let installed = json!({ "id": manifest.id, "name": manifest.name, "step": manifest.step, "layout": manifest.layout, "files": files, "bytes": bytes, "path": path });
     output::print(&spec.settings, json!({ "installed": installed }), [path])
 }

@@ -11,11 +11,12 @@ use super::inspect::{describe_foreign, read, written};
 use super::once::{limited, persist};
 use super::output;
 use crate::error::{Kind, Result};
+use crate::model::account::{Account, Cause};
 use crate::model::commit::Delta;
 use crate::model::team::{Ranks, Team};
 use crate::model::time::{Timestamp, spoken};
 use crate::model::{habits, keys, series};
-use crate::repo::Repo;
+use crate::repo::{Repo, account};
 
 /// One refresh costs half a dozen requests, and a person needs no more than one a second.
 const LEAST_PAUSE: Duration = Duration::from_secs(1);
@@ -86,7 +87,9 @@ async fn look(repo: &Repo) -> Result<(Value, Vec<String>)> {
             spoken(holder.renewed.age())
         )
     });
-    let alarm = silence.or(head.lease.as_ref().and_then(|holder| holder.alarm.clone())).or(view.halt());
+    let alarm = silence
+        .or(head.lease.as_ref().and_then(|holder| holder.alarm.clone()))
+        .or(view.halt().map(|halt| halt.why));
     let lease = head.lease.as_ref().map(|holder| {
         json!({ "host": holder.host, "pid": holder.pid, "epoch": head.epoch, "renewed": holder.renewed, "ttl_seconds": holder.ttl().as_secs_f64(), "live": holder.is_live() })
     });
@@ -103,9 +106,12 @@ async fn look(repo: &Repo) -> Result<(Value, Vec<String>)> {
         head.newest.as_ref().filter(|_| foreign.is_empty()).and_then(|newest| newest.evidence.doubt());
     let (others, unconfirmed) =
         (series::others(&view.commits, head), series::unconfirmed(&view.commits, head));
+    let not_safe =
+        if foreign.is_empty() { account::of(repo, &view, lock.is_some()).await? } else { Account::default() };
     let value = json!({
         "nodes": nodes,
-        "safe": newest.is_some() && alarm.is_none() && doubt.is_none(),
+        "safe": newest.is_some() && alarm.is_none() && not_safe.is_empty(),
+        "not_safe": not_safe.items,
         "series": others.iter().map(|commit| output::commit(commit)).collect::<Vec<_>>(),
         "unconfirmed": unconfirmed.iter().map(|commit| output::commit(commit)).collect::<Vec<_>>(),
         "step": step,
@@ -141,6 +147,10 @@ async fn look(repo: &Repo) -> Result<(Value, Vec<String>)> {
         (None, _) if !unconfirmed.is_empty() => "NO, no save is confirmed, and a restore takes none".into(),
         (None, _) => "NO, nothing has been committed".into(),
         _ if let Some(why) = doubt => format!("NOT YET, no save is confirmed: {why}"),
+        _ if let Some(lost) = not_safe.items.first().filter(|item| item.cause == Cause::Damaged) => {
+            format!("NO, {}", lost.why)
+        }
+        (Some(reach), None) if let Some(why) = not_safe.summary() => format!("ONLY {reach}; {why}"),
         (Some(reach), Some(_)) => format!("ONLY {reach}; see the alarm"),
         (Some(reach), None) if !unconfirmed.is_empty() => {
             format!("yes, {reach}; a later save is unconfirmed")
@@ -180,7 +190,7 @@ async fn look(repo: &Repo) -> Result<(Value, Vec<String>)> {
         (
             "delta",
             format!(
-                "{}, commit {}, {}; {ahead} ahead of the full copy, for followers",
+                "{}, commit {}, {}; {ahead} ahead of the full copy",
                 commit.name,
                 commit.id,
                 ago(commit.created)
@@ -203,6 +213,7 @@ async fn look(repo: &Repo) -> Result<(Value, Vec<String>)> {
                 ),
             )
         }))
+        .chain(not_safe.items.iter().map(|item| ("not safe", item.why.clone())))
         .chain(delta)
         .chain(team.map(|(team, missing)| ("nodes", describe_team(team, &missing))));
     Ok((value, output::table(rows.map(|(label, text)| [format!("{label}:"), text]).collect())))

@@ -15,6 +15,7 @@ use nix::unistd::{Pid, getpid, getppid};
 
 use super::orphans::{Notice, Parent, Treatment};
 use super::processes::Family;
+use super::savers::SaverWatch;
 use super::signals::{exit_code_for, is_stop};
 use crate::config::SIGNALS;
 use crate::error::{Error, Kind, Result};
@@ -164,6 +165,32 @@ impl Keeper {
         }
     }
 
+    /// Waits for what a command that has ended well has left behind, for as long as any of that may be saving. Returns a
+    /// signal to stop that has come meanwhile.
+    fn await_savers(&mut self, parent: Pid) -> Option<Notice> {
+        let (started, mut is_announced, mut watch) = (Instant::now(), false, SaverWatch::default());
+        while self.reap() {
+            while let Some((signal, sender)) = receive(&self.pending) {
+                match signal {
+                    END_ALL => self.end_all(),
+                    _ if is_stop(signal) => return Some(Notice::after(None, signal, sender != Some(parent))),
+                    _ => {}
+                }
+            }
+            let savers = watch.among(&Family::read()?.descendants(getpid()));
+            savers.first()?;
+            if started.elapsed() >= QUIET_WAIT && !std::mem::replace(&mut is_announced, true) {
+                let ids: Vec<_> = savers.iter().map(Pid::to_string).collect();
+                tracing::info!(
+                    "the command has ended; waiting until the processes that it started ({}) end or stand still",
+                    ids.join(", ")
+                );
+            }
+            std::thread::sleep(if is_announced { BETWEEN_LOOKS_FOR_ORPHANS } else { BETWEEN_LOOKS });
+        }
+        None
+    }
+
     fn signal_all(&self, signal: Signal) {
         let known = Family::read().map(|family| family.descendants(getpid()));
         let known = known.unwrap_or_else(|| self.code.is_none().then_some(self.child).into_iter().collect());
@@ -218,7 +245,8 @@ pub fn keep_command(
     let has_ended_it = |notice: &Notice| {
         is_stop(notice.signal) || code == exit_code_for(notice.signal) || notice.at.elapsed() < PROMPT_EXIT
     };
-    let notice = notice.filter(has_ended_it);
+    let has_finished = code == 0 && !rerun_on.contains(&code);
+    let notice = notice.filter(has_ended_it).or_else(|| has_finished.then(|| keeper.await_savers(parent))?);
     notice.iter().for_each(|notice| keeper.await_orphans(notice, parent, save_timeout));
     if keeper.died_of_signal
         || rerun_on.contains(&code) && notice.as_ref().is_none_or(|notice| !is_stop(notice.signal))

@@ -41,7 +41,7 @@ fn waited(readings: &Readings) -> Option<f64> {
 }
 
 #[rustfmt::skip]
-const GAUGES: [(&str, &str, Option<Direction>, ReadGauge); 9] = [
+const GAUGES: [(&str, &str, Option<Direction>, ReadGauge); 10] = [
     ("newest_commit_age_seconds", "Age of the newest commit in the bucket.", None, |r| Some(r.newest.as_ref()?.created.age().as_secs_f64())),
     ("newest_commit_step", "Step of the newest commit in the bucket.", None, |r| Some(r.newest.as_ref()?.step? as f64)),
     ("checkpoint_waiting_seconds", "How long a complete checkpoint has waited for a commit.", Some(Direction::Publish), waited),
@@ -50,6 +50,7 @@ const GAUGES: [(&str, &str, Option<Direction>, ReadGauge); 9] = [
     ("installed_step", "Step of the installed checkpoint.", Some(Direction::Follow), |r| Some(r.installed.as_ref()?.step? as f64)),
     ("throughput_bytes_per_second", "Size over time of the last commit or install.", None, |r| Some(r.bytes_per_second).filter(|rate| *rate > 0.0)),
     ("alarm", "1 while work is not reaching the bucket, or the directory is not being updated.", None, |r| Some((r.alarm.is_some() || r.stall.is_some()).into())),
+    ("not_safe", "How many checkpoints and files on the disk a restore would not bring back.", Some(Direction::Publish), |r| Some(r.not_safe.as_ref()?.len() as f64)),
     ("finished", "1 once the run has finished.", None, |r| Some(r.finished.into())),
 ];
 

@@ -14,6 +14,8 @@ mod probes;
 mod processes;
 mod reruns;
 mod run;
+#[cfg(target_os = "linux")]
+mod savers;
 mod signals;
 mod supervisor;
 mod sync_thread;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::os::unix::fs::MetadataExt;
 
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;
@@ -75,4 +76,35 @@ impl Family {
         }
         found
     }
+}
+
+/// What a process and the children that it has waited for have done so far.
+#[derive(Clone, Copy)]
+pub struct Work {
+    /// Processor time, in hundredths of a second.
+    pub ticks: u64,
+    pub written_bytes: u64,
+}
+
+impl Work {
+    pub fn of(process: Pid) -> Self {
+        let (stat, io) = (read(process, "stat"), read(process, "io"));
+        // proc(5) has the four times as the 14th to 17th fields, and the name in brackets as the second.
+        let times =
+            stat.rsplit_once(')').map_or("", |(_, fields)| fields).split_whitespace().skip(11).take(4);
+        let written = io.lines().find_map(|line| line.strip_prefix("wchar:")?.trim().parse().ok());
+        Self {
+            ticks: times.filter_map(|time| time.parse::<u64>().ok()).sum(),
+            written_bytes: written.unwrap_or(0),
+        }
+    }
+}
+
+/// The names of the files that the process has open for writing.
+pub fn written_files(process: Pid) -> impl Iterator<Item = String> {
+    const OWNER_MAY_WRITE: u32 = 0o200;
+    let descriptors = std::fs::read_dir(format!("/proc/{process}/fd")).into_iter().flatten().flatten();
+    descriptors
+        .filter(|link| link.metadata().is_ok_and(|link| link.mode() & OWNER_MAY_WRITE != 0))
+        .filter_map(|link| Some(std::fs::read_link(link.path()).ok()?.file_name()?.to_str()?.to_owned()))
 }

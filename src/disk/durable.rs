@@ -9,6 +9,7 @@ use nix::libc::O_NOFOLLOW;
 
 use super::access;
 use crate::error::{IoContext, Result};
+use crate::model::{id, keys};
 
 pub fn sync_directory(dir: &Path) -> Result<()> {
     // The parent of a relative path of one name is empty.
@@ -44,4 +45,41 @@ pub fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
     file.write_all(bytes).and_then(|()| file.sync_all()).at("write", &draft)?;
     fs::rename(&draft, path).at("replace", path)?;
     path.parent().map_or(Ok(()), sync_directory)
+}
+
+/// Renames a file or a folder. To another disk it is first copied under a name that no scan lists, and so it still appears
+/// whole or not at all.
+pub fn rename_across(from: &Path, to: &Path) -> std::io::Result<()> {
+    match fs::rename(from, to) {
+        Err(cause) if cause.kind() == std::io::ErrorKind::CrossesDevices => {}
+        renamed => return renamed,
+    }
+    let draft = to.with_file_name(keys::PRIVATE).join(id::token());
+    fs::create_dir_all(to.with_file_name(keys::PRIVATE))?;
+    let moved = copy_tree(from, &draft).and_then(|()| fs::rename(&draft, to));
+    let gone = if moved.is_ok() { from } else { &draft };
+    let removed = fs::remove_file(gone).or_else(|_| fs::remove_dir_all(gone));
+    let _ = fs::remove_dir(to.with_file_name(keys::PRIVATE));
+    moved.and(removed)
+}
+
+/// It keeps modes and mtimes, and syncs each file and folder.
+fn copy_tree(from: &Path, to: &Path) -> std::io::Result<()> {
+    let metadata = fs::symlink_metadata(from)?;
+    if metadata.is_symlink() {
+        return std::os::unix::fs::symlink(fs::read_link(from)?, to);
+    }
+    if metadata.is_dir() {
+        fs::create_dir(to)?;
+        fs::set_permissions(to, metadata.permissions())?;
+        for entry in fs::read_dir(from)? {
+            let name = entry?.file_name();
+            copy_tree(&from.join(&name), &to.join(&name))?;
+        }
+    } else {
+        fs::copy(from, to)?;
+    }
+    access::inherit_owner(to);
+    let copy = File::open(to)?;
+    copy.set_modified(metadata.modified()?).and_then(|()| copy.sync_all())
 }

@@ -10,7 +10,7 @@ use crate::model::digest::Digest;
 use crate::model::evidence::Evidence;
 use crate::model::habits::Habits;
 use crate::model::id::CommitId;
-use crate::model::manifest::Manifest;
+use crate::model::manifest::{Entry, Manifest};
 use crate::model::node::{Node, NodeKind, Stamp};
 use crate::model::path::RelPath;
 use crate::model::series_id::{self, SeriesId};
@@ -44,6 +44,27 @@ pub struct Ledger {
     pub membership: Option<Membership>,
     /// Commits whose files are here, oldest first. The directory continues from the last.
     pub held: Vec<Held>,
+    /// The run files as they last were the same here and in a commit. One that has been deleted since stays listed.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub run_files: BTreeMap<RelPath, HeldRunFile>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HeldRunFile {
+    pub stamp: Stamp,
+    /// `Entry::identity` of the commit's version.
+    pub content: Digest,
+    /// As in `RunFileHabit`.
+    pub late: u8,
+    pub has_plain_copy: bool,
+}
+
+impl HeldRunFile {
+    pub fn of(entry: &Entry, stamp: Stamp) -> Self {
+        let (late, has_plain_copy) =
+            (entry.run_file.unwrap_or_default().late, entry.file().is_some_and(|stored| stored.copied));
+        Self { stamp, content: entry.identity(), late, has_plain_copy }
+    }
 }
 
 /// The directory's part in one generation of a multi-node job. Without it, it has none.
@@ -99,6 +120,10 @@ pub struct Held {
     pub evidence: Evidence,
     #[serde(default, skip_serializing_if = "Habits::is_empty")]
     pub habits: Habits,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub spared: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub best: Option<String>,
     pub since: Timestamp,
     pub paths: BTreeMap<RelPath, HeldPath>,
 }
@@ -126,7 +151,7 @@ impl Held {
 
     /// `stamp_of` gives the stamp under which a path is known to equal its entry.
     pub fn new(manifest: &Manifest, stamp_of: impl Fn(&RelPath) -> Option<Stamp>) -> Self {
-        let paths = manifest.entries.iter().filter_map(|entry| {
+        let paths = manifest.saved().filter_map(|entry| {
             let content = entry.file().map(|stored| stored.sums.identity());
             Some((
                 entry.path.clone(),
@@ -146,6 +171,8 @@ impl Held {
             layout: manifest.layout.clone(),
             evidence: manifest.evidence.clone(),
             habits: manifest.habits.clone(),
+            spared: manifest.spared.clone(),
+            best: manifest.best.clone(),
             since: Timestamp::now(),
             paths: paths.collect(),
         }
@@ -212,6 +239,23 @@ impl Ledger {
             .filter_map(|held| held.paths.get(path))
             .find(|known| known.stamp == stamp)?
             .content
+    }
+
+    /// The same for a run file.
+    pub fn run_file_content(&self, path: &RelPath, stamp: Stamp) -> Option<Digest> {
+        self.run_files.get(path).filter(|known| known.stamp == stamp).map(|known| known.content)
+    }
+
+    pub fn has_run_file(&self, node: &Node) -> bool {
+        self.run_file_content(&node.path, node.stamp).is_some()
+    }
+
+    /// Notes that the checkpoint of that commit is now that of this manifest, with other files beside it.
+    pub fn note_amended(&mut self, old: &CommitId, amended: &Manifest) {
+        for held in self.held.iter_mut().filter(|held| held.is(old)) {
+            *held.full.as_mut().unwrap_or(&mut held.commit) = amended.id.clone();
+            (held.spared, held.best) = (amended.spared.clone(), amended.best.clone());
+        }
     }
 
     /// Whether each file among these is untouched since it was published or installed.

@@ -3,10 +3,12 @@
 pub mod access;
 pub mod cgroup;
 pub mod clock;
+pub mod database;
 pub mod descriptors;
 pub mod durable;
 pub mod journal;
 pub mod ledger;
+pub mod links;
 pub mod open_file;
 pub mod presence;
 pub mod room;

@@ -31,6 +31,8 @@ enum Descriptor {
     /// A private copy, which has no name and which nobody else can write.
     Private(Arc<File>),
     LetGo,
+    /// `log_end` has all of it.
+    InMemory,
 }
 
 pub struct OpenFile {
@@ -44,10 +46,16 @@ pub struct OpenFile {
 }
 
 fn open_at(path: &Path) -> Result<(File, Metadata)> {
-    let opened = File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path);
+    let open = |flags| File::options().read(true).custom_flags(flags | libc::O_NONBLOCK).open(path);
+    let (opened, linked) = match open(libc::O_NOFOLLOW) {
+        Err(cause) if cause.raw_os_error() == Some(libc::ELOOP) => (open(0), Some(scan::inspect_file(path)?)),
+        opened => (opened, None),
+    };
     let file = opened.if_present("read", path)?.ok_or_else(|| changed(path))?;
     let metadata = file.metadata().at("inspect", path)?;
-    if metadata.is_file() { Ok((file, metadata)) } else { Err(changed(path)) }
+    let is_allowed = linked
+        .is_none_or(|own| own.is_some_and(|own| (own.dev(), own.ino()) == (metadata.dev(), metadata.ino())));
+    if metadata.is_file() && is_allowed { Ok((file, metadata)) } else { Err(changed(path)) }
 }
 
 impl OpenFile {
@@ -75,6 +83,12 @@ impl OpenFile {
         Ok(Self { log_end: Some(end), ..log })
     }
 
+    /// All of it, in memory, where no rewrite can reach it.
+    pub fn in_memory(&self) -> Result<Self> {
+        let (bytes, handle) = (self.read(0..self.size())?, Descriptor::InMemory.into());
+        self.check().map(|()| Self { handle, path: self.path.clone(), log_end: Some(bytes), ..*self })
+    }
+
     /// A file that is made at `spare` and has no name from then on, with what `fill` returns.
     pub fn private<T>(spare: &Path, fill: impl FnOnce(&mut File) -> Result<T>) -> Result<(Self, T)> {
         let mut file =
@@ -88,6 +102,12 @@ impl OpenFile {
     /// A private copy at `spare`, which no rewrite can reach. It is a reflink where the file system
     /// has them, and its space is freed when it is dropped or let go.
     pub fn duplicate(&self, spare: &Path) -> Result<Self> {
+        let copy = self.copy_while_open(spare)?;
+        self.check_closed().map(|()| copy)
+    }
+
+    /// Like `duplicate`, for a file whose writer never closes it.
+    pub fn copy_while_open(&self, spare: &Path) -> Result<Self> {
         let (Self { handle, .. }, _) = Self::private(spare, |copy| {
             let original = &*self.file()?;
             { original }
@@ -95,7 +115,7 @@ impl OpenFile {
                 .and_then(|()| io::copy(&mut original.take(self.size()), copy))
                 .at("write", spare)
         })?;
-        self.check_closed().map(|()| Self { handle, path: self.path.clone(), log_end: None, ..*self })
+        self.check().map(|()| Self { handle, path: self.path.clone(), log_end: None, ..*self })
     }
 
     /// Narrows its readers to those who may pass the folders from `root` down to it.
@@ -125,10 +145,19 @@ impl OpenFile {
     }
 
     pub fn is_private(&self) -> bool {
-        matches!(*self.handle.lock(), Descriptor::Private(_))
+        matches!(*self.handle.lock(), Descriptor::Private(_) | Descriptor::InMemory)
     }
 
-    fn in_memory(&self) -> Option<&[u8]> {
+    pub fn is_in_memory(&self) -> bool {
+        self.all_bytes().is_some()
+    }
+
+    /// The error for a file that is no longer the version that was asked for.
+    pub fn changed(path: &Path) -> Error {
+        changed(path)
+    }
+
+    fn all_bytes(&self) -> Option<&[u8]> {
         self.log_end.as_deref().filter(|end| end.len() as u64 == self.size())
     }
 
@@ -136,10 +165,10 @@ impl OpenFile {
     pub fn check(&self) -> Result<()> {
         let handle = self.handle.lock().clone();
         let metadata = match handle {
-            _ if self.in_memory().is_some() => return Ok(()),
-            Descriptor::Private(_) => return Ok(()),
+            _ if self.is_in_memory() => return Ok(()),
+            Descriptor::Private(_) | Descriptor::InMemory => return Ok(()),
             Descriptor::Original(file) => file.metadata().at("inspect", &self.path)?,
-            Descriptor::LetGo => scan::inspect(&self.path)?.ok_or_else(|| changed(&self.path))?,
+            Descriptor::LetGo => scan::inspect_file(&self.path)?.ok_or_else(|| changed(&self.path))?,
         };
         let now = scan::stamp(&metadata);
         let is_intact = match &self.log_end {
@@ -149,7 +178,8 @@ impl OpenFile {
             None => {
                 now.is_same_write(self.stamp)
                     && (metadata.nlink() != self.links
-                        || scan::inspect(&self.path)?.is_none_or(|at_path| at_path.ino() != self.stamp.inode))
+                        || scan::inspect_file(&self.path)?
+                            .is_none_or(|at_path| at_path.ino() != self.stamp.inode))
             }
         };
         if is_intact { Ok(()) } else { Err(changed(&self.path)) }
@@ -176,7 +206,7 @@ impl OpenFile {
     }
 
     pub fn read_into(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
-        match self.in_memory().and_then(|bytes| bytes.get(offset as usize..)?.get(..buffer.len())) {
+        match self.all_bytes().and_then(|bytes| bytes.get(offset as usize..)?.get(..buffer.len())) {
             Some(bytes) => buffer.copy_from_slice(bytes),
             None => self.whole(self.file()?.read_exact_at(buffer, offset))?,
         }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::{blocking, durable};
 use crate::model::document;
 use crate::model::name_pattern::pattern;
-use crate::model::node::Stamp;
+use crate::model::node::{Node, NodeKind, Stamp};
 use crate::model::path::RelPath;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -21,6 +21,35 @@ pub struct SyncedFile {
     pub etag: Option<String>,
     /// Whether that object has a record, and so is not another program's.
     pub is_recorded: bool,
+    /// It came down from the bucket, where another program may keep it up to date.
+    #[serde(default)]
+    pub is_received: bool,
+    #[serde(default)]
+    pub growth: Growth,
+    /// This process has uploaded it.
+    #[serde(skip)]
+    pub is_of_this_run: bool,
+}
+
+/// How a log last changed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Growth {
+    #[default]
+    Unknown,
+    Appended,
+    /// It was written anew, and was no shorter for it.
+    Rewritten,
+}
+
+impl SyncedFile {
+    pub fn sent(stamp: Stamp, etag: String) -> Self {
+        Self { is_received: false, is_of_this_run: true, ..Self::received(stamp, Some(etag), true) }
+    }
+
+    pub fn received(stamp: Stamp, etag: Option<String>, is_recorded: bool) -> Self {
+        Self { stamp, etag, is_recorded, is_received: true, growth: Growth::Unknown, is_of_this_run: false }
+    }
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -65,6 +94,17 @@ impl SideLedger {
 
     pub fn is_input(&self, path: &RelPath) -> bool {
         self.get(path).is_some_and(|known| known.etag.is_none())
+    }
+
+    pub fn is_received(&self, path: &RelPath, stamp: Stamp) -> bool {
+        self.get(path).is_some_and(|known| known.is_received && known.stamp.is_same_write(stamp))
+    }
+
+    /// The files that went up from here, as they were then.
+    pub fn sent(&self) -> Vec<Node> {
+        let contents = self.contents.lock();
+        let sent = contents.files.iter().filter(|(_, known)| known.is_recorded && !known.is_received);
+        sent.map(|(path, known)| Node::new(path.clone(), NodeKind::File, 0, known.stamp)).collect()
     }
 
     pub fn paths(&self) -> Vec<RelPath> {

@@ -150,7 +150,9 @@ impl StateDir {
 
     /// Whether the file is as we last published or installed it, with a checkpoint or by itself.
     pub fn is_synced(&self, path: &RelPath, stamp: Stamp) -> bool {
-        self.side.is_synced(path, stamp) || self.ledger().content(path, stamp).is_some()
+        let ledger = self.ledger();
+        self.side.is_synced(path, stamp)
+            || ledger.content(path, stamp).or(ledger.run_file_content(path, stamp)).is_some()
     }
 
     pub fn is_writable(&self) -> bool {
@@ -270,7 +272,9 @@ fn load_ledger(state_dir: &Path, url: Option<&StoreUrl>) -> Result<Ledger> {
     match document::decode::<Ledger>(&bytes, &format!("{path:?}")) {
         Ok(ledger) if ledger.url == url || url.is_empty() => Ok(ledger),
         // What we know of the directory itself holds for any prefix.
-        Ok(ledger) => Ok(Ledger { url, held: Vec::new(), rewinds: 0, ..ledger }),
+        Ok(ledger) => {
+            Ok(Ledger { url, held: Vec::new(), run_files: Default::default(), rewinds: 0, ..ledger })
+        }
         Err(error) if error.kind == Kind::Damaged => {
             tracing::warn!("{error}; starting without it");
             Ok(blank)

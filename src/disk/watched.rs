@@ -21,6 +21,13 @@ pub fn end_in(state: &StateDir, time: Duration) {
     let _ = File::open(state.path.join(FILE)).and_then(|file| file.set_modified(SystemTime::now() + time));
 }
 
+/// Moves an end that is still to come to now.
+pub fn end_by_now(state: &StateDir) {
+    if span(state).is_none_or(|span| span.end > time::now_nanos()) {
+        end_in(state, Duration::ZERO);
+    }
+}
+
 /// From when until when a trainer was last watched here, by the wall clock.
 pub fn span(state: &StateDir) -> Option<Range<i64>> {
     let path = state.path.join(FILE);

@@ -16,7 +16,8 @@ use tokio::time::{Instant, sleep, timeout};
 use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, durable};
 use crate::error::{Error, Kind, Result, Tolerate, log_error};
-use crate::install::{self, DirectoryPruner, InstallPlan, Selection, Spare};
+use crate::install::{self, Audience, DirectoryPruner, InstallPlan, Selection, Spare};
+use crate::model::digest::Digest;
 use crate::model::id::CommitId;
 use crate::model::manifest::Manifest;
 use crate::model::{keys, series};
@@ -43,6 +44,8 @@ pub struct Progress {
 #[derive(Clone, Default)]
 struct Followed {
     source: Option<CommitId>,
+    /// A full copy may have other run files than its delta.
+    run_files: Option<Digest>,
     /// The count of commits as of which the earlier checkpoints are here too.
     population: Option<u64>,
     /// The same for the newest of each other series.
@@ -82,7 +85,7 @@ impl Follower {
             state,
             finder: Finder::new(repo),
             pruner: DirectoryPruner::new(&repo.settings),
-            selection: Selection::of(&repo.settings),
+            selection: Selection::of(&repo.settings).with_run_files(&repo.settings, Audience::Worker),
             hooks: None,
             unannounced: None,
             spare: Spare::Edited,
@@ -268,7 +271,11 @@ impl Follower {
     async fn bring(&mut self, latest: &Latest) -> Result<()> {
         self.note_full_copies(latest).await?;
         let source = latest.source.as_ref().map(|source| source.id().clone());
-        let is_new = self.mirrored.as_ref().is_none_or(|mirrored| mirrored.source != source);
+        let run_files = latest.source.as_ref().and_then(|source| source.commit()?.run_files);
+        let is_new = self
+            .mirrored
+            .as_ref()
+            .is_none_or(|mirrored| (&mirrored.source, mirrored.run_files) != (&source, run_files));
         if is_new {
             let state = self.state.clone();
             blocking(move || durable::create_directories(&state.dir).and_then(|()| state.reclaim())).await?;
@@ -281,9 +288,10 @@ impl Follower {
         }
         match latest.source.as_ref().filter(|_| is_new) {
             Some(source) => {
+                let before = self.mirrored.as_ref().and_then(|mirrored| mirrored.source.clone());
                 // From here on the directory may hold either checkpoint, or neither whole.
                 self.forget_install();
-                self.install(source, latest).await?;
+                self.install(source, before, latest).await?;
             }
             None if self.mirrored.is_none() && self.repo.settings.has_checkpoints() => {
                 tracing::info!("waiting for the first checkpoint at {}", self.repo.url());
@@ -292,7 +300,7 @@ impl Follower {
         }
         let mirrored = self.mirrored.get_or_insert_default();
         if is_new {
-            *mirrored = Followed { source, ..Followed::default() };
+            *mirrored = Followed { source, run_files, ..Followed::default() };
         }
         let lacks_earlier = self.repo.settings.all && mirrored.population != Some(latest.sequence);
         if let Some(newest) = latest.source.as_ref().filter(|_| lacks_earlier) {
@@ -337,12 +345,25 @@ impl Follower {
         Ok(())
     }
 
-    async fn install(&mut self, source: &Source, latest: &Latest) -> Result<()> {
+    /// `before` is the commit that the directory is known to hold whole.
+    async fn install(&mut self, source: &Source, before: Option<CommitId>, latest: &Latest) -> Result<()> {
         let (vitals, started) = (self.repo.transfer.vitals.clone(), Instant::now());
         vitals.readings().newest = Some(source.into());
         vitals.note_waiting();
         let verified = install::stage_source(&self.repo, &self.state, source, &self.selection).await?;
         let (manifest, downloaded) = (verified.manifest.clone(), verified.downloaded_bytes);
+        let is_amendment = |installed: &Arc<Manifest>| {
+            installed.has_save_of(&manifest) && installed.run_files_digest() != manifest.run_files_digest()
+        };
+        if before.is_some()
+            && self.progress.installed.as_ref().is_some_and(is_amendment)
+            && self.state.ledger().rewinds == latest.rewinds
+        {
+            verified.install_run_files(&self.state, self.spare, before.as_ref()).await?;
+            tracing::info!(commit = %manifest.id, "installed the files beside {:?} anew", manifest.name);
+            (vitals.readings().waiting_since, self.progress.installed) = (None, Some(manifest));
+            return Ok(());
+        }
         verified
             .install(
                 &self.state,

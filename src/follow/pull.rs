@@ -7,8 +7,8 @@ use super::Follower;
 use crate::config::SyncSpec;
 use crate::disk::ledger::Held;
 use crate::disk::state_dir::StateDir;
-use crate::error::{Error, Kind, Result};
-use crate::install::{self, DirectoryPruner, Spare};
+use crate::error::{Error, Kind, Result, Tolerate};
+use crate::install::{self, Audience, DirectoryPruner, Selection, Spare};
 use crate::model::manifest::Manifest;
 use crate::model::series_id;
 use crate::repo::{Listing, Repo, Source, choose};
@@ -18,8 +18,9 @@ use crate::side::{Brought, Inbox, OnConflict};
 /// With no name it takes the newest. A pull that finds nothing makes no directory.
 pub async fn pull(repo: &Repo, name: Option<&str>, spec: &SyncSpec) -> Result<Arc<Manifest>> {
     let mut latest = choose::by_name(repo, name).await?;
+    let selection = Selection::of(&repo.settings).with_run_files(&repo.settings, Audience::Trainer);
     let mut follower =
-        Follower { spare: Spare::Changed, ..Follower::new(repo, Arc::new(StateDir::open(spec)?)) };
+        Follower { spare: Spare::Changed, selection, ..Follower::new(repo, Arc::new(StateDir::open(spec)?)) };
     while let Err(error) = follower.bring(&latest).await {
         if !matches!(error.kind, Kind::Damaged | Kind::Changed) {
             return Err(error);
@@ -36,7 +37,14 @@ pub async fn pull(repo: &Repo, name: Option<&str>, spec: &SyncSpec) -> Result<Ar
             latest = follower.full_before(&latest).unwrap_or(latest);
         }
     }
-    let Brought { damage, .. } = bring_side_files(repo, &follower.state).await?;
+    let is_earlier = name.is_some()
+        && choose::by_name(repo, None).await.tolerate(Kind::NoCheckpoint)?.is_none_or(|newest| {
+            newest.source.as_ref().map(Source::id) != latest.source.as_ref().map(Source::id)
+        });
+    let installed =
+        follower.progress.installed.iter().filter(|_| is_earlier).flat_map(|manifest| &manifest.entries);
+    let Brought { damage, .. } =
+        bring_side_files(repo, &follower.state, installed.map(|entry| entry.mtime_ns).max()).await?;
     follower.mark(&latest, true).await?;
     if repo.settings.keep.is_some() {
         DirectoryPruner::new(&repo.settings).prune(&follower.state, &latest, None).await?;
@@ -70,11 +78,13 @@ pub async fn pull_side_files(repo: &Repo, spec: &SyncSpec) -> Result<usize> {
             Error::new(Kind::NoCheckpoint, format!("{} holds no file", repo.url())).remedy("check the URL")
         );
     }
-    let Brought { files, damage } = bring_side_files(repo, &Arc::new(StateDir::open(spec)?)).await?;
+    let Brought { files, damage } = bring_side_files(repo, &Arc::new(StateDir::open(spec)?), None).await?;
     damage.map_or(Ok(files), Err)
 }
 
-async fn bring_side_files(repo: &Repo, state: &Arc<StateDir>) -> Result<Brought> {
+async fn bring_side_files(repo: &Repo, state: &Arc<StateDir>, until_ns: Option<i64>) -> Result<Brought> {
     Listener::wait(repo, state).await?;
-    Inbox::new(repo, state, OnConflict::KeepLater).bring().await
+    let mut inbox = Inbox::new(repo, state, OnConflict::KeepLater);
+    inbox.until_ns = until_ns;
+    inbox.bring().await
 }

@@ -47,6 +47,7 @@ pub async fn inspect(name: &str, source: &dyn FileBytes, wanted: &[&str]) -> Res
     let files: Option<BTreeMap<String, String>> =
         weight_map.and_then(|map| serde_json::from_str(map.get()).ok());
     Ok(FileFacts {
+        best_few: Vec::new(),
         is_unreadable: false,
         shape: Shape::Whole,
         siblings: files.unwrap_or_default().into_values().collect(),

@@ -37,6 +37,8 @@ pub struct FileFacts {
     pub siblings: BTreeSet<String>,
     /// The wanted fields that it has. One that is no text or number is empty.
     pub fields: BTreeMap<String, String>,
+    /// The paths that Lightning lists as its best few checkpoints.
+    pub best_few: Vec<String>,
     /// Nothing is known of it, since reading it failed.
     pub is_unreadable: bool,
 }

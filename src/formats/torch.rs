@@ -6,6 +6,7 @@ use std::ops::Range;
 use super::pickle::{self, Token, Walk};
 use super::shape::{FileBytes, FileFacts, Shape, ZipEntries, cut_in, little_endian};
 use crate::error::Result;
+use crate::model::limits;
 
 /// What the writer adds as it closes, even to an archive that got nothing else.
 const CLOSING_RECORDS: [&str; 5] =
@@ -46,7 +47,7 @@ async fn read_pickle(
     wanted: &[&str],
 ) -> Result<FileFacts> {
     let (mut walk, mut facts) = (Walk::over(source, range), FileFacts::from(Shape::Whole));
-    let (mut since_mark, mut before) = (Vec::new(), Token::Other);
+    let (mut since_mark, mut before, mut is_in_best_few) = (Vec::new(), Token::Other, false);
     loop {
         let token = walk.next().await?;
         if let Token::Text(key) = &before
@@ -59,6 +60,12 @@ async fn read_pickle(
                 Token::Number(number) if field.is_empty() => *field = number.to_string(),
                 _ => {}
             }
+        }
+        if let Token::Text(text) = &token {
+            // The paths are the keys of `best_k_models`, which the next key of the callback follows.
+            is_in_best_few = &**text == "best_k_models" || is_in_best_few && &**text != "kth_best_model_path";
+            let is_path = is_in_best_few && text.ends_with(".ckpt") && facts.best_few.len() <= limits::SPARED;
+            facts.best_few.extend(is_path.then(|| text.to_string()));
         }
         match &token {
             Token::Stop | Token::Foreign => return Ok(facts),

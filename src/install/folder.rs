@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, Metadata, Permissions};
+use std::io::ErrorKind;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -17,7 +18,7 @@ use crate::model::manifest::PERMISSION_BITS;
 use crate::model::node::{Node, NodeKind};
 use crate::model::path::RelPath;
 
-const OWNER_ACCESS: u32 = 0o700;
+pub const OWNER_ACCESS: u32 = 0o700;
 
 /// A copy and not a link, since from another file system Lightning writes through whatever `last.ckpt` is.
 pub fn copy(root: &Path, original: &RelPath, to: &Path) -> Result<()> {
@@ -72,7 +73,7 @@ impl Folder {
             let made = walkdir::WalkDir::new(from).follow_root_links(false).into_iter().flatten();
             made.for_each(|made| access::give_to_owner_of(&self.root, made.path()));
         }
-        fs::rename(from, &to).at("install", &to)?;
+        durable::rename_across(from, &to).at("install", &to)?;
         host::current().after_change(&self.root)
     }
 
@@ -93,10 +94,20 @@ impl Folder {
         let Some(metadata) = self.inspect(path)? else { return Ok(()) };
         let full = self.touch(path)?;
         match if metadata.is_dir() { fs::remove_dir(&full) } else { fs::remove_file(&full) } {
-            Err(cause) if cause.kind() == std::io::ErrorKind::DirectoryNotEmpty => Ok(()),
+            Err(cause) if matches!(cause.kind(), ErrorKind::DirectoryNotEmpty | ErrorKind::NotADirectory) => {
+                Ok(())
+            }
             outcome => {
                 outcome.if_present("delete", &full).and_then(|_| host::current().after_change(&self.root))
             }
+        }
+    }
+
+    pub fn remove_if_empty(&mut self, folder: &RelPath) -> Result<()> {
+        if self.inspect(folder)?.is_some_and(|present| present.is_dir()) {
+            self.remove(folder)
+        } else {
+            Ok(())
         }
     }
 
@@ -105,7 +116,7 @@ impl Folder {
             return Ok(());
         }
         let (from, to) = (self.touch(path)?, self.shelter(path)?);
-        fs::rename(&from, to).if_present("move aside", &from)?;
+        durable::rename_across(&from, &to).if_present("move aside", &from)?;
         host::current().after_change(&self.root)
     }
 

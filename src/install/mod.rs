@@ -10,6 +10,7 @@ mod link;
 mod markers;
 mod place;
 mod prune;
+mod run_files;
 mod selection;
 mod series;
 mod single;
@@ -27,8 +28,9 @@ pub use folder::{point_at, set_aside};
 pub use markers::{set_marker, withdraw_finished};
 pub use place::{InstallPlan, Spare};
 pub use prune::DirectoryPruner;
+pub use run_files::Audience;
 pub use selection::Selection;
-pub use series::{bring_series, warn_if_unconfirmed};
+pub use series::{bring_run_files, bring_series, warn_if_unconfirmed};
 pub use single::{Draft, has_room_for, remove_file, same_file};
 pub use stage::{Verified, stage_source};
 

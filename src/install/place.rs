@@ -12,16 +12,17 @@ use nix::sys::stat::{UtimensatFlags, utimensat};
 use nix::sys::time::TimeSpec;
 
 use super::aside::Expendable;
-use super::folder::{self, Folder};
+use super::folder::{self, Folder, OWNER_ACCESS};
 use super::stage::{Verified, Whereabouts};
 use super::{inspect, link};
-use crate::disk::ledger::{Held, HeldPath, Ledger};
+use crate::disk::ledger::{Held, HeldPath, HeldRunFile, Ledger};
 use crate::disk::open_file::OpenFile;
 use crate::disk::staging::Staging;
 use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, durable, scan};
 use crate::error::{Error, IoContext, Kind, Result};
 use crate::layout::Layout;
+use crate::model::id::CommitId;
 use crate::model::manifest::{Content, Entry, PERMISSION_BITS};
 use crate::model::node::Stamp;
 use crate::model::path::RelPath;
@@ -52,8 +53,60 @@ pub struct InstallPlan {
 }
 
 impl Verified {
+    /// For a directory that has the checkpoint already, perhaps from the commit `before`.
+    pub async fn install_run_files(
+        self,
+        state: &Arc<StateDir>,
+        spare: Spare,
+        before: Option<&CommitId>,
+    ) -> Result<()> {
+        let verified = self.place_run_files(state, spare).await?;
+        state
+            .record(|ledger| before.iter().for_each(|id| ledger.note_amended(id, &verified.manifest)))
+            .await?;
+        Staging::of(state).clear().await
+    }
+
+    async fn place_run_files(self, state: &Arc<StateDir>, spare: Spare) -> Result<Self> {
+        if self.manifest.run_files().next().is_none()
+            && self.beside.standing.is_empty()
+            && self.beside.stale.is_empty()
+        {
+            return Ok(self);
+        }
+        let installer = Installer {
+            folder: Folder::of(state),
+            state: state.clone(),
+            ledger: state.ledger(),
+            spare,
+            link: None,
+        };
+        let (placed, verified) = blocking(move || Ok((installer.run_beside(&self)?, self))).await?;
+        placed.keys().chain(&verified.beside.stale).for_each(|path| state.side.forget(path));
+        let recorded = state.record(|ledger| {
+            let standing = verified
+                .beside
+                .standing
+                .iter()
+                .filter_map(|(path, known)| Some((path.clone(), known.clone()?)));
+            ledger.run_files.retain(|path, _| !verified.beside.stale.contains(path));
+            ledger.run_files.extend(standing.chain(placed));
+        });
+        recorded.await.map(|()| verified)
+    }
+
     pub async fn install(self, state: &Arc<StateDir>, plan: InstallPlan) -> Result<()> {
-        let (ledger, layout) = (state.ledger(), Layout::named(&self.manifest.layout));
+        // If this is cut off, the directory must count as a mixture from its first change on.
+        let earlier = state.ledger();
+        state
+            .record(|ledger| ledger.installing.extend(self.manifest.saved().map(|entry| entry.path.clone())))
+            .await?;
+        self.place_run_files(state, plan.spare).await?.install_save(state, plan, earlier).await
+    }
+
+    /// `ledger` is as it was before this install began.
+    async fn install_save(self, state: &Arc<StateDir>, plan: InstallPlan, ledger: Arc<Ledger>) -> Result<()> {
+        let layout = Layout::named(&self.manifest.layout);
         // Two checkpoints of one step are two attempts, except where a trainer saves under several names.
         let is_companion = self.is_companion;
         let has_twins =
@@ -105,11 +158,6 @@ impl Verified {
         later.extend(plan.aside);
         let is_held = |path: &RelPath| ledger.held.iter().any(|held| held.paths.contains_key(path));
         later.extend(ledger.installing.iter().filter(|path| !is_held(path)).cloned());
-        state
-            .record(|ledger| {
-                ledger.installing.extend(self.manifest.entries.iter().map(|entry| entry.path.clone()))
-            })
-            .await?;
         let mut folder = Folder::of(state);
         folder.aside.expendable = plan.expendable;
         if plan.spare == Spare::Edited {
@@ -122,6 +170,7 @@ impl Verified {
         held.paths.keys().for_each(|path| state.side.forget(path));
         state
             .record(|ledger| {
+                ledger.run_files.retain(|path, _| !held.paths.contains_key(path));
                 ledger.held.retain(|earlier| !gone.contains(&earlier.commit));
                 if is_companion {
                     ledger.hold_beside(held)
@@ -144,6 +193,45 @@ struct Installer {
 }
 
 impl Installer {
+    /// Puts the run files in place, and returns what the ledger is to know of them. A new export appears by one rename.
+    fn run_beside(mut self, verified: &Verified) -> Result<BTreeMap<RelPath, HeldRunFile>> {
+        let (folders, leaves): (Vec<&Entry>, Vec<&Entry>) =
+            verified.manifest.run_files().partition(|entry| entry.content == Content::Directory);
+        let shift = shift_into_the_past(&leaves);
+        let (scratch, mut stamps) = (self.state.scratch()?, Vec::new());
+        for entry in &leaves {
+            let (Prepared::InPlace(stamp) | Prepared::Arriving(stamp)) =
+                self.prepare(entry, verified.files.get(&entry.path), &scratch.0, shift)?;
+            stamps.push(stamp);
+        }
+        for folder in folders.iter().filter(|folder| folder.path.under(&scratch.0).is_dir()) {
+            set_mode(
+                &folder.path.under(&scratch.0),
+                &Entry { mode: folder.mode | OWNER_ACCESS, ..Entry::clone(folder) },
+            )?;
+        }
+        sync_tree(&scratch.0)?;
+        for path in &verified.beside.stale {
+            if self.spare == Spare::Edited {
+                self.clear(path)?
+            } else {
+                self.abandon(path)?
+            }
+            for folder in path.ancestors().collect::<Vec<_>>().iter().rev() {
+                self.folder.remove_if_empty(folder)?;
+            }
+        }
+        leaves.iter().try_for_each(|entry| self.merge(&entry.path, &scratch.0))?;
+        self.folder.finish()?;
+        let held = |(entry, was): (&&Entry, Stamp)| {
+            // Renaming moves the ctime. A file that has already been rewritten is not recorded as ours.
+            let now = self.folder.inspect(&entry.path).ok().flatten().as_ref().map(scan::stamp);
+            let stamp = now.filter(|now| was.is_same_write(*now)).unwrap_or_default();
+            (entry.path.clone(), HeldRunFile::of(entry, stamp))
+        };
+        Ok(leaves.iter().zip(stamps).map(held).collect())
+    }
+
     fn run(
         mut self,
         verified: &Verified,
@@ -151,15 +239,14 @@ impl Installer {
         mut later: BTreeSet<RelPath>,
     ) -> Result<Held> {
         let manifest = &verified.manifest;
-        let mut entries: Vec<_> = manifest.entries.iter().collect();
+        let mut entries: Vec<_> = manifest.saved().collect();
         entries.sort_by_key(|entry| (entry.stands_in, &entry.path));
-        for path in entries.iter().flat_map(|entry| entry.path.ancestors().chain([entry.path.clone()])) {
+        let staying = manifest.entries.iter().map(|entry| &entry.path).chain(verified.beside.standing.keys());
+        for path in staying.flat_map(|path| path.ancestors().chain([path.clone()])) {
             stale.remove(&path);
             later.remove(&path);
         }
-        // Restored files keep their order in time, and none lies in the future.
-        let shift =
-            entries.iter().map(|entry| entry.mtime_ns.saturating_sub(time::now_nanos())).fold(0, i64::max);
+        let shift = shift_into_the_past(&entries);
         let scratch = self.state.scratch()?;
         let (mut stamps, mut arriving) = (BTreeMap::new(), Vec::new());
         for entry in &entries {
@@ -222,7 +309,10 @@ impl Installer {
         let stamp_of = |path: &RelPath| {
             let metadata = self.folder.inspect(path).ok()??;
             Some(scan::stamp(&metadata)).filter(|now| {
-                !metadata.is_file() || stamps.get(path).is_some_and(|was| was.is_same_write(*now))
+                !metadata.is_file()
+                    || stamps
+                        .get(path)
+                        .is_some_and(|was| Stamp { inode: now.inode, ..*was }.is_same_write(*now))
             })
         };
         Ok(Held::new(manifest, stamp_of))
@@ -321,6 +411,11 @@ impl Installer {
     fn spares(&self, path: &RelPath, present: &Metadata) -> bool {
         match (self.spare, self.ledger.known(path)) {
             _ if self.state.side.is_synced(path, scan::stamp(present)) => false,
+            (Spare::Edited | Spare::Changed, _)
+                if self.ledger.run_file_content(path, scan::stamp(present)).is_some() =>
+            {
+                false
+            }
             (Spare::All, _) | (_, None) => true,
             (Spare::Edited, Some(known)) => is_edited(&path.under(&self.state.dir), present, known),
             (Spare::Changed, Some(known)) => known.stamp != scan::stamp(present),
@@ -357,6 +452,11 @@ fn is_edited(file: &Path, present: &Metadata, known: &HeldPath) -> bool {
 enum Prepared {
     InPlace(Stamp),
     Arriving(Stamp),
+}
+
+/// Restored files keep their order in time, and none lies in the future.
+fn shift_into_the_past(entries: &[&Entry]) -> i64 {
+    entries.iter().map(|entry| entry.mtime_ns.saturating_sub(time::now_nanos())).fold(0, i64::max)
 }
 
 fn sync_tree(root: &Path) -> Result<()> {

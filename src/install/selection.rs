@@ -4,13 +4,14 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use super::run_files::Audience;
 use crate::config::pattern::Patterns;
-use crate::config::{Place, Restore, Settings, StateFormat};
+use crate::config::{Place, Restore, Settings, SideFiles, StateFormat};
 use crate::disk::ledger::Ledger;
 use crate::error::{Error, Kind, Result};
 use crate::layout::{self, Layout};
 use crate::model::id::CommitId;
-use crate::model::manifest::{Content, Manifest, Stored};
+use crate::model::manifest::{Content, Entry, Manifest, Stored};
 use crate::model::path::RelPath;
 
 #[derive(Clone, Default)]
@@ -25,12 +26,54 @@ pub struct Selection {
     state_file: Option<Layout>,
     /// Leaves out what is another node's own.
     share_of: Option<Place>,
+    /// Takes this node's version of a file that differs between the nodes.
+    place: Option<Place>,
+    /// Who the run files are for, and the patterns that choose them. Without that none come.
+    run_files: Option<(Audience, Patterns, Patterns)>,
+    /// Leaves out the checkpoint itself, which the directory has.
+    pub(super) is_beside_only: bool,
+}
+
+fn is_chosen(include: &Patterns, exclude: &Patterns, path: &RelPath) -> bool {
+    (include.is_empty() || include.matches_within(path.as_str())) && !exclude.matches_within(path.as_str())
 }
 
 impl Selection {
     pub fn of(settings: &Settings) -> Self {
         let (include, exclude) = (settings.include.clone(), settings.exclude.clone());
         Self { include, exclude, is_linked: settings.link.is_some(), ..Self::for_trainer(settings) }
+    }
+
+    /// Adds the run files, as far as the settings let side files come down.
+    pub fn with_run_files(self, settings: &Settings, audience: Audience) -> Self {
+        let chosen = (audience, settings.include.clone(), settings.exclude.clone());
+        Self { run_files: (settings.side_files == SideFiles::Mirror).then_some(chosen), ..self }
+    }
+
+    pub fn beside_only(self) -> Self {
+        Self { is_beside_only: true, ..self }
+    }
+
+    pub(super) fn audience(&self) -> Option<Audience> {
+        self.run_files
+            .as_ref()
+            .map(|(audience, ..)| *audience)
+            .filter(|_| !self.is_companion || self.taken.is_some())
+    }
+
+    /// Of a series that does not lead, only the run files in its own run's folder come.
+    pub(super) fn own_folder<'a>(&self, name: &'a str) -> Option<&'a str> {
+        self.is_companion.then(|| layout::run_folder(name))
+    }
+
+    fn wants_run_file(&self, entry: &Entry, name: &str) -> bool {
+        let Some((_, include, exclude)) = self.run_files.as_ref().filter(|_| self.audience().is_some())
+        else {
+            return false;
+        };
+        let is_copied = entry.file().is_some_and(|stored| stored.copied);
+        (entry.content == Content::Directory || is_chosen(include, exclude, &entry.path))
+            && self.own_folder(name).is_none_or(|folder| entry.path.is_inside(folder) && !is_copied)
     }
 
     /// Every file, whatever the patterns.
@@ -44,13 +87,27 @@ impl Selection {
 
     /// What a publisher brings back of its own run.
     pub fn for_restore(settings: &Settings) -> Self {
-        Self { share_of: settings.place.filter(|_| settings.restore == Restore::Share), ..Self::default() }
+        let share_of = settings.place.filter(|_| settings.restore == Restore::Share);
+        Self { share_of, place: settings.place, ..Self::default() }
+            .with_run_files(settings, Audience::Trainer)
     }
 
     /// With `restore: share`, keeps this node's files and those of every node. A commit that was saved by another
     /// number of nodes stays whole, since any node may then need any file.
     fn narrow(&self, mut manifest: Arc<Manifest>) -> Arc<Manifest> {
-        let is_sharing = |place: &Place| manifest.nodes == Some(place.savers) && place.rank < place.savers;
+        let nodes = manifest.nodes;
+        let is_sharing = |place: &Place| nodes == Some(place.savers) && place.rank < place.savers;
+        match self.place.filter(|_| manifest.variants().next().is_some()) {
+            Some(place) if is_sharing(&place) => {
+                let entries = &mut Arc::make_mut(&mut manifest).entries;
+                *entries = entries.drain(..).map(|entry| entry.of_node(place.rank)).collect();
+            }
+            Some(_) => tracing::warn!(
+                "{:?} has files that differed between its nodes, and there are not as many now; each gets the leader's",
+                manifest.name
+            ),
+            None => {}
+        }
         if let Some(place) = self.share_of.filter(is_sharing) {
             let entries = &mut Arc::make_mut(&mut manifest).entries;
             entries.retain(|entry| !entry.alias && entry.node.is_none_or(|node| node == place.rank));
@@ -98,8 +155,7 @@ impl Selection {
     }
 
     pub fn wants(&self, path: &RelPath) -> bool {
-        (self.include.is_empty() || self.include.matches_within(path.as_str()))
-            && !self.exclude.matches_within(path.as_str())
+        is_chosen(&self.include, &self.exclude, path)
     }
 
     /// Also returns what it has put before each path: a folder named for `id`, or nothing.
@@ -109,7 +165,27 @@ impl Selection {
         id: &CommitId,
         ledger: &Ledger,
     ) -> Result<(Arc<Manifest>, String)> {
-        let whole = self.convert(self.narrow(whole))?;
+        let mut whole = self.narrow(whole);
+        let mut run_files = Vec::new();
+        if whole.run_files().next().is_some() {
+            run_files
+                .extend(Arc::make_mut(&mut whole).entries.extract_if(.., |entry| entry.run_file.is_some()));
+            run_files.retain(|entry| self.wants_run_file(entry, &whole.name));
+        }
+        let (mut manifest, folder) = self.apply_to_save(whole, id, ledger)?;
+        if !run_files.is_empty() {
+            Arc::make_mut(&mut manifest).entries.extend(run_files);
+        }
+        Ok((manifest, folder))
+    }
+
+    fn apply_to_save(
+        &self,
+        whole: Arc<Manifest>,
+        id: &CommitId,
+        ledger: &Ledger,
+    ) -> Result<(Arc<Manifest>, String)> {
+        let whole = self.convert(whole)?;
         if self.is_whole() {
             return Ok((whole, String::new()));
         }

@@ -12,7 +12,7 @@ use crate::model::commit::Commit;
 use crate::model::manifest::Manifest;
 use crate::model::path::RelPath;
 use crate::model::series_id::line_of;
-use crate::repo::{Repo, View};
+use crate::repo::{Repo, Source, View};
 
 /// `newest` are the commits to bring, the latest first. Returns their manifests, and the fault of one that is damaged.
 pub async fn bring_series(
@@ -51,7 +51,7 @@ pub async fn bring_series(
                     tracing::info!(commit = %commit.id, "also installed {:?}, the newest of its series", commit.name);
                     warn_if_unconfirmed(&manifest);
                     taken.extend(
-                        manifest.entries.iter().filter(|entry| entry.shared).map(|entry| entry.path.clone()),
+                        manifest.saved().filter(|entry| entry.shared).map(|entry| entry.path.clone()),
                     );
                     installed.push(manifest);
                 }
@@ -70,4 +70,11 @@ pub fn warn_if_unconfirmed(manifest: &Manifest) {
             manifest.name
         );
     }
+}
+
+/// Gives a directory that has the commit's checkpoint the run files of that save.
+pub async fn bring_run_files(repo: &Repo, state: &Arc<StateDir>, source: &Source, leads: bool) -> Result<()> {
+    let selection = Selection::for_restore(&repo.settings).beside_only();
+    let selection = if leads { selection } else { selection.beside(&BTreeSet::new()) };
+    stage_source(repo, state, source, &selection).await?.install_run_files(state, Spare::Changed, None).await
 }

@@ -9,6 +9,7 @@ use futures::future::try_join;
 
 use super::fetch::{Fetch, fetch_all};
 use super::inspect;
+use super::run_files::{self, RunFileChanges};
 use super::selection::Selection;
 use crate::disk::open_file::OpenFile;
 use crate::disk::staging::Staging;
@@ -16,7 +17,7 @@ use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, scan};
 use crate::error::{Error, Kind, Result};
 use crate::model::digest::Digest;
-use crate::model::manifest::{Location, Manifest, Stored};
+use crate::model::manifest::{Entry, Location, Manifest, Stored};
 use crate::model::node::Stamp;
 use crate::model::path::RelPath;
 use crate::repo::{Navigator, Recipe, Repo, Source, Start};
@@ -33,6 +34,7 @@ pub struct Verified {
     pub(super) files: BTreeMap<RelPath, Whereabouts>,
     /// Whether it is installed beside the current checkpoint, and replaces nothing.
     pub(super) is_companion: bool,
+    pub(super) beside: RunFileChanges,
     /// What it took to get there, if deltas were on offer.
     pub downloaded_bytes: Option<u64>,
 }
@@ -57,6 +59,7 @@ pub async fn stage_source(
         try_join(manifest, async { Ok(known_blocks(repo, state, source).await) }).await?;
     let chain = if let Source::Chained(chain) = source { Some((chain, whole.clone())) } else { None };
     let (manifest, folder) = selection.apply(whole, source.first_id(), &state.ledger())?;
+    let (manifest, beside) = heed_directory(state, manifest, selection).await?;
     let downloader = Downloader::reusing(&repo.transfer, known_blocks);
     let stage = |navigator| stage(&downloader, state, manifest.clone(), &folder, navigator);
     let (files, bytes) = match &chain {
@@ -77,8 +80,30 @@ pub async fn stage_source(
         manifest,
         files,
         is_companion: selection.is_companion,
+        beside,
         downloaded_bytes: chain.map(|_| bytes),
     })
+}
+
+/// Takes out of the manifest what is to stay as the directory has it.
+async fn heed_directory(
+    state: &Arc<StateDir>,
+    mut manifest: Arc<Manifest>,
+    selection: &Selection,
+) -> Result<(Arc<Manifest>, RunFileChanges)> {
+    let Some(audience) = selection.audience() else { return Ok((manifest, RunFileChanges::default())) };
+    let (state, selection) = (state.clone(), selection.clone());
+    blocking(move || {
+        let changes = run_files::decide(&state, &manifest, audience, selection.own_folder(&manifest.name))?;
+        let is_left_out = |entry: &Entry| {
+            changes.standing.contains_key(&entry.path) || selection.is_beside_only && entry.run_file.is_none()
+        };
+        if manifest.entries.iter().any(is_left_out) {
+            Arc::make_mut(&mut manifest).entries.retain(|entry| !is_left_out(entry));
+        }
+        Ok((manifest, changes))
+    })
+    .await
 }
 
 /// Where the files that we installed are, by their bytes, unless a worker is known to have written to them.
@@ -167,7 +192,9 @@ fn find_in_place(state: &StateDir, path: &RelPath, stored: &Stored) -> Result<Op
     };
     let stamp = scan::stamp(&metadata);
     // A file that cannot be read now is simply fetched.
-    let is_same = state.ledger().content(path, stamp) == Some(stored.sums.identity())
+    let ledger = state.ledger();
+    let is_same = ledger.content(path, stamp).or(ledger.run_file_content(path, stamp))
+        == Some(stored.sums.identity())
         || OpenFile::open(&path.under(&state.dir), stamp)
             .and_then(|file| file.matches(&stored.sums))
             .unwrap_or(false);

@@ -9,7 +9,8 @@ pub fn entry(manifest: &Manifest, settings: &Settings) -> Option<Entry> {
     let path =
         settings.alias.as_ref().filter(|alias| manifest.entries.iter().all(|entry| entry.path != **alias))?;
     let is_chosen = |(entry, _): &(&Entry, &Stored)| {
-        settings.alias_of.as_ref().is_none_or(|of| of.matches_within(entry.path.as_str()))
+        entry.run_file.is_none()
+            && settings.alias_of.as_ref().is_none_or(|of| of.matches_within(entry.path.as_str()))
     };
     let Some((original, _)) =
         manifest.data_files().filter(is_chosen).max_by_key(|(_, stored)| stored.sums.size)

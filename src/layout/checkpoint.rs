@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use super::kind::Layout;
 use super::tree::Tree;
-use super::{files, names};
+use super::{files, names, shards};
+use crate::model::account::{Cause, NotSafe};
 use crate::model::digest::{Digest, Hasher};
-use crate::model::evidence::{Evidence, UNCONFIRMED};
+use crate::model::evidence::Evidence;
 use crate::model::habits::{Counters, Habits};
 use crate::model::id::CommitId;
 use crate::model::manifest::{Content, Entry, Manifest, Stored};
@@ -85,11 +86,13 @@ pub struct Checkpoint {
     pub is_mispointed: bool,
     /// What goes with it when it is moved aside, and never travels.
     pub debris: Vec<RelPath>,
-    /// Small files that never rest, and travel by themselves meanwhile.
+    /// Open databases and small files that never rest. They are recorded beside it, as run files.
     pub restless: Vec<RelPath>,
     /// The names of the checkpoint that the trainer holds best, and of others that it refers to.
     pub best: Option<String>,
     pub needs: Vec<String>,
+    /// The names of those that it lists as the trainer's best few, if it has such a list.
+    pub best_few: Option<Vec<String>>,
     /// The directory that an absolute path in it starts with.
     pub origin: Option<String>,
 }
@@ -102,7 +105,8 @@ pub fn rewritten(node: &Node, state: &RelPath) -> String {
 }
 
 impl Checkpoint {
-    pub(super) fn new(layout: Layout, name: &str, step: Option<u64>, members: Vec<Node>) -> Self {
+    pub(super) fn new(layout: Layout, name: &str, step: Option<u64>, mut members: Vec<Node>) -> Self {
+        members.retain(|node| !matches!(node.kind, NodeKind::Alien(_)) || shards::stands_for_weights(node));
         Self {
             layout,
             name: name.into(),
@@ -128,6 +132,7 @@ impl Checkpoint {
             restless: Vec::new(),
             best: None,
             needs: Vec::new(),
+            best_few: None,
             origin: None,
         }
     }
@@ -196,14 +201,18 @@ impl Checkpoint {
         self.attached.get(&node.path).map_or_else(|| node.path.under(root), |place| root.join(place))
     }
 
-    /// `written` is a path as the trainer saw it. The best is the longest tail of it that the tree has, or
-    /// else its last name beside this checkpoint.
-    pub(super) fn refer_to_best(&mut self, written: &str, tree: &dyn Tree) {
-        let written = written.trim_end_matches('/');
+    /// `written` is a path as the trainer saw it. The checkpoint that it means is the longest tail of it that the tree has,
+    /// or else its last name beside this one.
+    pub(super) fn meant_by(&self, written: &str, tree: &dyn Tree) -> String {
         let mut tails =
             std::iter::once(written).chain(written.match_indices('/').map(|(at, _)| &written[at + 1..]));
-        let beside = names::join(names::split(&self.name).0, names::split(written).1);
-        let best = tails.find(|tail| tail.contains('/') && tree.node(tail).is_some()).unwrap_or(&beside);
+        let beside = || names::join(names::split(&self.name).0, names::split(written).1);
+        tails.find(|tail| tail.contains('/') && tree.node(tail).is_some()).map_or_else(beside, String::from)
+    }
+
+    pub(super) fn refer_to_best(&mut self, written: &str, tree: &dyn Tree) {
+        let written = written.trim_end_matches('/');
+        let best = &*self.meant_by(written, tree);
         self.origin = written
             .strip_suffix(best)
             .and_then(|dir| dir.strip_suffix('/'))
@@ -349,6 +358,8 @@ impl Checkpoint {
             layout: self.layout.name().into(),
             best: self.best.clone(),
             needs: self.needs.clone(),
+            spared: Vec::new(),
+            removed: Vec::new(),
             origin: self.origin.clone(),
             nodes: None,
             habits: self.habits.clone(),
@@ -376,14 +387,14 @@ impl Checkpoint {
         matches!(self.status, Status::Current | Status::Earlier)
     }
 
-    /// Completes "it is …", if it is not complete.
-    pub fn fault(&self) -> Option<String> {
+    /// Why it is not complete, if it is not.
+    pub fn fault(&self) -> Option<NotSafe> {
         match &self.status {
             Status::Current | Status::Earlier => None,
             Status::Unconfirmed => {
-                Some(format!("{UNCONFIRMED}{}", self.evidence.doubt().unwrap_or_default()))
+                Some(NotSafe::save(Cause::Unconfirmed, &self.name, self.evidence.doubt().unwrap_or_default()))
             }
-            Status::Incomplete(reason) => Some(format!("incomplete: {reason}")),
+            Status::Incomplete(reason) => Some(NotSafe::save(Cause::Incomplete, &self.name, reason)),
         }
     }
 

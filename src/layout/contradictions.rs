@@ -26,14 +26,16 @@ pub fn marked_unfinished(mark: &Node) -> String {
 /// For the files of one numbered save.
 pub fn in_save(context: SurveyContext, files: &[&Node]) -> Option<String> {
     let mark = files.iter().find(|node| is_unfinished_mark(node)).map(|mark| marked_unfinished(mark));
-    mark.or_else(|| missing_shard(context, files, files)).or_else(|| missing_index(context, files))
+    mark.or_else(|| missing_shard(files, files).filter(|_| !context.holds_shares()))
+        .or_else(|| missing_index(context, files))
 }
 
 /// Only the files that are `unsent` count, since an old leftover would hold back every save.
 pub fn among_fixed_names(context: SurveyContext, files: &[&Node], unsent: &[&Node]) -> Option<String> {
     let mark = unsent.iter().find(|node| is_unfinished_mark(node) && context.has_watched(node));
-    mark.map(|mark| marked_unfinished(mark))
-        .or_else(|| missing_shard(context, files, unsent).filter(|_| context.rules.checks_formats))
+    mark.map(|mark| marked_unfinished(mark)).or_else(|| {
+        missing_shard(files, unsent).filter(|_| context.rules.checks_formats && !context.holds_shares())
+    })
 }
 
 /// A draft that is to replace one of the `fixed` names, where one of the `unsent` files was written nearer to the draft
@@ -54,14 +56,14 @@ pub fn awaited_draft(context: SurveyContext, fixed: &[&Node], unsent: &[&Node]) 
 }
 
 /// A name such as `model-00001-of-00003` says how many there are.
-fn missing_shard(context: SurveyContext, files: &[&Node], among: &[&Node]) -> Option<String> {
+pub fn missing_shard(files: &[&Node], among: &[&Node]) -> Option<String> {
     static SHARD: LazyLock<Option<Regex>> =
         LazyLock::new(|| Regex::new(r"^(.*?)([0-9]+)[-_]of[-_]([0-9]+)([^/]*)$").ok());
     fn parse<'a>(node: &&'a Node) -> Option<((&'a str, u64, &'a str), &'a str)> {
         let (_, [start, number, count, end]) = SHARD.as_ref()?.captures(node.path.as_str())?.extract();
         Some(((start, count.parse().ok()?, end), number))
     }
-    let is_shard = |node: &&&Node| node.path.file_name().contains("of") && !context.holds_shares();
+    let is_shard = |node: &&&Node| node.path.file_name().contains("of");
     let mut sets = BTreeMap::<_, BTreeSet<_>>::new();
     for (set, number) in files.iter().filter(is_shard).filter_map(parse) {
         sets.entry(set).or_default().insert(number);

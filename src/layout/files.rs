@@ -46,7 +46,15 @@ const DRAFTS: &[&str] = &["__lock", "lock", "part", "partial", "swp", "temp", "t
 const WEIGHT_BYTES: u64 = 1024 * 1024;
 
 fn has_extension(node: &Node, extensions: &[&str]) -> bool {
-    let extension = node.path.file_name().rsplit_once('.').map_or("", |(_, extension)| extension);
+    ends_in(node.path.file_name(), extensions)
+}
+
+pub fn has_name_of_weights(name: &str) -> bool {
+    ends_in(name, WEIGHTS)
+}
+
+fn ends_in(name: &str, extensions: &[&str]) -> bool {
+    let extension = name.rsplit_once('.').map_or("", |(_, extension)| extension);
     extensions.iter().any(|known| known.eq_ignore_ascii_case(extension))
 }
 
@@ -66,18 +74,33 @@ pub fn only_grows(node: &Node) -> bool {
 
 /// Whether it is a file that is meant to stay, and no part of the protocol.
 pub fn may_travel_alone(node: &Node) -> bool {
-    let is_draft = |name: &str| {
+    matches!(node.kind, NodeKind::File | NodeKind::Unusable(_))
+        && !keys::is_reserved(&node.path)
+        && !is_draft(node)
+}
+
+/// Whether a program will rename or delete it, or the folder that it is in.
+pub fn is_draft(node: &Node) -> bool {
+    let is_draft_name = |name: &str| {
         name.starts_with(".tmp")
             || name.starts_with("checkpoint.tmp")
             || name.contains(".tempstate")
             || name.contains(".ckpt_temp")
     };
-    let mut folders = node.path.ancestors();
-    matches!(node.kind, NodeKind::File | NodeKind::Unusable(_))
-        && !keys::is_reserved(&node.path)
-        && !has_extension(node, DRAFTS)
-        && !node.path.as_str().split('/').any(is_draft)
-        && !folders.any(|folder| ["_temp", ".tmp"].iter().any(|end| folder.as_str().ends_with(end)))
+    // TensorFlow's Saver builds a checkpoint's shards in such a folder, and `low_temp` is none.
+    let is_savers = |folder: &str| {
+        folder.strip_suffix("_temp").is_some_and(|name| {
+            name.contains("variables")
+                || numbers::names_save(name)
+                || name.ends_with(|c: char| c.is_ascii_digit())
+        })
+    };
+    has_extension(node, DRAFTS)
+        || node.path.as_str().split('/').any(is_draft_name)
+        || node
+            .path
+            .ancestors()
+            .any(|folder| folder.as_str().ends_with(".tmp") || is_savers(folder.file_name()))
 }
 
 fn data<'a>(nodes: impl IntoIterator<Item = &'a Node>) -> impl Iterator<Item = &'a Node> {

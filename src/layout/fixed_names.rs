@@ -13,7 +13,7 @@ use super::rewrites::Rewrites;
 use super::structure::{ESCAPE, Flaw};
 use super::weigh::{self, LONG_REST};
 use super::writes::{FileWrite, Wholeness};
-use super::{contradictions, files, names, next_save, numbers, pointers};
+use super::{contradictions, files, names, next_save, numbers, pointers, run_files};
 use crate::config::LayoutChoice;
 use crate::disk::ledger::Held;
 use crate::error::Result;
@@ -37,27 +37,34 @@ pub struct Beside<'a> {
     pub weights: Vec<&'a Node>,
 }
 
-/// Takes out the drafts, and the small files that never rest, and returns each of the two.
-pub fn take_passing(
-    context: SurveyContext,
+/// Takes out the drafts, and the files that never rest: open databases, and small files that change between saves. Returns
+/// each of the two.
+pub async fn take_passing(
+    context: SurveyContext<'_>,
     scope: &str,
     nodes: &mut Vec<&Node>,
-) -> (Vec<RelPath>, Vec<RelPath>) {
+) -> Result<(Vec<RelPath>, Vec<RelPath>)> {
     let is_draft = |node: &mut &Node| {
         node.is_file() && names::is_draft(node) && context.rules.choice != LayoutChoice::Files
     };
     let drafts = nodes.extract_if(.., is_draft).map(|node| node.path.clone()).collect();
     let files: Vec<_> = nodes.iter().copied().filter(|node| node.is_file() && !files::is_log(node)).collect();
-    let mut restless = context
-        .memory
-        .lock()
-        .ever_changing
-        .entry(scope.into())
-        .or_default()
-        .find(&files, context.rules.settle);
-    restless.retain(|_| !context.rules.is_final && files::holds_weights(context.tree.nodes()));
+    let is_database = |node: &Node| run_files::database_of(node.path.as_str()).is_some();
+    let databases = files.iter().filter(|node| is_database(node)).map(|node| node.path.clone());
+    let open = context.tree.open_for_writing(databases.collect()).await?;
+    let was_recorded = |node: &&&Node| {
+        context.ledger.run_files.contains_key(&node.path) && (is_database(node) || !files::is_weights(node))
+    };
+    let known = files.iter().filter(was_recorded).map(|node| node.path.clone()).chain(open);
+    let mut restless = context.memory.lock().ever_changing.entry(scope.into()).or_default().find(
+        &files,
+        known,
+        context.rules.settle,
+    );
+    let has_weights = files::weights(context.tree.nodes()).any(|node| !is_database(node));
+    restless.retain(|_| has_weights);
     nodes.retain(|node| !restless.contains(&node.path));
-    (drafts, restless.into_iter().collect())
+    Ok((drafts, restless.into_iter().collect()))
 }
 
 /// `fixed` are the checkpoint's fixed names. It also gives the checkpoint what has been learned of them.

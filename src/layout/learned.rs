@@ -220,7 +220,7 @@ async fn one(
     let (mut may_fall_back, mut noted_ns) = (true, None);
     let mut fixed = Vec::new();
     if let Some(((scope, mut nodes), (last, finding))) = home.zip(judged.last_mut()) {
-        (_, last.restless) = fixed_names::take_passing(context, scope, &mut nodes);
+        (_, last.restless) = fixed_names::take_passing(context, scope, &mut nodes).await?;
         // Until the newest save has weights, the fixed names still go with the one before it.
         let saves = joined.saves.iter().rev().filter(|(step, _)| Some(**step) <= last.step);
         let mut weights =

@@ -252,6 +252,8 @@ fn single(
     if let Some(best) = description.best_field.as_deref().and_then(|field| file.field(field)) {
         checkpoint.refer_to_best(best, context.tree);
     }
+    let few = file.facts.best_few.iter().map(|written| checkpoint.meant_by(written, context.tree));
+    checkpoint.best_few = Some(few.collect::<Vec<_>>()).filter(|few| !few.is_empty());
     let (folder, name) = names::split(path);
     let beside = latests.iter().rfind(|other| names::split(other.node.path.as_str()).0 == folder);
     let latest = beside

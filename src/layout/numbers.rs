@@ -78,7 +78,7 @@ fn words(path: &str) -> impl Iterator<Item = String> {
         .map(str::to_ascii_lowercase)
 }
 
-fn has_word(path: &str, among: &[&str]) -> bool {
+pub fn has_word(path: &str, among: &[&str]) -> bool {
     words(path).any(|word| among.contains(&word.as_str()))
 }
 

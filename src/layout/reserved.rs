@@ -86,7 +86,7 @@ impl ReservedPaths {
 
     /// Its files, and those that other numbered checkpoints would have in their place.
     pub fn add_manifest(&mut self, manifest: &Manifest) {
-        for entry in manifest.entries.iter().filter(|entry| entry.file().is_some() || entry.alias) {
+        for entry in manifest.saved().filter(|entry| entry.file().is_some() || entry.alias) {
             if manifest.step.is_some() && !entry.shared && !entry.path.belongs_to(&manifest.name) {
                 self.shapes.insert(shape(entry.path.as_str()));
             }

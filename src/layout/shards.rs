@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use super::{files, numbers};
 use crate::model::node::{Node, NodeKind};
 
 /// The checkpoint's name, this shard's number and the count of shards.
@@ -16,10 +17,21 @@ pub fn is_temporary(suffix: &str) -> bool {
     suffix.starts_with("_temp") || suffix.contains(".tempstate")
 }
 
+/// Whether a link or a pipe is named as a part of the save, and not as a mere reference such as `base`.
+pub fn stands_for_weights(node: &Node) -> bool {
+    let is_part =
+        |path: &str| numbers::names_model(path) || files::has_name_of_weights(path) || parse(path).is_some();
+    let leads_to_save =
+        |target: &String| target.split('/').any(|name| is_part(name) || numbers::read("", name).is_some());
+    is_part(node.path.file_name()) && !numbers::has_word(node.path.file_name(), &["base", "pretrained"])
+        || matches!(&node.kind, NodeKind::Symlink(target) if leads_to_save(target))
+}
+
 /// Why one of a checkpoint's members could not travel with it.
 pub fn stranger(members: &[Node]) -> Option<String> {
     for node in members {
         match &node.kind {
+            NodeKind::Alien(_) | NodeKind::Symlink(_) if !stands_for_weights(node) => {}
             NodeKind::Alien(what) => return Some(format!("{:?} is {what}", node.path)),
             NodeKind::Unusable(why) => return Some(why.clone()),
             NodeKind::Symlink(target)

@@ -25,7 +25,7 @@ pub async fn series(context: SurveyContext<'_>, layout: Layout) -> Result<Series
             _ => members.push(node),
         }
     }
-    let (mut debris, restless) = fixed_names::take_passing(context, "", &mut members);
+    let (mut debris, restless) = fixed_names::take_passing(context, "", &mut members).await?;
     if context.rules.choice != LayoutChoice::Files {
         debris.extend(next_save::take_begun_folders(context, &mut members));
     }

@@ -1,5 +1,6 @@
 //! The structural checks of a checkpoint's files. Each version of a file is read once.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -8,8 +9,8 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use super::checkpoint::Checkpoint;
 use super::context::SurveyContext;
-use super::names;
 use super::tree::Tree;
+use super::{contradictions, names};
 use crate::config::LayoutChoice;
 use crate::config::description::BUILT_IN;
 use crate::disk::blocking;
@@ -18,6 +19,7 @@ use crate::error::{Kind, Result};
 use crate::formats::{self, FileBytes, FileFacts, Shape};
 use crate::model::habits::COUNTER_KEYS;
 use crate::model::node::Node;
+use crate::model::path::RelPath;
 
 /// Parallel reads hide a bucket's latency. `formats` bounds what is held of each file, so memory stays small.
 const PARALLEL_READS: usize = 4;
@@ -104,6 +106,34 @@ impl SurveyContext<'_> {
 
 /// Checks a file that is in no checkpoint.
 pub async fn shape_of(name: &str, file: &Arc<OpenFile>) -> Result<Shape> {
+    Ok(facts_of(name, file).await?.shape)
+}
+
+/// A shard that an export lacks, or one that is still of the export before. `is_sent` picks the files that a commit has.
+pub async fn missing_part(
+    nodes: &[Node],
+    files: &BTreeMap<RelPath, Arc<OpenFile>>,
+    is_sent: impl Fn(&Node) -> bool,
+) -> Result<Option<String>> {
+    let all = Vec::from_iter(nodes);
+    for (path, file) in files.iter().filter(|(path, _)| path.as_str().ends_with(".index.json")) {
+        let is_absent = |name: &&String| {
+            let shard = names::join(names::split(path.as_str()).0, name);
+            nodes.iter().all(|node| node.path.as_str() != shard)
+        };
+        if let Some(absent) = facts_of(path.file_name(), file).await?.siblings.iter().find(is_absent) {
+            return Ok(Some(format!("{path:?} lists {absent:?}, which is missing")));
+        }
+    }
+    let shards = || nodes.iter().filter(|node| node.path.file_name().contains("-of-"));
+    let rewritten: BTreeSet<_> =
+        shards().filter(|node| !is_sent(node)).map(|node| names::family(node.path.as_str())).collect();
+    let old = shards().find(|node| is_sent(node) && rewritten.contains(&names::family(node.path.as_str())));
+    Ok(contradictions::missing_shard(&all, &all)
+        .or(old.map(|old| format!("{:?} has not been written anew, as other shards have", old.path))))
+}
+
+async fn facts_of(name: &str, file: &Arc<OpenFile>) -> Result<FileFacts> {
     struct LocalFile(Arc<OpenFile>);
 
     #[async_trait]
@@ -118,7 +148,7 @@ pub async fn shape_of(name: &str, file: &Arc<OpenFile>) -> Result<Shape> {
         }
     }
 
-    Ok(formats::inspect(name, &LocalFile(file.clone()), &[]).await?.shape)
+    formats::inspect(name, &LocalFile(file.clone()), &[]).await
 }
 
 pub(super) struct Flaw<'n> {

@@ -8,7 +8,9 @@ use super::reserved::ReservedPaths;
 use super::seen::Stamps;
 use super::tree::Tree;
 use super::{files, numbers};
-use crate::model::node::Node;
+use crate::model::account::{Cause, NotSafe};
+use crate::model::keys;
+use crate::model::node::{Node, NodeKind};
 use crate::model::path::RelPath;
 use crate::model::series_id::{self, SeriesId};
 
@@ -91,10 +93,9 @@ impl Series {
     }
 
     /// Why the newest thing in it is not a complete checkpoint, if it is not.
-    pub fn unfinished(&self) -> Option<String> {
-        let fault =
-            |checkpoint: &Checkpoint| Some(format!("{:?} is {}", checkpoint.name, checkpoint.fault()?));
-        self.trouble.clone().or_else(|| self.beyond_current().find_map(fault))
+    pub fn unfinished(&self) -> Option<NotSafe> {
+        let trouble = self.trouble.as_ref().map(|why| NotSafe::new(Cause::Incomplete, "", why));
+        trouble.or_else(|| self.beyond_current().find_map(Checkpoint::fault))
     }
 
     /// The files outside the checkpoints that name one.
@@ -190,8 +191,8 @@ impl Survey {
         self.series.iter().find_map(|series| series.trouble.as_deref())
     }
 
-    pub fn unfinished(&self) -> Option<String> {
-        self.series.iter().find_map(Series::unfinished)
+    pub fn unfinished(&self) -> Vec<NotSafe> {
+        self.series.iter().filter_map(Series::unfinished).collect()
     }
 
     pub fn elect(&mut self, since_ns: i64) {
@@ -206,6 +207,27 @@ impl Survey {
         self.checkpoints().flat_map(|checkpoint| &checkpoint.members).map(|node| &node.path).collect()
     }
 
+    /// The links that are no part of a checkpoint and no pointer, such as `best`.
+    pub fn loose_links<'a>(&self, tree: &'a dyn Tree) -> Vec<&'a Node> {
+        let is_link =
+            |node: &&Node| matches!(node.kind, NodeKind::Symlink(_)) && !keys::is_reserved(&node.path);
+        let mut links: Vec<_> = tree.nodes().iter().filter(is_link).collect();
+        if !links.is_empty() {
+            let taken = self.taken();
+            links.retain(|node| !taken.contains(&node.path) && !files::is_draft(node));
+        }
+        links
+    }
+
+    /// All that goes with some checkpoint.
+    fn taken(&self) -> BTreeSet<&RelPath> {
+        let stand_ins = self.checkpoints().flat_map(|checkpoint| &checkpoint.stand_in).map(|node| &node.path);
+        let debris = self.checkpoints().flat_map(|checkpoint| &checkpoint.debris);
+        let mut taken = self.members();
+        taken.extend(debris.chain(self.series.iter().flat_map(Series::pointers)).chain(stand_ins));
+        taken
+    }
+
     /// The files that may travel by themselves. Beside a snapshot those are its logs, and what never rests.
     pub fn side_files<'a>(&self, tree: &'a dyn Tree) -> Vec<&'a Node> {
         let restless: BTreeSet<_> = self.checkpoints().flat_map(|checkpoint| &checkpoint.restless).collect();
@@ -214,10 +236,7 @@ impl Survey {
             return candidates.filter(|node| files::is_log(node) || restless.contains(&node.path)).collect();
         }
         let layouts = self.series.iter().map(|series| series.layout);
-        let (mut taken, reserved) = (self.members(), ReservedPaths::of(layouts, self.checkpoints()));
-        let stand_ins = self.checkpoints().flat_map(|checkpoint| &checkpoint.stand_in).map(|node| &node.path);
-        let debris = self.checkpoints().flat_map(|checkpoint| &checkpoint.debris);
-        taken.extend(debris.chain(self.series.iter().flat_map(Series::pointers)).chain(stand_ins));
+        let (taken, reserved) = (self.taken(), ReservedPaths::of(layouts, self.checkpoints()));
         candidates.filter(|node| !taken.contains(&node.path) && !reserved.holds(&node.path)).collect()
     }
 }

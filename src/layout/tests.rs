@@ -92,7 +92,7 @@ fn a_coach_checkpoint_is_the_files_with_its_name_and_no_others() {
 fn only_the_state_file_makes_a_coach_checkpoint_complete() {
     let names = "1_Step-1.ckpt.* 2_Step-2.ckpt.index 3_Step-3.ckpt.* 4_Step-4.ckpt.*";
     assert_eq!(complete(&coach(names, "3_Step-3.ckpt\n")), ["1_Step-1.ckpt", "3_Step-3.ckpt"]);
-    assert!(coach(names, "3_Step-3.ckpt").unfinished().unwrap().contains("4_Step-4.ckpt"));
+    assert!(coach(names, "3_Step-3.ckpt").unfinished()[0].why.contains("4_Step-4.ckpt"));
     let rewritten = coach(names, "");
     assert_eq!(complete(&rewritten), ["1_Step-1.ckpt", "3_Step-3.ckpt"]);
     assert!(rewritten.current().is_none());

@@ -61,6 +61,12 @@ pub struct Commit {
     /// The name of the checkpoint that the trainer held best when it saved this one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub best: Option<String>,
+    /// As in its manifest.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub spared: Vec<String>,
+    /// Its manifest's `run_files_digest`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub run_files: Option<Digest>,
     /// Whether it has a fixed name among its files, whose object a commit of another name may use too.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub shares: bool,
@@ -88,6 +94,11 @@ impl Commit {
     /// Whether a run may resume from it.
     pub fn is_resumable(&self) -> bool {
         self.is_current() && matches!(self.standing, Standing::Regular | Standing::Adopted)
+    }
+
+    /// Whether it is the full copy of a delta that was made for a pin or a rollback, and is no save of the trainer's.
+    pub fn is_rebuilt(&self) -> bool {
+        self.standing == Standing::Pending && self.evidence.confirms()
     }
 
     pub fn has_plain_keys(&self) -> bool {

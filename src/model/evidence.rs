@@ -4,14 +4,6 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// How the reason begins why a stored save is no checkpoint yet.
-pub const UNCONFIRMED: &str = "unconfirmed: ";
-
-/// Says why the save of that name is no checkpoint, whether it lacks files or only evidence.
-pub fn incomplete(name: &str, why: &str) -> String {
-    format!("{name:?} is {}{why}", if why.starts_with(UNCONFIRMED) { "" } else { "incomplete: " })
-}
-
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Evidence {

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::account::Account;
 use super::commit::{Commit, Delta};
 use super::digest::Digest;
 use super::document::{FIRST_FORMAT, Link, NEWEST_FORMAT};
@@ -69,6 +70,12 @@ pub struct Head {
     /// It has a commit whose standing is `Pending`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_pending: bool,
+    /// What the last publisher's directory held that a restore would not bring back.
+    #[serde(default, skip_serializing_if = "Account::is_empty")]
+    pub not_safe: Account,
+    /// The commits in which `verify` has found damage.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub damaged: Vec<CommitId>,
     /// Set only for a job of several nodes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub team: Option<Team>,

@@ -43,6 +43,11 @@ impl Name {
         Self(format!("blob-{commit}-{}", hex::encode(&Digest::of(path.as_str()).as_bytes()[..16])))
     }
 
+    /// For one node's own version of a file.
+    pub fn of_node(self, rank: u32) -> Self {
+        Self(format!("{self}-node-{rank}"))
+    }
+
     pub fn piece(commit: &CommitId, index: usize, number: usize) -> Self {
         Self(format!("blob-{commit}-{index}{PIECE}{number}"))
     }

@@ -27,3 +27,5 @@ pub const KEY_BYTES: usize = 1024;
 pub const PARTS: u64 = 10_000;
 pub const MIN_PART_BYTES: u64 = 5 * MIB;
 pub const MAX_PART_BYTES: u64 = 5 * 1024 * MIB;
+/// The checkpoints that a trainer spares and a restore brings. A trainer that keeps more is keeping an archive, and not its best.
+pub const SPARED: usize = 10;

@@ -36,6 +36,12 @@ pub struct Manifest {
     /// The names of other checkpoints that it refers to.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub needs: Vec<String>,
+    /// The names of earlier checkpoints that the trainer has spared from its own rotation.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub spared: Vec<String>,
+    /// Files that were deleted before this save, and so do not come back as side files.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub removed: Vec<RelPath>,
     /// The directory that it was saved in, if the trainer embeds absolute paths.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub origin: Option<String>,
@@ -75,11 +81,25 @@ pub struct Entry {
     /// An attachment: it has the checkpoint's step in its name, and is no part of the trainer's save.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub attached: bool,
+    /// Set for a file that lay beside the checkpoint at that save. Such an entry is `shared` too, which is how an earlier
+    /// release installs it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub run_file: Option<RunFileHabit>,
     /// The node whose own it is. A file without one is common to all.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub node: Option<u32>,
+    /// By rank, the versions of the nodes that wrote other bytes under this name. Each of those gets its own back.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub variants: Vec<(u32, Stored)>,
     #[serde(flatten)]
     pub content: Content,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RunFileHabit {
+    /// After how many saves in a row the trainer has written it only once it had given its signal.
+    #[serde(default)]
+    pub late: u8,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -166,7 +186,9 @@ impl Entry {
             stands_in: false,
             alias: false,
             attached: false,
+            run_file: None,
             node: None,
+            variants: Vec::new(),
             content,
         }
     }
@@ -194,6 +216,11 @@ impl Entry {
         }
     }
 
+    /// Equal for two files with the same bytes, and for two links to the same path.
+    pub fn identity(&self) -> Digest {
+        self.file().map_or_else(|| Digest::of(self.original()), |stored| stored.sums.identity())
+    }
+
     pub fn file(&self) -> Option<&Stored> {
         match &self.content {
             Content::File(stored) => Some(stored),
@@ -201,7 +228,20 @@ impl Entry {
         }
     }
 
+    /// As that node gets it.
+    pub fn of_node(mut self, rank: u32) -> Self {
+        let own = std::mem::take(&mut self.variants).into_iter().find(|(node, _)| *node == rank);
+        Self { content: own.map_or(self.content, |(_, stored)| Content::File(stored)), ..self }
+    }
+
     fn validate(&self) -> Result<(), &'static str> {
+        for (_, stored) in &self.variants {
+            if self.file().is_none() || !matches!(stored.at, Location::Object(_) | Location::Inline(_)) {
+                return Err("has a node's version that is no file of its own");
+            }
+            let node = self.node();
+            Self { state: self.state, ..Self::new(&node, Content::File(stored.clone())) }.validate()?;
+        }
         match &self.content {
             _ if keys::is_reserved(&self.path) => Err("is a reserved name"),
             Content::Symlink { target } if !self.path.link_stays_inside(target) => {
@@ -247,8 +287,60 @@ impl Manifest {
         self.entries.iter().filter_map(|entry| Some((entry, entry.file()?)))
     }
 
+    /// The entries of the checkpoint itself.
+    pub fn saved(&self) -> impl Iterator<Item = &Entry> + Send {
+        self.entries.iter().filter(|entry| entry.run_file.is_none())
+    }
+
+    pub fn saved_files(&self) -> impl Iterator<Item = (&Entry, &Stored)> + Send {
+        self.files().filter(|(entry, _)| entry.run_file.is_none())
+    }
+
+    pub fn run_files(&self) -> impl Iterator<Item = &Entry> + Send {
+        self.entries.iter().filter(|entry| entry.run_file.is_some())
+    }
+
+    /// Equal for two commits if a restore brings the same beside their checkpoints. `None` if that is nothing.
+    pub fn run_files_digest(&self) -> Option<Digest> {
+        let mut hasher = Hasher::default();
+        for entry in self.run_files().filter(|entry| entry.content != Content::Directory) {
+            hasher.field(entry.path.as_str());
+            hasher.update(entry.mode.to_le_bytes());
+            hasher.update(entry.identity().as_bytes());
+        }
+        self.removed
+            .iter()
+            .map(RelPath::as_str)
+            .chain(self.spared.iter().map(String::as_str))
+            .for_each(|name| hasher.field(name));
+        Some(hasher.finish()).filter(|digest| *digest != Hasher::default().finish())
+    }
+
+    /// Whether the two have the same checkpoint, whatever lies beside it.
+    pub fn has_save_of(&self, other: &Self) -> bool {
+        let saved = |manifest: &Self| {
+            manifest.saved().map(|entry| (entry.path.clone(), entry.identity())).collect::<HashMap<_, _>>()
+        };
+        self.name == other.name && saved(self) == saved(other)
+    }
+
+    /// Takes the checkpoint that a link such as `best` leads to for the trainer's best.
+    pub fn follow_best_link(&mut self) {
+        let is_best = |entry: &&Entry| {
+            matches!(entry.content, Content::Symlink { .. })
+                && entry.path.file_name().to_lowercase().contains("best")
+        };
+        let is_checkpoint = |name: &String| self.run_files().all(|entry| entry.path.as_str() != name);
+        let linked = self.run_files().filter(is_best).map(Entry::original).find(is_checkpoint);
+        self.best = linked.or(self.best.take());
+    }
+
     pub fn data_files(&self) -> impl Iterator<Item = (&Entry, &Stored)> + Send {
         self.files().filter(|(entry, _)| !entry.state)
+    }
+
+    pub fn variants(&self) -> impl Iterator<Item = (&Entry, &Stored)> + Send {
+        self.entries.iter().flat_map(|entry| entry.variants.iter().map(move |(_, stored)| (entry, stored)))
     }
 
     pub fn state_files(&self) -> impl Iterator<Item = (&RelPath, &[u8])> + Send {
@@ -260,7 +352,8 @@ impl Manifest {
 
     /// The plain keys of its data, and the keys of its objects.
     pub fn keys(&self) -> impl Iterator<Item = String> + Send {
-        let sources = self.data_files().filter_map(|(entry, stored)| stored.key(&entry.path));
+        let sources =
+            self.data_files().chain(self.variants()).filter_map(|(entry, stored)| stored.key(&entry.path));
         sources.chain(self.plain_copies().map(|(entry, _)| entry.path.as_str().into()))
     }
 
@@ -288,20 +381,21 @@ impl Manifest {
     pub fn companions(&self) -> impl Iterator<Item = &String> + Send {
         let is_own =
             |name: &str| name == self.name || self.entries.iter().any(|entry| entry.path.as_str() == name);
-        self.best.iter().chain(&self.needs).filter(move |name| !is_own(name))
+        self.best.iter().chain(&self.needs).chain(&self.spared).filter(move |name| !is_own(name))
     }
 
     pub fn by_path(&self) -> HashMap<&RelPath, &Entry> {
         self.entries.iter().map(|entry| (&entry.path, entry)).collect()
     }
 
+    /// The size of the checkpoint itself.
     pub fn bytes(&self) -> u64 {
-        self.files().fold(0, |total, (_, stored)| total.saturating_add(stored.sums.size))
+        self.saved_files().fold(0, |total, (_, stored)| total.saturating_add(stored.sums.size))
     }
 
     /// For the log line of a transfer that took this long.
     pub fn summary(&self, took: Duration) -> String {
-        let files = self.files().count();
+        let files = self.saved_files().count();
         format!(
             "{files} file{}, {}, {:.2}s",
             if files == 1 { "" } else { "s" },

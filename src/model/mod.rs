@@ -1,6 +1,7 @@
 //! The bucket format and the rules over it. Nothing here does I/O, and every value that can be
 //! parsed is valid, so the layers above need not check it again.
 
+pub mod account;
 pub mod commit;
 pub mod delta;
 pub mod digest;

@@ -75,6 +75,8 @@ pub fn apply<'a>(
         .iter()
         .chain(head.newest.iter().chain(others.iter().copied()).flat_map(|newest| &newest.best));
     let best: Vec<_> = best.filter_map(named).map(|commit| &commit.id).collect();
+    let spared = head.newest.iter().chain(others.iter().copied()).flat_map(|newest| &newest.spared);
+    let spared: HashSet<_> = spared.filter_map(named).map(|commit| &commit.id).collect();
     let others: HashSet<_> = others.iter().map(|commit| &commit.id).collect();
     // A job that never resumes has come furthest in its longest run.
     let stops = commits.iter().filter(|commit| commit.is_current() && commit.run_length.is_some());
@@ -88,6 +90,7 @@ pub fn apply<'a>(
             (is(&head.plain) && !is(&head.newest), Reason::StateFile),
             (head.pins.contains(&commit.id), Reason::Pinned),
             (best.contains(&&commit.id), Reason::Best),
+            (spared.contains(&commit.id) && !best.contains(&&commit.id), Reason::Spared),
             (head.restored.as_ref() == Some(&commit.id), Reason::Restored),
             (commit.ends_run && commit.is_current() || longest == Some(&commit.id), Reason::EndOfRun),
             (commit.standing == Standing::Adopted, Reason::Adopted),
@@ -100,6 +103,7 @@ pub fn apply<'a>(
                 now.since(since) < policy.keep_abandoned.unwrap_or(DEFAULT_KEEP_ABANDONED),
                 Reason::Abandoned,
             )]),
+            None if commit.is_rebuilt() => Vec::new(),
             None if commit.standing == Standing::Pending => {
                 let newest = by_series.newest_of(commit.series());
                 let later = later.pending.entry(series).or_default();
@@ -177,6 +181,8 @@ pub mod tests {
             manifest_sha256: Digest::of(""),
             source: crate::model::id::token(),
             best: None,
+            spared: Vec::new(),
+            run_files: None,
             shares: false,
             copy_of: None,
             abandoned: None,

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use super::account::NotSafe;
 use super::digest::Digest;
 use super::evidence::Evidence;
 use super::id::CommitId;
@@ -45,6 +46,12 @@ pub enum Message {
     /// Its share of an unconfirmed commit has gained files or evidence, so it asks for another call.
     HasMore {
         has_exited: bool,
+    },
+    /// It is uploading its shards of an export. The count rises for as long as it does.
+    SendsShards(u64),
+    /// Its trainer has exited and those shards are in the bucket, or this is why one is not.
+    Exited {
+        lacks: Option<NotSafe>,
     },
     Answers(CommitId, Answer),
 }
@@ -98,8 +105,8 @@ pub struct Offer {
 pub struct Delivery {
     pub fingerprint: Digest,
     pub entries: Vec<Entry>,
-    /// The identity of each file that it holds too, and another node has sent.
-    pub twins: BTreeMap<RelPath, Digest>,
+    /// Its own versions of the files that another node has sent, unless they are known to be the same, and its notes.
+    pub own_versions: Vec<Entry>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -108,6 +115,9 @@ pub struct Order {
     pub shares: Vec<u32>,
     /// For each path that several nodes hold, the one that sends it: the leader, or else the lowest rank.
     pub senders: BTreeMap<RelPath, u32>,
+    /// The identity of each of those that the leader sends.
+    #[serde(default)]
+    pub identities: BTreeMap<RelPath, Digest>,
     pub may_go_plain: bool,
 }
 
@@ -130,7 +140,7 @@ impl Order {
                 }
             }
         }
-        Self { shares, senders, may_go_plain }
+        Self { shares, senders, identities: BTreeMap::new(), may_go_plain }
     }
 
     pub fn accepts(&self, rank: u32, fingerprint: Digest) -> bool {

@@ -54,7 +54,8 @@ impl Team {
 
     /// Whether this generation has made a commit.
     pub fn has_committed(&self, newest: Option<&Commit>) -> bool {
-        newest.map(|newest| &newest.id) != self.restore.as_ref().map(|restored| &restored.id)
+        // Other files beside it give a commit a new id, and no new place in the sequence.
+        newest.map(|newest| newest.sequence) != self.restore.as_ref().map(|restored| restored.sequence)
     }
 
     /// Whether it has committed a known trainer's later step than it restored. Only a leader that has the marker does.

@@ -88,7 +88,12 @@ pub fn age(steady_ns: i64) -> Duration {
 
 /// The age of a change, as a shortcut for watching the file that long.
 pub fn known_age(steady_ns: i64) -> Duration {
-    if host::current().stamps_files_by_our_clock() { age(steady_ns) } else { Duration::ZERO }
+    if stamps_are_ours() { age(steady_ns) } else { Duration::ZERO }
+}
+
+/// Whether files get their times from the clock that we read.
+pub fn stamps_are_ours() -> bool {
+    host::current().stamps_files_by_our_clock()
 }
 
 pub fn now_nanos() -> i64 {

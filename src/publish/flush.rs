@@ -5,9 +5,10 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use crate::error::{Error, Kind, Result};
+use crate::model::account::{Account, Cause};
 use crate::model::commit::Commit;
-use crate::model::evidence::UNCONFIRMED;
 use crate::model::head::Head;
+use crate::model::text::MOST_NAMED;
 use crate::transfer::OnOutage;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -64,11 +65,11 @@ impl Flush {
 pub struct Flushed {
     pub newest: Option<Commit>,
     pub finished: bool,
-    /// Why something in the directory is not in the bucket.
-    pub unfinished: Option<String>,
+    #[serde(default)]
+    pub not_safe: Account,
     /// Why what is in the bucket is not what its readers will get.
     pub warning: Option<String>,
-    /// Why each side file that did not go up did not.
+    /// Why each side file that did not go up did not. One that is only being written is in no account.
     #[serde(default)]
     pub left_out: Vec<String>,
 }
@@ -79,13 +80,19 @@ impl Flushed {
     }
 
     pub fn require_all(&self) -> Result<()> {
-        let lacks = |why: &String| {
-            let error = Error::new(Kind::TimedOut, format!("not everything is in the bucket: {why}"));
-            let remedy = "if it is whole, find its commit with `ckpt-sync ls URL` and confirm it with `ckpt-sync rollback URL \
-                          COMMIT`; a trainer whose last save is meant to differ can write .finished";
-            if why.contains(UNCONFIRMED) { error.remedy(remedy) } else { error }
-        };
-        self.unfinished.as_ref().map(lacks).map_or(Ok(()), Err)
+        let Some(why) = self.not_safe.summary() else { return Ok(()) };
+        self.not_safe
+            .items
+            .iter()
+            .skip(1)
+            .take(MOST_NAMED)
+            .for_each(|item| tracing::warn!("not safe: {}", item.why));
+        let error = Error::new(Kind::TimedOut, format!("not everything is in the bucket: {why}"));
+        let remedy = "if it is whole, find its commit with `ckpt-sync ls URL` and confirm it with `ckpt-sync rollback URL \
+                      COMMIT`; a trainer whose last save is meant to differ can write .finished";
+        let is_unconfirmed =
+            self.not_safe.items.first().is_some_and(|first| first.cause == Cause::Unconfirmed);
+        Err(if is_unconfirmed { error.remedy(remedy) } else { error })
     }
 }
 

@@ -49,7 +49,7 @@ impl Handle {
         loop {
             sleep(ANSWER_PATIENCE / 10).await;
             if let Some((scan, flushed)) = self.scans.unchanged_since_concluded(ticket)
-                && (scan.unfinished.is_none() || flush.is_after_exit() && !scan.is_settling)
+                && (scan.unfinished.is_empty() || flush.is_after_exit() && !scan.is_settling)
                 && !side::has_unsent(
                     DirectoryWatch::side_files(&*self.scans),
                     &self.setup.state,
@@ -57,7 +57,7 @@ impl Handle {
                 )
                 .await?
             {
-                return Ok(Flushed { unfinished: scan.unfinished.clone(), ..flushed });
+                return Ok(flushed);
             }
         }
     }

@@ -167,6 +167,7 @@ fn judge(end: RunEnd, flushed: Result<Box<Flushed>>) -> Result<Box<Flushed>> {
 mod tests {
     use super::*;
     use crate::error::Kind;
+    use crate::model::account::{Cause, NotSafe};
 
     const SIGTERM: Event = Event::StopRequested { save_asked_ns: None };
 
@@ -176,7 +177,7 @@ mod tests {
 
     fn flushed(unfinished: Option<&str>) -> Event {
         Event::Flushed(Ok(Box::new(Flushed {
-            unfinished: unfinished.map(String::from),
+            not_safe: unfinished.map(|why| NotSafe::new(Cause::Incomplete, "", why)).into_iter().collect(),
             ..Flushed::default()
         })))
     }

@@ -135,7 +135,7 @@ impl Publisher {
         let noted = async {
             if has_watched {
                 let watched = state.clone();
-                disk::best_effort(move || watched::end_in(&watched, Duration::ZERO)).await;
+                disk::best_effort(move || watched::end_by_now(&watched)).await;
                 let _ = state.record(|ledger| ledger.interrupted &= !is_at_rest).await;
             }
         };

@@ -12,6 +12,7 @@ use super::flush::{FlushRequest, Flushed};
 use super::role::{Role, Step};
 use super::setup::Setup;
 use crate::error::{Error, Result};
+use crate::model::account::{Cause, NotSafe};
 use crate::repo::SideKeys;
 use crate::side::{self, Rounds, Ticket};
 
@@ -37,7 +38,16 @@ impl Role for SideFilesOnly {
         for (request, ticket) in std::mem::take(&mut self.requests) {
             match self.rounds.final_outcome(ticket, request.flush.on_outage) {
                 Some(outcome) => {
-                    request.answer(outcome.map(|left_out| Flushed { left_out, ..Flushed::default() }))
+                    let is_last = request.flush.is_after_exit();
+                    // A worker's directory may well hold copies of the checkpoints that the prefix has.
+                    let counts = |item: &&NotSafe| {
+                        item.cause == Cause::Unreadable || is_last && item.cause == Cause::Incomplete
+                    };
+                    request.answer(outcome.map(|left_out| Flushed {
+                        not_safe: left_out.iter().filter(counts).cloned().collect(),
+                        left_out: left_out.into_iter().map(|item| item.why).collect(),
+                        ..Flushed::default()
+                    }))
                 }
                 None => self.requests.push((request, ticket)),
             }

@@ -1,16 +1,18 @@
 //! Head together with every commit that it leads to. The latest commits lie in head and the rest in
 //! a chain of immutable pages, of which a change rewrites only those from the first that it touches.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::prefix::Repo;
 use crate::error::{Error, Kind, Result};
+use crate::model::account::{Cause, NotSafe};
 use crate::model::commit::Commit;
 use crate::model::document::Link;
 use crate::model::head::{Head, Page};
 use crate::model::id::CommitId;
 use crate::model::series::BySeries;
-use crate::model::{limits, retention, series_id, text};
+use crate::model::{limits, retention, series, series_id, text};
 
 /// A commit takes about 350 bytes, so this many keep head near 4 KiB.
 const HEAD_COMMITS: usize = 8;
@@ -69,7 +71,8 @@ impl View {
         self.delta_named(name.trim_end_matches('/')).map_or_else(|| self.resolve(name), Ok)
     }
 
-    fn delta_named(&self, name: &str) -> Option<&Commit> {
+    /// The delta of that name or id, if it has no full copy.
+    pub fn delta_named(&self, name: &str) -> Option<&Commit> {
         let mut ahead = self.head.ahead().iter().map(|delta| &delta.commit);
         ahead.rfind(|commit| commit.name == name || is_abbreviated(&commit.id, name))
     }
@@ -108,16 +111,46 @@ impl View {
         })
     }
 
-    /// What to tell the user, if the latest save lies below the newest commit.
-    pub fn halt(&self) -> Option<String> {
+    /// Set if the latest save lies below the newest commit.
+    pub fn halt(&self) -> Option<NotSafe> {
         retention::halt(&self.commits, &self.head).map(|(latest, newest)| {
-            format!(
+            let why = format!(
                 "the trainer saved {}, which is not after the newest commit {}. It is stored, but followers and restores \
                  ignore it, and pruning has stopped. To fix: restart the trainer so that it resumes, or stop it and run \
                  `ckpt-sync rollback` or `ckpt-sync reset`",
                 latest.label(), newest.label()
-            )
+            );
+            NotSafe::new(Cause::OlderThanHead, &latest.name, why)
         })
+    }
+
+    /// The commits that a restore brings: the newest of each series, and those that the trainer keeps beside them.
+    pub fn needed(&self) -> Vec<&Commit> {
+        let others = self.head.has_other_series.then(|| series::others(&self.commits, &self.head));
+        let mut needed: Vec<_> = self.head.newest.iter().chain(others.into_iter().flatten()).collect();
+        let names: HashSet<_> = needed
+            .iter()
+            .flat_map(|newest| newest.best.iter().chain(&newest.spared))
+            .chain(&self.head.best)
+            .collect();
+        let is_kept = |commit: &&Commit| {
+            commit.is_resumable() && names.contains(&commit.name) && !self.head.is_newest(&commit.id)
+        };
+        needed.extend(self.commits.iter().filter(is_kept));
+        needed
+    }
+
+    /// What the catalog itself shows not to be safe.
+    pub fn not_safe(&self) -> Vec<NotSafe> {
+        let needed = if self.head.damaged.is_empty() { Vec::new() } else { self.needed() };
+        let fault = "is damaged in the bucket. To fix: `ckpt-sync push` a directory that has it, or `ckpt-sync rollback`";
+        let damaged = needed.into_iter().filter(|commit| self.head.damaged.contains(&commit.id));
+        damaged.map(|commit| NotSafe::file(Cause::Damaged, &commit.name, fault)).chain(self.halt()).collect()
+    }
+
+    /// For a prefix that has been emptied. Every page is then written again.
+    pub(super) fn forget_pages(&mut self) {
+        (self.pages, self.head.catalog.earlier, self.gap) = (Vec::new(), None, None);
     }
 
     pub fn page_keys(&self) -> Vec<String> {

@@ -113,9 +113,10 @@ impl ForeignFinder {
                 self.has_warned = true;
             }
         }
+        let unfinished = survey.unfinished().into_iter().next().map(|first| first.why);
         let Some(checkpoint) = newest.cloned() else {
             let is_first_upload = listing.has(keys::LOCK) && repo.settings.stale_lock.is_zero();
-            let Some(why) = survey.unfinished().filter(|_| !is_first_upload) else {
+            let Some(why) = unfinished.filter(|_| !is_first_upload) else {
                 return Ok(ForeignLook::Nothing(listing));
             };
             let error = Error::new(
@@ -128,13 +129,9 @@ impl ForeignFinder {
         if (checkpoint.layout.is_snapshot() || checkpoint.needs_quiet) && still_for < repo.settings.settle {
             return Ok(ForeignLook::Busy("its files are still changing"));
         }
-        let is_passed_over = checkpoint.layout.description().is_some() && survey.unfinished().is_some();
+        let is_passed_over = checkpoint.layout.description().is_some() && unfinished.is_some();
         if (checkpoint.status != Status::Current || is_passed_over) && is_first_warning {
-            tracing::warn!(
-                "falling back to {:?}: {}",
-                checkpoint.name,
-                survey.unfinished().unwrap_or_default()
-            );
+            tracing::warn!("falling back to {:?}: {}", checkpoint.name, unfinished.unwrap_or_default());
             self.has_warned = true;
         }
         let all = survey.checkpoints().filter(|checkpoint| checkpoint.is_complete()).cloned().collect();

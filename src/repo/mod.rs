@@ -1,6 +1,7 @@
 //! A prefix as a repository of commits. Anyone may read it through `Repo` and `Finder`. All that changes a commit is
 //! in `holder`, and needs the lease.
 
+pub mod account;
 pub mod attempt;
 mod catalog;
 mod chain;

@@ -1,9 +1,16 @@
 //! Pins change by compare-and-swap without the lease. The holder's next write then fails, and is
 //! made again on the head that has the pin, so a commit is never both pinned and dropped.
 
+use std::sync::Arc;
+
+use super::holder::describe;
 use super::prefix::Repo;
 use crate::error::{Error, Kind, Result};
-use crate::model::commit::Commit;
+use crate::model::commit::{Commit, Standing};
+use crate::model::head::Head;
+use crate::model::keys;
+use crate::model::manifest::Manifest;
+use crate::transfer::Unfenced;
 
 /// At 19 bytes each, these keep head a few KiB.
 const MAX_PINS: usize = 256;
@@ -28,10 +35,8 @@ pub async fn set(repo: &Repo, name: &str, is_pinned: bool) -> Result<Commit> {
             return Ok(commit);
         }
         head.pins.retain(|id| *id != commit.id);
-        head.pins.extend(is_pinned.then(|| commit.id.clone()));
-        if is_pinned && head.pins.len() > MAX_PINS {
-            return Err(Error::new(Kind::Usage, format!("{} already has {MAX_PINS} pins", repo.url()))
-                .remedy("unpin one, or keep checkpoints by rule with --keep-every"));
+        if is_pinned {
+            pin(repo, &mut head, &commit)?;
         }
         if repo
             .swap(Some(&version), &mut head)
@@ -40,5 +45,43 @@ pub async fn set(repo: &Repo, name: &str, is_pinned: bool) -> Result<Commit> {
         {
             return Ok(commit);
         }
+    }
+}
+
+fn pin(repo: &Repo, head: &mut Head, commit: &Commit) -> Result<()> {
+    if head.pins.len() >= MAX_PINS {
+        return Err(Error::new(Kind::Usage, format!("{} already has {MAX_PINS} pins", repo.url()))
+            .remedy("unpin one, or keep checkpoints by rule with --keep-every"));
+    }
+    head.pins.push(commit.id.clone());
+    Ok(())
+}
+
+/// Adds the full copy of a delta to the catalog, in the same way. It is pending, so it has no plain key and takes the place of
+/// nothing. `may_add` says whether its objects are sure to be there still.
+pub async fn add_beside(
+    repo: &Repo,
+    manifest: &Arc<Manifest>,
+    delta: &Commit,
+    is_pinned: bool,
+    may_add: impl Fn(&Head) -> Result<()>,
+) -> Result<Commit> {
+    let (bytes, commit) = describe(manifest, Standing::Pending, &delta.source).await?;
+    #[expect(clippy::disallowed_methods, reason = "the key is the attempt's own")]
+    Unfenced::new(&repo.transfer).put(&keys::manifest(&manifest.id), bytes).await?;
+    loop {
+        let version = repo.head().await?.ok_or_else(|| repo.no_checkpoint())?;
+        let mut view = repo.view_of(version.head.clone(), &Default::default()).await?;
+        if let Some(added) = view.commit(&commit.id) {
+            return Ok(added.clone());
+        }
+        may_add(&view.head)?;
+        (view.head.sequence, view.head.has_pending) = (view.head.sequence.saturating_add(1), true);
+        view.commits.push(Commit { sequence: view.head.sequence, created: delta.created, ..commit.clone() });
+        if is_pinned {
+            pin(repo, &mut view.head, &commit)?;
+        }
+        repo.repage(&mut view).await?;
+        repo.swap(Some(&version), &mut view.head).await?;
     }
 }

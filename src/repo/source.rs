@@ -34,6 +34,15 @@ impl Source {
         }
     }
 
+    /// `None` for another program's checkpoint.
+    pub fn commit(&self) -> Option<&Commit> {
+        match self {
+            Self::Commit(commit) => Some(commit),
+            Self::Chained(chain) => Some(chain.commit()),
+            Self::Foreign(_) => None,
+        }
+    }
+
     pub fn step(&self) -> Option<u64> {
         match self {
             Self::Commit(commit) => commit.step,
@@ -60,12 +69,7 @@ impl Source {
 
     /// The id that the checkpoint first came under, which for a full copy is its delta's.
     pub fn first_id(&self) -> &CommitId {
-        let commit = match self {
-            Self::Commit(commit) => commit,
-            Self::Chained(chain) => chain.commit(),
-            Self::Foreign(_) => return self.id(),
-        };
-        commit.copy_of.as_ref().unwrap_or(&commit.id)
+        self.commit().and_then(|commit| commit.copy_of.as_ref()).unwrap_or(self.id())
     }
 
     /// The full commit that this delta is ahead of. `None` if the reader `has` that commit or a later one already.

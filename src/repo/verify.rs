@@ -1,28 +1,90 @@
-//! Checks of a commit's bytes in the store. They change nothing.
+//! Checks of a commit's bytes in the store. They change no commit, and only note in head which are damaged.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
+use super::listing::Listing;
 use super::prefix::Repo;
+use super::side_records;
 use crate::error::{Error, Kind, Result};
 use crate::model::commit::Commit;
 use crate::model::document::damaged;
 use crate::model::head::Head;
+use crate::model::id::CommitId;
 use crate::model::keys;
 use crate::model::manifest::{Checksums, Manifest};
 use crate::store::Listed;
 use crate::transfer::{Downloader, Expected, Transfer};
 
+/// At 19 bytes each, these keep head a few KiB.
+const MOST_NOTED: usize = 128;
+
 /// Fails as `Damaged` unless each object is there with its size. Returns what it found of the
 /// manifest's keys.
 pub async fn check_presence(repo: &Repo, manifest: &Manifest) -> Result<BTreeMap<String, Listed>> {
     let present = repo.transfer.find(manifest.keys().collect()).await?;
-    for (entry, stored) in manifest.data_files() {
+    for (entry, stored) in manifest.data_files().chain(manifest.variants()) {
         let is_amiss = |key: &String| present.get(key).is_none_or(|listed| listed.size != stored.sums.size);
         if let Some(key) = stored.key(&entry.path).filter(is_amiss) {
             return Err(damaged(&repo.url().place(&key), "it is missing or has the wrong size"));
         }
     }
     Ok(present)
+}
+
+/// The same for a commit and its manifest.
+pub async fn presence(repo: &Repo, commit: &Commit) -> Result<()> {
+    check_presence(repo, &*repo.manifest(commit).await?).await.map(drop)
+}
+
+/// Notes in head which of the commits that were read are damaged, so that `status` says so and a publisher that has their
+/// files sends them again. Like a pin, it needs no lease.
+pub async fn note(repo: &Repo, verdicts: &[(CommitId, bool)]) -> Result<()> {
+    while let Some(version) = repo.head().await? {
+        let mut head = version.head.clone();
+        head.damaged.retain(|id| verdicts.iter().all(|(read, _)| read != id));
+        head.damaged.extend(verdicts.iter().filter(|(_, is_damaged)| *is_damaged).map(|(id, _)| id.clone()));
+        head.damaged.truncate(MOST_NOTED);
+        let is_noted =
+            |now: &Head| now.damaged.iter().collect::<BTreeSet<_>>() == head.damaged.iter().collect();
+        if is_noted(&version.head)
+            || repo.swap(Some(&version), &mut head.clone()).await?.is_some_and(|now| is_noted(&now.head))
+        {
+            break;
+        }
+    }
+    Ok(())
+}
+
+/// Whether a restore of the commit would fail, whatever has become of its plain copies.
+pub async fn is_lost(repo: &Repo, commit: &Commit) -> Result<bool> {
+    Ok(!read_through(repo, commit, false).await?.is_empty())
+}
+
+/// Reads every byte of the side files that have a record. Returns the fault of each that differs from it.
+pub async fn side_files(repo: &Repo) -> Result<Vec<(String, Error)>> {
+    let checks = Listing::take(&repo.transfer).await?.recorded.into_iter().map(|Listed { key, .. }| {
+        let repo = repo.clone();
+        async move {
+            let Some(record) = side_records::read(&repo, &key).await? else { return Ok(None) };
+            let speaks = async || {
+                Ok::<_, Error>(
+                    repo.transfer.stat(&key).await?.is_some_and(|now| record.speaks_for(&now.etag, now.size)),
+                )
+            };
+            let fault = if speaks().await? {
+                fault_of(repo.transfer.clone(), key.clone(), record.sums.clone()).await?
+            } else {
+                None
+            };
+            // A log may have grown meanwhile.
+            Ok(if fault.is_some() && speaks().await? {
+                fault.map(|fault| (key.clone(), fault))
+            } else {
+                None
+            })
+        }
+    });
+    Ok(repo.transfer.each(checks).await?.into_iter().flatten().collect())
 }
 
 /// Reads every byte of a commit, and of the newest also the plain copies and the state file. Of a delta it reads what that stores.
@@ -57,7 +119,11 @@ async fn read_through(repo: &Repo, commit: &Commit, with_plain_copies: bool) -> 
         manifest => manifest?,
     };
     let mut reads = Vec::new();
-    for (entry, stored) in manifest.files().chain(manifest.plain_copies().filter(|(entry, _)| entry.alias)) {
+    for (entry, stored) in manifest
+        .files()
+        .chain(manifest.variants())
+        .chain(manifest.plain_copies().filter(|(entry, _)| entry.alias))
+    {
         let copy =
             (with_plain_copies && (stored.copied || entry.alias)).then(|| entry.path.as_str().to_owned());
         for key in stored.key(&entry.path).filter(|_| !entry.alias).into_iter().chain(copy) {

@@ -13,7 +13,8 @@ use futures::future::LocalBoxFuture;
 use super::lifecycle::Lifecycle;
 use super::waiting::{self, keep_saying};
 use crate::error::{Error, Result};
-use crate::model::evidence::UNCONFIRMED;
+use crate::model::account::{Cause, NotSafe};
+use crate::model::text::MOST_NAMED;
 use crate::publish::phase::{self, Action, Event, Exit, Phase, RunEnd};
 use crate::publish::{Ending, Flush, Flushed, TrainerState};
 use crate::transfer::Transfer;
@@ -191,9 +192,9 @@ fn remark(last: Phase, exit: &Exit, uploads: &dyn Uploads) {
         }
         (Phase::LastUpload(RunEnd::Push(_)), _) => {}
         (_, Exit::Uploaded(flushed)) => {
-            if let Some(why) = &flushed.unfinished {
+            for NotSafe { cause, why, .. } in flushed.not_safe.items.iter().take(MOST_NAMED) {
                 let fate =
-                    if why.contains(UNCONFIRMED) { "left out of the next restore" } else { "left out" };
+                    if *cause == Cause::Unconfirmed { "left out of the next restore" } else { "left out" };
                 tracing::warn!("{fate}: {why}");
             }
         }

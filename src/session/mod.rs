@@ -8,6 +8,7 @@ mod lifecycle;
 mod once;
 mod open;
 mod publishing;
+mod rebuild;
 mod stalls;
 mod waiting;
 
@@ -20,4 +21,5 @@ pub use open::open;
 #[cfg(test)]
 pub use open::open_on;
 pub use publishing::publish;
+pub use rebuild::{check_delta, store_delta_whole};
 pub use waiting::keep_saying;

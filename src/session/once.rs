@@ -55,7 +55,10 @@ pub async fn push(
         never = limited => never,
     };
     match pushed.unwrap_or_default() {
-        Flushed { newest: None, unfinished: Some(why), .. } => {
+        Flushed { newest: None, not_safe, .. }
+            if repo.settings.has_checkpoints()
+                && let Some(why) = not_safe.summary() =>
+        {
             Err(nothing(&format!("holds no complete checkpoint: {why}"))
                 .remedy("let the save end; to upload the files as they are, add --layout files"))
         }

@@ -109,7 +109,7 @@ async fn run_starts(
                     () = publisher.prune() => {}
                     () = pruning_time(life, start) => {}
                 }
-                flushed.unfinished.is_none() && trainer.state().is_at_rest(life.has_command)
+                !flushed.not_safe.has_unfinished_work() && trainer.state().is_at_rest(life.has_command)
             }
             Ok(Exit::NeverStarted) | Err(_) => false,
         };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::error::{Kind, Result, Tolerate};
 use crate::layout::{Layout, ReservedPaths};
-use crate::model::manifest::{Location, Manifest};
+use crate::model::manifest::{Location, Manifest, Stored};
 use crate::model::path::RelPath;
 use crate::repo::{Repo, View};
 
@@ -15,12 +15,24 @@ pub struct Claims {
     newest: Option<Arc<Manifest>>,
 }
 
+/// Which of the newest commit's run files count.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum RunFileClaim {
+    /// For a reader of the plain keys alone.
+    None,
+    /// For an upload: those whose plain keys follow the commit.
+    PlainKeys,
+    /// For a reader that gets them with the commit. Those that it names as removed count too.
+    All,
+}
+
 impl Claims {
     pub async fn add_to(
         &mut self,
         mut reserved: ReservedPaths,
         repo: &Repo,
         view: &View,
+        claim: RunFileClaim,
     ) -> Result<ReservedPaths> {
         if self.newest.as_ref().is_none_or(|known| !view.head.is_newest(&known.id)) {
             self.newest = match &view.head.newest {
@@ -28,7 +40,18 @@ impl Claims {
                 None => None,
             };
         }
-        self.newest.iter().for_each(|manifest| reserved.add_manifest(manifest));
+        if let Some(manifest) = &self.newest {
+            reserved.add_manifest(manifest);
+            let is_claimed = |stored: &Stored| {
+                claim == RunFileClaim::All || claim == RunFileClaim::PlainKeys && stored.copied
+            };
+            let files = manifest
+                .run_files()
+                .filter(|entry| entry.file().is_some_and(is_claimed))
+                .map(|entry| &entry.path);
+            let removed = manifest.removed.iter().filter(|_| claim == RunFileClaim::All);
+            files.chain(removed).for_each(|path| reserved.add_path(path));
+        }
         view.head.ready_name.iter().chain(&view.head.finished_name).for_each(|name| reserved.add_path(name));
         for commit in &view.commits {
             reserved.add_name(&commit.name);

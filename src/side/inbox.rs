@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use super::claims::Claims;
+use super::claims::{Claims, RunFileClaim};
 use super::handshake::Listener;
 use super::receive::ObjectVersion;
 use super::rounds::{RoundOutcome, Rounds, SideTask};
@@ -15,7 +15,7 @@ use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, scan, writers};
 use crate::error::{Error, Kind, Result, log_error};
 use crate::install::{self, Selection};
-use crate::layout::{Layout, ReservedPaths, Tree, files};
+use crate::layout::{Layout, ReservedPaths, Tree, files, run_files};
 use crate::model::keys;
 use crate::model::node::Node;
 use crate::model::path::RelPath;
@@ -49,6 +49,10 @@ pub struct Inbox {
     claims: Claims,
     /// After the first round, a file that a worker has deleted comes again only once it has changed.
     is_first: bool,
+    /// The end of the save that the directory is to be as of, if that is not the newest. Of later files only logs come.
+    pub until_ns: Option<i64>,
+    /// The directory has kept its checkpoint, so a file that has been deleted from it was meant to go.
+    pub heeds_deletions: bool,
 }
 
 struct Wanted {
@@ -65,6 +69,8 @@ impl Inbox {
             on_conflict,
             claims: Claims::default(),
             is_first: true,
+            until_ns: None,
+            heeds_deletions: false,
         }
     }
 
@@ -94,6 +100,8 @@ impl Inbox {
             state: self.state.clone(),
             on_conflict: self.on_conflict,
             is_first: self.is_first,
+            until_ns: self.until_ns,
+            heeds_deletions: self.heeds_deletions,
         };
         let fetches = wanted.into_iter().map(|wanted| {
             let fetched = fetcher.clone().fetch(wanted);
@@ -149,6 +157,7 @@ impl Inbox {
                     && (is_recorded || may_be_foreign(node))
                     && selection.wants(&node.path)
                     && !is_ours(&node.path)
+                    && !ledger.run_files.contains_key(&node.path)
                     && !reserved.holds(&node.path)
             };
             wanted.extend(Listing::node_of(listed).filter(is_wanted).map(|node| Wanted {
@@ -168,7 +177,8 @@ impl Inbox {
         } else {
             ReservedPaths::default()
         };
-        let reserved = self.claims.add_to(suspected, &self.repo, &view).await?;
+        let claim = if has_checkpoints { RunFileClaim::All } else { RunFileClaim::None };
+        let reserved = self.claims.add_to(suspected, &self.repo, &view, claim).await?;
         // A snapshot has all of the trainer's state, and a later note would not match it.
         let takes_only_logs = has_checkpoints
             && self.on_conflict == OnConflict::KeepLater
@@ -208,6 +218,8 @@ struct Fetcher {
     state: Arc<StateDir>,
     on_conflict: OnConflict,
     is_first: bool,
+    until_ns: Option<i64>,
+    heeds_deletions: bool,
 }
 
 impl Fetcher {
@@ -244,14 +256,19 @@ impl Fetcher {
 
     fn is_current(&self, path: &RelPath, listed: &Listed) -> bool {
         self.state.side.get(path).is_some_and(|known| known.etag.as_ref() == Some(&listed.etag))
-            && (!self.is_first || path.under(&self.state.dir).exists())
+            && (!self.is_first || self.heeds_deletions || path.under(&self.state.dir).exists())
     }
 
     async fn try_to_fetch(&self, node: &Node) -> Result<bool> {
         let (path, state) = (&node.path, &self.state);
         let Some(version) = ObjectVersion::at(&self.repo, path.as_str()).await? else { return Ok(false) };
         let is_abandoned = version.record.as_ref().is_some_and(|record| record.abandoned);
-        if self.is_current(path, &version.listed) || is_abandoned && self.repo.settings.has_checkpoints() {
+        let is_too_late =
+            self.until_ns.is_some_and(|until_ns| version.mtime_ns() > until_ns) && !files::is_log(node);
+        if self.is_current(path, &version.listed)
+            || is_too_late
+            || is_abandoned && self.repo.settings.has_checkpoints()
+        {
             return Ok(false);
         }
         let (owner, place) = (state.clone(), path.clone());
@@ -262,7 +279,8 @@ impl Fetcher {
         })
         .await?;
         let is_ours = present.is_none_or(|stamp| state.is_synced(path, stamp));
-        let is_later = present.is_some_and(|stamp| stamp.mtime_ns >= version.mtime_ns());
+        let is_later = present
+            .is_some_and(|stamp| stamp.mtime_ns >= version.mtime_ns() || run_files::is_setup(path.as_str()));
         let is_input = state.side.is_input(path) && present.is_some();
         if is_blocked || is_input || !is_ours && is_later && self.on_conflict == OnConflict::KeepLater {
             tracing::debug!("keeping this directory's own {path:?}");
@@ -270,7 +288,13 @@ impl Fetcher {
         }
         let scratch = state.scratch()?;
         let draft = scratch.0.join("file");
-        let sums = version.download(&self.repo.transfer, &draft).await?;
+        let sums = version
+            .download_beside(
+                &self.repo.transfer,
+                &draft,
+                present.filter(|_| files::only_grows(node)).map(|_| path.under(&state.dir)),
+            )
+            .await?;
         version.install(state, path, draft, sums).await.map(|()| true)
     }
 }

@@ -127,7 +127,7 @@ async fn install(
             }
         };
         if let Some((state, inside)) = inside {
-            state.side.note(&inside, SyncedFile { stamp, etag: None, is_recorded: false });
+            state.side.note(&inside, SyncedFile::received(stamp, None, false));
         }
         durable::sync_directory(&folder)
     })

@@ -7,13 +7,15 @@ mod claims;
 pub mod handshake;
 mod inbox;
 pub mod inputs;
+mod logs;
 mod outbox;
 mod receive;
 mod rounds;
 mod send;
 mod start;
 
+pub use capture::{Capture, CaptureRules, capture, judge_closed};
 pub use inbox::{Brought, Inbox, OnConflict};
 pub use outbox::{DirectoryWatch, has_unsent};
 pub use rounds::{MARKER_PATIENCE, Rounds, Ticket};
-pub use start::start_uploads;
+pub use start::{send_alone, start_uploads};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use super::claims::Claims;
+use super::claims::{Claims, RunFileClaim};
 use super::rounds::{RoundOutcome, SideTask};
 use super::send::SideSender;
 use crate::config::{Settings, SideFiles};
@@ -15,6 +15,7 @@ use crate::disk::{blocking, scan, timeline};
 use crate::error::Result;
 use crate::install::Selection;
 use crate::layout::{LocalTree, ReservedPaths, Tree, files};
+use crate::model::account::{Cause, NotSafe};
 use crate::model::node::Node;
 use crate::model::path::RelPath;
 use crate::model::{keys, time};
@@ -53,8 +54,8 @@ pub struct Outbox {
     watch: Arc<dyn DirectoryWatch>,
     claims: Claims,
     /// What the last round left out, and what of that has been logged.
-    left_out: BTreeSet<String>,
-    logged: BTreeSet<String>,
+    left_out: BTreeSet<NotSafe>,
+    logged: BTreeSet<NotSafe>,
 }
 
 impl Outbox {
@@ -134,10 +135,10 @@ impl Outbox {
     }
 
     /// A file that is left out once is only being written.
-    fn remark(&mut self, left_out: &[String], is_awaited: bool) {
+    fn remark(&mut self, left_out: &[NotSafe], is_awaited: bool) {
         for why in left_out.iter().filter(|why| is_awaited || self.left_out.contains(*why)) {
             if self.logged.insert(why.clone()) {
-                tracing::warn!("leaving out a side file: {why}");
+                tracing::warn!("leaving out a side file: {}", why.why);
             }
         }
         self.left_out = left_out.iter().cloned().collect();
@@ -180,7 +181,10 @@ impl Outbox {
             Some(fenced) => fenced.view(),
             None => sender.keys.repo.view().await?.unwrap_or_default().into(),
         };
-        let reserved = self.claims.add_to(ReservedPaths::default(), &sender.keys.repo, &view).await?;
+        let reserved = self
+            .claims
+            .add_to(ReservedPaths::default(), &sender.keys.repo, &view, RunFileClaim::PlainKeys)
+            .await?;
         let mut left_out = Vec::new();
         if sender.keys.fenced.is_some() {
             self.give_up(&reserved).await?;
@@ -191,10 +195,13 @@ impl Outbox {
             }
         } else {
             let claimed = changed.iter().filter(|node| reserved.holds(&node.path));
-            left_out.extend(
-                claimed
-                    .map(|node| format!("{:?} is named like a file of the prefix's checkpoints", node.path)),
-            );
+            left_out.extend(claimed.map(|node| {
+                NotSafe::file(
+                    Cause::Refused,
+                    node.path.as_str(),
+                    "is named like a file of the prefix's checkpoints",
+                )
+            }));
         }
         changed.retain(|node| !reserved.holds(&node.path));
         (sender.unnamed_keys, sender.rules.writer_may_be_killed) =

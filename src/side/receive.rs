@@ -15,7 +15,7 @@ use crate::model::path::RelPath;
 use crate::model::side::Record;
 use crate::repo::{Repo, side_records};
 use crate::store::Listed;
-use crate::transfer::{Downloader, Expected, Transfer};
+use crate::transfer::{Downloader, Expected, KnownBlocks, Transfer};
 
 /// An object has no mode, so it gets that of a new file.
 const FILE_MODE: u32 = 0o644;
@@ -58,16 +58,33 @@ impl ObjectVersion {
 
     /// Writes it to the new file `draft`, durably.
     pub async fn download(&self, transfer: &Transfer, draft: &Path) -> Result<Checksums> {
+        self.download_beside(transfer, draft, None).await
+    }
+
+    /// Like `download`, but it takes the blocks that an `earlier` version on the disk has too, as a log's start.
+    pub async fn download_beside(
+        &self,
+        transfer: &Transfer,
+        draft: &Path,
+        earlier: Option<PathBuf>,
+    ) -> Result<Checksums> {
+        let mut known = KnownBlocks::default();
+        earlier
+            .zip(self.record.as_ref())
+            .into_iter()
+            .for_each(|(earlier, record)| known.add(earlier, &record.sums));
         let (path, size) = (draft.to_owned(), self.listed.size);
         let sink = blocking(move || Sink::open(&path, size)).await?.map(Arc::new);
         let sink = sink.ok_or_else(|| Error::new(Kind::Other, format!("{draft:?} is in use")))?;
         let expected =
             self.record.as_ref().map_or(Expected::Size(size), |record| Expected::Checksums(&record.sums));
-        let sums =
-            match Downloader::new(transfer).download(&self.listed.key, expected, Some(sink.clone())).await {
-                Err(error) if error.kind != Kind::Damaged => return Err(error),
-                outcome => self.confirm(transfer).await.and(outcome)?,
-            };
+        let sums = match Downloader::reusing(transfer, known)
+            .download(&self.listed.key, expected, Some(sink.clone()))
+            .await
+        {
+            Err(error) if error.kind != Kind::Damaged => return Err(error),
+            outcome => self.confirm(transfer).await.and(outcome)?,
+        };
         blocking(move || sink.file.sync_all().at("write", &sink.path)).await.map(|()| sums)
     }
 
@@ -89,7 +106,7 @@ impl ObjectVersion {
         let (etag, is_recorded) = (Some(self.listed.etag.clone()), self.is_recorded);
         blocking(move || {
             let stamp = as_draft.install(&owner, &place, &sums)?;
-            owner.side.note(&place, SyncedFile { stamp, etag, is_recorded });
+            owner.side.note(&place, SyncedFile::received(stamp, etag, is_recorded));
             Ok(())
         })
         .await

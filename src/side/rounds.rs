@@ -11,6 +11,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use crate::error::{Error, Kind, Result, log_error};
+use crate::model::account::NotSafe;
 use crate::retry::Backoff;
 use crate::transfer::OnOutage;
 
@@ -20,8 +21,8 @@ const REMINDER: Duration = Duration::from_secs(60);
 /// How long `.ready` or a handshake waits for the side files that came before it.
 pub const MARKER_PATIENCE: Duration = Duration::from_secs(10);
 
-/// Why each file that a round left out was left out.
-pub type RoundOutcome = Result<Vec<String>>;
+/// The files that a round left out.
+pub type RoundOutcome = Result<Vec<NotSafe>>;
 
 #[async_trait]
 pub trait SideTask: Send + 'static {
@@ -87,6 +88,11 @@ impl Rounds {
             .iter()
             .all(|(seen, _)| *seen >= ticket)
             .then(|| outcomes.collect::<Result<Vec<_>>>().map(|all| all.concat()))
+    }
+
+    /// What the last rounds left out.
+    pub fn left_out(&self) -> Vec<NotSafe> {
+        self.answers.borrow().iter().flat_map(|(_, outcome)| outcome.iter().flatten()).cloned().collect()
     }
 
     pub fn failure(&self) -> Option<Error> {

@@ -10,7 +10,10 @@ use super::rounds::{Rounds, SideTask};
 use super::send::SideSender;
 use crate::config::SideFiles;
 use crate::disk::state_dir::StateDir;
-use crate::repo::SideKeys;
+use crate::error::Result;
+use crate::model::account::NotSafe;
+use crate::model::node::Node;
+use crate::repo::{Repo, SideKeys};
 
 /// A look at the handshake's marker costs no request, so it can come sooner than `--poll`.
 const HANDSHAKE_LOOK: Duration = Duration::from_millis(50);
@@ -27,4 +30,28 @@ pub fn start_uploads(keys: SideKeys, state: &Arc<StateDir>, watch: Arc<dyn Direc
     }
     tasks.extend(outbox.map(|outbox| (Box::new(outbox) as _, settings.side_interval)));
     Rounds::spawn(tasks)
+}
+
+/// Uploads the files as side files, once and with no lease. Returns those that it left out.
+pub async fn send_alone(
+    repo: &Repo,
+    state: &Arc<StateDir>,
+    nodes: Vec<Node>,
+    writer_may_be_killed: bool,
+) -> Result<Vec<NotSafe>> {
+    let rules = CaptureRules {
+        checks_formats: repo.settings.check_formats,
+        writer_may_be_killed,
+        ..CaptureRules::default()
+    };
+    let sender = SideSender {
+        keys: SideKeys::without_lease(repo),
+        state: state.clone(),
+        rules,
+        unnamed_keys: Arc::default(),
+    };
+    let sends: Vec<_> = nodes.into_iter().map(|node| sender.clone().send(node)).collect();
+    let left_out = repo.transfer.each(sends).await?.into_iter().flatten().collect();
+    state.side.save().await;
+    Ok(left_out)
 }

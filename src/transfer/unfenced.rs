@@ -43,6 +43,49 @@ impl Unfenced {
         Uploader::new(&self.transfer).upload_over(file, key, old).await
     }
 
+    /// Like `upload_over`, for a file that begins with the version of this size and ETag.
+    pub async fn append(&self, file: &Arc<OpenFile>, key: &str, (size, old): (u64, &Etag)) -> Result<Etag> {
+        let (transfer, uploader) = (&self.transfer, Uploader::new(&self.transfer));
+        let upload = Arc::new(
+            transfer.retry(key, || transfer.store.start_upload(key, Origin::File(file.readers))).await?,
+        );
+        // No part but the last may be small, so the copied ones are all of one size.
+        let copied = digest::blocks(size, size.div_ceil(size.div_ceil(COPY_PART_BYTES).max(1)).max(1));
+        let gained = file.size() - size;
+        let sent =
+            digest::blocks(gained, digest::block_size_for(gained.saturating_mul(2), transfer.part_size));
+        let ranges = copied.chain(sent.map(|range| size + range.start..size + range.end));
+        let parts = ranges.zip(1..).map(|(range, number)| {
+            let (transfer, uploader, upload, file) =
+                (transfer.clone(), uploader.clone(), upload.clone(), file.clone());
+            async move {
+                let (part, is_copied) = (Part { number, range: range.clone() }, range.start < size);
+                let permit = transfer
+                    .budget
+                    .take(if is_copied { 0 } else { range.end - range.start }, transfer.priority)
+                    .await;
+                match is_copied {
+                    true => {
+                        transfer
+                            .retry(&upload.key, || transfer.store.copy_part(&upload, &part, &upload.key))
+                            .await
+                    }
+                    false => Ok(uploader.upload_part(file, upload, part, permit).await?.1),
+                }
+            }
+        });
+        let outcome = async {
+            let etags = transfer.each(parts.collect::<Vec<_>>()).await?;
+            let condition = transfer.sendable(key, Condition::Matches(old.clone())).await?;
+            transfer.retry(key, || transfer.store.finish_upload(&upload, &etags, condition.clone())).await
+        };
+        let outcome = outcome.await;
+        if outcome.is_err() {
+            transfer.abandon(&upload).await;
+        }
+        outcome
+    }
+
     pub async fn delete(&self, key: &str) -> Result<()> {
         self.transfer.retry(key, || self.transfer.store.delete(key)).await
     }

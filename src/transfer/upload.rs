@@ -132,7 +132,7 @@ impl Uploader {
         outcome
     }
 
-    async fn upload_part(
+    pub(super) async fn upload_part(
         self,
         file: Arc<OpenFile>,
         upload: Arc<MultipartUpload>,

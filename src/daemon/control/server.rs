@@ -105,7 +105,7 @@ async fn reply_to(request: Option<Request>, control: &Control) -> Result<Reply> 
             control.trainer.set(TrainerState::Ended(if finish { Ending::Succeeded } else { unfinished }));
             let flushed =
                 handle.flush(Flush { finish_anyway, is_before_rerun, ..Flush::after_exit(finish) }).await?;
-            control.trainer.note_left_out(flushed.unfinished.is_some());
+            control.trainer.note_left_out(flushed.not_safe.has_unfinished_work());
             Reply::Flushed(flushed.into())
         }
         _ => {

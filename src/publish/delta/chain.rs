@@ -22,6 +22,7 @@ use crate::publish::find::pin::Pinned;
 use crate::publish::find::scans::Scans;
 use crate::publish::send::compare::{self, Verdict};
 use crate::publish::send::plan::{Placement, SendPlan};
+use crate::publish::send::run_files::{Purpose, RunFilePlan};
 use crate::publish::send::sender::FileSender;
 use crate::publish::send::write_once;
 use crate::publish::setup::Setup;
@@ -30,6 +31,7 @@ use crate::repo::{Fenced, attempt, commit_delta};
 #[derive(Clone)]
 pub struct Deltas {
     setup: Setup,
+    scans: Arc<Scans>,
     fenced: Fenced,
     memory: Arc<Mutex<ChainEnd>>,
 }
@@ -59,13 +61,13 @@ pub enum FullUpload {
 }
 
 impl Deltas {
-    pub fn new(setup: &Setup, fenced: &Fenced) -> Self {
-        Self { setup: setup.clone(), fenced: fenced.clone(), memory: Arc::default() }
+    pub fn new(setup: &Setup, scans: &Arc<Scans>, fenced: &Fenced) -> Self {
+        Self { setup: setup.clone(), scans: scans.clone(), fenced: fenced.clone(), memory: Arc::default() }
     }
 
     /// Runs beside the publisher's loop.
-    pub async fn serve(&self, scans: &Scans) -> Infallible {
-        let mut pins = scans.pins();
+    pub async fn serve(&self) -> Infallible {
+        let mut pins = self.scans.pins();
         while pins.changed().await.is_ok() {
             let mut memory = self.memory.lock().await;
             let pinned = pins.borrow_and_update().upgrade();
@@ -79,6 +81,11 @@ impl Deltas {
     /// Keeps deltas out for as long as the value lives. `None` while one is under way.
     pub fn try_pause(&self) -> Option<impl Drop + use<>> {
         self.memory.clone().try_lock_owned().ok()
+    }
+
+    /// Like `try_pause`, but it waits for a delta that is under way.
+    pub async fn pause(&self) -> impl Drop + use<> {
+        self.memory.clone().lock_owned().await
     }
 
     /// Sends its delta, if that is still to do.
@@ -218,7 +225,12 @@ impl Deltas {
             SendPlan::new(&transfer, pinned, CommitId::unique(), Placement::Delta, shortcuts, |_| true);
         attempt::announce(repo, &plan.attempt).await?;
         let committed = async {
-            let mut manifest = FileSender::new(&transfer, state).send(&plan).await?;
+            let sender = FileSender::new(&transfer, state);
+            let mut manifest = sender.send(&plan).await?;
+            let moment = self.scans.moment_of(&pinned.checkpoint);
+            let run_files =
+                RunFilePlan::new(&self.setup, moment, Some(base.manifest.clone()), Purpose::Delta).await?;
+            run_files.send(repo, &sender, &plan.attempt, &mut manifest).await?;
             repo.integrations.before_commit(&mut manifest);
             let manifest = Arc::new(manifest);
             Ok::<_, Error>(commit_delta(&self.fenced, seen, &manifest).await?.zip(Some(manifest)))

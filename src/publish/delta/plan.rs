@@ -50,7 +50,8 @@ fn numbers(path: &RelPath) -> impl Iterator<Item = &str> {
 
 impl<'a> Counterparts<'a> {
     fn of(base: &'a Manifest) -> Self {
-        let mut files: Vec<_> = base.data_files().map(|(entry, _)| entry).collect();
+        let mut files: Vec<_> =
+            base.data_files().map(|(entry, _)| entry).filter(|entry| entry.run_file.is_none()).collect();
         files.sort_by_key(|entry| entry.mtime_ns);
         let mut by_shape = HashMap::<_, Vec<_>>::new();
         files.iter().for_each(|entry| by_shape.entry(shape(&entry.path)).or_default().push(*entry));

@@ -7,12 +7,15 @@ use std::time::Duration;
 
 use crate::config::Settings;
 use crate::disk::ledger::{Ledger, SeenComplete};
-use crate::layout::{Checkpoint, LastStop, Rules, Status, files, rewritten};
+use crate::layout::{Checkpoint, LastStop, Rules, Status, Tree, files, is_report, rewritten, run_folder};
 use crate::model::evidence::Evidence;
 use crate::model::keys;
 use crate::model::node::{Node, Stamp};
 use crate::model::path::RelPath;
-use crate::publish::trainer::TrainerFacts;
+use crate::publish::trainer::{Ending, TrainerFacts, TrainerState};
+
+/// A file that has followed this many saves in a row is a part of them.
+const LATE_HABIT: u8 = 2;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Readiness {
@@ -51,6 +54,8 @@ pub struct Circumstances {
 pub struct Observed<'a> {
     pub open_for_writing: Option<&'a RelPath>,
     pub unchanged_for: Duration,
+    /// A run file that belongs to it is still to come, for this long at most.
+    pub awaited: Option<&'a (String, Duration)>,
 }
 
 /// The layout has judged its signal and its files' structure. This adds the rules that need memory or a clock.
@@ -72,12 +77,48 @@ pub fn check(checkpoint: &Checkpoint, now: &Circumstances, observed: Observed) -
     if let Some(why) = fault {
         return Readiness::Incomplete(why);
     }
+    if let Some((why, left)) = observed.awaited.filter(|_| !was_seen(checkpoint, &now.ledger)) {
+        return Readiness::Settling(why.clone(), *left);
+    }
     if !needs_quiet(checkpoint) || was_seen(checkpoint, &now.ledger) {
         return Readiness::Complete;
     }
     match now.settings.settle.saturating_sub(observed.unchanged_for) {
         Duration::ZERO => Readiness::Complete,
         left => Readiness::Settling(checkpoint.unsettled(now.settings.settle), left),
+    }
+}
+
+/// A known trainer that has died right after its signal may have yet to write a file that has always followed that. The
+/// save is then only stored.
+pub fn heed_late_files(checkpoint: &mut Checkpoint, tree: &dyn Tree, now: &Circumstances) {
+    let is_dead = match now.trainer.state {
+        TrainerState::Ended(how) => how == Ending::Killed,
+        _ => {
+            now.rules.last_stop == LastStop::Interrupted
+                && checkpoint.files().all(|node| node.changed_ns < now.rules.since_ns)
+        }
+    };
+    let is_last = checkpoint.status == Status::Current
+        && checkpoint.step.is_some()
+        && checkpoint.layout.description().is_some();
+    if !is_dead || !is_last || was_seen(checkpoint, &now.ledger) || now.ledger.is_synced(&checkpoint.members)
+    {
+        return;
+    }
+    let (start_ns, home) = (checkpoint.written().start, run_folder(&checkpoint.name));
+    let mut late = now
+        .ledger
+        .run_files
+        .iter()
+        .filter(|(path, known)| known.late >= LATE_HABIT && run_folder(path.as_str()) == home);
+    let is_outdated = |path: &RelPath| {
+        !is_report(path.as_str())
+            && tree.file(path.as_str()).is_some_and(|node| node.written_ns < start_ns || node.stamp.size == 0)
+    };
+    if let Some((path, _)) = late.find(|(path, known)| known.stamp.size > 0 && is_outdated(path)) {
+        let why = format!("the trainer ended before it wrote {path:?}, as it did after the saves before");
+        (checkpoint.status, checkpoint.evidence) = (Status::Unconfirmed, Evidence::Lacking(why));
     }
 }
 

@@ -82,3 +82,10 @@ pub fn side_files<'a>(
     });
     nodes
 }
+
+/// The links beside the checkpoints that travel with them.
+pub fn links<'a>(tree: &'a LocalTree, survey: &Survey, settings: &Settings) -> Vec<&'a Node> {
+    let (mut links, selection) = (survey.loose_links(tree), Selection::of(settings));
+    links.retain(|node| settings.side_files != SideFiles::Off && selection.wants(&node.path));
+    links
+}

@@ -1,16 +1,15 @@
 //! One look at the directory: its files, its checkpoints, and which of those are complete. It changes nothing in it.
 
-use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::attach;
 use super::completeness::{self, Circumstances, Observed, Readiness};
-use crate::config::Settings;
+use crate::config::{Settings, SideFiles};
 use crate::disk::ledger::Ledger;
 use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, writers};
 use crate::error::Result;
+use crate::install::Selection;
 use crate::layout::{
     Checkpoint, LastStop, Layout, LocalTree, Rules, Status, Survey, SurveyContext, SurveyMemory, TrainerSeen,
     Tree, files,
@@ -84,7 +83,8 @@ impl Inspector {
                 .filter(|checkpoint| !matches!(checkpoint.status, Status::Incomplete(_)))
             {
                 completeness::heed_resume_marker(checkpoint, &now);
-                drop_busy_logs(checkpoint, &state.dir, now.rules.settle);
+                completeness::heed_late_files(checkpoint, &tree, &now);
+                drop_busy_logs(checkpoint, &state, &now);
                 checkpoint.carries = completeness::missing_resume_marker(checkpoint, &now).cloned();
                 if checkpoint.layout.description().is_some_and(|description| description.absolute_paths) {
                     checkpoint.origin = state.dir.to_str().map(String::from);
@@ -141,8 +141,10 @@ impl Inspected {
     }
 }
 
-/// A log never stands still, and must not hold back the weights of a snapshot.
-fn drop_busy_logs(checkpoint: &mut Checkpoint, root: &Path, settle: Duration) {
+/// A log never stands still, and must not hold back the weights of a snapshot. One that is known to grow is left out of each
+/// new save too, so that only its new lines are sent.
+fn drop_busy_logs(checkpoint: &mut Checkpoint, state: &StateDir, now: &Circumstances) {
+    let (root, settle, ledger) = (&state.dir, now.rules.settle, &now.ledger);
     if !checkpoint.layout.is_snapshot() || !files::holds_weights(&checkpoint.members) {
         return;
     }
@@ -153,5 +155,16 @@ fn drop_busy_logs(checkpoint: &mut Checkpoint, root: &Path, settle: Duration) {
         node.changed_ns > settled_at && time::age(node.changed_ns) < settle
             || writers::is_open_for_writing(&node.path.under(root))
     };
-    checkpoint.members.retain(|node| !files::is_log(node) || !is_busy(node));
+    let is_new_save =
+        files::weights(&checkpoint.members).any(|node| ledger.content(&node.path, node.stamp).is_none());
+    let selection = Selection::of(&now.settings);
+    let travels_alone = |node: &Node| {
+        now.settings.side_files == SideFiles::Mirror
+            && selection.wants(&node.path)
+            && match ledger.known(&node.path) {
+                Some(known) => is_new_save && known.stamp.size < node.stamp.size,
+                None => state.side.get(&node.path).is_some_and(|known| known.is_recorded),
+            }
+    };
+    checkpoint.members.retain(|node| !files::is_log(node) || !is_busy(node) && !travels_alone(node));
 }

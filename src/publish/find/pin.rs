@@ -15,10 +15,11 @@ use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, descriptors};
 use crate::error::{Error, Kind, Result};
 use crate::layout::Checkpoint;
-use crate::model::digest::Digest;
+use crate::model::digest::{self, Digest};
 use crate::model::node::Node;
 use crate::model::path::RelPath;
 use crate::model::{limits, time};
+use crate::transfer::Transfer;
 
 pub struct Pinned {
     pub checkpoint: Checkpoint,
@@ -81,7 +82,7 @@ impl Pinned {
     }
 
     pub fn observed(&self, unchanged_for: Duration) -> Observed<'_> {
-        Observed { open_for_writing: self.open_for_writing.as_ref(), unchanged_for }
+        Observed { open_for_writing: self.open_for_writing.as_ref(), unchanged_for, awaited: None }
     }
 
     pub fn member(&self, path: &RelPath) -> Option<&Node> {
@@ -113,6 +114,20 @@ impl Pinned {
                 Ok(self.room.hold(file.inside(&self.root)?))
             }
         }
+    }
+
+    /// The identity of each file's bytes, as a commit would have it.
+    pub async fn identities(
+        self: &Arc<Self>,
+        nodes: Vec<Node>,
+        transfer: &Transfer,
+    ) -> Result<BTreeMap<RelPath, Digest>> {
+        let hashes = nodes.into_iter().map(|node| {
+            let (pinned, block_size) =
+                (self.clone(), digest::block_size_for(node.stamp.size, transfer.part_size));
+            blocking(move || Ok((node.path.clone(), pinned.open(&node)?.checksums(block_size)?.identity())))
+        });
+        Ok(transfer.each(hashes.collect::<Vec<_>>()).await?.into_iter().collect())
     }
 
     /// Swaps each file that is `at_risk` for a private copy, if they fit the limit. After an error it holds what it held.

@@ -2,12 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use super::attach;
 use super::completeness::Circumstances;
 use crate::config::SideFiles;
 use crate::disk::state_dir::StateDir;
-use crate::install::Selection;
-use crate::layout::{Layout, Survey, Tree, files};
+use crate::layout::{Layout, Survey, Tree, run_files};
 use crate::model::node::{Node, NodeKind};
 use crate::model::path::RelPath;
 use crate::model::text::MOST_NAMED;
@@ -24,7 +22,7 @@ impl LayoutNotices {
         &mut self,
         tree: &dyn Tree,
         survey: &Survey,
-        side_files: &[&Node],
+        strays: &[&Node],
         now: &Circumstances,
         state: &StateDir,
     ) {
@@ -46,38 +44,16 @@ impl LayoutNotices {
                 state.path
             );
         }
-        for path in survey.checkpoints().flat_map(|checkpoint| &checkpoint.restless) {
-            self.leave_out(
-                path,
-                "keeps changing between saves; until it comes to rest, it is at most a side file",
-            );
-        }
-        if layout.is_snapshot() {
-            for node in tree.nodes() {
-                if let NodeKind::Alien(what) = node.kind {
-                    self.leave_out(&node.path, &format!("is {what}"));
-                }
+        for node in tree.nodes().iter().filter(|node| !run_files::is_log(node)) {
+            if let NodeKind::Alien(what) = node.kind {
+                self.leave_out(&node.path, &format!("is {what}"));
             }
-            return;
         }
-        let mut travelling = survey.members();
-        travelling.extend(survey.checkpoints().flat_map(|checkpoint| &checkpoint.debris));
-        travelling.extend(side_files.iter().map(|node| &node.path));
-        let selection = Selection::of(&now.settings);
-        let is_stray = |node: &&Node| {
-            let name = node.path.file_name();
-            !travelling.contains(&node.path)
-                && !layout.description().is_some_and(|d| d.checkpoint.matches(name) && d.has_single_files())
-                && files::may_travel_alone(node)
-                && selection.wants(&node.path)
-                && !layout.is_frozen_graph(&node.path)
-                && !attach::is_attachment(&node.path, &now.settings.attach, &state.dir)
-        };
         let why = match now.settings.side_files {
             SideFiles::Off => "side files are off",
             _ => "is named too much like one to be a side file",
         };
-        for node in files::weights(tree.nodes()).filter(is_stray) {
+        for node in strays {
             let layout = layout.name();
             self.leave_out(
                 &node.path,

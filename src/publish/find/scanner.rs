@@ -1,7 +1,7 @@
 //! Watches the directory while uploads run. A checkpoint is offered only if a second look, after it is pinned, finds it
 //! the same.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::future::pending;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -15,12 +15,15 @@ use super::explain;
 use super::inspector::{Inspected, Inspector};
 use super::no_checkpoint::NoCheckpointWarning;
 use super::pin::Pinned;
+use super::recorder::{self, Recorder, RecorderInput};
 use super::remarks::LayoutNotices;
 use super::scans::{Scan, Scans};
+use super::strays::{self, LinkSearch};
 use crate::disk::watch::Hints;
 use crate::disk::{self, blocking, scan, watched};
 use crate::error::{Error, Kind, Result};
 use crate::layout::{Checkpoint, LONGEST_PAUSE, Layout, Status, Survey, files};
+use crate::model::account::{Cause, NotSafe};
 use crate::model::digest::Digest;
 use crate::model::keys;
 use crate::model::limits::MIB;
@@ -49,6 +52,10 @@ pub struct Scanner {
     unchanged: HashMap<String, (Digest, Instant, Duration)>,
     /// Whether a writer has been seen since the last pin.
     has_seen_writer: bool,
+    /// The trainer's exit, once that has been recorded as the end of the watch.
+    watched_until: Option<Instant>,
+    recorder: Recorder,
+    links: LinkSearch,
     notices: LayoutNotices,
     no_checkpoint: NoCheckpointWarning,
     /// The latest, and those before it that are still in use.
@@ -58,7 +65,7 @@ pub struct Scanner {
 impl Scanner {
     /// It watches until the handle is dropped.
     pub fn spawn(setup: &Setup, scans: &Arc<Scans>, inspector: Inspector) -> AbortOnDropHandle<()> {
-        let (unchanged, notices, no_checkpoint, pins) = Default::default();
+        let (unchanged, recorder, links, notices, no_checkpoint, pins) = Default::default();
         let (setup, scans, layout) = (setup.clone(), scans.clone(), inspector.rules.established);
         let scanner = Self {
             setup,
@@ -68,6 +75,9 @@ impl Scanner {
             layout,
             unchanged,
             has_seen_writer: false,
+            watched_until: None,
+            recorder,
+            links,
             notices,
             no_checkpoint,
             pins,
@@ -82,7 +92,8 @@ impl Scanner {
             let (started, mut pause) = (Instant::now(), self.setup.settings().scan);
             let mut scan = Scan { ticket: self.scans.begin(&mut self.inspector.rules), ..Scan::default() };
             let pinned = self.scan(&mut scan, &mut pause).await.unwrap_or_else(|error| {
-                scan.unfinished = Some(error.to_string());
+                let cause = if error.kind == Kind::Changed { Cause::Incomplete } else { Cause::Unreadable };
+                scan.unfinished = vec![NotSafe::new(cause, "", error.to_string())];
                 if error.kind == Kind::Changed {
                     (scan.is_settling, pause) = (true, UNSTEADY_PAUSE);
                     scan.activity = Some(Digest::of(scan.ticket.to_le_bytes()));
@@ -118,7 +129,14 @@ impl Scanner {
 
     async fn scan(&mut self, scan: &mut Scan, pause: &mut Duration) -> Result<Option<Pinned>> {
         let trainer = self.setup.trainer.facts();
-        let (state, next_scan) = (self.setup.state.clone(), (!self.setup.is_push()).then_some(*pause));
+        // What changes after the trainer's exit is the user's doing.
+        let next_scan = match trainer.ended_at {
+            Some(ended_at) => {
+                (self.watched_until.replace(ended_at) != Some(ended_at)).then_some(Duration::ZERO)
+            }
+            None => Some(*pause),
+        };
+        let (state, next_scan) = (self.setup.state.clone(), next_scan.filter(|_| !self.setup.is_push()));
         let (was_replaced, finished, is_ready) = blocking(move || {
             next_scan.inspect(|time| watched::end_in(&state, *time));
             let marker = |usual| scan::inspect(&state.marker(usual));
@@ -151,12 +169,34 @@ impl Scanner {
             *pause = Duration::ZERO;
         }
         let side_files = explain::side_files(tree, survey, settings, &state.dir);
-        self.notices.make(tree, survey, &side_files, circumstances, state);
+        let strays = strays::weights(tree, survey, &side_files, circumstances, &state.dir);
+        self.notices.make(tree, survey, &strays, circumstances, state);
+        scan.strays = strays::not_safe(&strays, survey, circumstances);
+        scan.strays.extend(self.links.not_safe(tree, circumstances, &state.dir));
         self.no_checkpoint.watch(tree, survey, settings.alarm_after);
-        self.scans.note_side_files(side_files.into_iter().cloned().collect());
 
         // The trainer may have been killed during the look, which closes its files.
         (circumstances.ledger, circumstances.trainer) = (state.ledger(), self.setup.trainer.facts());
+        let links = explain::links(tree, survey, settings);
+        let groups = recorder::groups(survey, &[&side_files[..], &links].concat(), circumstances, state);
+        let copied = groups.values().filter(|group| group.has_plain_copies()).flat_map(|group| &group.nodes);
+        let copied: HashSet<_> = copied.map(|node| &node.path).collect();
+        let side_files =
+            side_files.into_iter().filter(|node| !copied.contains(&node.path)).cloned().collect();
+        let pins: Vec<_> = self.pins.iter().filter_map(Weak::upgrade).collect();
+        let input = RecorderInput {
+            state,
+            tree,
+            survey,
+            now: circumstances,
+            pinned: &Vec::from_iter(pins.iter().map(|pinned| &pinned.checkpoint)),
+            spools: self.scans.spools(),
+            is_hurried: self.setup.hurry.is_cancelled() && !circumstances.trainer.state.is_yet_to_exit(),
+        };
+        scan.moments = Box::pin(self.recorder.update(groups, input)).await?;
+        drop(pins);
+        *pause = scan.moments.unsettled.map_or(*pause, |left| left.min(*pause));
+        self.scans.note_beside(side_files, scan.moments.clone());
         // What has been published and is no longer named, or is being rotated out, is no save under way.
         let ledger = &circumstances.ledger;
         for series in &mut survey.series {
@@ -201,7 +241,7 @@ impl Scanner {
                 || is_last_chance
                 || unchanged_for >= LONGEST_PAUSE
                 || checkpoint.files().any(is_at_risk);
-            match completeness::check(checkpoint, now, Observed { unchanged_for, ..Observed::default() }) {
+            match self.readiness(checkpoint, now, unchanged_for) {
                 _ if !is_due => {}
                 Readiness::Complete => scan.others.push(checkpoint.clone()),
                 readiness => note_wait(checkpoint, readiness, now, scan, pause),
@@ -218,14 +258,18 @@ impl Scanner {
         pause: &mut Duration,
     ) -> Result<Option<Pinned>> {
         let unchanged_for = self.unchanged_for(current, scan.ticket);
-        let mut readiness =
-            completeness::check(current, now, Observed { unchanged_for, ..Observed::default() });
+        let mut readiness = self.readiness(current, now, unchanged_for);
         // While a writer is about, its close must not find the time of quiet already served.
         if readiness == Readiness::Complete
             || self.has_seen_writer && matches!(readiness, Readiness::Settling(..))
         {
             let pinned = Pinned::hold(&self.setup.state, current.clone()).await?;
-            readiness = completeness::check(current, now, pinned.observed(unchanged_for));
+            let awaited = self.recorder.awaited(current, now, unchanged_for);
+            readiness = completeness::check(
+                current,
+                now,
+                Observed { awaited: awaited.as_ref(), ..pinned.observed(unchanged_for) },
+            );
             if readiness == Readiness::Complete {
                 return self.confirm(pinned, scan.ticket, now.trainer).await.map(Some);
             }
@@ -236,6 +280,15 @@ impl Scanner {
         }
         note_wait(current, readiness, now, scan, pause);
         Ok(None)
+    }
+
+    fn readiness(&self, checkpoint: &Checkpoint, now: &Circumstances, unchanged_for: Duration) -> Readiness {
+        let awaited = self.recorder.awaited(checkpoint, now, unchanged_for);
+        completeness::check(
+            checkpoint,
+            now,
+            Observed { unchanged_for, awaited: awaited.as_ref(), ..Observed::default() },
+        )
     }
 
     /// A scan is not atomic: it may have listed the folder before a save ended, and read the state file after.
@@ -313,6 +366,7 @@ fn note_wait(
         (scan.is_settling, *pause) = (true, left.min(*pause));
     }
     if checkpoint.is_complete() {
-        scan.unfinished = readiness.reason().map(|why| format!("{:?} is incomplete: {why}", checkpoint.name));
+        scan.unfinished
+            .extend(readiness.reason().map(|why| NotSafe::save(Cause::Incomplete, &checkpoint.name, &why)));
     }
 }

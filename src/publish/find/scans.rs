@@ -9,9 +9,12 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
 use super::completeness;
+use super::moments::Moment;
 use super::pin::Pinned;
+use super::recorder::Moments;
 use crate::error::Error;
-use crate::layout::{Checkpoint, Layout, Rules, Succeeded};
+use crate::layout::{Checkpoint, Layout, Rules, Succeeded, run_files};
+use crate::model::account::{Cause, NotSafe};
 use crate::model::digest::Digest;
 use crate::model::node::{Node, Stamp};
 use crate::publish::flush::{Flush, Flushed};
@@ -29,8 +32,11 @@ pub struct Scan {
     /// What is to be committed beside the current checkpoint: that of each other series, and what is only worth storing.
     pub others: Vec<Checkpoint>,
     pub succeeded: Succeeded,
-    /// Why the newest thing in the directory is not a complete checkpoint.
-    pub unfinished: Option<String>,
+    pub moments: Moments,
+    /// Why the newest thing in each series is not a complete checkpoint.
+    pub unfinished: Vec<NotSafe>,
+    /// Weights that travel in no way.
+    pub strays: Vec<NotSafe>,
     /// Whether it will be one if it is only left alone.
     pub is_settling: bool,
     /// Whether it is meant to be so for hours.
@@ -45,9 +51,9 @@ pub struct Scan {
 
 impl Scan {
     /// The same, but that one of the `others` has turned out to be incomplete.
-    pub fn without_other(&self, name: &str, why: String) -> Self {
+    pub fn without_other(&self, name: &str, why: NotSafe) -> Self {
         let others = self.others.iter().filter(|other| other.name != name).cloned().collect();
-        Self { others, unfinished: Some(format!("{name:?} is incomplete: {why}")), ..self.clone() }
+        Self { others, unfinished: [&self.unfinished[..], &[why]].concat(), ..self.clone() }
     }
 }
 
@@ -77,6 +83,8 @@ struct ScanState {
     vouchers: usize,
     established: Option<Layout>,
     side_files: Vec<Node>,
+    /// They are noted before the scan ends, and stay when one fails.
+    moments: Moments,
     interrupted_before_ns: Option<i64>,
 }
 
@@ -140,8 +148,31 @@ impl Scans {
         self.shared.lock().spools
     }
 
-    pub(super) fn note_side_files(&self, files: Vec<Node>) {
-        self.shared.lock().side_files = files;
+    pub(super) fn note_beside(&self, side_files: Vec<Node>, moments: Moments) {
+        let mut shared = self.shared.lock();
+        (shared.side_files, shared.moments) = (side_files, moments);
+    }
+
+    /// The run files of that save, as far as they are known by now.
+    pub fn moment_of(&self, checkpoint: &Checkpoint) -> Option<Arc<Moment>> {
+        self.shared.lock().moments.of(checkpoint)
+    }
+
+    /// Those of the side files that a round has `left_out` that a restore would miss. A note is in the commit, and a file
+    /// that is no weights may well stay open until the run ends.
+    pub fn missed(&self, mut left_out: Vec<NotSafe>) -> Vec<NotSafe> {
+        let shared = self.shared.lock();
+        let is_ending = shared.finishers > 0 || shared.scan.finished.is_some();
+        left_out.retain(|item| {
+            let is_note = shared.moments.all.iter().any(|moment| moment.groups.contains_key(&item.name));
+            let index = shared.side_files.binary_search_by(|node| node.path.as_str().cmp(&item.name));
+            let Ok(node) = index.map(|index| &shared.side_files[index]) else { return false };
+            !is_note
+                && (item.cause != Cause::Incomplete
+                    || is_ending && !run_files::is_log(node)
+                    || run_files::is_model(node))
+        });
+        left_out
     }
 
     pub fn note_interrupted(&self, before_ns: Option<i64>) {
@@ -216,6 +247,13 @@ impl Scans {
         let is_unchanged = now.ticket >= ticket
             && now.failure.is_none()
             && (now.ready, now.finished) == (then.ready, then.finished)
+            && (&now.unfinished, &now.strays, &now.moments.not_safe)
+                == (&then.unfinished, &then.strays, &then.moments.not_safe)
+            && now
+                .moments
+                .all
+                .iter()
+                .all(|moment| then.moments.all.iter().any(|known| Arc::ptr_eq(known, moment)))
             && now.earlier.iter().chain(&now.others).all(|earlier| known.contains(&earlier.fingerprint()));
         is_unchanged.then(|| (now.clone(), flushed.clone()))
     }

@@ -3,12 +3,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use crate::disk::ledger::Ledger;
 use crate::layout::Checkpoint;
 use crate::model::commit::Standing;
 use crate::model::digest::Digest;
 use crate::model::{retention, time};
 use crate::publish::send::compare;
-use crate::repo::Writer;
+use crate::repo::{CommitKind, View, Writer};
 
 pub struct Backlog {
     /// The checkpoints whose upload has been tried.
@@ -34,6 +35,54 @@ impl Backlog {
         others.iter().find(|other| self.dealt_with.get(&other.name) != Some(&other.fingerprint())).cloned()
     }
 
+    /// The names of those of them that are yet to be committed.
+    pub fn waiting_others(&self, others: &[Checkpoint], ledger: &Ledger) -> Vec<String> {
+        let is_waiting = |other: &&Checkpoint| {
+            self.dealt_with.get(&other.name) != Some(&other.fingerprint())
+                && !ledger.is_synced(&other.members)
+        };
+        others.iter().filter(is_waiting).map(|other| other.name.clone()).collect()
+    }
+
+    pub fn has_tried(&self, name: &str) -> bool {
+        self.tried.contains(name)
+    }
+
+    /// For when the bucket has lost commits.
+    pub fn try_all_again(&mut self) {
+        (self.tried, self.dealt_with) = Default::default();
+    }
+
+    /// The oldest of the `earlier` checkpoints that `current` names as `kept`, and that the bucket lacks.
+    pub fn before(
+        &mut self,
+        view: &View,
+        current: &Checkpoint,
+        earlier: &[Checkpoint],
+        kept: &[String],
+    ) -> Option<(Checkpoint, CommitKind)> {
+        let is_lacking = |earlier: &&Checkpoint| {
+            kept.contains(&earlier.name)
+                && !self.tried.contains(&earlier.name)
+                && earlier.evidence.confirms()
+                && earlier.step.is_some_and(|step| Some(step) < current.step)
+                && !view.commits.iter().any(|commit| commit.name == earlier.name && commit.is_resumable())
+        };
+        let best = earlier.iter().find(is_lacking).filter(|_| view.gap.is_none() && view.halt().is_none())?;
+        let kind = match view.by_series().newest_of(best.series()) {
+            Some(newest) if best.step <= newest.step => CommitKind::Backlog,
+            // It would take followers back from a delta, or cannot be resumed from.
+            _ if !view.head.deltas.is_empty() || !best.may_resume => return None,
+            Some(newest) if view.head.is_newest(&newest.id) => CommitKind::Newest,
+            None if view.head.newest.is_none() => CommitKind::Newest,
+            _ => return None,
+        };
+        if kind == CommitKind::Newest {
+            self.tried.insert(best.name.clone());
+        }
+        Some((best.clone(), kind))
+    }
+
     pub fn note_dealt_with(&mut self, name: &str, fingerprint: Digest) {
         self.dealt_with.insert(name.into(), fingerprint);
     }
@@ -56,18 +105,26 @@ impl Backlog {
         let names = |is_abandoned| {
             view.commits
                 .iter()
-                .filter(|c| c.abandoned.is_some() == is_abandoned && c.standing != Standing::Pending)
+                .filter(|c| {
+                    c.abandoned.is_some() == is_abandoned
+                        && !matches!(c.standing, Standing::Pending | Standing::Damaged)
+                })
                 .map(|c| &c.name)
                 .collect::<BTreeSet<_>>()
         };
         let (present, abandoned) = (names(false), names(true));
         let by_series = view.by_series();
         let newest = |checkpoint: &Checkpoint| by_series.newest_of(checkpoint.series());
+        let is_kept = |checkpoint: &Checkpoint| {
+            let by_trainer =
+                newest(checkpoint).into_iter().flat_map(|newest| newest.best.iter().chain(&newest.spared));
+            view.head.best.iter().chain(by_trainer).any(|kept| *kept == checkpoint.name)
+        };
         let is_lacking = |checkpoint @ Checkpoint { name, step, .. }: &&Checkpoint| {
             let was_never_had = *step > view.head.retired_step
                 || !self.maybe_pruned.contains(name)
                 || abandoned.contains(name)
-                || view.head.best() == Some(name);
+                || is_kept(checkpoint);
             was_never_had
                 && !present.contains(name)
                 && !self.tried.contains(name)
@@ -104,13 +161,7 @@ impl Backlog {
         let lacking =
             || earlier.iter().rev().filter(is_lacking).filter(|checkpoint| !is_imported(checkpoint));
         lacking()
-            .find(|checkpoint| {
-                view.head
-                    .best()
-                    .into_iter()
-                    .chain(newest(checkpoint).and_then(|newest| newest.best.as_deref()))
-                    .any(|best| best == checkpoint.name)
-            })
+            .find(|checkpoint| is_kept(checkpoint))
             .or_else(|| lacking().find(is_wanted))
             .or_else(|| earlier.iter().rev().find(has_late_attachment))
             .cloned()

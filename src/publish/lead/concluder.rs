@@ -10,6 +10,7 @@ use super::queue::Queue;
 use super::save::Saver;
 use super::succession::Succession;
 use crate::error::{Error, Result};
+use crate::model::account::{Cause, NotSafe};
 use crate::publish::find::scans::Concluded;
 use crate::publish::flush::{FlushRequest, Flushed};
 use crate::side::{Rounds, Ticket};
@@ -57,7 +58,7 @@ impl Concluder {
     }
 
     /// Answers the flushes that have waited `node_timeout` for a node that has been missing since then.
-    pub fn turn_away(&mut self, Saver { setup, peers, prefix, .. }: &Saver, why: &str, since: Instant) {
+    pub fn turn_away(&mut self, Saver { setup, peers, prefix, .. }: &Saver, why: &NotSafe, since: Instant) {
         let (view, limit) = (prefix.writer.view(), setup.settings().node_patience());
         // After a crash, a wait would only put off the restart.
         let may_yet_save = setup.settings().node_timeout.is_none()
@@ -67,9 +68,10 @@ impl Concluder {
             request.asked.max(since).elapsed() >= limit && !(request.flush.is_last() && may_yet_save)
         };
         for waiting in self.flushes.extract_if(.., is_over) {
-            waiting
-                .request
-                .answer(Ok(Flushed { unfinished: Some(why.into()), ..Flushed::as_of(&view.head) }));
+            waiting.request.answer(Ok(Flushed {
+                not_safe: [why.clone()].into_iter().collect(),
+                ..Flushed::as_of(&view.head)
+            }));
         }
     }
 
@@ -83,8 +85,16 @@ impl Concluder {
         succession: &Succession,
     ) -> Result<()> {
         let (scan, view, is_uploading) = (queue.done.clone(), prefix.writer.view(), queue.pending.is_some());
-        let shortfall = problems.shortfall().or_else(|| peers.doubt().filter(|_| scans.is_finishing()));
-        let unfinished = scan.unfinished.clone().or(shortfall.clone());
+        let finishing =
+            self.flushes.iter().map(|waiting| &waiting.request).find(|request| request.flush.finish);
+        let may_come = |request: &FlushRequest| {
+            scan.moments.has_shards && request.asked.elapsed() < setup.settings().node_patience()
+        };
+        let shards = finishing.and_then(|request| peers.unsent_shards(may_come(request)));
+        let awaits_shards = shards.as_ref().is_some_and(|shards| shards.cause == Cause::Uploading);
+        let doubt = peers.doubt().filter(|_| scans.is_finishing()).or(shards);
+        let has_shortfall = problems.shortfall().next().is_some() || doubt.is_some();
+        let has_unfinished = has_shortfall || !scan.unfinished.is_empty();
         let (sequence, settle) = (view.head.sequence, setup.settings().settle);
         let now = LeaderProgress {
             scan: &scan,
@@ -99,12 +109,18 @@ impl Concluder {
                 && peers.may_have_more()
                 && !setup.has_crashed()
                 && request.asked.elapsed() < setup.settings().node_patience();
-            let is_held =
-                awaits_exits || succession.holds_back(peers, &view.head, request, unfinished.is_some());
+            let is_held = awaits_exits
+                || awaits_shards
+                || succession.holds_back(peers, &view.head, request, has_unfinished);
             waiting.side_files(&now, &self.side).filter(|_| !is_held)
         };
         let mut answers: Vec<_> = self.flushes.iter_mut().map(side_files).collect();
-        let may_finish = unfinished.is_none() && view.halt().is_none();
+        let not_safe =
+            problems.account(&scan, &view, scans.missed(self.side.left_out()).into_iter().chain(doubt));
+        let may_finish = not_safe.is_empty();
+        if answers.iter().any(Option::is_some) && !is_uploading {
+            prefix.record(&not_safe).await?;
+        }
         let mut done = self.flushes.iter().zip(&answers).filter(|(_, answer)| matches!(answer, Some(Ok(_))));
         let wanted = MarkersWanted {
             ready: scan.ready,
@@ -120,13 +136,13 @@ impl Concluder {
             answers.fill(None);
         }
         let view = prefix.writer.view();
-        let warning = view.halt().or(setup.repo.integrations.failure().map(|error| error.to_string()));
-        let flushed = Flushed { unfinished, warning, ..Flushed::as_of(&view.head) };
+        let warning = setup.repo.integrations.failure().map(|error| error.to_string());
+        let flushed = Flushed { not_safe, warning, ..Flushed::as_of(&view.head) };
         if !is_uploading {
             // With a concluded scan, a last flush that has nothing to send is answered outside this loop. That must
             // not happen while the lead may yet move.
             let may_wait = !succession.is_settled(peers, &view.head) && !self.flushes.is_empty();
-            let is_all_in = !owes_marker && shortfall.is_none() && !may_wait && !peers.may_have_more();
+            let is_all_in = !owes_marker && !has_shortfall && !may_wait && !peers.may_have_more();
             scans.note_concluded(is_all_in.then(|| Concluded {
                 scan: scan.clone(),
                 fingerprint: queue.saved,
@@ -138,6 +154,7 @@ impl Concluder {
                 (None, _) => self.flushes.push(waiting),
                 (Some(_), Some(error)) => waiting.request.answer(Err(error.clone())),
                 (Some(left_out), None) => {
+                    let left_out = left_out.map(|items| items.into_iter().map(|item| item.why).collect());
                     waiting.request.answer(left_out.map(|left_out| Flushed { left_out, ..flushed.clone() }))
                 }
             }

@@ -34,6 +34,10 @@ pub async fn collect(
     own: impl Future<Output = Result<Manifest>>,
 ) -> Result<ControlFlow<SaveOutcome, Manifest>> {
     // The order lies among the attempt's objects, so that it is collected with them.
+    let twins =
+        plan.pinned.checkpoint.files().filter(|node| order.senders.get(&node.path) == Some(&peers.rank));
+    let identities = plan.pinned.identities(twins.cloned().collect(), &fenced.repo.transfer).await?;
+    let order = &Order { identities, ..order.clone() };
     let (call, bytes) = (&offered.call, document::encode(order)?);
     let link = Link { name: Name::order(&call.id), sha256: Digest::of(&bytes) };
     fenced.put(&link.name.object_key(), bytes).await?;
@@ -81,7 +85,8 @@ pub async fn collect(
     let checkpoint = &plan.pinned.checkpoint;
     let tree = share::written_since_barrier(&peers.setup.state).await?;
     share::check_unchanged(&tree, &SaveNames::of(checkpoint), checkpoint)?;
-    let manifest = merge::merge((peers.rank, own), made, order);
+    let (manifest, needless) = merge::merge((peers.rank, own), made, order);
+    fenced.delete_all(needless).await?;
     fenced.delete(&link.name.object_key()).await?;
     Ok(ControlFlow::Continue(manifest))
 }

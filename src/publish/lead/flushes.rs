@@ -6,6 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use crate::error::Result;
+use crate::model::account::NotSafe;
 use crate::model::digest::Digest;
 use crate::publish::find::scans::Scan;
 use crate::publish::flush::FlushRequest;
@@ -56,7 +57,7 @@ impl LeaderFlush {
     }
 
     /// How its side files fared, once its checkpoint and they have been dealt with.
-    pub fn side_files(&mut self, now: &LeaderProgress, side: &Rounds) -> Option<Result<Vec<String>>> {
+    pub fn side_files(&mut self, now: &LeaderProgress, side: &Rounds) -> Option<Result<Vec<NotSafe>>> {
         let flush = self.request.flush;
         if now.scan.ticket < self.ticket {
             return None;
@@ -65,7 +66,7 @@ impl LeaderFlush {
         let awaits_next = if flush.is_last() {
             commits < LAST_SAVES
         } else {
-            now.scan.unfinished.is_some() && commits == 0
+            !now.scan.unfinished.is_empty() && commits == 0
         };
         if now.has_next && awaits_next {
             // The side files that are written with that checkpoint need a later round.
@@ -81,7 +82,7 @@ impl LeaderFlush {
     /// How much longer the incomplete checkpoint in the scan is worth waiting for.
     fn patience(&mut self, &LeaderProgress { scan, settle, .. }: &LeaderProgress, commits: u64) -> Duration {
         let flush = self.request.flush;
-        if scan.unfinished.is_none()
+        if scan.unfinished.is_empty()
             || scan.failure.is_some()
             || scan.is_between_saves
             || flush.is_last() && commits >= LAST_SAVES

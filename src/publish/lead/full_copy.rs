@@ -34,7 +34,9 @@ pub async fn of_last_delta(saver: &mut Saver) -> Result<bool> {
     match copy(saver, &deltas, &owed, false).await {
         Err(error) if error.kind != Kind::Changed => return Err(error),
         Err(error) | Ok(SaveOutcome::Refused(error)) => tracing::warn!("{name:?} gets no full copy: {error}"),
-        Ok(SaveOutcome::Incomplete(why)) => tracing::warn!("{name:?} gets no full copy: {why}"),
+        Ok(SaveOutcome::Incomplete(why) | SaveOutcome::Pending(why)) => {
+            tracing::warn!("{name:?} gets no full copy: {why}")
+        }
         Ok(_) => {}
     }
     Ok(true)

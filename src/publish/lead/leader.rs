@@ -9,6 +9,7 @@ use async_trait::async_trait;
 use futures::future::LocalBoxFuture;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::amend::Amender;
 use super::backlog::Backlog;
 use super::concluder::Concluder;
 use super::flushes::LeaderFlush;
@@ -23,11 +24,14 @@ use super::unconfirmed::{self, Proof, Unconfirmed};
 use super::{full_copy, judge};
 use crate::error::{Error, Kind, Result, log_error};
 use crate::layout::{Checkpoint, Layout, Status};
-use crate::model::evidence::incomplete;
+use crate::model::account::{Account, Cause, NotSafe};
+use crate::model::commit::Commit;
+use crate::model::id::CommitId;
 use crate::publish::alarm::Alarm;
 use crate::publish::delta::chain::Deltas;
 use crate::publish::find::completeness;
 use crate::publish::find::inspector::Inspector;
+use crate::publish::find::moments::Moment;
 use crate::publish::find::pin::Pinned;
 use crate::publish::find::scanner::Scanner;
 use crate::publish::find::scans::Scans;
@@ -46,11 +50,16 @@ pub struct Leader {
     _scanner: AbortOnDropHandle<()>,
     queue: Queue,
     backlog: Backlog,
+    amender: Amender,
     concluder: Concluder,
     problems: Problems,
     succession: Succession,
     /// Whether the last step left a call to the other nodes open.
     awaits_nodes: bool,
+    /// Whether head was found deleted, until the other keys have been looked for.
+    was_emptied: bool,
+    /// The commits that head last listed as damaged.
+    damaged: Vec<CommitId>,
 }
 
 impl Leader {
@@ -74,20 +83,125 @@ impl Leader {
                 scans: scans.clone(),
                 prefix: HeldPrefix::new(writer),
                 peers: Peers::new(setup, scans, start.team.as_ref()),
-                deltas: setup.settings().delta.then(|| Deltas::new(setup, &fenced)),
+                deltas: setup.settings().delta.then(|| Deltas::new(setup, scans, &fenced)),
                 gave_way_for: None,
                 unconfirmed: Unconfirmed::default(),
             },
             queue: Queue { first_valid: 1, ..Queue::default() },
             backlog: Backlog::new(start.inherited),
+            amender: Amender::default(),
             problems: Problems::default(),
             succession: Succession::default(),
             awaits_nodes: false,
+            was_emptied: false,
+            damaged: Vec::new(),
         }
     }
 
     fn view(&self) -> Arc<View> {
         self.saver.prefix.writer.view()
+    }
+
+    /// The earlier checkpoints that a restore is to bring with the current one.
+    fn kept_names(&self) -> Vec<String> {
+        match &self.queue.pending {
+            Some(pinned) => {
+                let moment = self.saver.scans.moment_of(&pinned.checkpoint);
+                let spared = moment.iter().flat_map(|moment| moment.spared.iter().flatten());
+                pinned.checkpoint.best.iter().chain(spared).cloned().collect()
+            }
+            None => self
+                .view()
+                .head
+                .newest
+                .iter()
+                .flat_map(|newest| newest.best.iter().chain(&newest.spared))
+                .cloned()
+                .collect(),
+        }
+    }
+
+    /// All that is not safe as of the latest scan, with what is on its way.
+    fn account(&mut self) -> Account {
+        let (view, scan) = (self.view(), self.queue.latest.clone());
+        let is_new =
+            |pinned: &&Arc<Pinned>| !self.saver.setup.state.ledger().is_synced(&pinned.checkpoint.members);
+        let mut names: Vec<_> =
+            self.queue.pending.iter().filter(is_new).map(|pinned| pinned.checkpoint.name.clone()).collect();
+        names.retain(|name| {
+            !view
+                .head
+                .ahead()
+                .last()
+                .is_some_and(|last| last.commit.name == *name && last.commit.step.is_some())
+        });
+        names.extend(self.backlog.waiting_others(&scan.others, &self.saver.setup.state.ledger()));
+        let is_lacking = |name: &String| {
+            scan.earlier.iter().any(|earlier| earlier.name == *name)
+                && !self.backlog.has_tried(name)
+                && !view.commits.iter().any(|commit| commit.name == *name && commit.is_resumable())
+        };
+        names.extend(self.kept_names().into_iter().filter(is_lacking));
+        names.extend(
+            self.amender
+                .next(&self.saver, &scan.moments)
+                .into_iter()
+                .flat_map(|(_, moment)| moment.unsent(&self.saver.setup.state.ledger())),
+        );
+        let side_failure = self
+            .concluder
+            .side
+            .failure()
+            .map(|error| NotSafe::new(Cause::Refused, "side files", error.to_string()));
+        let side_files =
+            self.saver.scans.missed(self.concluder.side.left_out()).into_iter().chain(side_failure);
+        self.problems.account(
+            &scan,
+            &view,
+            side_files.chain(names.iter().map(|name| NotSafe::uploading(name))),
+        )
+    }
+
+    /// Writes the account to head at once if head lists what is safe by now, or lacks what has lasted. All else travels with
+    /// the next write.
+    async fn record_account(&mut self) -> Result<()> {
+        if self.queue.latest.ticket == 0 {
+            return Ok(());
+        }
+        let (account, view) = (self.account(), self.view());
+        let lasting = self.problems.lasting(&account, &self.queue.latest, self.saver.setup.settings().settle);
+        let has =
+            |account: &Account, item: &NotSafe| account.items.iter().any(|known| known.name == item.name);
+        let is_outdated = view.head.not_safe.items.iter().any(|item| !has(&account, item))
+            && self.queue.pending.is_none()
+            || view.head.not_safe.is_empty() && !lasting.is_empty();
+        self.saver.prefix.writer.fenced.lease.note_account(&account);
+        if is_outdated { self.saver.prefix.record(&account).await } else { Ok(()) }
+    }
+
+    /// Has all that the bucket has lost go up again, as far as it is still here. Says whether there was any.
+    async fn heed_losses(&mut self) -> Result<bool> {
+        let Saver { setup, scans, prefix, .. } = &mut self.saver;
+        self.was_emptied |= prefix.writer.fenced.lease.take_was_emptied();
+        let has_news = self.was_emptied || prefix.writer.view().head.damaged != self.damaged;
+        if self.was_emptied {
+            prefix.writer.find_lost_commits().await?;
+            setup
+                .state
+                .side
+                .paths()
+                .iter()
+                .filter(|path| !setup.state.side.is_input(path))
+                .for_each(|path| setup.state.side.forget(path));
+            prefix.check_soon();
+        }
+        if has_news {
+            prefix.writer.retire_damaged().await?;
+            (self.was_emptied, self.damaged) = (false, prefix.writer.view().head.damaged.clone());
+            self.backlog.try_all_again();
+            self.queue.first_valid = scans.rescan();
+        }
+        Ok(has_news)
     }
 
     /// Says whether we still lead.
@@ -140,12 +254,17 @@ impl Leader {
         match saved {
             Ok(SaveOutcome::Overtaken) => return Ok(Step::Again),
             Ok(SaveOutcome::Awaiting { why, since }) => {
-                let why = incomplete(name, &why);
+                let why = NotSafe::save(Cause::Incomplete, name, &why);
                 self.concluder.turn_away(&self.saver, &why, since);
                 self.problems.incomplete = Some(why);
                 return Ok(self.await_nodes());
             }
-            Ok(SaveOutcome::Incomplete(why)) => self.problems.incomplete = Some(incomplete(name, &why)),
+            Ok(SaveOutcome::Incomplete(why)) => {
+                self.problems.incomplete = Some(NotSafe::save(Cause::Incomplete, name, &why))
+            }
+            Ok(SaveOutcome::Pending(why)) => {
+                self.problems.incomplete = Some(NotSafe::save(Cause::Unconfirmed, name, &why))
+            }
             Ok(SaveOutcome::Refused(error)) => self.problems.refusal = Some(error),
             Ok(SaveOutcome::Done) => {
                 let inventory = &self.saver.prefix.writer.inventory;
@@ -193,7 +312,8 @@ impl Leader {
             Err(error) if error.kind == Kind::Changed => Err(error),
             Err(error) => Ok(SaveOutcome::Incomplete(error.to_string())),
         };
-        let tries_another = matches!(saved, Ok(SaveOutcome::Incomplete(_))) && self.queue.pending.is_none();
+        let tries_another = matches!(saved, Ok(SaveOutcome::Incomplete(_) | SaveOutcome::Pending(_)))
+            && self.queue.pending.is_none();
         match saved {
             Ok(SaveOutcome::Overtaken) => return Ok(Step::Again),
             Ok(SaveOutcome::Awaiting { since, .. })
@@ -206,17 +326,28 @@ impl Leader {
             // Its writer may close it without changing a byte.
             Ok(SaveOutcome::Incomplete(why)) if is_current && is_open => {
                 tracing::debug!("{name:?} is incomplete: {why}");
-                self.queue.latest = Arc::new(self.queue.latest.without_other(&name, why));
+                self.queue.latest = Arc::new(
+                    self.queue.latest.without_other(&name, NotSafe::save(Cause::Incomplete, &name, &why)),
+                );
                 return Ok(Step::Again);
             }
             Ok(SaveOutcome::Incomplete(why) | SaveOutcome::Awaiting { why, .. }) if is_current => {
-                self.problems.others.insert(name.clone(), incomplete(&name, &why));
+                self.problems.others.insert(name.clone(), NotSafe::save(Cause::Incomplete, &name, &why));
+            }
+            Ok(SaveOutcome::Pending(why)) if is_current => {
+                self.problems.others.insert(name.clone(), NotSafe::save(Cause::Unconfirmed, &name, &why));
             }
             Ok(SaveOutcome::Refused(error)) if is_current => self.problems.refusal = Some(error),
             // The scan has said why it is not safe.
-            Ok(SaveOutcome::Incomplete(_) | SaveOutcome::Awaiting { .. }) if kind == CommitKind::Pending => {}
-            Ok(SaveOutcome::Incomplete(why) | SaveOutcome::Awaiting { why, .. }) => {
-                tracing::warn!("leaving out the earlier checkpoint {name:?}: {why}")
+            Ok(SaveOutcome::Incomplete(_) | SaveOutcome::Pending(_) | SaveOutcome::Awaiting { .. })
+                if kind == CommitKind::Pending => {}
+            Ok(
+                SaveOutcome::Incomplete(why) | SaveOutcome::Pending(why) | SaveOutcome::Awaiting { why, .. },
+            ) => {
+                tracing::warn!("leaving out the earlier checkpoint {name:?}: {why}");
+                if self.kept_names().contains(&name) {
+                    self.problems.others.insert(name.clone(), NotSafe::save(Cause::Incomplete, &name, &why));
+                }
             }
             Ok(SaveOutcome::Refused(error)) => {
                 log_error!(error.kind, "leaving out the earlier checkpoint {name:?}: {error}")
@@ -255,7 +386,11 @@ impl Leader {
             self.saver.unconfirmed.forget(&id);
             return Ok(Some(Step::Again));
         }
-        self.problems.others.retain(|name, _| scan.others.iter().any(|other| other.name == *name));
+        let kept = self.kept_names();
+        self.problems.others.retain(|name, _| {
+            scan.others.iter().any(|other| other.name == *name)
+                || kept.contains(name) && scan.earlier.iter().any(|earlier| earlier.name == *name)
+        });
         let Some(other) = self.backlog.next_other(&scan.others) else { return Ok(None) };
         let is_called = self.queue.pending.as_ref().is_some_and(|pinned| self.saver.peers.is_calling(pinned));
         // A restore takes a snapshot only until the leading series has a commit.
@@ -273,6 +408,20 @@ impl Leader {
         Ok(Some(step))
     }
 
+    async fn amend(&mut self, commit: &Commit, moment: Arc<Moment>) -> Result<Step> {
+        let account = self.account();
+        if moment.has_much_to_send(&self.saver.setup.state.ledger()) {
+            self.saver.prefix.record(&account).await?;
+        }
+        match Box::pin(self.amender.amend(&mut self.saver, commit, moment)).await {
+            Err(error) if error.kind == Kind::Changed => {
+                self.queue.first_valid = self.saver.scans.look_again()
+            }
+            amended => amended?,
+        }
+        Ok(Step::Again)
+    }
+
     fn await_nodes(&mut self) -> Step {
         (self.problems.failure, self.awaits_nodes) = (None, true);
         if self.saver.prefix.is_in_doubt() { Step::Again } else { Step::Idle(self.saver.peers.pause()) }
@@ -282,6 +431,9 @@ impl Leader {
 #[async_trait(?Send)]
 impl Role for Leader {
     fn accept(&mut self, request: FlushRequest) {
+        if request.flush.may_finish() || !request.flush.is_last() && !self.saver.setup.is_push() {
+            self.saver.prefix.check_soon();
+        }
         self.concluder.accept(request, self.saver.scans.rescan());
     }
 
@@ -291,14 +443,18 @@ impl Role for Leader {
         if !self.hear_peers().await? {
             return Ok(Step::ChangeRole);
         }
+        if Box::pin(self.heed_losses()).await? {
+            return Ok(Step::Again);
+        }
         if self.saver.prefix.needs_check() {
             self.problems.damage = self.saver.prefix.check().await?;
             // Its files are uploaded again if they are still here.
             if self.problems.damage.is_some() {
-                self.saver.scans.rescan();
+                self.queue.first_valid = self.saver.scans.rescan();
             }
             return Ok(Step::Again);
         }
+        self.record_account().await?;
         if let Some(step) = Box::pin(self.save_other()).await? {
             return Ok(step);
         }
@@ -307,11 +463,25 @@ impl Role for Leader {
                 return Ok(Step::Again);
             }
             self.queue.done = self.queue.latest.clone();
+            if self.queue.done.ticket >= self.queue.first_valid
+                && let Some((commit, moment)) = self.amender.next(&self.saver, &self.queue.done.moments)
+            {
+                return self.amend(&commit, moment).await;
+            }
         }
         if let Some(checkpoint) = self.saver.peers.passed_over.last().cloned() {
             return self.save_earlier(checkpoint, CommitKind::Newest).await;
         }
         let is_hurried = self.saver.setup.hurry.is_cancelled();
+        let kept = self.kept_names();
+        // A commit must not name a best checkpoint that the bucket lacks, unless there is time for only one.
+        if let Some(pinned) =
+            self.queue.pending.as_ref().filter(|pinned| !is_hurried && !self.saver.peers.is_calling(pinned))
+            && let Some((best, kind)) =
+                self.backlog.before(&self.view(), &pinned.checkpoint, &self.queue.latest.earlier, &kept)
+        {
+            return self.save_earlier(best, kind).await;
+        }
         match self.backlog.next(&self.saver.prefix.writer, &self.queue.done.earlier) {
             Some(earlier) => {
                 let is_urgent = self.queue.owes_backlog || self.view().head.best() == Some(&earlier.name);
@@ -382,12 +552,13 @@ impl Role for Leader {
     }
 
     fn report(&mut self, alarm: &mut Alarm) {
-        let (Saver { setup, scans, prefix, peers, .. }, view) = (&self.saver, self.view());
-        let own = self.problems.alarm_cause(&self.queue.latest, &view, setup.settings().alarm_after);
-        let cause = peers
-            .restart()
-            .or(own)
-            .or_else(|| self.concluder.side.failure().or(setup.repo.integrations.failure()));
+        let account = self.account();
+        let Saver { setup, scans, prefix, peers, .. } = &self.saver;
+        if self.queue.latest.ticket > 0 {
+            prefix.writer.fenced.lease.note_account(&account);
+        }
+        let own = self.problems.alarm_cause(&account, &self.queue.latest, setup.settings().alarm_after);
+        let cause = peers.restart().or(own).or(setup.repo.integrations.failure());
         // `push` reports the same as its error.
         alarm.set(cause.filter(|_| !setup.is_push()), |cause| prefix.writer.fenced.lease.note_alarm(cause));
         if self.queue.pending.is_none() && self.problems.lost_races == 0 && !scans.has_pinned() {
@@ -396,14 +567,13 @@ impl Role for Leader {
     }
 
     fn background(&self) -> LocalBoxFuture<'static, Error> {
-        let Saver { scans, prefix, deltas, .. } = &self.saver;
-        let (fenced, deltas, scans) = (prefix.writer.fenced.clone(), deltas.clone(), scans.clone());
+        let (fenced, deltas) = (self.saver.prefix.writer.fenced.clone(), self.saver.deltas.clone());
         Box::pin(async move {
             let Some(deltas) = deltas else { return fenced.lease.lost().await };
             tokio::select! {
                 biased;
                 lost = fenced.lease.lost() => lost,
-                never = deltas.serve(&scans) => match never {},
+                never = deltas.serve() => match never {},
             }
         })
     }

@@ -3,12 +3,13 @@
 use tokio::time::Instant;
 
 use crate::error::Error;
-use crate::model::evidence::UNCONFIRMED;
 
 pub enum SaveOutcome {
     Done,
     /// Why it is no complete save after all.
     Incomplete(String),
+    /// It is stored, and no run would resume from it, for this reason.
+    Pending(String),
     /// It would put other bytes under a write-once key.
     Refused(Error),
     /// A newer checkpoint took its place when time was short, or before it could send followers back.
@@ -18,11 +19,4 @@ pub enum SaveOutcome {
         why: String,
         since: Instant,
     },
-}
-
-impl SaveOutcome {
-    /// It is stored, and no run would resume from it.
-    pub fn pending(why: &str) -> Self {
-        Self::Incomplete(format!("{UNCONFIRMED}{why}"))
-    }
 }

@@ -82,7 +82,9 @@ pub async fn examine(
             _ if is_resave => {}
             None => return Ok(OwnShare::Amends(previous.clone())),
             Some(_) if may_have_news => {}
-            Some(why) if commit.standing == Standing::Pending => return ends(SaveOutcome::pending(why)),
+            Some(why) if commit.standing == Standing::Pending => {
+                return ends(SaveOutcome::Pending(why.into()));
+            }
             Some(_) => return ends(SaveOutcome::Done),
         }
         if let Some(fault) =

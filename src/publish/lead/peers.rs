@@ -14,8 +14,9 @@ use super::own_share::{self, CallToMake, OwnShare};
 use super::shares::Shares;
 use crate::error::{Error, Result};
 use crate::layout::{AllShares, Checkpoint, Finding, Precedents, Status, save_names};
+use crate::model::account::{Cause, NotSafe};
 use crate::model::digest::Digest;
-use crate::model::evidence::{Evidence, UNCONFIRMED, incomplete};
+use crate::model::evidence::Evidence;
 use crate::model::head::Head;
 use crate::model::id::CommitId;
 use crate::model::share::{Answer, Message, Offer};
@@ -61,7 +62,7 @@ struct Answered {
     /// The nodes whose trainers were running.
     running: Vec<u32>,
     /// Why it is unconfirmed, if a node that can see its trainer has no evidence.
-    doubt: Option<String>,
+    doubt: Option<NotSafe>,
 }
 
 /// A call that has no order yet.
@@ -130,7 +131,7 @@ impl Peers {
         head: &Head,
     ) {
         let why = match outcome {
-            SaveOutcome::Incomplete(why) => Some(why.clone()),
+            SaveOutcome::Incomplete(why) | SaveOutcome::Pending(why) => Some(why.clone()),
             SaveOutcome::Refused(error) => Some(error.to_string()),
             _ => None,
         };
@@ -188,8 +189,31 @@ impl Peers {
     }
 
     /// Why our own trainer's good end does not finish the run.
-    pub fn doubt(&self) -> Option<String> {
+    pub fn doubt(&self) -> Option<NotSafe> {
         self.answered.values().find_map(|answered| answered.doubt.clone())
+    }
+
+    /// The shards of an export that the other nodes have yet to send. A trainer that has not exited may still write one, if
+    /// we have some ourselves and have not waited for too long.
+    pub fn unsent_shards(&self, may_come: bool) -> Option<NotSafe> {
+        let of_node = |rank: &u32| {
+            let name = format!("node {rank}'s part of the export");
+            match self.reports.message(*rank) {
+                Some(Message::Exited { lacks }) => lacks.clone(),
+                Some(Message::SendsShards(_))
+                    if self.reports.silence(*rank) < self.setup.settings().node_patience() =>
+                {
+                    Some(NotSafe::new(Cause::Uploading, &name, format!("{name} is still uploading")))
+                }
+                Some(Message::SendsShards(_)) => {
+                    Some(NotSafe::new(Cause::Incomplete, &name, format!("{name} has stopped arriving")))
+                }
+                Some(Message::Left { .. } | Message::Restarts | Message::EndedWithoutMarker { .. }) => None,
+                _ => may_come
+                    .then(|| NotSafe::new(Cause::Uploading, &name, format!("{name} may be still to come"))),
+            }
+        };
+        self.savers.iter().find_map(of_node)
     }
 
     /// Why every trainer must start anew.
@@ -298,7 +322,7 @@ impl Peers {
                             !offer.evidence.confirms() && (offer.is_closed || offer.may_write_on)
                         };
                         let doubt = judged.evidence.doubt().filter(|_| offers.iter().any(is_unproven));
-                        let doubt = doubt.map(|why| incomplete(name, &format!("{UNCONFIRMED}{why}")));
+                        let doubt = doubt.map(|why| NotSafe::save(Cause::Unconfirmed, name, why));
                         let answered = Answered { own: pinned.fingerprint, running, doubt };
                         self.answered.extend(judged.evidence.doubt().map(|_| (name.clone(), answered)));
                         return Ok(ControlFlow::Continue((Shares::of(open.made, offers), Some(judged))));

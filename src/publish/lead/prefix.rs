@@ -1,12 +1,15 @@
 //! Keeps the prefix in order around the commits. After any failure it is recovered before more is done, and between
 //! uploads it is checked against head, pruned and swept.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{Instant, timeout};
 
 use crate::error::{Error, Kind, Result, Tolerate};
+use crate::model::account::Account;
 use crate::model::commit::Commit;
+use crate::model::manifest::Manifest;
 use crate::publish::delta::chain::Deltas;
 use crate::repo::{Attempt, CommitKind, Uploaded, Writer, attempt};
 use crate::retry::Backoff;
@@ -25,6 +28,7 @@ pub struct HeldPrefix {
     /// The upload that has been announced and not committed.
     attempt: Option<Attempt>,
     wants_sweep: bool,
+    is_check_asked: bool,
     checked: Instant,
     next_check_after: Duration,
     pruning: Backoff,
@@ -39,6 +43,7 @@ impl HeldPrefix {
             is_in_doubt: false,
             attempt: None,
             wants_sweep: true,
+            is_check_asked: false,
             checked: Instant::now(),
             next_check_after: soon.unwrap_or(CHECK_EVERY).min(CHECK_EVERY),
             pruning: Backoff::up_to(CHECK_EVERY),
@@ -56,7 +61,21 @@ impl HeldPrefix {
             self.next_check_after =
                 self.next_check_after.min(self.checked.elapsed() + repo.settings.lease_ttl);
         }
-        self.is_in_doubt || self.checked.elapsed() >= self.next_check_after
+        self.is_in_doubt || self.is_check_asked || self.checked.elapsed() >= self.next_check_after
+    }
+
+    /// Has the next step check the prefix, as before a flush says that all is there.
+    pub fn check_soon(&mut self) {
+        self.is_check_asked = true;
+    }
+
+    /// Writes the account to head, unless that lists the same already.
+    pub async fn record(&mut self, account: &Account) -> Result<()> {
+        let (lease, names) = (&self.writer.fenced.lease, |account: &Account| {
+            Vec::from_iter(account.abridged().items.into_iter().map(|item| (item.cause, item.name)))
+        });
+        lease.note_account(account);
+        if names(account) == names(&lease.view().head.not_safe) { Ok(()) } else { lease.renew().await }
     }
 
     /// Returns the damage that it found to the newest commit.
@@ -74,7 +93,8 @@ impl HeldPrefix {
             self.next_check_after = CHECK_EVERY.min(self.next_check_after * 2);
         }
         self.wants_sweep |= was_in_doubt || is_due;
-        (self.checked, self.is_in_doubt, self.attempt) = (Instant::now(), false, None);
+        (self.checked, self.is_in_doubt, self.is_check_asked, self.attempt) =
+            (Instant::now(), false, false, None);
         Ok(damage)
     }
 
@@ -90,6 +110,13 @@ impl HeldPrefix {
 
     pub async fn conclude(&mut self, uploaded: &Uploaded) -> Result<()> {
         self.writer.conclude(uploaded).await.inspect(|()| self.is_in_doubt = false)
+    }
+
+    /// Like `commit` and `conclude`, for a new manifest of a commit's checkpoint.
+    pub async fn amend(&mut self, old: &Commit, manifest: &Arc<Manifest>, kind: CommitKind) -> Result<()> {
+        self.writer.amend(old, manifest).await?;
+        self.attempt = None;
+        self.conclude(&Uploaded::new(&self.writer.fenced.repo.settings, manifest.clone(), kind)).await
     }
 
     pub async fn confirm(&mut self, confirmed: &Uploaded) -> Result<()> {

@@ -1,4 +1,5 @@
-//! What keeps the leader's work from reaching the bucket, and which of that the alarm names.
+//! What keeps the leader's work from reaching the bucket. With the latest scan it makes the account of what is not safe, and
+//! the alarm names the item of that which has lasted too long.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -6,6 +7,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use crate::error::{Error, Kind};
+use crate::model::account::{Account, Cause, NotSafe};
 use crate::publish::find::scans::Scan;
 use crate::repo::View;
 
@@ -21,45 +23,71 @@ pub struct Problems {
     /// Why the current checkpoint may not be committed.
     pub refusal: Option<Error>,
     /// Why it is no complete save, although the scan took it for one.
-    pub incomplete: Option<String>,
-    /// The same, by name, for the checkpoints of other series. No commit of the leading one settles those.
-    pub others: BTreeMap<String, String>,
-    incomplete_since: Option<Instant>,
+    pub incomplete: Option<NotSafe>,
+    /// The same, by name, for other checkpoints on the disk. No commit of the current one settles those.
+    pub others: BTreeMap<String, NotSafe>,
     /// How many uploads in a row were lost to a rewrite.
     pub lost_races: u32,
+    /// Since when some save has been unfinished with no commit, and each other item has been in the account.
+    save_since: Option<Instant>,
+    item_since: BTreeMap<String, Instant>,
 }
 
 impl Problems {
     pub fn note_commit(&mut self, is_still_damaged: bool) {
-        let (damage, others) =
-            (self.damage.take().filter(|_| is_still_damaged), std::mem::take(&mut self.others));
-        *self = Self { damage, others, ..Self::default() };
+        let before = std::mem::take(self);
+        let damage = before.damage.filter(|_| is_still_damaged);
+        *self = Self { damage, others: before.others, item_since: before.item_since, ..Self::default() };
     }
 
-    fn first_incomplete(&self) -> Option<String> {
-        self.incomplete.iter().chain(self.others.values()).next().cloned()
+    /// Why the bucket lacks a checkpoint that the scan found complete.
+    pub fn shortfall(&self) -> impl Iterator<Item = NotSafe> {
+        let damage = self.damage.iter().map(|error| NotSafe::new(Cause::Damaged, "", error.to_string()));
+        let refusal = self.refusal.iter().map(|error| NotSafe::new(Cause::Refused, "", error.to_string()));
+        self.incomplete.iter().chain(self.others.values()).cloned().chain(damage).chain(refusal)
     }
 
-    /// Why the bucket lacks something that the scan found complete.
-    pub fn shortfall(&self) -> Option<String> {
-        self.first_incomplete().or(self.damage.as_ref().or(self.refusal.as_ref()).map(ToString::to_string))
+    /// `rest` are the side files that were left out, and what is on its way.
+    pub fn account(&self, scan: &Scan, view: &View, rest: impl IntoIterator<Item = NotSafe>) -> Account {
+        let scanned = scan.unfinished.iter().chain(&scan.moments.not_safe).chain(&scan.strays).cloned();
+        scanned.chain(self.shortfall()).chain(view.not_safe()).chain(rest).collect()
     }
 
-    pub fn alarm_cause(&mut self, scan: &Scan, view: &View, alarm_after: Duration) -> Option<Error> {
-        let incomplete =
-            scan.unfinished.clone().filter(|_| !scan.is_between_saves).or(self.first_incomplete());
-        self.incomplete_since =
-            incomplete.as_ref().map(|_| self.incomplete_since.unwrap_or_else(Instant::now));
-        let is_overdue = self.incomplete_since.is_some_and(|since| since.elapsed() >= alarm_after);
-        let outrun = || {
-            "the trainer rewrites its files faster than they can be uploaded or copied. To fix: save less often, \
-             save under new names, or raise --spool-limit".to_owned()
+    /// The part of the account that has stood for at least this long. Saves count as one, since the next takes the place of
+    /// the last.
+    pub fn lasting(&mut self, account: &Account, scan: &Scan, time: Duration) -> Account {
+        let saves = || scan.unfinished.iter().chain(&self.incomplete);
+        self.save_since = saves().next().map(|_| self.save_since.unwrap_or_else(Instant::now));
+        let since = |item: &NotSafe| self.item_since.get(&item.name).copied().unwrap_or_else(Instant::now);
+        self.item_since = account.items.iter().map(|item| (item.name.clone(), since(item))).collect();
+        account.without(|item| {
+            let since = if saves().any(|save| save == item) {
+                self.save_since
+            } else {
+                self.item_since.get(&item.name).copied()
+            };
+            item.may_pass() && since.is_none_or(|since| since.elapsed() < time)
+        })
+    }
+
+    pub fn alarm_cause(&mut self, account: &Account, scan: &Scan, alarm_after: Duration) -> Option<Error> {
+        let is_expected = |item: &NotSafe| {
+            item.cause == Cause::Uploading || scan.is_between_saves && scan.unfinished.contains(item)
         };
-        let misuse = view.halt().or_else(|| (self.lost_races >= LOST_RACES_FOR_ALARM).then(outrun));
-        [&self.failure, &scan.failure, &self.damage, &self.refusal]
+        let overdue = self.lasting(account, scan, alarm_after).without(is_expected);
+        let outrun = (self.lost_races >= LOST_RACES_FOR_ALARM).then(|| {
+            let why = "the trainer rewrites its files faster than they can be uploaded or copied";
+            Error::new(Kind::Usage, why)
+                .remedy("save less often, save under new names, or raise --spool-limit")
+        });
+        let kind = match overdue.items.first().map(|item| item.cause) {
+            Some(Cause::Damaged) => Kind::Damaged,
+            Some(Cause::Incomplete | Cause::Unconfirmed) => Kind::TimedOut,
+            _ => Kind::Usage,
+        };
+        [&self.failure, &scan.failure, &self.damage, &self.refusal, &outrun]
             .into_iter()
             .find_map(Option::clone)
-            .or(misuse.map(|why| Error::new(Kind::Usage, why)))
-            .or(incomplete.filter(|_| is_overdue).map(|why| Error::new(Kind::TimedOut, why)))
+            .or(overdue.summary().map(|why| Error::new(kind, why)))
     }
 }

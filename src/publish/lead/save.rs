@@ -29,6 +29,7 @@ use crate::publish::find::pin::Pinned;
 use crate::publish::find::scans::Scans;
 use crate::publish::send::compare::Difference;
 use crate::publish::send::plan::{Placement, Route, SendPlan};
+use crate::publish::send::run_files::{Purpose, RunFilePlan};
 use crate::publish::send::sender::{self, FileSender};
 use crate::publish::send::write_once;
 use crate::publish::setup::Setup;
@@ -80,7 +81,9 @@ impl Saver {
                 Box::pin(self.save_shares(Save { kind, ..save }, &shares, &judged)).await?,
                 judged.evidence.doubt(),
             ) {
-                (SaveOutcome::Done, Some(why)) if kind == CommitKind::Pending => SaveOutcome::pending(why),
+                (SaveOutcome::Done, Some(why)) if kind == CommitKind::Pending => {
+                    SaveOutcome::Pending(why.into())
+                }
                 (outcome, _) => outcome,
             },
         )
@@ -123,7 +126,10 @@ impl Saver {
             ControlFlow::Continue(manifest) => manifest,
             ControlFlow::Break(outcome) => return Ok(outcome),
         };
-        let manifest = Manifest { evidence: checkpoint.evidence.clone(), ..manifest };
+        let mut manifest = Manifest { evidence: checkpoint.evidence.clone(), ..manifest };
+        // These come last, so that a file which the trainer writes just after its signal is there by then.
+        let run_files = Box::pin(self.run_files(save)).await?;
+        Box::pin(run_files.send(&self.setup.repo, &sender, &plan.attempt, &mut manifest)).await?;
         let manifest = Box::pin(self.complete(checkpoint, manifest)).await?;
         if !manifest.evidence.confirms() {
             self.unconfirmed.note(&manifest.id, &pinned.checkpoint);
@@ -135,7 +141,27 @@ impl Saver {
             copy_of,
             ..Uploaded::new(self.setup.settings(), Arc::new(manifest), kind)
         };
-        Box::pin(self.commit(&pinned.checkpoint, uploaded, sender, started)).await.map(|()| SaveOutcome::Done)
+        let manifest = uploaded.manifest.clone();
+        Box::pin(self.commit(&pinned.checkpoint, uploaded, sender, started)).await?;
+        if matches!(kind, CommitKind::Newest | CommitKind::Beside) {
+            run_files.remember(&self.setup.state, &manifest).await;
+        }
+        Ok(SaveOutcome::Done)
+    }
+
+    async fn run_files(&self, Save { pinned, kind, .. }: Save<'_>) -> Result<RunFilePlan> {
+        let (writer, checkpoint) = (&self.prefix.writer, &pinned.checkpoint);
+        let view = writer.view();
+        let (purpose, base) = match kind {
+            CommitKind::Backlog | CommitKind::Behind => (Purpose::Earlier, view.head.newest.as_ref()),
+            CommitKind::Beside => (Purpose::Beside, view.by_series().newest_of(checkpoint.series())),
+            CommitKind::Newest | CommitKind::Pending => (Purpose::Save, view.head.newest.as_ref()),
+        };
+        let base = match base.filter(|base| base.run_files.is_some()) {
+            Some(base) => writer.inventory.sound_manifest(base).await?,
+            None => None,
+        };
+        RunFilePlan::new(&self.setup, self.scans.moment_of(checkpoint), base, purpose).await
     }
 
     /// The bucket has the checkpoint already, perhaps with less evidence than there is now.

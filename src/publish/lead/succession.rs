@@ -59,6 +59,7 @@ impl Succession {
             matches!(
                 message,
                 Message::EndedWithoutMarker { .. }
+                    | Message::Exited { .. }
                     | Message::Restarts
                     | Message::Left { .. }
                     | Message::HasMore { has_exited: true }

@@ -64,6 +64,10 @@ impl Unconfirmed {
         Some((id.clone(), Checkpoint { evidence, status, ..checkpoint.clone() }))
     }
 
+    pub fn rename(&mut self, old: &CommitId, new: &CommitId) {
+        self.0.iter_mut().filter(|(id, _)| id == old).for_each(|(id, _)| id.clone_from(new));
+    }
+
     pub fn forget(&mut self, id: &CommitId) {
         self.0.retain(|(known, _)| known != id);
     }

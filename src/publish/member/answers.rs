@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
@@ -14,6 +14,7 @@ use super::delivery::{Delivered, OrderedUpload};
 use super::flushes::{self, MemberFlush, MemberProgress};
 use super::held_share::{self, ShareWatch};
 use super::last_call::LastCall;
+use super::own_files;
 use crate::config::Place;
 use crate::disk::ledger::{Held, Membership};
 use crate::disk::{self, watched};
@@ -43,6 +44,7 @@ use crate::publish::start::duty::MemberStart;
 use crate::publish::trainer::{Ending, TrainerState};
 use crate::repo::reports;
 use crate::retry::Backoff;
+use crate::side;
 
 /// How long an exit spends on telling the leader.
 const CLOSING_PATIENCE: Duration = Duration::from_millis(1500);
@@ -156,6 +158,9 @@ impl Member {
             return Ok(false);
         }
         let call = team.as_ref().and_then(|team| team.call.as_ref()).filter(|_| self.saves());
+        if team.is_none() || self.asks_to_lead() {
+            self.flushes.iter_mut().for_each(|waiting| waiting.unsent_shards = Some(Vec::new()));
+        }
         self.sending.take_if(|(id, _)| call.is_none_or(|call| call.id != *id));
         let is_due = has_new_flush
             || self.scanned.is_none_or(|scanned| scanned.elapsed() >= self.setup.settings().scan);
@@ -176,13 +181,46 @@ impl Member {
             None if self.last_call.has_more(&head) => {
                 Some(Message::HasMore { has_exited: self.setup.trainer.facts().ended_at.is_some() })
             }
-            None => self.between_calls(),
+            None => {
+                self.send_shards(&head).await?;
+                self.between_calls()
+            }
         };
         if let Some(message) = message {
             let repeats = matches!(message, Message::HasMarker | Message::Answers(_, Answer::Sending));
             self.link.say(&self.membership.generation, message, repeats).await?;
         }
         Ok(true)
+    }
+
+    /// Uploads this node's shards of an export, if a flush has come since that was last done.
+    async fn send_shards(&mut self, head: &Head) -> Result<()> {
+        if !self.flushes.iter().any(|waiting| waiting.unsent_shards.is_none()) {
+            return Ok(());
+        }
+        let (setup, tree) = (&self.setup, share::written_since_barrier(&self.setup.state).await?);
+        let layout =
+            |newest: &Commit| Layout::chosen(setup.settings().layout).or(Layout::named(&newest.layout));
+        let shards = own_files::unsent_shards(
+            setup,
+            &tree,
+            head.newest.as_ref().map(|newest| (layout(newest), &*newest.name)),
+        );
+        let (link, generation) = (&mut self.link, &self.membership.generation);
+        let keep_saying = async {
+            for count in 0.. {
+                link.say(generation, Message::SendsShards(count), false).await?;
+                sleep(setup.settings().lease_ttl).await;
+            }
+            Ok(Vec::new())
+        };
+        let left_out = tokio::select! {
+            biased;
+            sent = side::send_alone(&setup.repo, &setup.state, shards, setup.trainer.state().may_be_killed()) => sent?,
+            failed = keep_saying => failed?,
+        };
+        self.flushes.iter_mut().for_each(|waiting| waiting.unsent_shards = Some(left_out.clone()));
+        Ok(())
     }
 
     /// What to report while there is no call to answer.
@@ -195,11 +233,17 @@ impl Member {
             let has_weights = self.marker.has_weights_here && waiting.request.flush.finish;
             return Some(Message::EndedWithoutMarker { has_weights });
         }
+        if let Some(waiting) = last_flush {
+            return Some(Message::Exited { lacks: waiting.unsent_shards.iter().flatten().next().cloned() });
+        }
         // The leader may be waiting to hear that our trainer still runs.
         let may_yet_save = !self.marker.is_at_leader && self.setup.trainer.state().is_yet_to_exit();
         // It also takes the place of a report that we have left, or that we ask to lead.
         (may_yet_save
-            || matches!(self.link.last_said(), None | Some(Message::HasMarker | Message::HasMore { .. })))
+            || matches!(
+                self.link.last_said(),
+                None | Some(Message::HasMarker | Message::HasMore { .. } | Message::SendsShards(_))
+            ))
         .then_some(Message::Restored)
     }
 
@@ -355,8 +399,16 @@ impl Member {
             return Ok(Answer::Waiting("its share is not the one that was ordered".into()));
         };
         let (setup, last_sent) = (self.setup.clone(), self.last_sent.clone());
-        let upload =
-            OrderedUpload { setup, rank, pinned, call: call.clone(), order, head: head.clone(), last_sent };
+        let upload = OrderedUpload {
+            setup,
+            rank,
+            pinned,
+            notes: self.share.notes(),
+            call: call.clone(),
+            order,
+            head: head.clone(),
+            last_sent,
+        };
         let task = AbortOnDropHandle::new(tokio::spawn(upload.run().in_current_span()));
         self.sending = Some((call.id.clone(), Sending::UnderWay(task)));
         Ok(Answer::Sending)
@@ -414,7 +466,7 @@ impl Member {
 #[async_trait(?Send)]
 impl Role for Member {
     fn accept(&mut self, request: FlushRequest) {
-        self.flushes.push(MemberFlush { request, owed: None });
+        self.flushes.push(MemberFlush { request, owed: None, unsent_shards: None });
     }
 
     async fn step(&mut self) -> Result<Step> {

@@ -8,13 +8,13 @@ use futures::future::try_join;
 use tokio::time::Instant;
 
 use super::held_share;
+use super::own_files::Notes;
 use crate::disk::blocking;
 use crate::disk::ledger::{Held, HeldPath};
 use crate::error::{Kind, Result, Tolerate};
 use crate::layout::save_names::SaveNames;
-use crate::model::digest;
 use crate::model::head::Head;
-use crate::model::manifest::Manifest;
+use crate::model::manifest::{Content, Entry, Manifest, RunFileHabit};
 use crate::model::node::Node;
 use crate::model::share::{Delivery, Order};
 use crate::model::team::Call;
@@ -28,6 +28,7 @@ pub struct OrderedUpload {
     pub setup: Setup,
     pub rank: u32,
     pub pinned: Arc<Pinned>,
+    pub notes: Notes,
     pub call: Call,
     pub order: Order,
     pub head: Head,
@@ -44,7 +45,7 @@ pub struct Delivered {
 
 impl OrderedUpload {
     pub async fn run(self) -> Result<Delivered> {
-        let Self { setup, rank, pinned, call, order, head, last_sent } = self;
+        let Self { setup, rank, pinned, notes, call, order, head, last_sent } = self;
         let names = held_share::names_in(&setup, &call).unwrap_or_else(|| SaveNames::of(&pinned.checkpoint));
         let Setup { repo, state, .. } = setup;
         let (transfer, started, mut earlier) = (&repo.transfer, Instant::now(), Vec::new());
@@ -68,26 +69,41 @@ impl OrderedUpload {
             is_ours,
         );
         let twins: Vec<_> = pinned.checkpoint.files().filter(|node| !is_ours(node)).cloned().collect();
-        let hashes = twins.clone().into_iter().map(|node| {
-            let (pinned, block_size) =
-                (pinned.clone(), digest::block_size_for(node.stamp.size, transfer.part_size));
-            blocking(move || Ok(pinned.open(&node)?.checksums(block_size)?.identity()))
-        });
-        let (manifest, identities) = try_join(sender.send(&plan), transfer.each(hashes)).await?;
+        let own_versions = async {
+            let identities = pinned.identities(twins.clone(), transfer).await?;
+            let differs = |node: &&Node| order.identities.get(&node.path) != identities.get(&node.path);
+            let files = twins.iter().filter(differs).map(|node| (node.clone(), None));
+            let notes = notes.into_values().map(|(node, file)| (node, Some(file)));
+            let sends = files.chain(notes).map(|(node, note)| {
+                let (sender, pinned, id) = (sender.clone(), pinned.clone(), plan.attempt.id.clone());
+                async move {
+                    let (member, run_file) = (node.clone(), note.as_ref().map(|_| RunFileHabit::default()));
+                    let file = blocking(move || note.map_or_else(|| pinned.open(&member), Ok)).await?;
+                    let content = Content::File(sender.send_variant(&node, (&id, rank), file).await?);
+                    Ok(Entry { shared: run_file.is_some(), run_file, ..Entry::new(&node, content) })
+                }
+            });
+            Ok((transfer.each(sends.collect::<Vec<_>>()).await?, identities))
+        };
+        let (manifest, (own_versions, identities)) = try_join(sender.send(&plan), own_versions).await?;
         share::check_unchanged(&share::written_since_barrier(&state).await?, &names, &pinned.checkpoint)?;
         let stamps: BTreeMap<_, _> =
             pinned.checkpoint.members.iter().map(|node| (&node.path, node.stamp)).collect();
         let mut held = Held::new(&manifest, |path| stamps.get(path).copied());
-        for (node, identity) in twins.iter().zip(&identities) {
-            let known =
-                HeldPath { stamp: node.stamp, content: Some(*identity), state: false, outside: false };
+        for node in &twins {
+            let known = HeldPath {
+                stamp: node.stamp,
+                content: identities.get(&node.path).copied(),
+                state: false,
+                outside: false,
+            };
             held.paths.insert(node.path.clone(), known);
         }
         let noted = state
             .record(|ledger| ledger.membership.iter_mut().for_each(|own| own.delivered = Some(held.clone())));
         noted.await.unwrap_or_else(|error| tracing::warn!("{error}"));
-        let twins = twins.into_iter().map(|node| node.path).zip(identities).collect();
-        let delivery = Delivery { fingerprint: pinned.fingerprint, entries: manifest.entries.clone(), twins };
+        let delivery =
+            Delivery { fingerprint: pinned.fingerprint, entries: manifest.entries.clone(), own_versions };
         Ok(Delivered { delivery, manifest: Arc::new(manifest), sender, started })
     }
 }

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use crate::disk::ledger::Ledger;
 use crate::error::{Error, Result};
 use crate::layout::{family, save_names};
-use crate::model::evidence::incomplete;
+use crate::model::account::{Cause, NotSafe};
 use crate::model::head::Head;
 use crate::model::node::Node;
 use crate::model::time::{self, spoken};
@@ -19,6 +19,8 @@ pub struct MemberFlush {
     pub request: FlushRequest,
     /// What it waits for, as of the first scan after it asked.
     pub owed: Option<Option<Node>>,
+    /// The shards of an export that could not be sent, once that has been tried.
+    pub unsent_shards: Option<Vec<NotSafe>>,
 }
 
 /// How the node stands to the job.
@@ -101,10 +103,20 @@ impl MemberFlush {
         let is_calling = |file: &Node| {
             team.and_then(|team| team.call.as_ref()).is_some_and(|call| file.path.belongs_to(&call.name))
         };
+        let lacking = |why: String| Some(NotSafe::new(Cause::Incomplete, "", why));
+        let refusal = |name: &str, why: &str| {
+            let is_stored = now.head.is_some_and(|head| {
+                head.catalog
+                    .commits
+                    .iter()
+                    .any(|commit| commit.name == name && commit.evidence.doubt() == Some(why))
+            });
+            Some(NotSafe::save(if is_stored { Cause::Unconfirmed } else { Cause::Incomplete }, name, why))
+        };
         let unfinished = match (owed?, now.superseded, team.and_then(|team| team.refused.as_ref())) {
             (_, None, _) if now.asks_to_lead && !is_overdue => return None,
             (_, None, _) if now.asks_to_lead => {
-                Some("the checkpoint's marker is here, and the leader has not made way".into())
+                lacking("the checkpoint's marker is here, and the leader has not made way".into())
             }
             // The leader may still be saving, which a new start here would cut short, or may call an earlier checkpoint.
             (None, None, _)
@@ -117,16 +129,25 @@ impl MemberFlush {
                 return None;
             }
             (None, _, Some((name, why))) if now.head.is_some_and(|head| head.newest.is_none()) => {
-                Some(incomplete(name, why))
+                refusal(name, why)
+            }
+            (None, None, _)
+                if self.unsent_shards.is_none()
+                    && now.failure.is_none()
+                    && !now.has_crashed
+                    && !is_overdue
+                    && flush.is_after_exit() =>
+            {
+                return None;
             }
             (None, ..) => None,
-            (Some(_), Some(superseded), _) => Some(superseded.to_string()),
+            (Some(_), Some(superseded), _) => lacking(superseded.to_string()),
             (Some(file), _, Some((name, why))) if is_lost_with(file, name) && !is_calling(file) => {
-                Some(incomplete(name, why))
+                refusal(name, why)
             }
-            (Some(file), ..) if has_ended => Some(holdup(file, now.head)),
+            (Some(file), ..) if has_ended => lacking(holdup(file, now.head)),
             (Some(file), ..) if is_overdue && !may_yet_be_called => {
-                Some(format!("after {}, {}", spoken(now.node_timeout), holdup(file, now.head)))
+                lacking(format!("after {}, {}", spoken(now.node_timeout), holdup(file, now.head)))
             }
             (Some(_), ..) => return None,
         };
@@ -135,7 +156,7 @@ impl MemberFlush {
         Some(Ok(Flushed {
             newest: now.head.and_then(|head| head.newest.clone()),
             finished,
-            unfinished,
+            not_safe: unfinished.into_iter().chain(self.unsent_shards.iter().flatten().cloned()).collect(),
             warning: is_misplaced
                 .then(|| format!("only node {} finishes the run", team.map_or(0, |team| team.leader))),
             left_out: Vec::new(),

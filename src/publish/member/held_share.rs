@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::own_files::{self, Notes};
 use crate::disk::ledger::Ledger;
 use crate::disk::state_dir::StateDir;
 use crate::error::Result;
@@ -65,6 +66,7 @@ fn outlived(trainer: TrainerFacts, tree: &LocalTree, changed_ns: i64, quiet: Dur
 struct HeldShare {
     pinned: Arc<Pinned>,
     inspection: Inspection,
+    notes: Notes,
     /// When it was first seen as it is pinned.
     since: Instant,
     /// Once it is complete: its write-once files whose keys hold other bytes.
@@ -87,6 +89,10 @@ fn still_old<'a>(share: &'a Checkpoint, state: &StateDir) -> Option<&'a Node> {
 impl ShareWatch {
     pub fn pinned(&self) -> Option<&Arc<Pinned>> {
         self.held.as_ref().map(|held| &held.pinned)
+    }
+
+    pub fn notes(&self) -> Notes {
+        self.held.as_ref().map(|held| held.notes.clone()).unwrap_or_default()
     }
 
     pub fn let_go(&mut self) {
@@ -183,9 +189,16 @@ impl ShareWatch {
                     Ok(inspection) => inspection,
                     Err(flaw) => return lacking(flaw),
                 };
+                let mut notes = Notes::new();
+                own_files::take_notes(setup, tree, &pinned.checkpoint, &mut notes).await?;
                 pinned.await_next_tick().await;
-                let held =
-                    vacant.insert(HeldShare { pinned, inspection, since: Instant::now(), overwrites: None });
+                let held = vacant.insert(HeldShare {
+                    pinned,
+                    inspection,
+                    notes,
+                    since: Instant::now(),
+                    overwrites: None,
+                });
                 if !has_later {
                     return Ok(Answer::Settling);
                 }
@@ -200,6 +213,7 @@ impl ShareWatch {
             Duration::ZERO
         };
         if held.overwrites.is_none() {
+            own_files::take_notes(setup, tree, checkpoint, &mut held.notes).await?;
             match completeness::check(checkpoint, &now, held.pinned.observed(held.since.elapsed().max(age))) {
                 Readiness::Complete => {
                     held.overwrites = Some(write_once::overwrites(&setup.repo, &held.pinned, |_| true).await?)

@@ -5,3 +5,4 @@ mod delivery;
 mod flushes;
 mod held_share;
 mod last_call;
+mod own_files;

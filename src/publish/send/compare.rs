@@ -1,7 +1,7 @@
 //! Sets a checkpoint on disk against a commit of the same name. Bytes decide, not times; the ledger
 //! only spares the hashing of files that have not been touched.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use crate::disk::blocking;
@@ -45,7 +45,10 @@ pub async fn compare(
     pinned: &Arc<Pinned>,
     manifest: &Manifest,
 ) -> Result<Difference> {
-    let (members, entries) = (&pinned.checkpoint.members, manifest.by_path());
+    let (members, entries) = (
+        &pinned.checkpoint.members,
+        manifest.saved().map(|entry| (&entry.path, entry)).collect::<HashMap<_, _>>(),
+    );
     let ledger = state.ledger();
     let stored = |node: &Node| {
         entries
@@ -94,7 +97,7 @@ pub async fn compare(
     let is_lacking = |entry: &&Entry| {
         !entry.state && !entry.alias && members.binary_search_by(|node| node.path.cmp(&entry.path)).is_err()
     };
-    let mut lacking: Vec<_> = manifest.entries.iter().filter(is_lacking).map(Entry::node).collect();
+    let mut lacking: Vec<_> = manifest.saved().filter(is_lacking).map(Entry::node).collect();
     // A commit may hold what is here too and no longer travels.
     lacking.retain(|node| !state.withheld.covers(&node.path));
     (difference.is_partial, difference.lacks_weights) = (!lacking.is_empty(), files::holds_weights(&lacking));
@@ -140,7 +143,8 @@ pub fn namesake<'a>(view: &'a View, checkpoint: &Checkpoint) -> Option<&'a Commi
     let is_namesake = |c: &&Commit| {
         c.name == checkpoint.name && c.layout == checkpoint.layout.name() && c.standing != Standing::Damaged
     };
-    let namesakes = view.commits.iter().filter(|commit| commit.is_current()).filter(is_namesake);
+    let namesakes =
+        view.commits.iter().filter(|commit| commit.is_current() && !commit.is_rebuilt()).filter(is_namesake);
     namesakes
         .max_by_key(|commit| (commit.standing == Standing::Behind && commit.step.is_some(), commit.sequence))
 }

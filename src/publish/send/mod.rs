@@ -2,5 +2,6 @@
 
 pub mod compare;
 pub mod plan;
+pub mod run_files;
 pub mod sender;
 pub mod write_once;

@@ -15,10 +15,10 @@ use crate::repo::Attempt;
 use crate::transfer::Transfer;
 
 /// A file of a fixed name up to this size travels in the manifest, which saves two requests.
-const INLINE_FILE_BYTES: u64 = 1024;
+pub const INLINE_FILE_BYTES: u64 = 1024;
 
 /// Every follower reads the whole manifest, also for files that it has.
-const INLINE_BYTES: u64 = 1024 * 1024;
+pub const INLINE_BYTES: u64 = 1024 * 1024;
 
 /// How one member of the checkpoint gets into the store.
 #[derive(Clone)]

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use futures::future::try_join;
 
-use super::plan::{Route, SendPlan};
+use super::plan::{INLINE_FILE_BYTES, Route, SendPlan};
 use crate::disk::access::Readers;
 use crate::disk::journal::{Journal, Sent};
 use crate::disk::open_file::OpenFile;
@@ -22,7 +22,6 @@ use crate::model::limits::MAX_PART_BYTES;
 use crate::model::manifest::{Checksums, Content, Entry, Location, Manifest, Patch, Piece, Stored};
 use crate::model::node::{Node, NodeKind};
 use crate::patch::{self, Pair};
-use crate::publish::find::pin::Pinned;
 use crate::transfer::{KnownBlocks, Transfer, Uploader};
 
 #[derive(Clone)]
@@ -85,7 +84,12 @@ impl FileSender {
                     (NodeKind::Symlink(target), _) => Content::Symlink { target: target.clone() },
                     (_, Route::NoBytes) => Content::Directory,
                     (_, Route::Unchanged(stored)) => Content::File(stored),
-                    (_, route) => Content::File(sender.send_file(&pinned, node, &id, route).await?),
+                    (_, route) => {
+                        let (owner, member) = (pinned.clone(), node.clone());
+                        Content::File(
+                            sender.send_file(node, &id, route, blocking(move || owner.open(&member))).await?,
+                        )
+                    }
                 };
                 Ok(pinned.checkpoint.entry(node, content))
             }
@@ -95,12 +99,12 @@ impl FileSender {
         Ok(plan.pinned.checkpoint.manifest(plan.attempt.id.clone(), entries))
     }
 
-    async fn send_file(
+    pub(super) async fn send_file(
         &self,
-        pinned: &Arc<Pinned>,
         node: &Node,
         id: &CommitId,
         route: Route,
+        open: impl Future<Output = Result<Arc<OpenFile>>>,
     ) -> Result<Stored> {
         let transfer = &self.transfer;
         let copied = keys::can_be_plain(&node.path, transfer.url.prefix_bytes());
@@ -115,8 +119,7 @@ impl FileSender {
             transfer.meter.advance(node.stamp.size);
             return Ok(sent.stored.clone());
         }
-        let (owner, member) = (pinned.clone(), node.clone());
-        let file = blocking(move || owner.open(&member)).await?;
+        let file = open.await?;
         let to_object = || async {
             let blob = Name::blob_of(id, &node.path);
             Ok::<_, Error>((self.uploader.upload(&file, &blob.object_key()).await?, Location::Object(blob)))
@@ -137,6 +140,25 @@ impl FileSender {
         let (journal, sent) =
             (self.journal.clone(), Sent { path: node.path.clone(), stamp: node.stamp, etag, stored });
         blocking(move || file.check_closed().map(|()| journal.add(&sent)).map(|()| sent.stored)).await
+    }
+
+    /// Sends one node's own version of a file. It has no plain key.
+    pub async fn send_variant(
+        &self,
+        node: &Node,
+        (id, rank): (&CommitId, u32),
+        file: Arc<OpenFile>,
+    ) -> Result<Stored> {
+        let is_open_to_all = !self.transfer.keeps_modes() || file.readers == Readers::Anyone;
+        if file.size() <= INLINE_FILE_BYTES && is_open_to_all {
+            let bytes = blocking(move || {
+                file.read(0..file.size()).and_then(|bytes| file.check_closed().map(|()| bytes))
+            });
+            return Ok(Stored::inline(bytes.await?, false));
+        }
+        let blob = Name::blob_of(id, &node.path).of_node(rank);
+        let (sums, _) = self.uploader.upload(&file, &blob.object_key()).await?;
+        Ok(Stored { sums, at: Location::Object(blob), copied: false })
     }
 
     /// All files' pieces wait in one queue, so that their number does not decide how many are open.

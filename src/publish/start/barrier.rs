@@ -43,9 +43,14 @@ async fn begin_generation(setup: &Setup, writer: &mut Writer, place: Place) -> R
     refuse_unknown_work(setup, &writer.view()).await?;
     writer.pruner.record_best(&mut writer.inventory).await?;
     let view = writer.view();
-    let (team, membership) = match view.head.newest {
-        None => gather(setup, writer, place, None).await?,
-        Some(_) => {
+    let from_delta =
+        Box::pin(restore::last_delta(&view, async |delta| gather(setup, writer, place, Some(delta)).await))
+            .await?;
+    let is_from_delta = from_delta.is_some();
+    let (team, membership) = match (from_delta, &view.head.newest) {
+        (Some(gathered), _) => gathered,
+        (_, None) => gather(setup, writer, place, None).await?,
+        (_, Some(_)) => {
             let gathered = restore::newest_whole(setup, &view, async |commit, damaged| {
                 restore::fall_back(writer, commit, damaged).await?;
                 match writer.view().head.is_newest(&commit.id) {
@@ -56,7 +61,10 @@ async fn begin_generation(setup: &Setup, writer: &mut Writer, place: Place) -> R
             gathered.await?
         }
     };
-    restore::begin_run(setup, writer, &join::plan_for(&team, setup), team.restore.as_ref()).await?;
+    let plan = join::plan_for(&team, setup);
+    let (plan, restored) =
+        if is_from_delta { (plan.for_delta(), &view.head.newest) } else { (plan, &team.restore) };
+    restore::begin_run(setup, writer, &plan, restored.as_ref()).await?;
     tracing::info!("all {} nodes have restored", place.nodes);
     Ok(membership)
 }

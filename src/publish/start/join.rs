@@ -109,7 +109,7 @@ pub async fn restore(setup: &Setup, place: Place, team: &Team, view: &View) -> R
     }
     let found = assess::look_at_rest(setup, &view.head).await?;
     let staged = match &team.restore {
-        Some(commit) => Some(restore::stage(setup, commit).await?),
+        Some(commit) => Some(restore::stage(setup, &view.head, commit).await?),
         None => None,
     };
     let sources = Sources { staged, seed: team.seed.as_deref() };

@@ -95,6 +95,16 @@ impl StartPlan {
         withdraws_finished: false,
     };
 
+    /// The same start, from the last delta. Its full copy is then made from the directory.
+    pub fn for_delta(self) -> Self {
+        let change = if let Change::Install { .. } = self.change {
+            self.change
+        } else {
+            Change::Install { discards_work: false }
+        };
+        Self { change, withdraws_deltas: false, withdraws_finished: true, ..self }
+    }
+
     /// Whether the trainer is to resume from something else than the directory has now.
     pub fn replaces(&self) -> bool {
         self.seeds || matches!(self.change, Change::Install { .. } | Change::Abandon | Change::DropShares)

@@ -15,9 +15,9 @@ use crate::disk::staging::Staging;
 use crate::disk::state_dir::StateDir;
 use crate::error::{Error, Kind, Result, Tolerate, log_error};
 use crate::install::{self, Expendable, InstallPlan, Selection, Spare, Verified};
-use crate::layout::{self, Checkpoint, Layout, Series, Tree, files};
-use crate::model::commit::{Commit, Standing};
-use crate::model::evidence::UNCONFIRMED;
+use crate::layout::{self, Checkpoint, Layout, Series, Tree, files, run_files};
+use crate::model::commit::{Commit, Delta, Standing};
+use crate::model::head::Head;
 use crate::model::id::CommitId;
 use crate::model::manifest::Manifest;
 use crate::model::node::Node;
@@ -42,10 +42,10 @@ pub struct Staged<'a> {
 }
 
 /// Fails as `Damaged` if the commit is.
-pub async fn stage<'a>(setup: &Setup, commit: &'a Commit) -> Result<Staged<'a>> {
+pub async fn stage<'a>(setup: &Setup, head: &Head, commit: &'a Commit) -> Result<Staged<'a>> {
+    let source = if head.has_delta(&commit.id) { Source::within(head, commit) } else { commit.into() };
     let (started, selection) = (Instant::now(), Selection::for_restore(setup.settings()));
-    let verified =
-        install::stage_source(&setup.repo, &setup.state, &Source::from(commit), &selection).await?;
+    let verified = install::stage_source(&setup.repo, &setup.state, &source, &selection).await?;
     Ok(Staged { commit, verified, started })
 }
 
@@ -121,7 +121,10 @@ pub async fn directory(
     }
     let (place, companions) = resumed.map(|resumed| (resumed.place, resumed.companions)).unzip();
     if plan.may_change {
-        surroundings::bring(setup, view, companions).await?;
+        if matches!(plan.change, Change::Keep | Change::Tidy) && !plan.seeds {
+            Box::pin(surroundings::bring_run_files(setup, view)).await?;
+        }
+        surroundings::bring(setup, view, companions, has_save).await?;
     }
     if plan.withdraws_finished {
         install::withdraw_finished(state).await?;
@@ -138,10 +141,10 @@ fn warn_of_passed_over(setup: &Setup, view: &View, restored: &Commit) {
     };
     if let Some(later) = series::unconfirmed(&view.commits, &view.head).into_iter().find(is_later) {
         tracing::warn!(
-            "passing over the later save {}, which is {}. If it is whole, stop this run, and resume from it with \
+            "passing over the later save {}, which is unconfirmed: {}. If it is whole, stop this run, and resume from it with \
              `ckpt-sync rollback {} {}`",
             later.label(),
-            format_args!("{UNCONFIRMED}{}", later.evidence.doubt().unwrap_or_default()),
+            later.evidence.doubt().unwrap_or_default(),
             setup.repo.url(),
             later.id
         );
@@ -191,6 +194,21 @@ pub async fn begin_run(
         ended.is_some() || (&before.0, &before.1) != (&head.restored, &head.team)
     });
     noted.await.map(drop)
+}
+
+/// Tries the last delta, if the run has come further than its full copies. `None` if there is none, or it is `Damaged`.
+pub async fn last_delta<'v, T>(
+    view: &'v View,
+    attempt: impl AsyncFnOnce(&'v Commit) -> Result<T>,
+) -> Result<Option<T>> {
+    let Some(Delta { commit, .. }) = view.head.ahead().last() else { return Ok(None) };
+    match attempt(commit).await {
+        Err(error) if error.kind == Kind::Damaged => {
+            log_error!(error.kind, commit = %commit.id, "cannot restore the delta {:?}: {error}", commit.name);
+            Ok(None)
+        }
+        outcome => outcome.map(Some),
+    }
 }
 
 /// Tries each commit, newest first, until one is not `Damaged`. `attempt` also gets the ids of those that were.
@@ -329,6 +347,9 @@ fn abandon_run(state: &StateDir, Inspected { tree, survey, .. }: &Inspected) -> 
     // An export of the old run would be taken for a snapshot of the new one.
     let is_export =
         |node: &&Node| state.side.is_synced(&node.path, node.stamp) && !state.side.is_input(&node.path);
+    let is_state =
+        |path: &&RelPath| !run_files::is_setup(path.as_str()) && tree.node(path.as_str()).is_some();
+    aside.extend(ledger.run_files.keys().filter(is_state).cloned());
     aside.extend(files::weights(tree.nodes()).filter(is_export).map(|node| node.path.clone()));
     state
         .side
@@ -343,7 +364,7 @@ fn abandon_run(state: &StateDir, Inspected { tree, survey, .. }: &Inspected) -> 
 async fn clear(setup: &Setup, found: &Inspected, aside: Vec<RelPath>) -> Result<()> {
     install::set_marker(&setup.state, keys::READY, false).await?;
     install::set_aside(&setup.state, aside, leftovers::half_saves(setup, &found.tree, &found.survey)).await?;
-    setup.state.record(|ledger| ledger.held.clear()).await
+    setup.state.record(|ledger| (ledger.held, ledger.run_files) = Default::default()).await
 }
 
 /// Installs it, and moves aside what the trainer would take for a later save.

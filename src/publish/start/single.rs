@@ -16,13 +16,24 @@ use crate::repo::{View, Writer};
 
 pub async fn restore(setup: &Setup, writer: &mut Writer) -> Result<Started> {
     leave_job(setup, writer).await?;
-    let (found, local, plan) = make_plan(setup, writer).await?;
+    let (found, local, mut plan) = make_plan(setup, writer).await?;
     let (view, survey) = (writer.view(), &found.survey);
+    let delta = match plan.change {
+        Change::Keep | Change::Tidy | Change::Install { .. } if plan.withdraws_deltas => {
+            Box::pin(restore::last_delta(&view, async |delta| restore::stage(setup, &view.head, delta).await))
+                .await?
+        }
+        _ => None,
+    };
     let (staged, restored) = match plan.change {
         Change::Ask(why) => return Err(diverged(setup, &view, survey, why)),
+        _ if delta.is_some() => {
+            plan = plan.for_delta();
+            (delta, view.head.newest.as_ref())
+        }
         Change::Install { .. } => {
             let staged = restore::newest_whole(setup, &view, async |commit, damaged| {
-                let staged = restore::stage(setup, commit).await?;
+                let staged = restore::stage(setup, &view.head, commit).await?;
                 restore::fall_back(writer, commit, damaged).await.map(|()| (Some(staged), Some(commit)))
             });
             staged.await?

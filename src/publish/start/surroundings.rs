@@ -5,20 +5,26 @@ use super::assess;
 use crate::config::ReadyWhen;
 use crate::disk::ledger::Ledger;
 use crate::disk::{blocking, scan};
-use crate::error::Result;
+use crate::error::{Kind, Result, log_error};
 use crate::install::{self, Selection, Spare};
-use crate::layout::{Checkpoint, Layout, LocalTree};
+use crate::layout::{Checkpoint, Layout, LocalTree, Series, files};
 use crate::model::head::Head;
 use crate::model::{keys, series, series_id};
 use crate::publish::find::attach;
 use crate::publish::find::inspector::Inspector;
 use crate::publish::setup::Setup;
 use crate::publish::trainer::TrainerFacts;
-use crate::repo::View;
+use crate::repo::{Source, View};
 use crate::side::{Inbox, OnConflict};
 
 /// `companions` are those that the checkpoint to resume from refers to, if there is such a checkpoint.
-pub async fn bring(setup: &Setup, view: &View, companions: Option<Vec<String>>) -> Result<()> {
+/// `had_save` says that the directory held one before the restore.
+pub async fn bring(
+    setup: &Setup,
+    view: &View,
+    companions: Option<Vec<String>>,
+    had_save: bool,
+) -> Result<()> {
     let (repo, state) = (&setup.repo, &setup.state);
     if let Some(mut companions) = companions {
         companions
@@ -36,7 +42,48 @@ pub async fn bring(setup: &Setup, view: &View, companions: Option<Vec<String>>) 
             blocking(move || attach::copy_out(&settings.attach, &tree, &root)).await?;
         }
     }
-    Inbox::new(repo, state, OnConflict::KeepLater).bring().await.map(drop)
+    let mut inbox = Inbox::new(repo, state, OnConflict::KeepLater);
+    inbox.heeds_deletions = had_save;
+    inbox.bring().await.map(drop)
+}
+
+/// For a directory that keeps its checkpoints. Where the trainer will resume from a commit, the files beside it go back to
+/// that save.
+pub async fn bring_run_files(setup: &Setup, view: &View) -> Result<()> {
+    let ledger = setup.state.ledger();
+    let leading = view.head.ahead().last().map(|delta| &delta.commit).or(view.head.newest.as_ref());
+    let mut commits: Vec<_> = leading.into_iter().chain(series::others(&view.commits, &view.head)).collect();
+    commits.retain(|commit| {
+        commit.run_files.is_some() || leading == Some(commit) && !ledger.run_files.is_empty()
+    });
+    if commits.is_empty() {
+        return Ok(());
+    }
+    let survey = assess::look(setup, &view.head).await?.survey;
+    for commit in commits {
+        let is_resumed = |found: &Checkpoint| {
+            found.name == commit.name
+                && found.files().filter(|node| files::is_saved(node)).all(|node| {
+                    ledger.known(&node.path).is_none_or(|known| known.stamp.is_same_write(node.stamp))
+                })
+        };
+        if survey.series.iter().filter_map(Series::current).any(is_resumed) {
+            let source = if view.head.has_delta(&commit.id) {
+                Source::within(&view.head, commit)
+            } else {
+                commit.into()
+            };
+            match install::bring_run_files(&setup.repo, &setup.state, &source, leading == Some(commit)).await
+            {
+                // The directory has the checkpoint, which goes up again.
+                Err(error) if error.kind == Kind::Damaged => {
+                    log_error!(error.kind, "leaving the files beside {:?} as they are: {error}", commit.name)
+                }
+                brought => brought?,
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Installs the newest commit of each series that the directory lacks, and returns the checkpoints that those refer to.

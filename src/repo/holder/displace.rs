@@ -19,11 +19,15 @@ use crate::repo::attempt::{self, Attempt};
 pub struct Displaced {
     old: CommitId,
     was_pinned: bool,
-    /// The same checkpoint under a new id, with no bytes at plain keys.
+    /// The same checkpoint under a new id: with no bytes at plain keys, or with other run files.
     moved: Option<Commit>,
 }
 
 impl Displaced {
+    pub fn by_amendment(old: &Commit, amended: Commit) -> Self {
+        Self { old: old.id.clone(), was_pinned: false, moved: Some(amended) }
+    }
+
     /// False if the commit has been pinned since it was judged.
     pub fn apply(&self, head: &mut Head, commits: &mut Vec<Commit>) -> bool {
         let Some(index) = commits.iter().position(|commit| commit.id == self.old && commit.is_kept()) else {
@@ -44,7 +48,8 @@ impl Displaced {
                     .for_each(|id| id.clone_from(&moved.id));
                 // A commit of another series may need the keys of the newest, which then stays the newest.
                 let is_newest = head.is_newest(&old.id);
-                let moved = Commit { id: moved.id.clone(), manifest_sha256: moved.manifest_sha256, ..old };
+                let Commit { id, manifest_sha256, best, spared, run_files, shares, .. } = moved.clone();
+                let moved = Commit { id, manifest_sha256, best, spared, run_files, shares, ..old };
                 if is_newest {
                     head.newest = Some(moved.clone());
                 }

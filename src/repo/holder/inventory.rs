@@ -47,7 +47,7 @@ impl Inventory {
     }
 
     pub fn is_suspect(&self, id: &CommitId) -> bool {
-        self.suspects.contains(id)
+        self.suspects.contains(id) || self.fenced.view().head.damaged.contains(id)
     }
 
     /// The manifest of a commit that is not known to be damaged.

@@ -12,6 +12,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use crate::error::{Error, Kind, Result};
+use crate::model::account::Account;
 use crate::model::commit::{Commit, Standing};
 use crate::model::digest::Digest;
 use crate::model::head::{Head, Holder};
@@ -52,6 +53,9 @@ struct Notes {
     plain: (Option<Commit>, Option<Digest>),
     alarm: Option<String>,
     missing: Ranks,
+    /// `None` leaves the last publisher's as it is.
+    account: Option<Account>,
+    was_emptied: bool,
 }
 
 pub struct Lease {
@@ -104,6 +108,8 @@ impl Lease {
                 plain: (head.plain.clone(), head.plain_etags),
                 alarm: None,
                 missing: Ranks::default(),
+                account: None,
+                was_emptied: false,
             }),
             version: Some(version).into(),
             confirmed: Mutex::new(sent),
@@ -170,6 +176,7 @@ impl Lease {
                 let notes = self.notes.lock();
                 (next.head.plain, next.head.plain_etags) = notes.plain.clone();
                 next.head.team.iter_mut().for_each(|team| team.missing = notes.missing.clone());
+                next.head.not_safe = notes.account.clone().unwrap_or(next.head.not_safe);
                 next.head.lease = Some(Holder {
                     renewed: Timestamp::now(),
                     alarm: notes.alarm.clone().or_else(|| self.repo.transfer.vitals.readings().stall.clone()),
@@ -180,6 +187,12 @@ impl Lease {
                 return Ok(false);
             }
             next.head.trim_deltas();
+            next.head
+                .damaged
+                .retain(|id| next.commits.iter().any(|commit| commit.id == *id && commit.is_kept()));
+            if version.is_none() {
+                next.forget_pages();
+            }
             next.head.has_other_series = !series::others(&next.commits, &next.head).is_empty();
             next.head.has_pending = next.commits.iter().any(|commit| commit.standing == Standing::Pending);
             self.repo.repage(&mut next).await?;
@@ -218,7 +231,7 @@ impl Lease {
                 }
                 None => {
                     tracing::warn!("{} was deleted; writing it again", self.repo.url().place(keys::HEAD));
-                    *version = None;
+                    (*version, self.notes.lock().was_emptied) = (None, true);
                 }
             }
         }
@@ -241,6 +254,23 @@ impl Lease {
     pub fn note_alarm(&self, alarm: Option<&str>) {
         self.repo.transfer.vitals.readings().alarm = alarm.map(String::from);
         self.notes.lock().alarm = alarm.map(|text| text[..text.floor_char_boundary(600)].into());
+    }
+
+    pub fn note_account(&self, account: &Account) {
+        self.repo.transfer.vitals.readings().not_safe = Some(account.clone());
+        self.notes.lock().account = Some(account.abridged());
+    }
+
+    /// Takes a checkpoint that is about to be committed out of the account, so that the commit's own write does.
+    pub(super) fn note_sent(&self, name: &str) {
+        let mut notes = self.notes.lock();
+        notes.account =
+            notes.account.take().map(|account| account.without(|item| item.name == name && item.may_pass()));
+    }
+
+    /// Whether head has been found deleted since this was last asked, so that any other key may be gone too.
+    pub fn take_was_emptied(&self) -> bool {
+        std::mem::take(&mut self.notes.lock().was_emptied)
     }
 
     pub fn note_missing(&self, ranks: Ranks) {

@@ -13,6 +13,16 @@ use crate::model::{document, keys, limits};
 
 /// The commit that this returns has yet to get its sequence number.
 pub async fn store(fenced: &Fenced, manifest: &Arc<Manifest>, standing: Standing) -> Result<Commit> {
+    let (bytes, commit) = describe(manifest, standing, fenced.lease.id()).await?;
+    fenced.put(&keys::manifest(&manifest.id), bytes).await.map(|_| commit)
+}
+
+/// The bytes to store, and the commit that names them.
+pub async fn describe(
+    manifest: &Arc<Manifest>,
+    standing: Standing,
+    source: &str,
+) -> Result<(Vec<u8>, Commit)> {
     let described = manifest.clone();
     let (bytes, manifest_sha256) = blocking(move || {
         let refuse =
@@ -28,8 +38,7 @@ pub async fn store(fenced: &Fenced, manifest: &Arc<Manifest>, standing: Standing
         Ok((bytes, sha256))
     })
     .await?;
-    fenced.put(&keys::manifest(&manifest.id), bytes).await?;
-    Ok(Commit {
+    let commit = Commit {
         id: manifest.id.clone(),
         sequence: 0,
         name: manifest.name.clone(),
@@ -43,14 +52,21 @@ pub async fn store(fenced: &Fenced, manifest: &Arc<Manifest>, standing: Standing
         ends_run: false,
         run_length: None,
         created: Timestamp::now(),
-        files: manifest.files().count() as u64,
+        files: manifest.saved_files().count() as u64,
         bytes: manifest.bytes(),
         manifest_sha256,
-        source: fenced.lease.id().into(),
+        source: source.into(),
         best: manifest.best.clone(),
-        shares: manifest.entries.iter().any(|entry| entry.shared),
+        spared: manifest.spared.clone(),
+        run_files: manifest.run_files_digest(),
+        shares: manifest.saved().any(|entry| entry.shared)
+            || manifest
+                .files()
+                .chain(manifest.variants())
+                .any(|(entry, stored)| entry.shared && stored.key(&entry.path).is_some()),
         copy_of: None,
         abandoned: None,
         dropped: None,
-    })
+    };
+    Ok((bytes, commit))
 }

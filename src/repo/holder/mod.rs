@@ -22,5 +22,6 @@ pub use commit::{Uploaded, commit_delta};
 pub use fenced::Fenced;
 pub use kind::CommitKind;
 pub use lease::Claim;
+pub(super) use manifests::describe;
 pub use side_keys::SideKeys;
 pub use writer::Writer;

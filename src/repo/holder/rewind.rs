@@ -6,6 +6,7 @@ use super::side_keys::SideKeys;
 use super::writer::Writer;
 use crate::error::{Error, Kind, Result, Tolerate};
 use crate::layout::{Layout, files};
+use crate::model::account::Account;
 use crate::model::commit::{Commit, Standing};
 use crate::model::evidence::Evidence;
 use crate::model::head::Head;
@@ -28,13 +29,23 @@ pub async fn roll_back(writer: &mut Writer, target: &Commit) -> Result<()> {
     writer.withdraw_deltas().await?;
     if !writer.view().head.is_newest(&target.id) {
         let saved_ns = manifest.entries.iter().map(|entry| entry.mtime_ns).max();
+        let has_successor =
+            writer.view().kept().any(|commit| commit.has_plain_keys() && is_after(commit, target));
         SideKeys::with_lease(&writer.fenced)
-            .abandon(|record| Some(record.mtime_ns) > saved_ns && files::is_weights(&record.node()))
+            .set_abandoned(|record| {
+                let is_later = Some(record.mtime_ns) > saved_ns && !files::is_log(&record.node());
+                // A return to work that was abandoned brings back its side files, and a return to its end all of them.
+                if target.abandoned.is_some() {
+                    record.abandoned && is_later && has_successor
+                } else {
+                    record.abandoned || is_later
+                }
+            })
             .await?;
     }
     let rewinds = writer.view().head.rewinds.saturating_add(1);
     go_back(writer, target, |head, commits| {
-        (head.rewinds, head.ready, head.finished) = (rewinds, true, false);
+        (head.rewinds, head.ready, head.finished, head.not_safe) = (rewinds, true, false, Account::default());
         for commit in commits.iter_mut().filter(|commit| commit.is_kept()) {
             if commit.id == target.id {
                 commit.abandoned = None;
@@ -123,13 +134,14 @@ async fn withdraw_markers(writer: &mut Writer) -> Result<()> {
 /// Abandons every commit, so that the next run starts from nothing.
 pub async fn reset(writer: &mut Writer) -> Result<()> {
     let rewinds = writer.view().head.rewinds.saturating_add(1);
-    SideKeys::with_lease(&writer.fenced).abandon(|_| true).await?;
+    SideKeys::with_lease(&writer.fenced).set_abandoned(|_| true).await?;
     writer.plain_keys.lock.raise().await?;
     writer
         .fenced
         .update(|head, commits| {
             (head.rewinds, head.newest, head.restored, head.ready, head.finished) =
                 (rewinds, None, None, false, false);
+            head.not_safe = Account::default();
             for commit in commits {
                 commit.abandoned.get_or_insert_with(Timestamp::now);
             }

@@ -59,6 +59,11 @@ impl SideKeys {
         self.store().await?.upload_over(file, path.as_str(), old).await
     }
 
+    /// Extends the version that the record speaks for by the rest of the file.
+    pub async fn append(&self, file: &Arc<OpenFile>, old: &Record) -> Result<Etag> {
+        self.store().await?.append(file, old.path.as_str(), (old.sums.size, &old.etag)).await
+    }
+
     pub async fn preserve(&self, object: &Listed, to: &str) -> Result<()> {
         self.store().await?.preserve(&object.key, to, object.size).await
     }
@@ -72,17 +77,17 @@ impl SideKeys {
         self.store().await?.put(&key, document::encode_sealed(record)?).await.map(drop)
     }
 
-    /// Marks the side files that `is_abandoned` picks. Their keys stay.
-    pub async fn abandon(&self, is_abandoned: impl Fn(&Record) -> bool) -> Result<()> {
+    /// Marks the side files that `is_abandoned` picks, and no others. Their keys stay.
+    pub async fn set_abandoned(&self, is_abandoned: impl Fn(&Record) -> bool) -> Result<()> {
         let reads = Listing::take(&self.repo.transfer).await?.recorded.into_iter().map(|listed| {
             let repo = self.repo.clone();
             async move { side_records::read(&repo, &listed.key).await }
         });
         let mut records: Vec<_> = self.repo.transfer.each(reads).await?.into_iter().flatten().collect();
-        records.retain(|record| !record.abandoned && is_abandoned(record));
+        records.retain(|record| record.abandoned != is_abandoned(record));
         let writes = records.into_iter().map(|record| {
             let side_keys = self.clone();
-            async move { side_keys.write_record(&Record { abandoned: true, ..record }).await }
+            async move { side_keys.write_record(&Record { abandoned: !record.abandoned, ..record }).await }
         });
         self.repo.transfer.each(writes).await.map(drop)
     }

@@ -9,6 +9,7 @@ use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::commit::{self, Uploaded};
+use super::displace::Displaced;
 use super::fenced::Fenced;
 use super::inventory::Inventory;
 use super::key_set::may_share_keys;
@@ -19,13 +20,14 @@ use super::prune::BucketPruner;
 use super::{manifests, sweep};
 use crate::config::ReadyWhen;
 use crate::error::{Kind, Result, Tolerate, log_error};
-use crate::model::commit::Commit;
+use crate::model::commit::{Commit, Standing};
 use crate::model::head::Head;
 use crate::model::keys;
+use crate::model::manifest::Manifest;
 use crate::repo::attempt::{self, Attempt};
 use crate::repo::catalog::View;
 use crate::repo::prefix::Repo;
-use crate::repo::probe;
+use crate::repo::{probe, verify};
 
 /// How long an exit spends on giving up the lease.
 const RELEASE_PATIENCE: Duration = Duration::from_millis(1500);
@@ -79,6 +81,40 @@ impl Writer {
             }
             outcome => outcome,
         }
+    }
+
+    /// Notes in head which of the commits lack an object. It reads every manifest.
+    pub async fn find_lost_commits(&mut self) -> Result<()> {
+        let checks = Vec::from_iter(self.view().kept().cloned()).into_iter().map(|commit| {
+            let repo = self.fenced.repo.clone();
+            async move {
+                Ok(verify::presence(&repo, &commit)
+                    .await
+                    .tolerate(Kind::Damaged)?
+                    .is_none()
+                    .then_some(commit.id))
+            }
+        });
+        let lost: Vec<_> = self.fenced.repo.transfer.each(checks).await?.into_iter().flatten().collect();
+        let noted = self.fenced.update(|head, commits| {
+            head.deltas.clear();
+            let is_lost = |commit: &&mut Commit| lost.contains(&commit.id) && !head.is_newest(&commit.id);
+            commits.iter_mut().filter(is_lost).for_each(|commit| commit.standing = Standing::Damaged);
+        });
+        noted.await
+    }
+
+    /// Takes the earlier commits in which `verify` has found damage out of use, so that their checkpoints go up again.
+    pub async fn retire_damaged(&mut self) -> Result<bool> {
+        let retired = self.fenced.update_if(|head, commits| {
+            let (newest, earlier): (Vec<_>, Vec<_>) =
+                head.damaged.iter().cloned().partition(|id| head.is_newest(id));
+            let is_damaged = |commit: &&mut Commit| earlier.contains(&commit.id);
+            commits.iter_mut().filter(is_damaged).for_each(|commit| commit.standing = Standing::Damaged);
+            head.damaged = newest;
+            !earlier.is_empty()
+        });
+        retired.await
     }
 
     /// Whether a checkpoint's bytes may live at its plain keys alone: no commit has had those keys,
@@ -173,11 +209,28 @@ impl Writer {
         let Uploaded { manifest, kind, copy_of, amends, .. } = uploaded;
         let stored = manifests::store(&self.fenced, manifest, kind.standing()).await?;
         let commit = Commit { copy_of: copy_of.clone(), amends: amends.clone(), ..stored };
+        if kind.has_plain_keys() {
+            self.fenced.lease.note_sent(&manifest.name);
+        }
         let also = |head: &mut Head| {
             head.team.iter_mut().for_each(|team| team.call = None);
             uploaded.set_markers(head);
         };
         commit::enter((&self.fenced, &mut self.inventory), manifest, &commit, *kind, also).await
+    }
+
+    /// Swaps head to give a commit this manifest, which has the same checkpoint. `conclude` must follow.
+    pub async fn amend(&mut self, old: &Commit, manifest: &Arc<Manifest>) -> Result<()> {
+        let amended = manifests::store(&self.fenced, manifest, old.standing).await?;
+        let displaced = Displaced::by_amendment(old, amended);
+        let swapped = self.fenced.update(|head, commits| {
+            // Followers look at the other series again only when this count moves.
+            head.sequence = head
+                .sequence
+                .saturating_add(u64::from(!head.is_newest(&old.id) && !head.is_newest(&manifest.id)));
+            displaced.apply(head, commits);
+        });
+        swapped.await
     }
 
     /// Like `commit` and `conclude`, for a commit that is in the catalog and has lacked evidence.

@@ -1,0 +1,234 @@
+//! Decides which of a commit's run files go into a directory, and which of the directory's go away. What the user has
+//! changed or deleted while no trainer ran stands. What a trainer has changed since the save does not.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use super::inspect;
+use crate::disk::ledger::{Held, HeldPath, HeldRunFile};
+use crate::disk::state_dir::StateDir;
+use crate::disk::{scan, watched, writers};
+use crate::error::Result;
+use crate::layout::run_files::{self, GroupKind, Timing};
+use crate::layout::{files, run_folder};
+use crate::model::manifest::{Entry, Manifest};
+use crate::model::node::Stamp;
+use crate::model::path::RelPath;
+
+/// Whose change to a file counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Audience {
+    /// A worker's stands only until the file changes in the bucket.
+    Worker,
+    /// The user's stands, since a trainer may be about to resume here.
+    Trainer,
+}
+
+/// What has become of a file since we last knew it to be the bucket's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum OnDisk {
+    Absent,
+    Untouched,
+    /// We have never known it. It is newer than the commit's, or not.
+    Unknown {
+        is_newer: bool,
+    },
+    ChangedByTrainer,
+    ChangedByUser,
+    Deleted,
+}
+
+/// How the commit's version stands to the one that we last knew.
+#[derive(Clone, Copy)]
+struct Incoming {
+    is_other_version: bool,
+    timing: Timing,
+    is_setup: bool,
+}
+
+/// Whether the directory keeps what it has, in place of the commit's version.
+fn stands(local: OnDisk, incoming: Incoming, audience: Audience) -> bool {
+    let fits_the_save = !incoming.is_other_version || incoming.timing == Timing::Own;
+    match (local, audience) {
+        (OnDisk::Absent | OnDisk::Untouched, _) | (OnDisk::Unknown { .. }, Audience::Worker) => false,
+        (_, Audience::Worker) => !incoming.is_other_version,
+        (OnDisk::Unknown { is_newer }, _) => is_newer || incoming.is_setup,
+        (OnDisk::ChangedByTrainer, _) => incoming.is_setup,
+        (OnDisk::ChangedByUser, _) => fits_the_save,
+        (OnDisk::Deleted, _) => !incoming.is_other_version || incoming.is_setup,
+    }
+}
+
+/// What an install does about the files beside the checkpoint.
+#[derive(Default)]
+pub struct RunFileChanges {
+    /// The commit's files that stay as the directory has them, each with what the ledger is to know of it.
+    pub standing: BTreeMap<RelPath, Option<HeldRunFile>>,
+    /// The run files of another commit that this one lacks.
+    pub stale: BTreeSet<RelPath>,
+}
+
+struct Target<'a> {
+    state: &'a StateDir,
+    watched: Option<Range<i64>>,
+    /// None of its checkpoints is left, so a deletion in it says nothing about one file.
+    is_emptied: bool,
+}
+
+impl Target<'_> {
+    /// `known` is the stamp under which the file was the bucket's.
+    fn local(&self, path: &RelPath, known: Option<Stamp>, mtime_ns: i64) -> Result<OnDisk> {
+        let Some(now) = inspect::within(&self.state.dir, path)?.as_ref().map(scan::stamp) else {
+            return Ok(if known.is_some() && !self.is_emptied { OnDisk::Deleted } else { OnDisk::Absent });
+        };
+        Ok(match known {
+            Some(known) if known.is_same_write(now) => OnDisk::Untouched,
+            _ if self.watched.as_ref().is_some_and(|span| span.contains(&now.ctime_ns)) => {
+                OnDisk::ChangedByTrainer
+            }
+            None if self.state.is_synced(path, now) => OnDisk::Untouched,
+            Some(_) => OnDisk::ChangedByUser,
+            None => OnDisk::Unknown { is_newer: now.mtime_ns > mtime_ns },
+        })
+    }
+}
+
+/// Whether it is a fixed name that a snapshot or an unknown trainer's save has only because it lay there.
+fn is_bystander(entry: &Entry, manifest: &Manifest) -> bool {
+    let saves = manifest.habits.rewrites.values().flatten();
+    let count =
+        saves.filter(|save| save.kinds.values().any(|file| file.example == entry.path.as_str())).count();
+    let is_saved = count > 1
+        || count == 1 && entry.path.as_str().contains('.') && !run_files::is_setup(entry.path.as_str());
+    (manifest.step.is_none() || entry.shared)
+        && entry.file().is_some()
+        && !(entry.state
+            || entry.marker
+            || is_saved
+            || files::is_weights(&entry.node())
+            || files::is_log(&entry.node()))
+        && manifest.saved().any(|entry| files::is_weights(&entry.node()))
+}
+
+/// `own_folder` limits it to the files of one run among several. It blocks.
+pub fn decide(
+    state: &StateDir,
+    manifest: &Manifest,
+    audience: Audience,
+    own_folder: Option<&str>,
+) -> Result<RunFileChanges> {
+    let ledger = &*state.ledger();
+    let saved = ledger.held.iter().flat_map(Held::files).filter(files::is_weights);
+    let is_emptied = !saved.into_iter().any(|node| node.path.under(&state.dir).exists());
+    let directory = Target { state, watched: watched::span(state), is_emptied };
+    let (entries, mut changes) = (manifest.by_path(), RunFileChanges::default());
+    let mut replaced = Vec::new();
+    for (name, group) in run_files::groups_in(manifest) {
+        let mut verdicts = Vec::new();
+        for entry in group.nodes.iter().filter_map(|node| entries.get(&node.path)) {
+            let (known, incoming) =
+                (ledger.run_files.get(&entry.path), HeldRunFile::of(entry, Stamp::default()));
+            let local = directory.local(&entry.path, known.map(|known| known.stamp), entry.mtime_ns)?;
+            let facts = Incoming {
+                is_other_version: known.is_none_or(|known| known.content != incoming.content),
+                timing: run_files::timing(&name, group.kind),
+                is_setup: group.kind == GroupKind::Note && run_files::is_setup(&name),
+            };
+            let is_in_use = state.side.is_input(&entry.path) && local != OnDisk::Absent
+                || writers::is_open_for_writing(&entry.path.under(&state.dir));
+            verdicts.push((entry, incoming, local, is_in_use || stands(local, facts, audience)));
+        }
+        // An export or a database is never made of two versions.
+        let is_torn =
+            verdicts.iter().any(|(_, _, local, stands)| *local == OnDisk::ChangedByTrainer && !stands);
+        if !is_torn && verdicts.iter().any(|(.., stands)| *stands) {
+            for (entry, incoming, local, _) in verdicts {
+                let known = ledger.run_files.get(&entry.path).filter(|_| local == OnDisk::Untouched);
+                changes.standing.insert(entry.path.clone(), Some(known.cloned().unwrap_or(incoming)));
+            }
+        } else if group.kind != GroupKind::Note {
+            replaced.push((name, group.kind, is_torn));
+        }
+    }
+    for entry in
+        manifest.saved().filter(|entry| audience == Audience::Trainer && is_bystander(entry, manifest))
+    {
+        let known = ledger.known(&entry.path);
+        let local = directory.local(&entry.path, known.map(|known| known.stamp), entry.mtime_ns)?;
+        let is_other_version =
+            known.is_none_or(|known| known.content != entry.file().map(|stored| stored.sums.identity()));
+        let is_setup = run_files::is_setup(entry.path.as_str());
+        let timing = run_files::timing(entry.path.as_str(), GroupKind::Note);
+        if stands(local, Incoming { is_other_version, timing, is_setup }, audience) {
+            changes.standing.insert(entry.path.clone(), None);
+        }
+    }
+    for entry in manifest
+        .saved()
+        .filter(|entry| audience == Audience::Trainer && (manifest.step.is_none() || entry.shared))
+    {
+        let size = inspect::within(&state.dir, &entry.path)?.map(|present| present.len());
+        let has_grown = |known: &HeldPath| size > Some(known.stamp.size.max(entry.node().stamp.size));
+        if files::is_log(&entry.node()) && ledger.known(&entry.path).is_some_and(has_grown) {
+            changes.standing.insert(entry.path.clone(), None);
+        }
+    }
+    let home = run_folder(&manifest.name);
+    for (path, known) in ledger.run_files.iter().filter(|(path, _)| !entries.contains_key(path)) {
+        let is_of_it = match own_folder {
+            Some(folder) => path.is_inside(folder) && !known.has_plain_copy,
+            None => known.has_plain_copy || ["", home].contains(&run_folder(path.as_str())),
+        };
+        if is_of_it
+            && matches!(
+                directory.local(path, Some(known.stamp), 0)?,
+                OnDisk::Untouched | OnDisk::Absent | OnDisk::Deleted
+            )
+        {
+            changes.stale.insert(path.clone());
+        }
+    }
+    for (name, kind, is_torn) in replaced {
+        let others: Vec<_> = match kind {
+            // SQLite would apply another version's log to the database.
+            GroupKind::Database => run_files::database_parts(&name).collect(),
+            _ if is_torn => inspect::files_in(&state.dir, &name),
+            _ => Vec::new(),
+        };
+        changes.stale.extend(others.into_iter().filter(|path| !entries.contains_key(path)));
+    }
+    Ok(changes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const CURSOR: Incoming = Incoming { is_other_version: false, timing: Timing::WithSaves, is_setup: false };
+    const CONFIG: Incoming = Incoming { is_other_version: true, timing: Timing::Own, is_setup: true };
+
+    #[test]
+    fn a_config_stands_whoever_has_changed_it_and_however_old_it_is() {
+        for local in [
+            OnDisk::Unknown { is_newer: false },
+            OnDisk::ChangedByTrainer,
+            OnDisk::ChangedByUser,
+            OnDisk::Deleted,
+        ] {
+            assert!(stands(local, CONFIG, Audience::Trainer), "{local:?}");
+            assert!(!stands(local, CONFIG, Audience::Worker), "{local:?}");
+        }
+    }
+
+    #[test]
+    fn state_stands_only_if_the_user_has_changed_it_for_this_same_save() {
+        assert!(stands(OnDisk::ChangedByUser, CURSOR, Audience::Trainer));
+        assert!(!stands(
+            OnDisk::ChangedByUser,
+            Incoming { is_other_version: true, ..CURSOR },
+            Audience::Trainer
+        ));
+        assert!(!stands(OnDisk::ChangedByTrainer, CURSOR, Audience::Trainer));
+        assert!(!stands(OnDisk::Unknown { is_newer: false }, CURSOR, Audience::Trainer));
+    }
+}

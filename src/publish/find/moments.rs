@@ -1,0 +1,315 @@
+//! Chooses which version of each run file belongs to each save. It is the one written nearest to the save, before or just
+//! after it. Later, only new files and those that keep a pace of their own join it, until the directory is at rest.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::versions::{Version, Versions};
+use crate::disk::ledger::{Held, Ledger};
+use crate::layout::run_files::{self, GroupKind, Timing};
+use crate::layout::{Checkpoint, Layout, files, run_folder};
+use crate::model::account::NotSafe;
+use crate::model::node::Node;
+use crate::model::path::RelPath;
+
+#[derive(Clone)]
+pub enum Recorded {
+    /// The version, and whether it was written just after the save.
+    Version(Arc<Version>, bool),
+    /// The commit keeps the version that it has.
+    AsCommitted,
+    /// We never saw the version of that save, and no other may stand in for it.
+    Missed,
+}
+
+/// Why a file that was a run file is none any more.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Departure {
+    Deleted,
+    /// It travels in another way now, or not at all.
+    Reclassified,
+}
+
+/// The run files of one save.
+#[derive(Clone)]
+pub struct Moment {
+    pub name: String,
+    /// The files that tell this save from another of its name.
+    saved: Vec<Node>,
+    /// When it was written. `None` for one that was committed before we began to watch.
+    span: Option<Range<i64>>,
+    pub seen: Instant,
+    pub groups: BTreeMap<String, Recorded>,
+    pub departed: BTreeMap<RelPath, Departure>,
+    /// The earlier checkpoints that the trainer has spared. `None` where the save is no longer here to be set against them.
+    pub spared: Option<Vec<String>>,
+}
+
+/// How one save stands at a scan.
+#[derive(Clone, Copy)]
+pub struct SaveStanding {
+    /// The trainer has begun another in its series.
+    pub has_later: bool,
+    /// It is complete and a later one is too.
+    pub is_earlier: bool,
+    pub is_committed: bool,
+}
+
+/// What holds for all saves at a scan.
+#[derive(Clone, Copy)]
+pub struct ScanFacts {
+    pub settle: Duration,
+    /// The run has ended well, or the directory is being pushed.
+    pub is_at_rest: bool,
+    /// The trainer has ended, or someone waits for a flush.
+    pub is_awaited: bool,
+    pub has_trainer_ended: bool,
+    /// How much longer the latest export or new file has to be left alone.
+    pub unsettled: Duration,
+    /// No trainer ran before the first of these times or after the second, so a change then is the user's.
+    pub trainer_span: (i64, i64),
+}
+
+impl ScanFacts {
+    fn is_users(&self, changed_ns: i64) -> bool {
+        changed_ns < self.trainer_span.0 || changed_ns > self.trainer_span.1
+    }
+
+    fn settle_ns(&self) -> i64 {
+        i64::try_from(self.settle.as_nanos()).unwrap_or(i64::MAX)
+    }
+}
+
+fn saved_files(checkpoint: &Checkpoint) -> Vec<&Node> {
+    let is_saved = |node: &&Node| files::is_saved(node) && !checkpoint.attached.contains_key(&node.path);
+    let weights: Vec<_> = checkpoint.files().filter(is_saved).collect();
+    if weights.is_empty() {
+        checkpoint.own_files().filter(|node| !files::is_log(node)).collect()
+    } else {
+        weights
+    }
+}
+
+/// The folder of the run that a checkpoint or a note belongs to, where a directory holds several runs.
+pub fn own_folder(path: &str) -> Option<&str> {
+    Some(run_folder(path)).filter(|folder| !folder.is_empty())
+}
+
+impl Moment {
+    pub fn of_save(checkpoint: &Checkpoint, ledger: &Ledger) -> Self {
+        let saved: Vec<_> = saved_files(checkpoint).into_iter().cloned().collect();
+        let own = checkpoint.own_files().chain(checkpoint.signals()).filter(|node| !files::is_log(node));
+        let times: Vec<_> = match checkpoint.layout {
+            // Fixed names may be of any age, so only the last weights date such a save.
+            layout if layout.is_snapshot() || layout == Layout::Numbered => {
+                Vec::from_iter(saved.iter().map(|node| node.written_ns).max())
+            }
+            _ => own
+                .filter(|node| checkpoint.nodes().any(|own| own == *node))
+                .map(|node| node.written_ns)
+                .collect(),
+        };
+        let span = times.iter().min().zip(times.iter().max()).map(|(start, end)| *start..*end);
+        let mut moment = Self { saved, span, ..Self::unwatched(&checkpoint.name) };
+        if ledger.held.iter().any(|held| moment.is_of_commit(held)) {
+            moment.span = None;
+        }
+        moment
+    }
+
+    /// For a commit whose own files are no longer a checkpoint here.
+    pub fn of_commit(held: &Held) -> Self {
+        Self {
+            saved: held.files().into_iter().filter(files::is_saved).collect(),
+            ..Self::unwatched(&held.name)
+        }
+    }
+
+    fn unwatched(name: &str) -> Self {
+        Self {
+            name: name.into(),
+            saved: Vec::new(),
+            span: None,
+            seen: Instant::now(),
+            groups: BTreeMap::new(),
+            departed: BTreeMap::new(),
+            spared: None,
+        }
+    }
+
+    pub fn is_of(&self, checkpoint: &Checkpoint) -> bool {
+        let is_same =
+            |(own, found): (&Node, &&Node)| own.path == found.path && own.stamp.is_same_write(found.stamp);
+        self.name == checkpoint.name && {
+            let found = saved_files(checkpoint);
+            found.len() == self.saved.len() && self.saved.iter().zip(&found).all(is_same)
+        }
+    }
+
+    pub fn is_of_commit(&self, held: &Held) -> bool {
+        held.name == self.name && held.has(&self.saved)
+    }
+
+    /// What it is to have of a group that has come to this version, or `None` to stay as it is.
+    pub fn choose(
+        &self,
+        (name, version): (&str, &Arc<Version>),
+        standing: SaveStanding,
+        now: &ScanFacts,
+        ledger: &Ledger,
+    ) -> Option<Recorded> {
+        let (recorded, take) = (self.groups.get(name), Some(Recorded::Version(version.clone(), false)));
+        let held = match recorded {
+            Some(Recorded::Version(held, _)) if Arc::ptr_eq(held, version) => return None,
+            Some(Recorded::Version(held, is_late)) if held.group.nodes == version.group.nodes => {
+                return Some(Recorded::Version(version.clone(), *is_late));
+            }
+            Some(Recorded::Version(held, _)) => Some(held),
+            _ => None,
+        };
+        let (timing, is_last) = (run_files::timing(name, version.group.kind), !standing.has_later);
+        let is_whole = !version.group.lacks_weights() || now.is_awaited;
+        if let Some(span) = self.span.as_ref().filter(|_| is_whole) {
+            let after_ns = version.written_ns.saturating_sub(span.end);
+            // A file that is written at every step must not be taken from the step after the save.
+            let is_nearer = |held: &Arc<Version>| {
+                let before_ns = span.start.saturating_sub(held.written_ns);
+                held.written_ns <= span.end && after_ns < before_ns.min(held.interval_ns / 2)
+            };
+            let is_prompt = version.group.kind != GroupKind::Export || timing == Timing::WithSaves;
+            if after_ns <= 0 {
+                return take;
+            }
+            if after_ns <= now.settle_ns() && is_prompt && !standing.is_earlier && held.is_none_or(is_nearer)
+            {
+                return Some(Recorded::Version(version.clone(), timing == Timing::WithSaves));
+            }
+        }
+        let is_new = held.is_none()
+            && !version.group.nodes.iter().any(|node| ledger.run_files.contains_key(&node.path));
+        let is_quiet = now.is_awaited || now.unsettled.is_zero() && version.seen.elapsed() >= now.settle;
+        let is_free =
+            (is_new || timing == Timing::Own) && is_whole && is_quiet && (is_last || now.has_trainer_ended);
+        match recorded {
+            None if standing.is_earlier && run_files::is_setup(name) => take,
+            None if standing.is_earlier => Some(Recorded::Missed),
+            _ if standing.is_earlier => None,
+            None if version.group.nodes.iter().all(|node| ledger.has_run_file(node)) => take,
+            _ if is_free || is_last && (now.is_at_rest || now.is_users(version.changed_ns())) => take,
+            // The version of the save was gone before we could take it, and this one is the nearest that there is.
+            None if !standing.is_committed && is_whole && timing == Timing::WithSaves && !is_new => take,
+            None => Some(Recorded::AsCommitted),
+            Some(_) => None,
+        }
+    }
+
+    fn unsent_versions<'a>(
+        &'a self,
+        ledger: &'a Ledger,
+    ) -> impl Iterator<Item = (&'a String, &'a Arc<Version>)> {
+        self.groups.iter().filter_map(|(name, recorded)| match recorded {
+            Recorded::Version(version, _)
+                if !version.group.nodes.iter().all(|node| ledger.has_run_file(node)) =>
+            {
+                Some((name, version))
+            }
+            _ => None,
+        })
+    }
+
+    /// The names of the groups that no commit is known to have.
+    pub fn unsent(&self, ledger: &Ledger) -> Vec<String> {
+        self.unsent_versions(ledger).map(|(name, _)| name.clone()).collect()
+    }
+
+    /// Whether an export is among those, whose upload takes longer than a write to head.
+    pub fn has_much_to_send(&self, ledger: &Ledger) -> bool {
+        self.unsent_versions(ledger).any(|(_, version)| version.group.kind == GroupKind::Export)
+    }
+
+    /// Lets go of the versions that can no longer be read.
+    pub fn forget(&mut self, is_spoiled: impl Fn(&Recorded) -> bool, standing: SaveStanding) {
+        for (name, recorded) in
+            self.groups.extract_if(.., |_, recorded| is_spoiled(recorded)).collect::<Vec<_>>()
+        {
+            if standing.is_committed
+                || matches!(&recorded, Recorded::Version(version, _) if version.was_sent())
+            {
+                self.groups.insert(name, Recorded::AsCommitted);
+            }
+        }
+    }
+
+    /// Whether a file that is gone now was gone at this save too.
+    pub fn follows_deletions(&self, is_first_look: bool, standing: SaveStanding, now: &ScanFacts) -> bool {
+        let has_no_trainer =
+            now.is_at_rest || now.has_trainer_ended || is_first_look && now.trainer_span.0 > i64::MIN;
+        is_first_look && self.span.is_some() || !standing.has_later && has_no_trainer
+    }
+
+    /// Why its commit is to wait, and for how long at most: a file that has come just after the saves before has yet to
+    /// come, or is being written.
+    pub fn awaited(
+        &self,
+        known: &BTreeMap<String, Versions>,
+        ledger: &Ledger,
+        waited: Duration,
+        settle: Duration,
+    ) -> Option<(String, Duration)> {
+        let span = self.span.as_ref()?;
+        self.groups.keys().filter_map(|name| Some((name, known.get(name)?))).find_map(|(name, versions)| {
+            let whole = versions.whole.as_ref()?;
+            let habits = whole.group.nodes.iter().filter_map(|node| ledger.run_files.get(&node.path));
+            let late = habits.map(|habit| habit.late).max()?;
+            let is_outdated = run_files::timing(name, whole.group.kind) == Timing::WithSaves
+                && whole.written_ns < span.start;
+            let (why, quiet) = match &versions.later {
+                _ if !is_outdated => return None,
+                Some(later) if whole.group.kind == GroupKind::Export => {
+                    (later.fault.why.clone(), later.seen.elapsed())
+                }
+                Some(later) => (later.fault.why.clone(), waited),
+                None if late > 0 => {
+                    (format!("{name:?} has yet to be written, as it was after the save before"), waited)
+                }
+                None => return None,
+            };
+            Some((why, settle.saturating_sub(quiet))).filter(|(_, left)| !left.is_zero())
+        })
+    }
+
+    /// What the directory has of a group that this save should have too, and has not.
+    pub fn lacks(
+        &self,
+        name: &str,
+        versions: &Versions,
+        now: &ScanFacts,
+        ledger: &Ledger,
+    ) -> Option<NotSafe> {
+        let held =
+            if let Some(Recorded::Version(held, _)) = self.groups.get(name) { Some(held) } else { None };
+        let is_due = |version: &Arc<Version>| {
+            let is_new = held.is_none()
+                && version.group.nodes.iter().all(|node| !ledger.run_files.contains_key(&node.path));
+            // A new file that never rests is state, and goes with the next save.
+            is_new && version.interval_ns > now.settle_ns()
+                || run_files::timing(name, version.group.kind) == Timing::Own
+        };
+        let is_recorded = |version: &Arc<Version>| {
+            held.is_some_and(|held| held.group.nodes == version.group.nodes)
+                || version.group.nodes.iter().all(|node| ledger.has_run_file(node))
+        };
+        match (&versions.later, &versions.whole) {
+            (Some(later), whole) => {
+                let is_stuck = now.has_trainer_ended && now.is_at_rest || later.is_lasting();
+                (whole.as_ref().is_none_or(is_due) || is_stuck).then(|| later.fault.clone())
+            }
+            (None, Some(whole)) if is_due(whole) && !is_recorded(whole) => Some(NotSafe::uploading(name)),
+            _ => None,
+        }
+    }
+}

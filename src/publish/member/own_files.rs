@@ -1,0 +1,86 @@
+//! What a node that does not lead has beside its share. Its notes, such as a data cursor, go into the commit as its own
+//! versions. Its shards of an export go up as side files, since no call ever asks for them.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::config::SideFiles;
+use crate::disk::blocking;
+use crate::disk::open_file::OpenFile;
+use crate::error::{Kind, Result, Tolerate};
+use crate::install::Selection;
+use crate::layout::run_files::{self, FileGroup, GroupKind, Timing};
+use crate::layout::{self, Layout, LocalTree, ReservedPaths, Tree, files};
+use crate::model::node::Node;
+use crate::model::path::RelPath;
+use crate::publish::setup::Setup;
+
+/// Each note is in a report, and then in the manifest once for each node.
+const MOST_NOTES: usize = 16;
+const NOTE_BYTES: u64 = 1024 * 1024;
+
+pub type Notes = BTreeMap<RelPath, (Node, Arc<OpenFile>)>;
+
+/// `tree` has what was written since the barrier, and `name` is that of a checkpoint.
+fn groups(
+    setup: &Setup,
+    tree: &LocalTree,
+    layout: Option<Layout>,
+    name: &str,
+) -> BTreeMap<String, FileGroup> {
+    let mut reserved = layout.into_iter().fold(ReservedPaths::default(), ReservedPaths::with);
+    reserved.add_name(name);
+    reserved.add_ledger(&setup.state.ledger());
+    let selection = Selection::of(setup.settings());
+    let is_beside = |node: &&Node| {
+        setup.settings().side_files != SideFiles::Off
+            && node.is_file()
+            && files::may_travel_alone(node)
+            && selection.wants(&node.path)
+            && !reserved.holds(&node.path)
+    };
+    run_files::groups(&Vec::from_iter(tree.nodes().iter().filter(is_beside)), [name].into_iter(), |_| false)
+}
+
+/// Brings `notes` up to the directory, where a version there was written nearer to the share's `span` than the one held.
+pub async fn take_notes(
+    setup: &Setup,
+    tree: &LocalTree,
+    share: &layout::Checkpoint,
+    notes: &mut Notes,
+) -> Result<()> {
+    let Range { start, end } = share.written();
+    let distance =
+        |node: &Node| start.saturating_sub(node.written_ns).max(node.written_ns.saturating_sub(end)).max(0);
+    let mut groups = groups(setup, tree, Some(share.layout), &share.name);
+    groups.retain(|name, group| {
+        group.kind == GroupKind::Note && run_files::timing(name, group.kind) == Timing::WithSaves
+    });
+    let nodes = groups.into_values().flat_map(|group| group.nodes);
+    let is_note = |node: &Node| {
+        node.stamp.size <= NOTE_BYTES && share.member(&node.path).is_none() && !layout::may_point(node)
+    };
+    for node in nodes.filter(is_note).take(MOST_NOTES) {
+        if notes.get(&node.path).is_none_or(|(held, _)| distance(&node) < distance(held)) {
+            let (root, path, stamp) =
+                (setup.state.dir.clone(), node.path.under(&setup.state.dir), node.stamp);
+            let read = blocking(move || {
+                let file = OpenFile::open(&path, stamp)?.inside(&root)?;
+                file.check_closed().and_then(|()| file.in_memory())
+            });
+            notes.extend(
+                read.await.tolerate(Kind::Changed)?.map(|file| (node.path.clone(), (node, Arc::new(file)))),
+            );
+        }
+    }
+    Ok(())
+}
+
+/// The shards of an export that the bucket lacks. A node that has a whole set has only a copy of the leader's.
+pub fn unsent_shards(setup: &Setup, tree: &LocalTree, newest: Option<(Option<Layout>, &str)>) -> Vec<Node> {
+    let Some((layout, name)) = newest else { return Vec::new() };
+    let exports = groups(setup, tree, layout, name).into_values().filter(|group| !group.has_all_shards());
+    let shards = exports.flat_map(|group| group.shards().cloned().collect::<Vec<_>>());
+    shards.filter(|node| !setup.state.is_synced(&node.path, node.stamp)).collect()
+}
