@@ -10,7 +10,7 @@ use crate::disk::state_dir::StateDir;
 use crate::disk::{scan, watched, writers};
 use crate::error::Result;
 use crate::layout::run_files::{self, GroupKind, Timing};
-use crate::layout::{files, run_folder};
+use crate::layout::{databases, files, run_folder};
 use crate::model::manifest::{Entry, Manifest};
 use crate::model::node::Stamp;
 use crate::model::path::RelPath;
@@ -191,7 +191,7 @@ pub fn decide(
     for (name, kind, is_torn) in replaced {
         let others: Vec<_> = match kind {
             // SQLite would apply another version's log to the database.
-            GroupKind::Database => run_files::database_parts(&name).collect(),
+            GroupKind::Database => databases::database_parts(&name).collect(),
             _ if is_torn => inspect::files_in(&state.dir, &name),
             _ => Vec::new(),
         };

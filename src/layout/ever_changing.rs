@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::seen::Stamps;
-use super::{files, run_files};
+use super::{databases, files};
 use crate::model::node::Node;
 use crate::model::path::RelPath;
 
@@ -77,6 +77,6 @@ impl EverChanging {
     }
 
     fn holds(&self, node: &Node) -> bool {
-        self.found.contains(run_files::database_of(node.path.as_str()).unwrap_or(node.path.as_str()))
+        self.found.contains(databases::database_of(node.path.as_str()).unwrap_or(node.path.as_str()))
     }
 }

@@ -1,6 +1,6 @@
 //! Sorts files into weights, logs and notes, by name and size alone.
 
-use super::{numbers, shards};
+use super::numbers;
 use crate::config::description::BUILT_IN;
 use crate::model::keys;
 use crate::model::node::{Node, NodeKind};
@@ -44,6 +44,13 @@ const MEDIA: &[&str] =
 const DRAFTS: &[&str] = &["__lock", "lock", "part", "partial", "swp", "temp", "tmp"];
 /// A file of an unknown kind counts as weights from this size on.
 const WEIGHT_BYTES: u64 = 1024 * 1024;
+
+/// For a shard of TensorFlow's: the checkpoint's name, this shard's number and the count of shards.
+pub fn parse_shard(path: &str) -> Option<(&str, u64, u64)> {
+    let (name, numbers) = path.rsplit_once(".data-")?;
+    let (number, count) = numbers.split_once("-of-")?;
+    Some((name, number.parse().ok()?, count.parse().ok()?))
+}
 
 fn has_extension(node: &Node, extensions: &[&str]) -> bool {
     ends_in(node.path.file_name(), extensions)
@@ -120,7 +127,7 @@ pub fn weights(nodes: &[Node]) -> impl Iterator<Item = &Node> {
 }
 
 pub fn is_weights(node: &Node) -> bool {
-    let is_shard = || shards::parse(node.path.as_str()).is_some();
+    let is_shard = || parse_shard(node.path.as_str()).is_some();
     holds_more_than_notes([node])
         && !has_extension(node, MEDIA)
         && (has_extension(node, WEIGHTS) || is_shard() || node.stamp.size >= WEIGHT_BYTES)

@@ -13,7 +13,7 @@ use super::rewrites::Rewrites;
 use super::structure::{ESCAPE, Flaw};
 use super::weigh::{self, LONG_REST};
 use super::writes::{FileWrite, Wholeness};
-use super::{contradictions, files, names, next_save, numbers, pointers, run_files};
+use super::{contradictions, databases, files, names, next_save, numbers, pointers};
 use crate::config::LayoutChoice;
 use crate::disk::ledger::Held;
 use crate::error::Result;
@@ -49,7 +49,7 @@ pub async fn take_passing(
     };
     let drafts = nodes.extract_if(.., is_draft).map(|node| node.path.clone()).collect();
     let files: Vec<_> = nodes.iter().copied().filter(|node| node.is_file() && !files::is_log(node)).collect();
-    let is_database = |node: &Node| run_files::database_of(node.path.as_str()).is_some();
+    let is_database = |node: &Node| databases::database_of(node.path.as_str()).is_some();
     let databases = files.iter().filter(|node| is_database(node)).map(|node| node.path.clone());
     let open = context.tree.open_for_writing(databases.collect()).await?;
     let was_recorded = |node: &&&Node| {

@@ -8,6 +8,7 @@ mod coach;
 mod context;
 mod continuation;
 mod contradictions;
+pub mod databases;
 mod described;
 mod earlier_shares;
 mod ever_changing;

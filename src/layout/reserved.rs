@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use super::checkpoint::Checkpoint;
 use super::kind::Layout;
 use super::numbers::{self, Meaning};
-use super::{files, names, shards};
+use super::{files, names};
 use crate::config::description::{BUILT_IN, Description};
 use crate::config::pattern::Pattern;
 use crate::disk::ledger::Ledger;
@@ -123,7 +123,7 @@ fn is_named_by(layout: Layout, path: &RelPath) -> bool {
     let text = path.as_str();
     match layout {
         Layout::Coach => names::parse_coach(text).is_some() || names::frozen_graph_number(text).is_some(),
-        Layout::Tensorflow => shards::parse(text).is_some() || text.ends_with(".index"),
+        Layout::Tensorflow => files::parse_shard(text).is_some() || text.ends_with(".index"),
         Layout::Files | Layout::Numbered => false,
         Layout::Described(description) => is_described_by(description, path),
     }

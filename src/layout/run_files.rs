@@ -3,9 +3,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::databases::database_of;
 use super::names::{self, family};
 use super::numbers::{self, Meaning};
-use super::{contradictions, files, shards};
+use super::{contradictions, files};
 use crate::model::manifest::{Content, Entry, Manifest};
 use crate::model::node::{Node, NodeKind};
 use crate::model::path::RelPath;
@@ -15,9 +16,6 @@ const MOST_FILES_IN_A_FOLDER: usize = 1000;
 /// A `.txt` or `.tsv` file beyond this size is a log.
 const MOST_TEXT_BYTES: u64 = 64 * 1024;
 
-const DATABASES: [&str; 4] = [".db", ".db3", ".sqlite", ".sqlite3"];
-/// SQLite keeps unfinished and recent changes in the first two. It rebuilds the third.
-const DATABASE_PARTS: [&str; 3] = ["-journal", "-wal", "-shm"];
 /// Experiment trackers keep their logs in these folders.
 const TRACKERS: [&str; 7] = ["wandb", "mlruns", "dvclive", "swanlog", ".neptune", ".aim", ".cometml-runs"];
 #[rustfmt::skip]
@@ -84,17 +82,6 @@ pub fn is_model(node: &Node) -> bool {
     files::is_weights(node) && numbers::may_be_save(node.path.as_str(), node.path.as_str(), Meaning::Unsaid)
 }
 
-/// The path of the database that the file is, or is a part of.
-pub fn database_of(path: &str) -> Option<&str> {
-    let main = DATABASE_PARTS.iter().find_map(|end| path.strip_suffix(end)).unwrap_or(path);
-    DATABASES.iter().any(|end| main.ends_with(end)).then_some(main)
-}
-
-/// The files that SQLite may keep beside the database.
-pub fn database_parts(database: &str) -> impl Iterator<Item = RelPath> {
-    DATABASE_PARTS.into_iter().filter_map(move |end| RelPath::new(format!("{database}{end}")).ok())
-}
-
 /// Whether a file that a commit has would be in the group of that name.
 pub fn is_in_group(path: &RelPath, name: &str) -> bool {
     path.is_at_or_inside(name) || database_of(path.as_str()) == Some(name) || set_of(path.as_str()) == name
@@ -154,7 +141,7 @@ impl<'a> Neighbours<'a> {
             })
         };
         let is_in_export = |step: &&str| step.len() > outermost.len() && numbers::is_occasional(outermost);
-        let is_shard = |step: &&str| step.contains("-of-") || shards::parse(step).is_some();
+        let is_shard = |step: &&str| step.contains("-of-") || files::parse_shard(step).is_some();
         self.files_in.get(outermost).is_some_and(|count| *count > MOST_FILES_IN_A_FOLDER)
             || steps_to(path)
                 .filter(|step| step.len() >= outermost.len() && !is_in_export(step) && !is_shard(step))

@@ -5,13 +5,6 @@ use std::collections::BTreeSet;
 use super::{files, numbers};
 use crate::model::node::{Node, NodeKind};
 
-/// The checkpoint's name, this shard's number and the count of shards.
-pub fn parse(path: &str) -> Option<(&str, u64, u64)> {
-    let (name, numbers) = path.rsplit_once(".data-")?;
-    let (number, count) = numbers.split_once("-of-")?;
-    Some((name, number.parse().ok()?, count.parse().ok()?))
-}
-
 /// Whether what follows a checkpoint's name marks a file that TensorFlow will rename or delete.
 pub fn is_temporary(suffix: &str) -> bool {
     suffix.starts_with("_temp") || suffix.contains(".tempstate")
@@ -19,8 +12,9 @@ pub fn is_temporary(suffix: &str) -> bool {
 
 /// Whether a link or a pipe is named as a part of the save, and not as a mere reference such as `base`.
 pub fn stands_for_weights(node: &Node) -> bool {
-    let is_part =
-        |path: &str| numbers::names_model(path) || files::has_name_of_weights(path) || parse(path).is_some();
+    let is_part = |path: &str| {
+        numbers::names_model(path) || files::has_name_of_weights(path) || files::parse_shard(path).is_some()
+    };
     let leads_to_save =
         |target: &String| target.split('/').any(|name| is_part(name) || numbers::read("", name).is_some());
     is_part(node.path.file_name()) && !numbers::has_word(node.path.file_name(), &["base", "pretrained"])
@@ -57,8 +51,11 @@ pub fn fault(name: &str, members: &[Node]) -> Option<String> {
         return Some(fault);
     }
     let suffixes = suffixes(name, members);
-    let shards: BTreeSet<_> =
-        suffixes.iter().filter_map(|suffix| parse(suffix)).filter(|shard| shard.0.is_empty()).collect();
+    let shards: BTreeSet<_> = suffixes
+        .iter()
+        .filter_map(|suffix| files::parse_shard(suffix))
+        .filter(|shard| shard.0.is_empty())
+        .collect();
     let is_whole = |count: u64| {
         shards.iter().filter(|shard| shard.2 == count && shard.1 < count).count() as u64 == count
     };

@@ -8,7 +8,7 @@ use super::context::SurveyContext;
 use super::kind::{Layout, TENSORFLOW_STATE};
 use super::survey::Series;
 use super::tree::Tree;
-use super::{names, shards};
+use super::{files, names, shards};
 use crate::error::Result;
 use crate::model::evidence::Evidence;
 use crate::model::node::Node;
@@ -34,7 +34,8 @@ pub async fn has_pointer(tree: &dyn Tree) -> Result<bool> {
 pub fn awaits_pointer(nodes: &[Node]) -> bool {
     nodes.iter().any(|node| {
         let top = node.path.first_name();
-        shards::parse(top).is_some() || top.ends_with("_temp") && node.path.file_name().contains(".data-")
+        files::parse_shard(top).is_some()
+            || top.ends_with("_temp") && node.path.file_name().contains(".data-")
     })
 }
 
@@ -113,7 +114,7 @@ fn half_rewritten(context: SurveyContext, checkpoint: &Checkpoint) -> Option<Str
 fn group<'a>(nodes: &'a [Node], pointer: &'a StateText) -> BTreeMap<&'a str, Vec<Node>> {
     let name_of = |node: &'a Node| {
         let path = node.path.as_str();
-        path.strip_suffix(".index").or(shards::parse(path).map(|shard| shard.0))
+        path.strip_suffix(".index").or(files::parse_shard(path).map(|shard| shard.0))
     };
     let is_beside_pointer =
         |name: &&str| !name.is_empty() && folder(name) == pointer.current.as_deref().map_or("", folder);

@@ -107,7 +107,6 @@ fn followers_run_ahead_on_patches_and_the_plain_keys_skip_to_the_newest(site: Si
     assert!(run.pull("late", 4));
     site.run(&format!("pull URL third --checkpoint {}", name(3)));
     run.await_step("third", 3);
-    site.fails(&format!("pin URL {}", name(3)), 10).said("only as a delta");
 
     run.gate.cancel();
     site.run("flush trainer --finish");
@@ -117,6 +116,39 @@ fn followers_run_ahead_on_patches_and_the_plain_keys_skip_to_the_newest(site: Si
     assert_eq!(follower.exits(0).log().matches(&format!("installed {:?}", name(4))).count(), 1);
     assert!(!run.pull("third", 4), "a worker that lags patches its way to a full commit too");
     site.run(&format!("pin URL {}", status["delta"]["id"].as_str().unwrap()));
+}
+
+/// Steps 2 and 3 exist only as deltas when the node is lost.
+fn lost_while_ahead() -> Run {
+    let run = Run::new();
+    let publisher = run.publish();
+    run.send(&publisher, [2, 3]);
+    drop(publisher);
+    run.site.proxy().heal();
+    run
+}
+
+#[test]
+fn a_restore_takes_the_newest_save_although_it_is_only_a_delta() {
+    let run = lost_while_ahead();
+    run.site.run("publish new URL --delta -- true");
+    run.await_step("new", 3);
+    assert!(run.site.get(&file(3)) == Some(weights(3)));
+}
+
+#[test]
+fn a_save_that_is_only_a_delta_can_be_verified_pinned_and_rolled_back_to() {
+    let run = lost_while_ahead();
+    let site = &run.site;
+    site.run(&format!("verify URL --checkpoint {}", name(2)));
+    site.run(&format!("pin URL {}", name(3)));
+    eventually("the lease has run out", || site.status()["lease"]["live"] == false);
+    site.run(&format!("rollback URL {}", name(2)));
+    site.run("publish new URL --keep 1 --grace 0s -- true");
+    run.await_step("new", 2);
+    site.run(&format!("pull URL pinned --checkpoint {}", name(3)));
+    run.await_step("pinned", 3);
+    site.run("verify URL");
 }
 
 #[test]

@@ -27,6 +27,8 @@ struct Job {
 enum Moment {
     /// With a half-written checkpoint on disk.
     MidSave,
+    /// When `--keep` has had the chance to prune the early saves.
+    AfterBest,
     Random,
 }
 
@@ -84,6 +86,9 @@ impl Job {
         });
         let before = self.sequence();
         eventually("a checkpoint is committed", || self.sequence() > before || !run.is_running());
+        if moment == Moment::AfterBest {
+            eventually("step 10 is committed", || self.site.status()["step"].as_u64() >= Some(10));
+        }
         std::thread::sleep(Duration::from_millis(self.random.u64(..600)));
         while moment == Moment::MidSave && !self.stops_in_a_save(&run) {
             assert!(run.is_running(), "the run ended before it was caught in a save");
@@ -200,6 +205,38 @@ fn lightning_gets_back_its_link_and_its_best() {
         assert_ne!(line(&run, "best "), "none");
         assert_eq!(job.out().path("last.ckpt").is_symlink(), variable == "SAVE_LAST");
         assert!(!job.out().has("last-v1.ckpt"));
+    }
+}
+
+/// The best save is an early one, and `--keep` alone would prune it.
+fn ends_with_the_same_best(script: &'static str) -> [Process; 2] {
+    let variables = [("BEST", "early"), ("STEPS", "60"), ("CKPT_SYNC_KEEP", "1"), ("CKPT_SYNC_GRACE", "0s")];
+    let mut job =
+        Job { variables: variables.map(|(name, value)| (name, value.into())).into(), ..Job::new(script) };
+    let alone = job.uninterrupted();
+    for moment in [Moment::AfterBest, Moment::Random] {
+        job.run_and_kill(moment);
+        job.wipe();
+    }
+    let preempted = job.finish();
+    for start in ["best ", "weights "] {
+        assert_eq!(line(&preempted, start), line(&alone, start));
+    }
+    [alone, preempted]
+}
+
+#[test]
+#[ignore = "needs MinIO and the trainers"]
+fn hugging_face_trainer_loads_the_same_best_model_at_its_end_after_two_preemptions() {
+    let [_, preempted] = ends_with_the_same_best("with_huggingface");
+    assert_eq!(line(&preempted, "best "), "checkpoint-2");
+}
+
+#[test]
+#[ignore = "needs MinIO and the trainers"]
+fn lightning_has_the_same_top_two_after_two_preemptions() {
+    for run in ends_with_the_same_best("with_lightning") {
+        assert_eq!(line(&run, "top "), "best-epoch=0.ckpt best-epoch=2.ckpt");
     }
 }
 

@@ -103,9 +103,8 @@ fn a_torn_or_open_file_never_replaces_a_whole_one() {
     trainer.write("model.safetensors", &safetensors(2)[..500]);
     let mut video = File::create(trainer.path("episode.mp4")).unwrap();
     video.write_all(b"half").unwrap();
-    let flushed = site.run("flush trainer --json");
+    let flushed = site.fails("flush trainer --json", 14);
     flushed.said("\"episode.mp4\" is open for writing").said("\"model.safetensors\" has 500 of its");
-    assert_eq!(flushed.json()["left_out"].as_array().unwrap().len(), 2);
     assert!(site.get("model.safetensors") == Some(safetensors(1)) && !site.has("episode.mp4"));
 }
 
@@ -119,7 +118,7 @@ fn weights_of_an_unknown_format_stay_behind_after_a_crash() {
     )
     .said("may be half written");
     for line in ["publish trainer URL -- true", "publish trainer URL -- true", "push trainer URL"] {
-        site.run(line).said("touch it");
+        site.fails(line, 14).said("touch it");
     }
     assert!(!site.has("export.onnx") && site.has("crash.txt"));
     site.run("publish trainer URL -- touch trainer/export.onnx");
@@ -199,16 +198,16 @@ fn bytes_that_a_directory_never_had_are_saved_on_either_side() {
     let site = Site::directory();
     site.push([1]);
     site.put("notes.txt", "someone's");
-    site.put("config.yaml", "new");
+    site.put("state.json", "new");
     let node = site.dir("node");
-    node.write("config.yaml", "old");
-    File::open(node.path("config.yaml")).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    node.write("state.json", "old");
+    File::open(node.path("state.json")).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
     std::thread::sleep(std::time::Duration::from_millis(30));
     node.write("notes.txt", "this node's");
     site.run("publish node URL -- true").said("its bytes are now at");
-    assert_eq!((site.text("notes.txt"), node.text("config.yaml")), ("this node's".into(), "new".into()));
+    assert_eq!((site.text("notes.txt"), node.text("state.json")), ("this node's".into(), "new".into()));
     let sheltered: Vec<_> = site.keys(".ckpt-sync/objects/found-").iter().map(|key| site.text(key)).collect();
-    assert_eq!((sheltered, node.aside()), (vec!["someone's".into()], vec!["config.yaml".into()]));
+    assert_eq!((sheltered, node.aside()), (vec!["someone's".into()], vec!["state.json".into()]));
 }
 
 #[test]
@@ -279,7 +278,7 @@ fn an_older_commits_attachment_is_no_side_files_to_replace() {
     site.dir("worker").write("model_1.onnx", "other");
     trainer.write("model_2.onnx", "other");
     for line in ["push worker URL --layout none", "push trainer URL"] {
-        site.run(line).said("has the key of a checkpoint's file");
+        site.fails(line, 14).said("has the key of a checkpoint's file");
     }
     site.run("verify URL");
     assert_eq!(site.steps(), [3, 2, 1]);
@@ -325,8 +324,10 @@ fn two_writers_of_one_side_file_lose_none_of_each_others_bytes() {
 #[test]
 fn a_side_file_that_can_have_no_key_or_a_strangers_that_is_refused_holds_nothing_back() {
     let site = Site::directory();
-    site.run("publish t URL --layout coach -- echo 1 >t/eval; $BINARY flush t; rm t/eval; mkdir t/eval; echo 2 >t/eval/r.txt").said("cannot have its key");
-    assert!(site.has(".finished"));
+    let script =
+        "echo 1 >t/eval; $BINARY flush t; rm t/eval; mkdir t/eval; echo 2 >t/eval/r.txt; echo 3 >t/later.txt";
+    site.fails(&format!("publish t URL --layout coach -- {script}"), 14).said("cannot have its key");
+    assert!(site.has("later.txt") && !site.has(".finished"));
 
     let site = Site::in_process();
     site.push([1]);

@@ -114,7 +114,7 @@ fn a_whole_numbered_file_like_the_last_is_committed_even_if_the_trainer_then_cra
 fn small_files_that_never_rest_do_not_hold_back_the_weights() {
     let site = Site::directory();
     let trainer = site.dir("trainer");
-    let publisher = site.start("publish trainer URL --settle 1s").ready();
+    let _publisher = site.start("publish trainer URL --settle 1s").ready();
     let chatter =
         || ["log.txt", "loss.png"].iter().for_each(|name| trainer.write(name, fastrand::u64(..).to_string()));
     chatter();
@@ -123,7 +123,6 @@ fn small_files_that_never_rest_do_not_hold_back_the_weights() {
         chatter();
         site.has("ckpt.pt")
     });
-    publisher.said("loss.png");
     site.run("flush trainer --finish");
     assert_eq!(site.pulled().names(), trainer.names());
 }

@@ -95,7 +95,7 @@ fn a_trainer_that_did_not_resume_replaces_nothing_and_halts_pruning() {
     let publisher = site.start("publish trainer URL --lease-ttl 1s --keep 2 --grace 0s").ready();
     for number in [5, 6, 7] {
         trainer.save_as(number, "from scratch", 1000);
-        site.run("flush trainer").said("ckpt-sync rollback");
+        site.fails("flush trainer", 14).said("ckpt-sync rollback");
     }
     publisher.await_log("ckpt-sync reset");
     eventually("status shows the alarm", || {

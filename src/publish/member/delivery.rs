@@ -8,7 +8,7 @@ use futures::future::try_join;
 use tokio::time::Instant;
 
 use super::held_share;
-use super::own_files::Notes;
+use super::own_files::OwnNotes;
 use crate::disk::blocking;
 use crate::disk::ledger::{Held, HeldPath};
 use crate::error::{Kind, Result, Tolerate};
@@ -28,7 +28,7 @@ pub struct OrderedUpload {
     pub setup: Setup,
     pub rank: u32,
     pub pinned: Arc<Pinned>,
-    pub notes: Notes,
+    pub notes: OwnNotes,
     pub call: Call,
     pub order: Order,
     pub head: Head,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::own_files::{self, Notes};
+use super::own_files::{self, OwnNotes};
 use crate::disk::ledger::Ledger;
 use crate::disk::state_dir::StateDir;
 use crate::error::Result;
@@ -66,7 +66,7 @@ fn outlived(trainer: TrainerFacts, tree: &LocalTree, changed_ns: i64, quiet: Dur
 struct HeldShare {
     pinned: Arc<Pinned>,
     inspection: Inspection,
-    notes: Notes,
+    notes: OwnNotes,
     /// When it was first seen as it is pinned.
     since: Instant,
     /// Once it is complete: its write-once files whose keys hold other bytes.
@@ -91,7 +91,7 @@ impl ShareWatch {
         self.held.as_ref().map(|held| &held.pinned)
     }
 
-    pub fn notes(&self) -> Notes {
+    pub fn notes(&self) -> OwnNotes {
         self.held.as_ref().map(|held| held.notes.clone()).unwrap_or_default()
     }
 
@@ -189,7 +189,7 @@ impl ShareWatch {
                     Ok(inspection) => inspection,
                     Err(flaw) => return lacking(flaw),
                 };
-                let mut notes = Notes::new();
+                let mut notes = OwnNotes::new();
                 own_files::take_notes(setup, tree, &pinned.checkpoint, &mut notes).await?;
                 pinned.await_next_tick().await;
                 let held = vacant.insert(HeldShare {

@@ -20,7 +20,7 @@ use crate::publish::setup::Setup;
 const MOST_NOTES: usize = 16;
 const NOTE_BYTES: u64 = 1024 * 1024;
 
-pub type Notes = BTreeMap<RelPath, (Node, Arc<OpenFile>)>;
+pub type OwnNotes = BTreeMap<RelPath, (Node, Arc<OpenFile>)>;
 
 /// `tree` has what was written since the barrier, and `name` is that of a checkpoint.
 fn groups(
@@ -48,7 +48,7 @@ pub async fn take_notes(
     setup: &Setup,
     tree: &LocalTree,
     share: &layout::Checkpoint,
-    notes: &mut Notes,
+    notes: &mut OwnNotes,
 ) -> Result<()> {
     let Range { start, end } = share.written();
     let distance =

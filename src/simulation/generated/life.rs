@@ -13,13 +13,15 @@ use std::time::Duration;
 use futures::future::{join_all, try_join_all};
 use tokio::time::{Instant, sleep, timeout};
 
+use super::run_state::RunState;
+use super::safety;
 use super::script::{POINTER, Routine, Step};
 use super::truth::Truth;
 use crate::config::{Direction, Place, Settings};
 use crate::disk::state_dir::StateDir;
 use crate::model::start::StartKind;
-use crate::publish::Ending;
 use crate::publish::phase::RunEnd;
+use crate::publish::{Ending, Handle};
 use crate::session::{self, Control, Lifecycle};
 use crate::simulation::checker::{Verdict, ensure};
 use crate::simulation::process::{self, Machine, Process};
@@ -74,6 +76,15 @@ impl RankOrder {
 }
 
 pub fn run(seed: u64, nodes: u32) -> Outcome {
+    stage(seed, nodes, || Truth::new(Routine::draw(seed, nodes), None))
+}
+
+/// On one node, with files beside the checkpoints and a user who asks whether all is safe.
+pub fn run_with_run_files(seed: u64) -> Outcome {
+    stage(seed, 1, || Truth::new(Routine::draw(seed, 1).with_run_files(), Some(RunState::default())))
+}
+
+fn stage(seed: u64, nodes: u32, draw: impl Fn() -> Truth) -> Outcome {
     let create = |root: &Path| World {
         settings: Settings::standard(&[]),
         is_checked: false,
@@ -81,7 +92,7 @@ pub fn run(seed: u64, nodes: u32) -> Outcome {
         ..schedule::create(root, false)
     };
     schedule::stage(seed, create, async |world| {
-        let truth = RefCell::new(Truth::new(Routine::draw(seed, nodes)));
+        let truth = RefCell::new(draw());
         world.note(format_args!("{:?}", truth.borrow().routine));
         let watch = async {
             while world.facts.lock().violation.is_none() {
@@ -115,14 +126,16 @@ async fn lives(world: &Arc<World>, truth: &RefCell<Truth>, nodes: u32, order: Ra
             if life > 0 {
                 world.count(if is_new_node { "resume on a new node" } else { "resume on the same disk" });
             }
-            resumed.insert(truth.borrow().check_resume(world, &machine.dir, is_new_node)?);
+            let number = truth.borrow().check_resume(world, &machine.dir, is_new_node)?;
+            truth.borrow_mut().check_run_state(world, &machine.dir, number)?;
+            resumed.insert(number);
         }
         world.note(format_args!("it resumes from {resumed:?}"));
         ensure(resumed.len() == 1, || format!("the nodes resume from {resumed:?}"))?;
         let (Some(Some(number)), true) = (resumed.first(), life < count) else { break };
         machines.iter().for_each(|machine| date_rewritten_pointer(world, &machine.dir));
         let first = truth.borrow().versions.len();
-        train(world, truth, &order.place(&machines, life), *number).await;
+        train(world, truth, (&order.place(&machines, life), &publishers[0]), *number).await?;
         let common = (nodes > 1 && one_in(3)).then(Death::draw);
         let deaths: Vec<_> = machines.iter().map(|_| common.unwrap_or_else(Death::draw)).collect();
         world.note(format_args!("{deaths:?}"));
@@ -131,11 +144,17 @@ async fn lives(world: &Arc<World>, truth: &RefCell<Truth>, nodes: u32, order: Ra
             world.count("exit code 0 in the very first save, which nothing can tell from a clean end");
             break;
         }
-        try_join_all(publishers.into_iter().zip(&deaths).map(|(publisher, death)| publisher.end(*death)))
-            .await?;
+        let is_clean_end = has_command && deaths == [Death::Exit(Ending::Succeeded)];
+        truth.borrow_mut().note_death(&machines[0].dir, is_clean_end);
+        let ends = publishers.into_iter().zip(&deaths).map(|(publisher, death)| publisher.end(*death));
+        let is_called_safe = try_join_all(ends).await? == [true];
         sleep(CHECK_PERIOD + RESTART).await;
         if truth.borrow().was_misled {
             break;
+        }
+        if is_called_safe && truth.borrow().run_state.is_some() {
+            world.count("exit that says safe");
+            safety::check_restore(world, truth, &machines[0].dir).await?;
         }
         if !deaths.contains(&Death::NodeLost) {
             truth.borrow().count_last_save(world, first);
@@ -162,6 +181,8 @@ struct Publisher {
     has_command: bool,
     /// How the run ends, once the process is told to stop.
     ending: Rc<Cell<RunEnd>>,
+    /// It is set once the publisher is ready.
+    handle: Rc<RefCell<Option<Handle>>>,
 }
 
 impl Publisher {
@@ -170,7 +191,8 @@ impl Publisher {
         let (settings, role) =
             (Settings { place, ..world.settings.clone() }, dir.file_name().unwrap().to_owned());
         let ending = Rc::new(Cell::new(RunEnd::Stopped));
-        let end = ending.clone();
+        let handle = Rc::new(RefCell::new(None));
+        let (end, own_handle) = (ending.clone(), handle.clone());
         let process =
             Process::spawn(world, &role.to_string_lossy(), settings, async move |repo, stop, ready| {
                 let spec = process::spec(&repo, Direction::Publish, &dir);
@@ -180,6 +202,7 @@ impl Publisher {
                 life.let_syncs_start();
                 let supervise = async {
                     life.ready().await;
+                    own_handle.replace(Some(control.when_ready().await.0));
                     ready.notify_one();
                     stop.cancelled().await;
                     if !has_command {
@@ -194,7 +217,7 @@ impl Publisher {
                     never = supervise => never,
                 }
             });
-        Self { process, has_command, ending }
+        Self { process, has_command, ending, handle }
     }
 
     async fn until_ready(&mut self) -> Verdict {
@@ -207,8 +230,9 @@ impl Publisher {
         Ok(())
     }
 
-    async fn end(self, death: Death) -> Verdict {
-        let Death::Exit(how) = death else { return Ok(()) };
+    /// Says whether it has told the user that all is safe, as its exit code would.
+    async fn end(self, death: Death) -> Verdict<bool> {
+        let Death::Exit(how) = death else { return Ok(false) };
         if self.has_command {
             self.ending.set(RunEnd::Command { how, finishes_anyway: false });
         }
@@ -216,13 +240,18 @@ impl Publisher {
         self.process
             .terminate_within(LONGEST_WAIT)
             .await
-            .map(drop)
+            .map(|exit| exit.is_ok() && (!self.has_command || how == Ending::Succeeded))
             .ok_or("the last upload does not end".into())
     }
 }
 
 /// Makes a few saves, and returns at the step at which the trainer dies.
-async fn train(world: &World, truth: &RefCell<Truth>, machines: &[&Machine], resumed: u64) {
+async fn train(
+    world: &Arc<World>,
+    truth: &RefCell<Truth>,
+    (machines, publisher): (&[&Machine], &Publisher),
+    resumed: u64,
+) -> Verdict {
     let last = resumed + fastrand::u64(1..=4);
     for number in resumed + 1..=last {
         let version = truth.borrow_mut().begin(number);
@@ -240,10 +269,19 @@ async fn train(world: &World, truth: &RefCell<Truth>, machines: &[&Machine], res
                     truth.borrow_mut().versions[version].saved = Some(Instant::now());
                 }
                 perform(world, &machine.dir, step, &mut open).await;
+                let Truth { versions, run_state, .. } = &mut *truth.borrow_mut();
+                if let Some(state) = run_state.as_mut().filter(|_| versions[version].saved.is_some()) {
+                    state.note(version, &machine.dir);
+                }
             }
         };
         join_all(ranks.into_iter().zip(machines.iter().copied()).map(save)).await;
+        if number < last && truth.borrow().run_state.is_some() {
+            let handle = publisher.handle.borrow().clone().unwrap();
+            safety::ask(world, truth, &machines[0].dir, &handle).await?;
+        }
     }
+    Ok(())
 }
 
 /// Ends each rank's steps where it dies. A death in a save cuts the share of at least one.

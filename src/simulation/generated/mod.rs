@@ -2,6 +2,8 @@
 //! checker knows which of its saves were whole.
 
 mod life;
+mod run_state;
+mod safety;
 mod script;
 mod truth;
 
@@ -10,6 +12,11 @@ use super::world::Outcome;
 #[test]
 fn no_generated_trainer_resumes_from_a_torn_or_mixed_save() {
     super::run_all(|seed| life::run(seed, 1), 150, truth::EVENTS);
+}
+
+#[test]
+fn a_restore_is_the_run_at_one_save_and_loses_nothing_that_was_called_safe() {
+    super::run_all(life::run_with_run_files, 100, &[run_state::EVENTS, safety::EVENTS].concat());
 }
 
 /// Each has a draft, a pointer, a note or an export that only a rare timing leaves between two saves.

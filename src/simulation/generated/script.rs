@@ -8,6 +8,10 @@ use crate::weights;
 
 pub const LOG: &str = "train.log";
 pub const POINTER: &str = "latest";
+pub const CURSOR: &str = "data_cursor.json";
+pub const PROGRESS: &str = "progress.json";
+pub const METRICS: &str = "metrics.json";
+pub const BEST: [&str; 2] = ["best/config.json", "best/model.safetensors"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Naming {
@@ -67,6 +71,12 @@ pub struct Routine {
     logs: bool,
     /// When the third save of fixed names, and every fifth after it, keeps a numbered copy of its first file.
     copies: When,
+    /// When it writes its data cursor: before the save's files, or just after its pointer.
+    cursor: When,
+    /// It rewrites a small file at every step.
+    counts_steps: bool,
+    /// It writes over the folder `best` after some saves.
+    exports_best: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -82,6 +92,11 @@ pub enum Step {
     Pause(Duration),
     /// All that a resume needs has been written.
     Saved,
+}
+
+/// The bytes of the files in `BEST`, as they are written after that version.
+pub fn best(version: usize) -> [Vec<u8>; 2] {
+    [format!(r#"{{"version": {version}}}"#).into(), weights::safetensors(u64::MAX / 2 - version as u64)]
 }
 
 fn any<T: Copy>(choices: &[T]) -> T {
@@ -146,7 +161,16 @@ impl Routine {
             exports: one_in(4).then(|| any(&["exports", "full"])),
             logs: one_in(2),
             copies: if naming == Fixed { [After, Never, Before, Never][seed as usize % 4] } else { Never },
+            cursor: Never,
+            counts_steps: false,
+            exports_best: false,
         }
+    }
+
+    /// The same trainer, with files beside its checkpoints.
+    pub fn with_run_files(self) -> Self {
+        let cursor = any(&[When::Never, When::Before, When::After, When::After]);
+        Self { cursor, counts_steps: one_in(2), exports_best: one_in(2), ..self }
     }
 
     /// For how many saves its number may pass for a rank's or a fold's, since no word says that it is a step.
@@ -225,10 +249,15 @@ impl Routine {
         let Self { marker, pointer, adds_notes, exports, .. } = *self;
         let (marker, pointer) = if rank == 0 { (marker, pointer) } else { (When::Never, When::Never) };
         let (label, mut steps) = (self.label(number), Vec::new());
-        for _ in 0..3 {
+        let note = |path: &str, step: usize| {
+            Step::Write(path.into(), format!(r#"{{"version": {version}, "step": {step}}}"#).into())
+        };
+        for step in 0..3 {
             steps.push(Step::Pause(Duration::from_secs(1) + self.pause / 3 + up_to(2000)));
             steps.extend(self.logs.then(|| Step::Append(LOG.into())));
+            steps.extend(self.counts_steps.then(|| note(PROGRESS, step)));
         }
+        steps.extend((self.cursor == When::Before).then(|| note(CURSOR, 3)));
         let rotate = |when| {
             let old = number.checked_sub(self.keeps + u64::from(when == When::Before));
             let old = old.filter(|old| *old > 0 && self.rotation == when).into_iter();
@@ -255,14 +284,15 @@ impl Routine {
             When::Never => None,
         });
         steps.extend((folder != label).then(|| Step::Rename(folder, label.clone())));
-        steps.extend(point(When::After).into_iter().chain([Step::Saved]).chain(rotate(When::After)));
+        steps.extend(point(When::After));
+        if self.cursor == When::After {
+            steps.extend([Step::Pause(up_to(300)), note(CURSOR, 3)]);
+        }
+        steps.extend([Step::Saved].into_iter().chain(rotate(When::After)));
         steps.extend(self.copy(number, version, When::After));
         if adds_notes && rank == 0 {
-            let place = if self.naming == Naming::Folder {
-                format!("{label}/eval.json")
-            } else {
-                "metrics.json".into()
-            };
+            let place =
+                if self.naming == Naming::Folder { format!("{label}/eval.json") } else { METRICS.into() };
             steps.extend([
                 Step::Pause(up_to(4000)),
                 Step::Write(place, format!(r#"{{"loss": {version}}}"#).into()),
@@ -276,6 +306,16 @@ impl Routine {
             };
             let bytes = weights::safetensors(u64::MAX - version as u64);
             steps.extend([Step::Begin(place, bytes[..100].into()), Step::End(bytes[100..].into())]);
+        }
+        if self.exports_best && !one_in(3) {
+            let [config, bytes] = best(version);
+            steps.extend([
+                Step::Pause(up_to(3000)),
+                Step::Write(BEST[0].into(), config),
+                Step::Begin(BEST[1].into(), bytes[..100].into()),
+                Step::Pause(up_to(600)),
+                Step::End(bytes[100..].into()),
+            ]);
         }
         steps
     }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::run_state::RunState;
 use super::script::{Naming, POINTER, Routine};
 use crate::model::commit::Commit;
 use crate::model::evidence::Evidence;
@@ -41,19 +42,27 @@ pub struct Version {
     is_confirmed: bool,
 }
 
+impl Version {
+    fn is_in(&self, files: &Files) -> bool {
+        self.files.iter().all(|(path, bytes)| files.get(path) == Some(bytes))
+    }
+}
+
 pub struct Truth {
     pub routine: Routine,
     pub versions: Vec<Version>,
     judged: BTreeSet<CommitId>,
     /// The run ended with 0 in the middle of a save, and none before it showed what a whole one has.
     pub was_misled: bool,
+    /// Only for a trainer with files beside its checkpoints.
+    pub run_state: Option<RunState>,
 }
 
 pub fn head(world: &World) -> Head {
     world.store.peek(keys::HEAD).map(|bytes| document::decode(&bytes, "head").unwrap()).unwrap_or_default()
 }
 
-fn files_of(world: &World, commit: &Commit) -> Files {
+pub fn files_of(world: &World, commit: &Commit) -> Files {
     let manifest: Manifest =
         document::decode(&world.store.peek(&keys::manifest(&commit.id)).unwrap(), "a manifest").unwrap();
     let file = |(entry, stored): (&crate::model::manifest::Entry, &crate::model::manifest::Stored)| {
@@ -71,8 +80,8 @@ fn shown(files: &Files) -> Vec<(&String, usize)> {
 }
 
 impl Truth {
-    pub fn new(routine: Routine) -> Self {
-        Self { routine, versions: Vec::new(), judged: BTreeSet::new(), was_misled: false }
+    pub fn new(routine: Routine, run_state: Option<RunState>) -> Self {
+        Self { routine, versions: Vec::new(), judged: BTreeSet::new(), was_misled: false, run_state }
     }
 
     pub fn begin(&mut self, number: u64) -> usize {
@@ -82,11 +91,10 @@ impl Truth {
     }
 
     /// The latest version that is all there.
-    fn whole_in(&self, files: &Files, number: Option<u64>) -> Option<usize> {
-        self.versions.iter().rposition(|version| {
-            number.is_none_or(|number| number == version.number)
-                && version.files.iter().all(|(path, bytes)| files.get(path) == Some(bytes))
-        })
+    pub fn whole_in(&self, files: &Files, number: Option<u64>) -> Option<usize> {
+        self.versions
+            .iter()
+            .rposition(|version| number.is_none_or(|number| number == version.number) && version.is_in(files))
     }
 
     fn newest_confirmed(&self) -> Option<usize> {
@@ -189,6 +197,26 @@ impl Truth {
             "resume from a whole save that is not yet confirmed"
         });
         Ok(Some(self.versions[index].number))
+    }
+
+    /// For a directory from which the trainer resumes with the save of that number.
+    pub fn check_run_state(&mut self, world: &World, dir: &Path, number: Option<u64>) -> Verdict {
+        let files = read_files(dir);
+        let version = self.whole_in(&files, number.filter(|_| self.routine.naming != Naming::Fixed));
+        let (Some(state), Some(version)) = (&mut self.run_state, version) else { return Ok(()) };
+        state.check(world, &files, version)
+    }
+
+    pub fn note_death(&mut self, dir: &Path, is_clean_end: bool) {
+        let confirmed = self.newest_confirmed();
+        self.run_state.iter_mut().for_each(|state| state.note_death(dir, is_clean_end, confirmed));
+    }
+
+    /// The latest version that was done at least this long ago and is whole in the directory.
+    pub fn last_saved_in(&self, files: &Files, age: Duration) -> Option<usize> {
+        self.versions.iter().rposition(|version| {
+            version.saved.is_some_and(|saved| saved.elapsed() >= age) && version.is_in(files)
+        })
     }
 
     /// After a last upload. `first` is the first version of that life.

@@ -18,10 +18,14 @@ pub struct Process {
 }
 
 impl Process {
-    pub fn start(mut command: Command) -> Self {
+    pub fn start(command: Command) -> Self {
+        Self::start_reading(command, Stdio::null())
+    }
+
+    pub fn start_reading(mut command: Command, input: Stdio) -> Self {
         let output = tempfile::tempdir().unwrap();
         let file = |name| File::create(output.path().join(name)).unwrap();
-        let child = command.stdin(Stdio::null()).stdout(file("out")).stderr(file("err")).spawn();
+        let child = command.stdin(input).stdout(file("out")).stderr(file("err")).spawn();
         Self {
             child: child.unwrap_or_else(|cause| panic!("cannot start {:?}: {cause}", command.get_program())),
             output,

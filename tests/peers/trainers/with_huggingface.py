@@ -32,6 +32,7 @@ arguments = TrainingArguments(
     eval_strategy="steps",
     eval_steps=common.SAVE_EVERY,
     metric_for_best_model="eval_earliness",
+    load_best_model_at_end="BEST" in os.environ,
     use_cpu=True,
     report_to=[],
     disable_tqdm=True,
