@@ -4,6 +4,9 @@
 use std::cell::RefCell;
 use std::path::Path;
 use std::rc::Rc;
+use std::sync::Arc;
+
+use tokio::sync::Notify;
 
 use crate::error::Result;
 
@@ -16,6 +19,11 @@ pub trait Host {
     /// Whether files are stamped by the clock that we sleep by, so that a file's age can stand for a wait.
     fn stamps_files_by_our_clock(&self) -> bool {
         true
+    }
+
+    /// What stands for file events where the kernel's are not used.
+    fn file_events(&self) -> Arc<Notify> {
+        Arc::default()
     }
 
     /// Follows each rename or deletion in a synced directory.

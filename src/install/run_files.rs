@@ -10,10 +10,13 @@ use crate::disk::state_dir::StateDir;
 use crate::disk::{scan, watched, writers};
 use crate::error::Result;
 use crate::layout::run_files::{self, GroupKind, Timing};
-use crate::layout::{databases, files, run_folder};
-use crate::model::manifest::{Entry, Manifest};
+use crate::layout::{databases, files, is_occasional, is_report, run_folder};
+use crate::model::manifest::{Content, Entry, Manifest};
 use crate::model::node::Stamp;
 use crate::model::path::RelPath;
+
+/// The default of `settle`, within which a file still belongs to the save before it.
+const LATE_NS: i64 = 2_000_000_000;
 
 /// Whose change to a file counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,6 +37,8 @@ enum OnDisk {
         is_newer: bool,
     },
     ChangedByTrainer,
+    /// The trainer has written it just after the commit's save, and we were stopped before we could record it.
+    WrittenForSave,
     ChangedByUser,
     Deleted,
 }
@@ -54,6 +59,7 @@ fn stands(local: OnDisk, incoming: Incoming, audience: Audience) -> bool {
         (_, Audience::Worker) => !incoming.is_other_version,
         (OnDisk::Unknown { is_newer }, _) => is_newer || incoming.is_setup,
         (OnDisk::ChangedByTrainer, _) => incoming.is_setup,
+        (OnDisk::WrittenForSave, _) => true,
         (OnDisk::ChangedByUser, _) => fits_the_save,
         (OnDisk::Deleted, _) => !incoming.is_other_version || incoming.is_setup,
     }
@@ -73,6 +79,8 @@ struct Target<'a> {
     watched: Option<Range<i64>>,
     /// None of its checkpoints is left, so a deletion in it says nothing about one file.
     is_emptied: bool,
+    /// From the commit's first weights to its last marker or pointer.
+    saved: Range<i64>,
 }
 
 impl Target<'_> {
@@ -84,7 +92,10 @@ impl Target<'_> {
         Ok(match known {
             Some(known) if known.is_same_write(now) => OnDisk::Untouched,
             _ if self.watched.as_ref().is_some_and(|span| span.contains(&now.ctime_ns)) => {
-                OnDisk::ChangedByTrainer
+                let after_ns = now.mtime_ns.saturating_sub(self.saved.end);
+                let is_nearer =
+                    (0..LATE_NS.min(self.saved.start.saturating_sub(mtime_ns))).contains(&after_ns);
+                if is_nearer && now.size > 0 { OnDisk::WrittenForSave } else { OnDisk::ChangedByTrainer }
             }
             None if self.state.is_synced(path, now) => OnDisk::Untouched,
             Some(_) => OnDisk::ChangedByUser,
@@ -100,6 +111,9 @@ fn is_bystander(entry: &Entry, manifest: &Manifest) -> bool {
         saves.filter(|save| save.kinds.values().any(|file| file.example == entry.path.as_str())).count();
     let is_saved = count > 1
         || count == 1 && entry.path.as_str().contains('.') && !run_files::is_setup(entry.path.as_str());
+    let weights = || manifest.saved().filter(|entry| files::is_weights(&entry.node()));
+    // The config of an export belongs to the weights beside it.
+    let folder = entry.path.ancestors().last().filter(|folder| is_occasional(folder.as_str()));
     (manifest.step.is_none() || entry.shared)
         && entry.file().is_some()
         && !(entry.state
@@ -107,7 +121,22 @@ fn is_bystander(entry: &Entry, manifest: &Manifest) -> bool {
             || is_saved
             || files::is_weights(&entry.node())
             || files::is_log(&entry.node()))
-        && manifest.saved().any(|entry| files::is_weights(&entry.node()))
+        && weights().next().is_some()
+        && !weights().any(|other| folder.as_ref().is_some_and(|folder| other.path.is_inside(folder.as_str())))
+}
+
+fn save_times(manifest: &Manifest) -> Range<i64> {
+    let is_weights = |entry: &&Entry| files::is_weights(&entry.node()) && !is_occasional(entry.path.as_str());
+    let is_own = |entry: &&Entry| {
+        entry.state || manifest.step.is_some() && !entry.shared && !is_report(entry.path.file_name())
+    };
+    let weights = || manifest.saved().filter(is_weights).map(|entry| entry.mtime_ns);
+    let own = manifest
+        .saved()
+        .filter(|entry| entry.content != Content::Directory)
+        .filter(is_own)
+        .map(|entry| entry.mtime_ns);
+    weights().min().unwrap_or(i64::MIN)..own.chain(weights()).max().unwrap_or(i64::MIN)
 }
 
 /// `own_folder` limits it to the files of one run among several. It blocks.
@@ -120,7 +149,7 @@ pub fn decide(
     let ledger = &*state.ledger();
     let saved = ledger.held.iter().flat_map(Held::files).filter(files::is_weights);
     let is_emptied = !saved.into_iter().any(|node| node.path.under(&state.dir).exists());
-    let directory = Target { state, watched: watched::span(state), is_emptied };
+    let directory = Target { state, watched: watched::span(state), is_emptied, saved: save_times(manifest) };
     let (entries, mut changes) = (manifest.by_path(), RunFileChanges::default());
     let mut replaced = Vec::new();
     for (name, group) in run_files::groups_in(manifest) {
@@ -129,6 +158,10 @@ pub fn decide(
             let (known, incoming) =
                 (ledger.run_files.get(&entry.path), HeldRunFile::of(entry, Stamp::default()));
             let local = directory.local(&entry.path, known.map(|known| known.stamp), entry.mtime_ns)?;
+            let is_state =
+                group.kind == GroupKind::Note && run_files::timing(&name, group.kind) == Timing::WithSaves;
+            let local =
+                if local == OnDisk::WrittenForSave && !is_state { OnDisk::ChangedByTrainer } else { local };
             let facts = Incoming {
                 is_other_version: known.is_none_or(|known| known.content != incoming.content),
                 timing: run_files::timing(&name, group.kind),
@@ -181,7 +214,7 @@ pub fn decide(
         };
         if is_of_it
             && matches!(
-                directory.local(path, Some(known.stamp), 0)?,
+                directory.local(path, Some(known.stamp), i64::MAX)?,
                 OnDisk::Untouched | OnDisk::Absent | OnDisk::Deleted
             )
         {

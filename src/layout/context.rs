@@ -6,7 +6,7 @@ use super::checkpoint::Checkpoint;
 use super::kind::Layout;
 use super::memory::SurveyMemory;
 use super::tree::Tree;
-use crate::config::{LayoutChoice, Settings};
+use crate::config::{LayoutChoice, Settings, SideFiles};
 use crate::disk::ledger::{Held, Ledger};
 use crate::model::evidence::Evidence;
 use crate::model::node::Node;
@@ -37,6 +37,8 @@ pub enum LastStop {
 pub struct Rules {
     pub choice: LayoutChoice,
     pub checks_formats: bool,
+    /// What lies beside a save goes up and comes back with its commit.
+    pub has_run_files: bool,
     /// As the user has stated them, and as the launcher has, whose ranks need not all save.
     pub ranks: Option<u64>,
     pub launcher_ranks: Option<u64>,
@@ -77,7 +79,8 @@ impl Rules {
     pub fn for_prefix(settings: &Settings) -> Self {
         let has_state_file = Layout::chosen(settings.layout).and_then(Layout::state_path).is_some();
         let is_converted = has_state_file && settings.state_file.is_some();
-        Self { choice: if is_converted { LayoutChoice::Auto } else { settings.layout }, ..Self::of(settings) }
+        let choice = if is_converted { LayoutChoice::Auto } else { settings.layout };
+        Self { choice, has_run_files: false, ..Self::of(settings) }
     }
 
     /// For a single look.
@@ -85,6 +88,7 @@ impl Rules {
         Self {
             choice: settings.layout,
             checks_formats: settings.check_formats,
+            has_run_files: settings.side_files == SideFiles::Mirror && settings.layout != LayoutChoice::Files,
             ranks: settings.ranks,
             launcher_ranks: settings.launcher_ranks,
             has_shares: settings.has_shares(),

@@ -13,7 +13,7 @@ use super::rewrites::Rewrites;
 use super::structure::{ESCAPE, Flaw};
 use super::weigh::{self, LONG_REST};
 use super::writes::{FileWrite, Wholeness};
-use super::{contradictions, databases, files, names, next_save, numbers, pointers};
+use super::{contradictions, files, names, next_save, numbers, pointers};
 use crate::config::LayoutChoice;
 use crate::disk::ledger::Held;
 use crate::error::Result;
@@ -21,7 +21,6 @@ use crate::formats::Shape;
 use crate::model::evidence::Evidence;
 use crate::model::habits::{COUNTER_KEYS, Counters, FileKind, FileRole, Makeup};
 use crate::model::node::Node;
-use crate::model::path::RelPath;
 use crate::model::series_id::is_export;
 use crate::model::start::StartKind;
 use crate::model::time;
@@ -35,36 +34,8 @@ pub struct Beside<'a> {
     pub scope: &'a str,
     pub step: u64,
     pub weights: Vec<&'a Node>,
-}
-
-/// Takes out the drafts, and the files that never rest: open databases, and small files that change between saves. Returns
-/// each of the two.
-pub async fn take_passing(
-    context: SurveyContext<'_>,
-    scope: &str,
-    nodes: &mut Vec<&Node>,
-) -> Result<(Vec<RelPath>, Vec<RelPath>)> {
-    let is_draft = |node: &mut &Node| {
-        node.is_file() && names::is_draft(node) && context.rules.choice != LayoutChoice::Files
-    };
-    let drafts = nodes.extract_if(.., is_draft).map(|node| node.path.clone()).collect();
-    let files: Vec<_> = nodes.iter().copied().filter(|node| node.is_file() && !files::is_log(node)).collect();
-    let is_database = |node: &Node| databases::database_of(node.path.as_str()).is_some();
-    let databases = files.iter().filter(|node| is_database(node)).map(|node| node.path.clone());
-    let open = context.tree.open_for_writing(databases.collect()).await?;
-    let was_recorded = |node: &&&Node| {
-        context.ledger.run_files.contains_key(&node.path) && (is_database(node) || !files::is_weights(node))
-    };
-    let known = files.iter().filter(was_recorded).map(|node| node.path.clone()).chain(open);
-    let mut restless = context.memory.lock().ever_changing.entry(scope.into()).or_default().find(
-        &files,
-        known,
-        context.rules.settle,
-    );
-    let has_weights = files::weights(context.tree.nodes()).any(|node| !is_database(node));
-    restless.retain(|_| has_weights);
-    nodes.retain(|node| !restless.contains(&node.path));
-    Ok((drafts, restless.into_iter().collect()))
+    /// When the trainer's marker or pointer ended it.
+    pub signal_ns: Option<i64>,
 }
 
 /// `fixed` are the checkpoint's fixed names. It also gives the checkpoint what has been learned of them.
@@ -184,7 +155,14 @@ async fn judge_run(
         let mut memory = context.memory.lock();
         let pointers = memory.pointers.keys().map(|path| family(path.as_str()));
         let others: BTreeSet<_> = pointers.chain(memory.running_data.iter().cloned()).collect();
+        let restless: BTreeSet<_> = checkpoint.restless.iter().map(|path| family(path.as_str())).collect();
         let rewrites = memory.rewrites.entry(run.into()).or_default();
+        for save in &mut rewrites.before {
+            save.kinds.retain(|kind, _| !restless.contains(kind));
+            if checkpoint.step.is_some() {
+                rename_drafts(save);
+            }
+        }
         // Until its numbers proved to be steps, a save's own notes, its pointer and running data passed for fixed names.
         for save in rewrites.before.iter_mut().filter(|_| checkpoint.step.is_some()) {
             let is_numbered = |file: &FileKind| {
@@ -252,6 +230,18 @@ async fn judge_run(
         }
         (_, found) => Some(found),
     })
+}
+
+/// A first save may have been noted while its folder still had the name of a draft.
+fn rename_drafts(save: &mut Makeup) {
+    let renamed = |file: &FileKind| {
+        let (folder, name) = names::split(&file.example);
+        Some(names::join(&numbers::without_temporary(folder)?, name))
+    };
+    for (_, file) in Vec::from_iter(save.kinds.extract_if(.., |_, file| renamed(file).is_some())) {
+        let example = renamed(&file).unwrap_or_default();
+        save.kinds.entry(family(&example)).or_insert(FileKind { example, ..file });
+    }
 }
 
 /// Where the `latest` save lies, if it has written fixed names alone, and those hold as much as the numbered save does.

@@ -14,7 +14,7 @@ use super::numbers::Meaning;
 use super::pointers::OwnPointer;
 use super::survey::Series;
 use super::weigh;
-use super::{continuation, files, in_step, names, numbered, numbers, pointers};
+use super::{continuation, files, in_step, names, numbered, numbers, passing, pointers};
 use crate::error::Result;
 use crate::model::evidence::Evidence;
 use crate::model::habits::{FileRole, Makeup};
@@ -128,7 +128,9 @@ pub async fn series(
             Box::pin(one(context, joined, &pointers[index], home.map(|home| (home, fixed)), awaited)).await?,
         );
     }
-    let has_state = |series: &Series| series.checkpoints.iter().any(Checkpoint::rewrites_fixed_names);
+    let has_state = |series: &Series| {
+        series.checkpoints.iter().any(|save| save.rewrites_fixed_names() || !save.restless.is_empty())
+    };
     let runs: BTreeSet<_> = all
         .iter()
         .zip(&series)
@@ -220,13 +222,19 @@ async fn one(
     let (mut may_fall_back, mut noted_ns) = (true, None);
     let mut fixed = Vec::new();
     if let Some(((scope, mut nodes), (last, finding))) = home.zip(judged.last_mut()) {
-        (_, last.restless) = fixed_names::take_passing(context, scope, &mut nodes).await?;
         // Until the newest save has weights, the fixed names still go with the one before it.
         let saves = joined.saves.iter().rev().filter(|(step, _)| Some(**step) <= last.step);
         let mut weights =
             saves.map(|(step, (save, _))| (*step, numbered::weights(&save.files().collect::<Vec<_>>())));
         let (step, weights) = weights.find(|(_, weights)| !weights.is_empty()).unwrap_or_default();
-        let beside = Beside { scope, step, weights: weights.clone() };
+        let has_signal = last.habits.saves.last().is_some_and(|(_, own)| own.has_signal);
+        let pointed_ns =
+            found.iter().filter(|pointer| pointer.step == last.step).map(|pointer| pointer.node.written_ns);
+        let (end_ns, pointed_ns) = (last.written().end, pointed_ns.max());
+        let is_marked = last.own_files().any(|node| node.stamp.size == 0 && node.written_ns == end_ns);
+        let signal_ns = pointed_ns.filter(|at| *at >= end_ns).or((has_signal || is_marked).then_some(end_ns));
+        let beside = Beside { scope, step, weights: weights.clone(), signal_ns };
+        (_, last.restless) = passing::take(context, Some(&beside), &mut nodes).await?;
         last.best = best(&nodes, &joined.names());
         last.share(nodes.clone());
         let files: Vec<_> = nodes.iter().copied().filter(|node| node.is_file()).collect();

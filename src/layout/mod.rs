@@ -28,6 +28,7 @@ mod notes;
 mod numbered;
 mod numbers;
 mod order;
+mod passing;
 mod pointers;
 mod precedent;
 mod reserved;

@@ -77,6 +77,15 @@ pub fn timing(name: &str, kind: GroupKind) -> Timing {
     if is_own { Timing::Own } else { Timing::WithSaves }
 }
 
+/// Whether it is a note that reports on the run, such as `metrics.json`. The trainer may rewrite it at any step.
+pub fn is_report(node: &Node) -> bool {
+    let name = node.path.file_name();
+    numbers::is_report(name)
+        && !(files::is_weights(node) || files::is_media(node) || is_setup(name))
+        && !node.path.as_str()[numbers::run_folder(node.path.as_str()).len()..]
+            .contains(|c: char| c.is_ascii_digit())
+}
+
 /// Whether it is weights by its name too, and no mere data.
 pub fn is_model(node: &Node) -> bool {
     files::is_weights(node) && numbers::may_be_save(node.path.as_str(), node.path.as_str(), Meaning::Unsaid)

@@ -6,7 +6,7 @@ use super::finding::Finding;
 use super::kind::Layout;
 use super::survey::Series;
 use super::weigh;
-use super::{files, fixed_names, next_save, signals};
+use super::{files, fixed_names, next_save, passing, signals};
 use crate::config::LayoutChoice;
 use crate::config::description::Description;
 use crate::config::pattern::Patterns;
@@ -25,7 +25,7 @@ pub async fn series(context: SurveyContext<'_>, layout: Layout) -> Result<Series
             _ => members.push(node),
         }
     }
-    let (mut debris, restless) = fixed_names::take_passing(context, "", &mut members).await?;
+    let (mut debris, restless) = passing::take(context, None, &mut members).await?;
     if context.rules.choice != LayoutChoice::Files {
         debris.extend(next_save::take_begun_folders(context, &mut members));
     }

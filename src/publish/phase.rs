@@ -10,6 +10,7 @@
 use super::flush::{Flush, FlushReason, Flushed};
 use super::trainer::Ending;
 use crate::error::{Error, Result};
+use crate::model::account::NotSafe;
 use crate::transfer::OnOutage;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -151,13 +152,19 @@ fn last_flush(end: RunEnd) -> Flush {
     }
 }
 
-/// A save that was cut off is left out. That is a failure only after a command that claims to have succeeded.
+/// A save that was cut off is left out. That is a failure only after a command that claims to have succeeded. A sidecar that
+/// is stopped fails for what would never have gone up.
 fn judge(end: RunEnd, flushed: Result<Box<Flushed>>) -> Result<Box<Flushed>> {
     match (end, flushed) {
         (RunEnd::Push(_), flushed) => flushed,
         (_, Err(error)) => Err(error.context("the last upload failed")),
         (RunEnd::Command { how: Ending::Succeeded, .. }, Ok(flushed)) => {
             flushed.require_all().map(|()| flushed)
+        }
+        (RunEnd::Stopped, Ok(flushed)) => {
+            let lasting =
+                Flushed { not_safe: flushed.not_safe.without(NotSafe::may_pass), ..Flushed::default() };
+            lasting.require_all().map(|()| flushed)
         }
         (_, flushed) => flushed,
     }
@@ -167,7 +174,7 @@ fn judge(end: RunEnd, flushed: Result<Box<Flushed>>) -> Result<Box<Flushed>> {
 mod tests {
     use super::*;
     use crate::error::Kind;
-    use crate::model::account::{Cause, NotSafe};
+    use crate::model::account::Cause;
 
     const SIGTERM: Event = Event::StopRequested { save_asked_ns: None };
 

@@ -165,7 +165,7 @@ async fn may_hold_news(repo: &Repo, listing: &Listing, view: &View) -> Result<bo
     let rest = listing.without(|path| {
         ours.contains(path.as_str()) || path.ancestors().any(|folder| ours.contains(folder.as_str()))
     });
-    let rules = Rules { checks_formats: false, ..Rules::of(&repo.settings) };
+    let rules = Rules { checks_formats: false, has_run_files: false, ..Rules::of(&repo.settings) };
     let context =
         SurveyContext { tree: &rest, rules, ledger: &Ledger::default(), memory: &SurveyMemory::default() };
     let survey = layout::survey(context).await.tolerate(Kind::Changed)?;

@@ -8,6 +8,7 @@ use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::checker::{self, STRANGER};
@@ -48,6 +49,10 @@ impl Host for SimulatedHost {
 
     fn stamps_files_by_our_clock(&self) -> bool {
         false
+    }
+
+    fn file_events(&self) -> Arc<Notify> {
+        self.0.facts.lock().file_events.clone()
     }
 
     fn after_change(&self, dir: &Path) -> Result<()> {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::checker::Memo;
@@ -65,6 +66,8 @@ pub struct Facts {
     pub requests: Vec<(Instant, &'static str, bool)>,
     /// The only commit is half a save, and says that it may be. Readers then take it, so nothing more can be checked.
     pub is_excused: bool,
+    /// Only a trainer with run files signals it.
+    pub file_events: Arc<Notify>,
     pub memo: Memo,
     pub violation: Option<String>,
     pub tally: Tally,

@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use crate::config::Settings;
 use crate::disk::ledger::{Ledger, SeenComplete};
-use crate::layout::{Checkpoint, LastStop, Rules, Status, Tree, files, is_report, rewritten, run_folder};
+use crate::layout::{
+    Checkpoint, LastStop, Layout, Rules, Status, Tree, files, is_report, rewritten, run_folder,
+};
 use crate::model::evidence::Evidence;
 use crate::model::keys;
 use crate::model::node::{Node, Stamp};
@@ -101,7 +103,7 @@ pub fn heed_late_files(checkpoint: &mut Checkpoint, tree: &dyn Tree, now: &Circu
     };
     let is_last = checkpoint.status == Status::Current
         && checkpoint.step.is_some()
-        && checkpoint.layout.description().is_some();
+        && (checkpoint.layout.description().is_some() || checkpoint.layout == Layout::Numbered);
     if !is_dead || !is_last || was_seen(checkpoint, &now.ledger) || now.ledger.is_synced(&checkpoint.members)
     {
         return;

@@ -141,8 +141,8 @@ impl Inspected {
     }
 }
 
-/// A log never stands still, and must not hold back the weights of a snapshot. One that is known to grow is left out of each
-/// new save too, so that only its new lines are sent.
+/// A log never stands still, and must not hold back the weights of a snapshot. Under a publisher it travels by itself, so that
+/// only its new lines are sent, and they need no commit.
 fn drop_busy_logs(checkpoint: &mut Checkpoint, state: &StateDir, now: &Circumstances) {
     let (root, settle, ledger) = (&state.dir, now.rules.settle, &now.ledger);
     if !checkpoint.layout.is_snapshot() || !files::holds_weights(&checkpoint.members) {
@@ -163,7 +163,9 @@ fn drop_busy_logs(checkpoint: &mut Checkpoint, state: &StateDir, now: &Circumsta
             && selection.wants(&node.path)
             && match ledger.known(&node.path) {
                 Some(known) => is_new_save && known.stamp.size < node.stamp.size,
-                None => state.side.get(&node.path).is_some_and(|known| known.is_recorded),
+                None => {
+                    !now.rules.is_once || state.side.get(&node.path).is_some_and(|known| known.is_recorded)
+                }
             }
     };
     checkpoint.members.retain(|node| !files::is_log(node) || !is_busy(node) && !travels_alone(node));

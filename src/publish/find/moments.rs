@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use super::versions::{Version, Versions};
 use crate::disk::ledger::{Held, Ledger};
 use crate::layout::run_files::{self, GroupKind, Timing};
-use crate::layout::{Checkpoint, Layout, files, run_folder};
+use crate::layout::{Checkpoint, Layout, files, is_occasional, is_report, run_folder};
 use crate::model::account::NotSafe;
 use crate::model::node::Node;
 use crate::model::path::RelPath;
@@ -86,12 +86,40 @@ impl ScanFacts {
 
 fn saved_files(checkpoint: &Checkpoint) -> Vec<&Node> {
     let is_saved = |node: &&Node| files::is_saved(node) && !checkpoint.attached.contains_key(&node.path);
-    let weights: Vec<_> = checkpoint.files().filter(is_saved).collect();
+    let mut weights: Vec<_> = checkpoint.files().filter(is_saved).collect();
+    // The best model may be written at any step, and so dates no save.
+    if weights.iter().any(|node| !is_occasional(node.path.as_str())) {
+        weights.retain(|node| !is_occasional(node.path.as_str()));
+    }
     if weights.is_empty() {
         checkpoint.own_files().filter(|node| !files::is_log(node)).collect()
     } else {
         weights
     }
+}
+
+/// When the save was written. `saved` are its weights.
+fn span_of(checkpoint: &Checkpoint, saved: &[Node]) -> Option<Range<i64>> {
+    let is_dating = |node: &&Node| {
+        !checkpoint.layout.is_snapshot()
+            && !files::is_log(node)
+            && (checkpoint.layout != Layout::Numbered || !is_report(node.path.file_name()))
+            && checkpoint.nodes().any(|own| own == *node)
+    };
+    // Fixed names may be of any age, so only the last of those dates a save.
+    let has_fixed_names = checkpoint.layout.is_snapshot() || checkpoint.layout == Layout::Numbered;
+    let last_ns = saved.iter().map(|node| node.written_ns).max().filter(|_| has_fixed_names);
+    let times = || checkpoint.own_files().filter(is_dating).map(|node| node.written_ns).chain(last_ns);
+    // A pointer may still be that of the save before.
+    let signals = checkpoint.signals().filter(is_dating).map(|node| node.written_ns);
+    Some(times().min()?..times().chain(signals).max()?)
+}
+
+/// Whether no commit has had a version of it, as a run file or as one of a save's fixed names.
+fn is_unknown(version: &Version, ledger: &Ledger) -> bool {
+    let is_known =
+        |node: &Node| ledger.run_files.contains_key(&node.path) || ledger.known(&node.path).is_some();
+    !version.group.nodes.iter().any(is_known)
 }
 
 /// The folder of the run that a checkpoint or a note belongs to, where a directory holds several runs.
@@ -102,23 +130,23 @@ pub fn own_folder(path: &str) -> Option<&str> {
 impl Moment {
     pub fn of_save(checkpoint: &Checkpoint, ledger: &Ledger) -> Self {
         let saved: Vec<_> = saved_files(checkpoint).into_iter().cloned().collect();
-        let own = checkpoint.own_files().chain(checkpoint.signals()).filter(|node| !files::is_log(node));
-        let times: Vec<_> = match checkpoint.layout {
-            // Fixed names may be of any age, so only the last weights date such a save.
-            layout if layout.is_snapshot() || layout == Layout::Numbered => {
-                Vec::from_iter(saved.iter().map(|node| node.written_ns).max())
-            }
-            _ => own
-                .filter(|node| checkpoint.nodes().any(|own| own == *node))
-                .map(|node| node.written_ns)
-                .collect(),
-        };
-        let span = times.iter().min().zip(times.iter().max()).map(|(start, end)| *start..*end);
+        let span = span_of(checkpoint, &saved);
         let mut moment = Self { saved, span, ..Self::unwatched(&checkpoint.name) };
         if ledger.held.iter().any(|held| moment.is_of_commit(held)) {
             moment.span = None;
         }
         moment
+    }
+
+    /// The same save with the later end that it has now, if the trainer has added its last notes or its signal since.
+    pub fn extended(&self, checkpoint: &Checkpoint, ledger: &Ledger) -> Option<Self> {
+        let (known, now) = (self.span.as_ref()?, span_of(checkpoint, &self.saved)?);
+        let is_over = ledger.held.iter().any(|held| held.evidence.confirms() && self.is_of_commit(held));
+        (now.end > known.end && !is_over).then(|| Self {
+            span: Some(known.start..now.end),
+            seen: Instant::now(),
+            ..self.clone()
+        })
     }
 
     /// For a commit whose own files are no longer a checkpoint here.
@@ -152,6 +180,11 @@ impl Moment {
 
     pub fn is_of_commit(&self, held: &Held) -> bool {
         held.name == self.name && held.has(&self.saved)
+    }
+
+    /// Under any name, since a first save may have passed for a snapshot.
+    fn was_committed(&self, ledger: &Ledger) -> bool {
+        ledger.held.iter().any(|held| held.has(&self.saved))
     }
 
     /// What it is to have of a group that has come to this version, or `None` to stay as it is.
@@ -189,8 +222,7 @@ impl Moment {
                 return Some(Recorded::Version(version.clone(), timing == Timing::WithSaves));
             }
         }
-        let is_new = held.is_none()
-            && !version.group.nodes.iter().any(|node| ledger.run_files.contains_key(&node.path));
+        let is_new = held.is_none() && is_unknown(version, ledger);
         let is_quiet = now.is_awaited || now.unsettled.is_zero() && version.seen.elapsed() >= now.settle;
         let is_free =
             (is_new || timing == Timing::Own) && is_whole && is_quiet && (is_last || now.has_trainer_ended);
@@ -201,7 +233,7 @@ impl Moment {
             None if version.group.nodes.iter().all(|node| ledger.has_run_file(node)) => take,
             _ if is_free || is_last && (now.is_at_rest || now.is_users(version.changed_ns())) => take,
             // The version of the save was gone before we could take it, and this one is the nearest that there is.
-            None if !standing.is_committed && is_whole && timing == Timing::WithSaves && !is_new => take,
+            None if !self.was_committed(ledger) && is_whole && timing == Timing::WithSaves && !is_new => take,
             None => Some(Recorded::AsCommitted),
             Some(_) => None,
         }
@@ -293,8 +325,7 @@ impl Moment {
         let held =
             if let Some(Recorded::Version(held, _)) = self.groups.get(name) { Some(held) } else { None };
         let is_due = |version: &Arc<Version>| {
-            let is_new = held.is_none()
-                && version.group.nodes.iter().all(|node| !ledger.run_files.contains_key(&node.path));
+            let is_new = held.is_none() && is_unknown(version, ledger);
             // A new file that never rests is state, and goes with the next save.
             is_new && version.interval_ns > now.settle_ns()
                 || run_files::timing(name, version.group.kind) == Timing::Own

@@ -119,6 +119,7 @@ impl Recorder {
                 || groups.keys().any(|name| !self.versions.contains_key(name))
                 || subjects.iter().any(is_recent),
             is_at_rest: facts.is_at_rest,
+            is_vouched: facts.is_at_rest || now.rules.is_vouched && !now.trainer.state.may_be_killed(),
             has_shares: now.settings.has_shares(),
         };
         // The version before the present one may be the nearer to a save that this scan is the first to see.
@@ -259,6 +260,8 @@ impl Recorder {
                 let later = &series.checkpoints[place + 1..];
                 let is_earlier = later.iter().any(|later| later.status == Status::Current);
                 let is_first_look = moment.is_none();
+                let moment =
+                    moment.map(|known| known.extended(checkpoint, &now.ledger).map_or(known, Arc::new));
                 let moment = moment.unwrap_or_else(|| Arc::new(Moment::of_save(checkpoint, &now.ledger)));
                 let standing = SaveStanding {
                     has_later: !later.is_empty(),

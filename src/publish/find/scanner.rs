@@ -2,7 +2,6 @@
 //! the same.
 
 use std::collections::{HashMap, HashSet};
-use std::future::pending;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -22,6 +21,7 @@ use super::strays::{self, LinkSearch};
 use crate::disk::watch::Hints;
 use crate::disk::{self, blocking, scan, watched};
 use crate::error::{Error, Kind, Result};
+use crate::host;
 use crate::layout::{Checkpoint, LONGEST_PAUSE, Layout, Status, Survey, files};
 use crate::model::account::{Cause, NotSafe};
 use crate::model::digest::Digest;
@@ -88,6 +88,7 @@ impl Scanner {
     async fn run(mut self) {
         let state = self.setup.state.clone();
         self.hints = self.setup.file_events.then(|| disk::in_place(|| Hints::new(&state.dir, &state.path)));
+        let other_events = host::current().file_events();
         loop {
             let (started, mut pause) = (Instant::now(), self.setup.settings().scan);
             let mut scan = Scan { ticket: self.scans.begin(&mut self.inspector.rules), ..Scan::default() };
@@ -113,7 +114,7 @@ impl Scanner {
             let hinted = async {
                 match &self.hints {
                     Some(hints) => hints.next().await,
-                    None => pending().await,
+                    None => other_events.notified().await,
                 }
                 // A large directory is scanned at most half the time.
                 sleep(LEAST_PAUSE.max(took)).await;

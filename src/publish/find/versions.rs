@@ -12,7 +12,7 @@ use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, database};
 use crate::error::{Kind, Result};
 use crate::layout::run_files::{FileGroup, GroupKind};
-use crate::layout::{LocalTree, Tree, files, missing_part};
+use crate::layout::{LONG_REST, LocalTree, Tree, files, missing_part};
 use crate::model::account::{Cause, NotSafe};
 use crate::model::limits::MIB;
 use crate::model::node::Node;
@@ -93,6 +93,8 @@ pub struct Taker<'a> {
     /// A commit may need the present version. Otherwise a large database is not worth a copy.
     pub is_needed: bool,
     pub is_at_rest: bool,
+    /// The user or a clean end says that nothing is half written.
+    pub is_vouched: bool,
     /// Other nodes hold the rest of an export.
     pub has_shares: bool,
 }
@@ -113,6 +115,9 @@ pub async fn refresh(
         let is_taken = |whole: &Arc<Version>| whole.group.nodes == group.nodes && !whole.is_provisional;
         if versions.whole.as_ref().is_some_and(is_taken) {
             versions.later = None;
+        } else if versions.is_only_opened(&group) && !taker.is_vouched {
+            let fault = NotSafe::save(Cause::Incomplete, &name, "its weights have not been written anew");
+            versions.note(group, Err(fault), is_small, taker.tree);
         } else if is_small || taker.is_needed || group.kind != GroupKind::Database {
             // A small file that is meant to be empty, or is no JSON despite its name, is recorded once nothing better can come.
             let has_rested = versions.later.as_ref().is_some_and(|later| {
@@ -144,6 +149,24 @@ pub async fn refresh(
 type Taken = Result<BTreeMap<RelPath, Arc<OpenFile>>, NotSafe>;
 
 impl Versions {
+    /// Whether the export has its old weights, and a new version of a file that came just before those, such as its config.
+    fn is_only_opened(&self, group: &FileGroup) -> bool {
+        let Some(whole) = self.whole.as_ref().filter(|_| group.kind == GroupKind::Export) else {
+            return false;
+        };
+        let old = &whole.group.nodes;
+        let Some(saved_ns) = files::weights(old).map(|node| node.written_ns).min() else { return false };
+        let opens = |node: &Node| {
+            let after_ns = node.written_ns.saturating_sub(saved_ns);
+            let before = old.iter().find(|was| was.path == node.path && *was != node);
+            before.is_some_and(|was| (0..after_ns).contains(&saved_ns.saturating_sub(was.written_ns)))
+        };
+        let has_rested = |later: &Unfinished| later.nodes == group.nodes && later.seen.elapsed() >= LONG_REST;
+        files::weights(&group.nodes).eq(files::weights(old))
+            && group.files().any(opens)
+            && !self.later.as_ref().is_some_and(has_rested)
+    }
+
     fn note(&mut self, group: FileGroup, taken: Taken, is_small: bool, tree: &LocalTree) {
         let last_ns = group.nodes.iter().map(|node| node.written_ns).max().unwrap_or(0);
         let under_way = self.later.take();

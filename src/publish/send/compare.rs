@@ -29,6 +29,8 @@ pub struct Difference {
     pub lacks_weights: bool,
     /// Whether it has a file that is there only while a save is under way.
     has_mark: bool,
+    /// The commit has as a fixed name what has turned out to be a run file, and may have the wrong version of it.
+    has_run_file: bool,
 }
 
 pub enum Verdict {
@@ -103,6 +105,7 @@ pub async fn compare(
     (difference.is_partial, difference.lacks_weights) = (!lacking.is_empty(), files::holds_weights(&lacking));
     difference.has_mark =
         lacking.iter().any(|node| pinned.checkpoint.habits.marks.contains(&family(node.path.as_str())));
+    difference.has_run_file = lacking.iter().any(|node| pinned.checkpoint.restless.contains(&node.path));
     Ok(difference)
 }
 
@@ -125,7 +128,7 @@ impl Difference {
         let is_ignored =
             |node: &Node| ignores_logs && (files::is_log(node) || node.kind == NodeKind::Directory);
         let is_only_notes = !self.news().any(files::is_saved);
-        if self.news().all(is_ignored) && !self.has_mark
+        if self.news().all(is_ignored) && !self.has_mark && !self.has_run_file
             || is_snapshot && self.lacks_weights && !holds_weights
             || checkpoint.awaits_weights && is_only_notes
         {

@@ -11,7 +11,7 @@ use crate::disk::ledger::HeldRunFile;
 use crate::disk::open_file::OpenFile;
 use crate::disk::state_dir::StateDir;
 use crate::error::Result;
-use crate::layout::run_files;
+use crate::layout::{files, run_files};
 use crate::model::id::CommitId;
 use crate::model::keys::{self, Name};
 use crate::model::manifest::{Content, Entry, Location, Manifest, Patch, RunFileHabit, Stored};
@@ -201,18 +201,36 @@ impl RunFilePlan {
                 && (!has_departed || is_export && purpose.is_amendment())
                 && !replaced.iter().any(|name| run_files::is_in_group(&entry.path, name))
         };
-        let (folders, leaves): (Vec<_>, Vec<_>) =
-            base.run_files().partition(|entry| entry.content == Content::Directory);
+        // What passed for one of the save's fixed names has turned out to be a run file.
+        let has_left_save = |entry: &&Entry| {
+            let is_as_committed = |(name, recorded): (&String, &Recorded)| {
+                matches!(recorded, Recorded::AsCommitted) && run_files::is_in_group(&entry.path, name)
+            };
+            entry.file().is_some_and(|stored| stored.at != Location::Plain)
+                && moment.is_some_and(|moment| moment.groups.iter().any(is_as_committed))
+        };
+        let (folders, leaves): (Vec<_>, Vec<_>) = base
+            .run_files()
+            .chain(base.saved().filter(has_left_save))
+            .partition(|entry| entry.content == Content::Directory);
         let carried: Vec<_> = leaves.into_iter().filter(is_carried).collect();
         let needed: BTreeSet<_> = carried.iter().flat_map(|entry| entry.path.ancestors()).collect();
         for entry in
             carried.into_iter().chain(folders.into_iter().filter(|folder| needed.contains(&folder.path)))
         {
-            let content = entry.file().map(|stored| Content::File(reuse(&entry.path, stored, purpose)));
-            let run_file =
-                if purpose.is_amendment() { entry.run_file } else { Some(RunFileHabit::default()) };
+            let is_copied = |stored: &Stored| {
+                stored.copied && (entry.run_file.is_some() || files::is_weights(&entry.node()))
+            };
+            let stored = entry.file().map(|stored| Stored { copied: is_copied(stored), ..stored.clone() });
+            let content = stored.map(|stored| Content::File(reuse(&entry.path, &stored, purpose)));
+            let run_file = Some(entry.run_file.filter(|_| purpose.is_amendment()).unwrap_or_default());
             let content = content.unwrap_or_else(|| entry.content.clone());
-            self.entries.entry(entry.path.clone()).or_insert(Entry { content, run_file, ..entry.clone() });
+            self.entries.entry(entry.path.clone()).or_insert(Entry {
+                content,
+                run_file,
+                shared: true,
+                ..entry.clone()
+            });
         }
         self.removed.clone_from(&base.removed);
         self.variants = base.run_files().map(|entry| (entry.path.clone(), entry.variants.clone())).collect();

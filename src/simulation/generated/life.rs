@@ -16,7 +16,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::run_state::RunState;
 use super::safety;
 use super::script::{POINTER, Routine, Step};
-use super::truth::Truth;
+use super::truth::{self, Truth};
 use crate::config::{Direction, Place, Settings};
 use crate::disk::state_dir::StateDir;
 use crate::model::start::StartKind;
@@ -152,9 +152,17 @@ async fn lives(world: &Arc<World>, truth: &RefCell<Truth>, nodes: u32, order: Ra
         if truth.borrow().was_misled {
             break;
         }
-        if is_called_safe && truth.borrow().run_state.is_some() {
+        if is_called_safe
+            && (is_clean_end || truth::head(world).not_safe.is_empty())
+            && truth.borrow().run_state.is_some()
+        {
             world.count("exit that says safe");
             safety::check_restore(world, truth, &machines[0].dir).await?;
+        }
+        let is_in_save = truth.borrow().versions.last().is_some_and(|last| last.saved.is_none());
+        if is_clean_end && is_in_save && truth.borrow().run_state.is_some() {
+            world.count("exit code 0 before a save is done, which teaches a wrong order of its files");
+            break;
         }
         if !deaths.contains(&Death::NodeLost) {
             truth.borrow().count_last_save(world, first);
@@ -268,6 +276,12 @@ async fn train(
                     world.note(format_args!("version {version} is saved as number {number}"));
                     truth.borrow_mut().versions[version].saved = Some(Instant::now());
                 }
+                let is_heard =
+                    truth.borrow().run_state.is_some() && !matches!(step, Step::Pause(_) | Step::Saved);
+                if is_heard {
+                    // The scan comes when the step has been made, since that takes no time.
+                    world.facts.lock().file_events.notify_one();
+                }
                 perform(world, &machine.dir, step, &mut open).await;
                 let Truth { versions, run_state, .. } = &mut *truth.borrow_mut();
                 if let Some(state) = run_state.as_mut().filter(|_| versions[version].saved.is_some()) {
@@ -278,7 +292,7 @@ async fn train(
         join_all(ranks.into_iter().zip(machines.iter().copied()).map(save)).await;
         if number < last && truth.borrow().run_state.is_some() {
             let handle = publisher.handle.borrow().clone().unwrap();
-            safety::ask(world, truth, &machines[0].dir, &handle).await?;
+            Box::pin(safety::ask(world, truth, &machines[0].dir, &handle)).await?;
         }
     }
     Ok(())

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::script::{self, BEST, CURSOR, METRICS, PROGRESS};
+use super::script::{self, BEST, CURSOR, METRICS, STEP_COUNTS};
 use crate::simulation::checker::{Verdict, ensure};
 use crate::simulation::trainer::{Files, read_files};
 use crate::simulation::world::World;
@@ -11,7 +11,7 @@ use crate::simulation::world::World;
 pub const EVENTS: &[&str] =
     &["restore with state as at the save", "restore that takes state back", "restore with an export"];
 
-const STATE: [&str; 3] = [CURSOR, PROGRESS, METRICS];
+const STATE: [&str; 4] = [CURSOR, METRICS, STEP_COUNTS[0], STEP_COUNTS[1]];
 /// No schedule has more saves than this.
 const MOST_VERSIONS: usize = 20;
 
@@ -51,14 +51,16 @@ impl RunState {
     /// `files` hold that version of the checkpoint.
     pub fn check(&mut self, world: &World, files: &Files, version: usize) -> Verdict {
         let moments = self.moments.entry(version).or_default();
+        // A trainer that ends well says that its directory is as it should be.
+        let clean_ends = || self.deaths.iter().filter(|death| death.is_clean_end).map(|death| &death.files);
         let is_left_so =
             |death: &&LastState| STATE.iter().all(|path| death.files.get(*path) == files.get(*path));
-        let fault =
-            STATE.iter().find(|path| moments.iter().all(|moment| moment.get(**path) != files.get(**path)));
+        let fault = STATE.iter().find(|path| {
+            moments.iter().chain(clean_ends()).all(|moment| moment.get(**path) != files.get(**path))
+        });
         match (fault, self.deaths.iter().rfind(is_left_so)) {
             (None, None) if self.deaths.last().is_some() => world.count("restore that takes state back"),
             (None, _) => world.count("restore with state as at the save"),
-            (_, Some(death)) if death.is_clean_end => world.count("restore with the state of a clean end"),
             (_, Some(death)) if death.confirmed < Some(version) && moments.is_empty() => {
                 world.count("X unfinished, left so")
             }
@@ -76,8 +78,9 @@ impl RunState {
         let (export, at_save) = (whole_export(files), moments.first().and_then(whole_export));
         let is_left_torn = self.deaths.iter().any(|death| export_of(&death.files) == export_of(files));
         ensure(
-            export >= at_save && (export.is_some() || export_of(files) == [None; 2])
-                || is_left_torn && at_save.is_none(),
+            export >= at_save && (export.is_some() || !files.contains_key(BEST[1]))
+                || is_left_torn && at_save.is_none()
+                || clean_ends().any(|end| export_of(end) == export_of(files)),
             || {
                 format!(
                     "version {version} comes with the export {export:?}, and had {at_save:?}: {:?}",

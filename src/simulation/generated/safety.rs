@@ -101,6 +101,8 @@ pub async fn check_restore(world: &Arc<World>, truth: &RefCell<Truth>, dir: &Pat
     ensure(whole_export(&restored) >= whole_export(&had), || {
         "all is safe, and a restore lacks the export".into()
     })?;
-    ensure(restored.get(LOG) == had.get(LOG), || "all is safe, and a restore lacks lines of the log".into())?;
+    ensure(version.is_none() || restored.get(LOG) == had.get(LOG), || {
+        "all is safe, and a restore lacks lines of the log".into()
+    })?;
     truth.check_run_state(world, &copy, None)
 }

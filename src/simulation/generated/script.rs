@@ -9,7 +9,8 @@ use crate::weights;
 pub const LOG: &str = "train.log";
 pub const POINTER: &str = "latest";
 pub const CURSOR: &str = "data_cursor.json";
-pub const PROGRESS: &str = "progress.json";
+/// The first is named as a report, and the second as state.
+pub const STEP_COUNTS: [&str; 2] = ["progress.json", "sampler.json"];
 pub const METRICS: &str = "metrics.json";
 pub const BEST: [&str; 2] = ["best/config.json", "best/model.safetensors"];
 
@@ -73,8 +74,8 @@ pub struct Routine {
     copies: When,
     /// When it writes its data cursor: before the save's files, or just after its pointer.
     cursor: When,
-    /// It rewrites a small file at every step.
-    counts_steps: bool,
+    /// A small file that it rewrites at every step.
+    step_count: Option<&'static str>,
     /// It writes over the folder `best` after some saves.
     exports_best: bool,
 }
@@ -162,7 +163,7 @@ impl Routine {
             logs: one_in(2),
             copies: if naming == Fixed { [After, Never, Before, Never][seed as usize % 4] } else { Never },
             cursor: Never,
-            counts_steps: false,
+            step_count: None,
             exports_best: false,
         }
     }
@@ -170,7 +171,7 @@ impl Routine {
     /// The same trainer, with files beside its checkpoints.
     pub fn with_run_files(self) -> Self {
         let cursor = any(&[When::Never, When::Before, When::After, When::After]);
-        Self { cursor, counts_steps: one_in(2), exports_best: one_in(2), ..self }
+        Self { cursor, step_count: one_in(2).then(|| any(&STEP_COUNTS)), exports_best: one_in(2), ..self }
     }
 
     /// For how many saves its number may pass for a rank's or a fold's, since no word says that it is a step.
@@ -182,6 +183,11 @@ impl Routine {
             (false, 1) if matches!(self.naming, Naming::Files | Naming::FirstFile) && is_save_word => 3,
             _ => 0,
         }
+    }
+
+    /// Whether its rotation has passed the `earlier` save by the time of that `number`.
+    pub fn would_have_deleted(&self, earlier: u64, number: u64) -> bool {
+        self.rotation != When::Never && earlier + self.keeps <= number
     }
 
     fn label(&self, number: u64) -> String {
@@ -255,7 +261,7 @@ impl Routine {
         for step in 0..3 {
             steps.push(Step::Pause(Duration::from_secs(1) + self.pause / 3 + up_to(2000)));
             steps.extend(self.logs.then(|| Step::Append(LOG.into())));
-            steps.extend(self.counts_steps.then(|| note(PROGRESS, step)));
+            steps.extend(self.step_count.map(|path| note(path, step)));
         }
         steps.extend((self.cursor == When::Before).then(|| note(CURSOR, 3)));
         let rotate = |when| {

@@ -182,7 +182,10 @@ impl Truth {
         if is_new_node && !is_fixed && present.len() > 1 {
             world.count("restore of all of the first saves, whose number is not yet known to be a step");
         }
-        ensure(!is_new_node || is_fixed || present.len() == 1 || is_doubtful, || {
+        // A death may have kept the trainer from deleting a save, which it has then spared.
+        let is_spared =
+            present.iter().rev().skip(1).all(|earlier| routine.would_have_deleted(*earlier, number));
+        ensure(!is_new_node || is_fixed || is_spared || is_doubtful, || {
             format!("the restore has fetched the saves {present:?}")
         })?;
         let wants_pointer = routine.pointed(number).is_some()

@@ -1,0 +1,89 @@
+//! Takes out of a save's fixed names the files that are no part of it: drafts, and those that keep a pace of their own.
+//! The second kind become run files, so no save waits for one, and none is committed with a later version of one.
+
+use super::context::SurveyContext;
+use super::fixed_names::Beside;
+use super::run_files::{self, GroupKind, Timing};
+use super::writes::LEAST_LAP_NS;
+use super::{databases, files, names, numbers};
+use crate::config::LayoutChoice;
+use crate::error::Result;
+use crate::model::node::Node;
+use crate::model::path::RelPath;
+use crate::model::time;
+
+/// Returns each of the two kinds.
+pub async fn take(
+    context: SurveyContext<'_>,
+    beside: Option<&Beside<'_>>,
+    nodes: &mut Vec<&Node>,
+) -> Result<(Vec<RelPath>, Vec<RelPath>)> {
+    let rules = context.rules;
+    let is_draft =
+        |node: &mut &Node| node.is_file() && names::is_draft(node) && rules.choice != LayoutChoice::Files;
+    let drafts = nodes.extract_if(.., is_draft).map(|node| node.path.clone()).collect();
+    let files: Vec<_> = nodes.iter().copied().filter(|node| node.is_file() && !files::is_log(node)).collect();
+    let databases = files.iter().filter(|node| is_database(node)).map(|node| node.path.clone());
+    let open = context.tree.open_for_writing(databases.collect()).await?;
+    let all: Vec<_> = files.iter().chain(beside.iter().flat_map(|beside| &beside.weights)).copied().collect();
+    let is_usual = |node: &&Node| {
+        files::is_weights(node) && !is_database(node) && !numbers::is_occasional(node.path.as_str())
+    };
+    let weights: Vec<_> = all.iter().copied().filter(is_usual).collect();
+    let was_recorded = |node: &Node| {
+        context.ledger.run_files.contains_key(&node.path) && (is_database(node) || !files::is_weights(node))
+    };
+    let keeps_own_pace = |node: &Node| {
+        run_files::is_report(node)
+            || !weights.is_empty() && is_best(node, beside.is_some())
+            || is_state(node) && (has_moved_on(context, node, &weights) || follows_signal(node, beside))
+    };
+    let known = files.iter().filter(|node| was_recorded(node) || rules.has_run_files && keeps_own_pace(node));
+    let known = known.map(|node| node.path.clone()).chain(open);
+    let scope = beside.map_or("", |beside| beside.scope);
+    let mut restless =
+        context.memory.lock().ever_changing.entry(scope.into()).or_default().find(&all, known, rules.settle);
+    let has_weights = files::weights(context.tree.nodes()).any(|node| !is_database(node));
+    // A picture is no run file, so it returns to the save once the trainer has ended.
+    let returns =
+        |path: &RelPath| rules.is_final && context.tree.file(path.as_str()).is_some_and(files::is_media);
+    restless.retain(|path| has_weights && !returns(path));
+    nodes.retain(|node| !restless.contains(&node.path));
+    Ok((drafts, restless.into_iter().collect()))
+}
+
+fn is_database(node: &Node) -> bool {
+    databases::database_of(node.path.as_str()).is_some()
+}
+
+fn is_state(node: &Node) -> bool {
+    !files::is_weights(node) && run_files::timing(node.path.as_str(), GroupKind::Note) == Timing::WithSaves
+}
+
+/// Whether it is of the best model. In a snapshot, a single such file stays one of the fixed names.
+fn is_best(node: &Node, is_beside_numbered: bool) -> bool {
+    let path = node.path.as_str();
+    numbers::has_word(if is_beside_numbered { path } else { names::split(path).0 }, &["best"])
+}
+
+fn follows_signal(note: &Node, beside: Option<&Beside>) -> bool {
+    let signal_ns = beside.and_then(|beside| beside.signal_ns);
+    signal_ns.is_some_and(|at| (1..LEAST_LAP_NS).contains(&note.written_ns.saturating_sub(at)))
+}
+
+/// Whether a flush finds the note rewritten long after the committed `weights`. Without a flush it may be the first file of
+/// the next save, and is held back as that.
+fn has_moved_on(context: SurveyContext, note: &Node, weights: &[&Node]) -> bool {
+    let rules = context.rules;
+    let Some(known) = context.ledger.known(&note.path).filter(|_| !context.is_committed(note)) else {
+        return false;
+    };
+    let is_later = |saved_ns: i64| {
+        let before_ns = saved_ns.saturating_sub(time::to_steady(known.stamp.mtime_ns));
+        note.written_ns.saturating_sub(saved_ns) > before_ns.max(rules.settle.as_nanos() as i64)
+    };
+    rules.is_vouched
+        && !rules.is_final
+        && weights.iter().all(|node| context.is_committed(node))
+        && weights.iter().map(|node| node.written_ns).max().is_some_and(is_later)
+}
