@@ -8,6 +8,7 @@ use super::context::SurveyContext;
 use super::kind::{COACH_STATE, Layout};
 use super::learned::Joined;
 use super::names::{self, family};
+use super::numbers::is_occasional;
 use super::survey::Series;
 use super::tree::Subtree;
 use super::units::{self, Unit};
@@ -219,7 +220,10 @@ fn are_inputs(context: SurveyContext, found: &[Series]) -> bool {
     let is_pointer =
         |node: &Node| BUILT_IN.iter().any(|known| known.pointer_copy.matches(node.path.file_name()));
     let newest = files::weights(context.tree.nodes())
-        .filter(|node| !is_pointer(node))
+        .filter(|node| {
+            !is_pointer(node)
+                && (held.contains(&node.path) || !is_occasional(names::split(node.path.as_str()).0))
+        })
         .filter(is_telling)
         .max_by_key(|node| (node.written_ns, held.contains(&node.path)));
     // A fixed name that has been committed with a numbered save is a part of the trainer's saves.

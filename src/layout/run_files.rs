@@ -66,6 +66,11 @@ pub fn is_setup(path: &str) -> bool {
             && (SETUP_EXTENSIONS.contains(&extension) || numbers::has_word(name, &SETUP_WORDS))
 }
 
+/// Whether it is named as something that a trainer resumes from.
+pub fn is_state(path: &RelPath) -> bool {
+    numbers::has_word(path.file_name(), &STATE_WORDS) && !is_setup(path.as_str())
+}
+
 /// `name` is that of a group.
 pub fn timing(name: &str, kind: GroupKind) -> Timing {
     let is_own = match kind {

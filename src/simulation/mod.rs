@@ -67,8 +67,11 @@ fn run_all(run: impl Fn(u64) -> Outcome + Sync, usual: u64, events: &[&str]) {
             }
         }
     };
+    // An unoptimised build has large frames, and a schedule runs several publishers' futures on one stack.
+    let thread = || std::thread::Builder::new().stack_size(16 << 20);
     std::thread::scope(|scope| {
-        (0..std::thread::available_parallelism().unwrap().get()).for_each(|_| drop(scope.spawn(work)))
+        (0..std::thread::available_parallelism().unwrap().get())
+            .for_each(|_| drop(thread().spawn_scoped(scope, work).unwrap()))
     });
     let (total, failures) = (total.into_inner(), failures.into_inner());
     assert!(failures.is_empty(), "these seeds failed: {failures:?}");

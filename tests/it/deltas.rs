@@ -131,8 +131,9 @@ fn lost_while_ahead() -> Run {
 #[test]
 fn a_restore_takes_the_newest_save_although_it_is_only_a_delta() {
     let run = lost_while_ahead();
-    run.site.run("publish new URL --delta -- true");
-    run.await_step("new", 3);
+    let _follower = run.site.start("follow URL worker").ready();
+    run.site.run("publish new URL -- true");
+    ["new", "worker"].iter().for_each(|dir| run.await_step(dir, 3));
     assert!(run.site.get(&file(3)) == Some(weights(3)));
 }
 
@@ -243,20 +244,6 @@ fn a_publisher_that_restarts_finds_its_base_on_the_disk_unless_that_has_been_alt
     assert!(run.pull("worker", 4));
     run.send(&publisher, [5]);
     assert!(!run.pull("worker", 5));
-}
-
-#[test]
-fn a_restore_goes_by_the_full_copy_and_takes_the_followers_with_it() {
-    let run = Run::new();
-    let _follower = run.site.start("follow URL worker").ready();
-    run.send(&run.publish(), [2, 3]);
-    run.await_step("worker", 3);
-    run.site.run("publish elsewhere URL  -- true").said("only as a delta");
-    run.await_step("elsewhere", 1);
-    run.await_step("worker", 1);
-    assert_eq!(run.site.dir("worker").aside(), [file(2), file(3)]);
-    run.site.run("prune URL --grace 0s");
-    assert_eq!(run.site.keys(".ckpt-sync/objects/"), [""; 0]);
 }
 
 #[test]

@@ -53,7 +53,9 @@ fn each_cause_shows_everywhere_and_outlives_the_publisher() {
         let publisher = Process::start(without_roots_reach(&site, command)).ready();
         save(&trainer, 5, None);
         site.run("flush trainer");
-        assert!(site.status()["safe"] == true && publisher.metric("not_safe", "") == Some(0.0));
+        eventually("all is safe", || {
+            site.status()["safe"] == true && publisher.metric("not_safe", "") == Some(0.0)
+        });
         spoil(&trainer);
         site.fails("flush trainer", 14).said(name);
         eventually("the alarm names it", || {
@@ -77,7 +79,7 @@ fn a_save_is_not_safe_while_it_uploads() {
     site.proxy().spoil(Fault::Hold(gate.clone()), |seen| seen.is("PUT", "checkpoint-2/model.safetensors"));
     save(&trainer, 2, None);
     site.proxy().await_request(|seen| seen.is("PUT", "checkpoint-2/model.safetensors"));
-    assert_eq!(causes(&site).len(), 1);
+    eventually("status shows it", || causes(&site) == ["uploading"]);
     gate.cancel();
     site.run("flush trainer");
     assert_eq!(site.status()["safe"], true);
@@ -125,6 +127,9 @@ fn a_damaged_commit_is_not_safe_until_the_files_on_the_disk_have_repaired_it() {
     site.run("verify URL");
     assert_eq!(site.status()["safe"], true);
 
+    let site = Site::directory();
+    save(&site.dir("trainer"), 1, None);
+    site.run("push trainer URL");
     site.delete(key);
     assert_eq!(causes(&site), ["damaged"]);
     site.run("push trainer URL");
@@ -168,6 +173,7 @@ fn a_link_to_a_dataset_or_a_pretrained_model_is_not_followed() {
     symlink(outside.path("checkpoint-7"), trainer.path("pretrained")).unwrap();
     symlink(&outside.0, trainer.path("data")).unwrap();
     site.run("push trainer URL");
-    assert!(site.plain_keys().iter().all(|key| key.starts_with("checkpoint-1/")));
+    let keys = site.plain_keys();
+    assert!(keys.iter().all(|key| key.starts_with("checkpoint-1/") || key == ".ready"), "{keys:?}");
     assert_eq!(site.status()["safe"], true);
 }

@@ -168,7 +168,10 @@ fn a_spoiled_cursor_is_never_installed() {
     site.run("push trainer URL");
     site.put(CURSOR, long.replacen('1', "2", 1));
     assert!(site.pulled().text(CURSOR) == long);
-    site.fails("verify URL", 12).said(CURSOR);
+    site.keys(".ckpt-sync/objects/").iter().for_each(|key| site.put(key, long.replacen('1', "2", 1)));
+    site.fails("verify URL", 12);
+    site.fails("pull URL worker", 12);
+    assert!(!site.dir("worker").has(CURSOR));
 }
 
 #[test]
@@ -234,7 +237,7 @@ fn an_export_arrives_whole_or_not_at_all_and_is_verified() {
         }
     }
     site.put("final/model-00002-of-00002.safetensors", safetensors(2));
-    site.fails("verify URL", 12).said("final/model");
+    assert!(site.fails("verify URL", 12).out().contains("final/model"));
 }
 
 #[test]

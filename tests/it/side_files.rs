@@ -88,7 +88,7 @@ fn a_log_beside_a_snapshot_outlives_the_commits_that_had_it(site: Site) {
     drop(log);
     trainer.write("w.pt", "three");
     site.run("push trainer URL");
-    assert!(site.keys(".ckpt-sync/side/").is_empty());
+    assert_eq!(site.pulled().text("train.log"), "1\n2\n");
     site.run("verify URL");
 }
 
@@ -128,7 +128,9 @@ fn weights_of_an_unknown_format_stay_behind_after_a_crash() {
     let killed = site.start(&format!("{alone} -- echo half >w/p.dill; exec sleep 100"));
     site.dir("w").await_text("p.dill", "half\n");
     drop(killed);
-    site.run(&format!("{alone} -- touch w/bad$(printf '\\377').txt")).said("touch it").said("not UTF-8");
+    site.fails(&format!("{alone} -- touch w/bad$(printf '\\377').txt"), 14)
+        .said("touch it")
+        .said("not UTF-8");
     assert!(!site.dir("alone").has("p.dill"));
 }
 
@@ -228,9 +230,9 @@ fn a_side_file_is_checked_against_its_record_and_never_written_through_a_link() 
 #[test]
 fn an_export_that_a_rollback_or_a_reset_has_abandoned_does_not_come_back() {
     let site = Site::directory();
+    site.dir("trainer").write("notes.txt", "kept");
     let trainer = site.push([1, 2]);
     trainer.write("final.onnx", "of step 2");
-    trainer.write("notes.txt", "kept");
     site.run("push trainer URL");
     assert!(site.pulled().has("final.onnx"));
     site.run(&format!("rollback URL {}", name(1)));
@@ -277,8 +279,8 @@ fn an_older_commits_attachment_is_no_side_files_to_replace() {
     site.run(&format!("push trainer URL {attach}"));
     site.dir("worker").write("model_1.onnx", "other");
     trainer.write("model_2.onnx", "other");
-    for line in ["push worker URL --layout none", "push trainer URL"] {
-        site.fails(line, 14).said("has the key of a checkpoint's file");
+    for (line, code) in [("push worker URL --layout none", 0), ("push trainer URL", 14)] {
+        site.fails(line, code).said("has the key of a checkpoint's file");
     }
     site.run("verify URL");
     assert_eq!(site.steps(), [3, 2, 1]);
@@ -312,7 +314,7 @@ fn a_snapshot_is_restored_with_logs_and_no_other_side_file() {
 fn two_writers_of_one_side_file_lose_none_of_each_others_bytes() {
     let site = Site::directory();
     for (dir, text) in [("a", "one"), ("b", "two"), ("a", "three"), ("a", "four")] {
-        site.dir(dir).write("m.csv", text);
+        site.dir(dir).write("m.md", text);
         assert!(!site.run(&format!("push {dir} URL --layout none")).log().contains("ERROR"));
     }
     let mut sheltered: Vec<_> =

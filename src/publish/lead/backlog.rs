@@ -53,14 +53,20 @@ impl Backlog {
         (self.tried, self.dealt_with) = Default::default();
     }
 
+    /// For those that a new commit names. Retention may have dropped one before that.
+    pub fn try_again(&mut self, kept: &[String]) {
+        self.tried.retain(|name| !kept.contains(name));
+    }
+
     /// The oldest of the `earlier` checkpoints that `current` names as `kept`, and that the bucket lacks.
     pub fn before(
         &mut self,
-        view: &View,
+        writer: &Writer,
         current: &Checkpoint,
         earlier: &[Checkpoint],
         kept: &[String],
     ) -> Option<(Checkpoint, CommitKind)> {
+        let (view, policy) = (writer.view(), writer.fenced.repo.settings.retention());
         let is_lacking = |earlier: &&Checkpoint| {
             kept.contains(&earlier.name)
                 && !self.tried.contains(&earlier.name)
@@ -70,6 +76,8 @@ impl Backlog {
         };
         let best = earlier.iter().find(is_lacking).filter(|_| view.gap.is_none() && view.halt().is_none())?;
         let kind = match view.by_series().newest_of(best.series()) {
+            // Retention would drop it again before the commit that names it, so it goes up right after that.
+            Some(newest) if best.step <= newest.step && !policy.has_no_rule() => return None,
             Some(newest) if best.step <= newest.step => CommitKind::Backlog,
             // It would take followers back from a delta, or cannot be resumed from.
             _ if !view.head.deltas.is_empty() || !best.may_resume => return None,

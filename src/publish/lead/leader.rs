@@ -272,6 +272,7 @@ impl Leader {
                     view.head.newest.as_ref().is_some_and(|newest| inventory.is_suspect(&newest.id)),
                 );
                 self.backlog.note_saved(name);
+                self.backlog.try_again(&self.kept_names());
                 // Workers that the first checkpoint wakes may need what the trainer wrote before it.
                 if self.queue.saved.replace(pinned.fingerprint).is_none() {
                     self.concluder.side.nudge();
@@ -477,8 +478,12 @@ impl Role for Leader {
         // A commit must not name a best checkpoint that the bucket lacks, unless there is time for only one.
         if let Some(pinned) =
             self.queue.pending.as_ref().filter(|pinned| !is_hurried && !self.saver.peers.is_calling(pinned))
-            && let Some((best, kind)) =
-                self.backlog.before(&self.view(), &pinned.checkpoint, &self.queue.latest.earlier, &kept)
+            && let Some((best, kind)) = self.backlog.before(
+                &self.saver.prefix.writer,
+                &pinned.checkpoint,
+                &self.queue.latest.earlier,
+                &kept,
+            )
         {
             return self.save_earlier(best, kind).await;
         }

@@ -347,9 +347,11 @@ fn abandon_run(state: &StateDir, Inspected { tree, survey, .. }: &Inspected) -> 
     // An export of the old run would be taken for a snapshot of the new one.
     let is_export =
         |node: &&Node| state.side.is_synced(&node.path, node.stamp) && !state.side.is_input(&node.path);
-    let is_state =
-        |path: &&RelPath| !run_files::is_setup(path.as_str()) && tree.node(path.as_str()).is_some();
-    aside.extend(ledger.run_files.keys().filter(is_state).cloned());
+    let old_state = ledger.run_files.iter().filter(|(path, known)| {
+        (known.has_plain_copy || known.late > 0 || run_files::is_state(path))
+            && tree.node(path.as_str()).is_some()
+    });
+    aside.extend(old_state.map(|(path, _)| path.clone()));
     aside.extend(files::weights(tree.nodes()).filter(is_export).map(|node| node.path.clone()));
     state
         .side
