@@ -9,6 +9,7 @@ use super::kind::{COACH_STATE, Layout};
 use super::learned::Joined;
 use super::names::{self, family};
 use super::numbers::is_occasional;
+use super::passing;
 use super::survey::Series;
 use super::tree::Subtree;
 use super::units::{self, Unit};
@@ -47,7 +48,10 @@ pub async fn series(context: SurveyContext<'_>) -> Result<Vec<Series>> {
     };
     match layout {
         Some(layout) => of_layout(context, layout).await,
-        None => Ok(Vec::new()),
+        None => {
+            passing::watch(context);
+            Ok(Vec::new())
+        }
     }
 }
 

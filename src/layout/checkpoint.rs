@@ -68,6 +68,10 @@ pub struct Checkpoint {
     pub leads: bool,
     /// The saves of another series in its run also write fixed names, so the trainer resumes from those.
     pub yields_lead: bool,
+    /// The leading series has saved since, so this one has not gone on alone.
+    pub is_overtaken: bool,
+    /// When the trainer's marker or pointer ended it, for an unknown trainer's newest numbered save.
+    pub signal_ns: Option<i64>,
     pub habits: Habits,
     pub counters: Counters,
     /// Whether the trainer's own resume would take it.
@@ -119,6 +123,8 @@ impl Checkpoint {
             awaits_weights: false,
             leads: true,
             yields_lead: false,
+            is_overtaken: false,
+            signal_ns: None,
             habits: Habits::default(),
             counters: Counters::new(),
             may_resume: true,

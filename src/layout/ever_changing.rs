@@ -37,7 +37,8 @@ struct Changes {
 
 #[derive(Default)]
 pub struct EverChanging {
-    seen: Stamps,
+    /// `None` before the first look.
+    seen: Option<Stamps>,
     changes: BTreeMap<RelPath, Changes>,
     found: BTreeSet<RelPath>,
 }
@@ -51,11 +52,11 @@ impl EverChanging {
         settle: Duration,
     ) -> BTreeSet<RelPath> {
         self.found.extend(known);
-        let (news, now) = (changed(nodes, &self.seen), Instant::now());
+        let (news, now) = (changed(nodes, self.seen.as_ref().unwrap_or(&Stamps::new())), Instant::now());
         if news.iter().any(|node| files::is_weights(node) && !self.holds(node)) {
             self.changes.clear();
         } else {
-            for node in news.iter().filter(|node| self.seen.contains_key(&node.path)) {
+            for node in news.iter().filter(|_| self.seen.is_some()) {
                 let fresh = Changes { first: now, latest: now, in_a_row: 0, writes: 1 };
                 let changes = self.changes.entry(node.path.clone()).or_insert(fresh);
                 if now - changes.latest >= settle {
@@ -65,8 +66,8 @@ impl EverChanging {
                 (changes.latest, changes.in_a_row) = (now, changes.in_a_row.saturating_add(1));
             }
         }
-        if !news.is_empty() {
-            self.seen = stamps(nodes.iter().copied());
+        if !news.is_empty() || self.seen.is_none() {
+            self.seen = Some(stamps(nodes.iter().copied()));
         }
         let is_restless = |_: &RelPath, changes: &mut Changes| {
             changes.writes >= RESTLESS_WRITES
@@ -76,7 +77,7 @@ impl EverChanging {
         nodes.iter().filter(|node| self.holds(node)).map(|node| node.path.clone()).collect()
     }
 
-    fn holds(&self, node: &Node) -> bool {
+    pub fn holds(&self, node: &Node) -> bool {
         self.found.contains(databases::database_of(node.path.as_str()).unwrap_or(node.path.as_str()))
     }
 }

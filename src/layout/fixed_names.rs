@@ -159,9 +159,6 @@ async fn judge_run(
         let rewrites = memory.rewrites.entry(run.into()).or_default();
         for save in &mut rewrites.before {
             save.kinds.retain(|kind, _| !restless.contains(kind));
-            if checkpoint.step.is_some() {
-                rename_drafts(save);
-            }
         }
         // Until its numbers proved to be steps, a save's own notes, its pointer and running data passed for fixed names.
         for save in rewrites.before.iter_mut().filter(|_| checkpoint.step.is_some()) {
@@ -230,18 +227,6 @@ async fn judge_run(
         }
         (_, found) => Some(found),
     })
-}
-
-/// A first save may have been noted while its folder still had the name of a draft.
-fn rename_drafts(save: &mut Makeup) {
-    let renamed = |file: &FileKind| {
-        let (folder, name) = names::split(&file.example);
-        Some(names::join(&numbers::without_temporary(folder)?, name))
-    };
-    for (_, file) in Vec::from_iter(save.kinds.extract_if(.., |_, file| renamed(file).is_some())) {
-        let example = renamed(&file).unwrap_or_default();
-        save.kinds.entry(family(&example)).or_insert(FileKind { example, ..file });
-    }
 }
 
 /// Where the `latest` save lies, if it has written fixed names alone, and those hold as much as the numbered save does.

@@ -218,6 +218,9 @@ async fn one(
             *found = Finding::AwaitsSignal(why.clone());
         }
     }
+    if let Some((last, _)) = judged.last_mut() {
+        last.signal_ns = signal_ns(last, found);
+    }
     // An earlier save no longer has the fixed names as they were.
     let (mut may_fall_back, mut noted_ns) = (true, None);
     let mut fixed = Vec::new();
@@ -227,13 +230,7 @@ async fn one(
         let mut weights =
             saves.map(|(step, (save, _))| (*step, numbered::weights(&save.files().collect::<Vec<_>>())));
         let (step, weights) = weights.find(|(_, weights)| !weights.is_empty()).unwrap_or_default();
-        let has_signal = last.habits.saves.last().is_some_and(|(_, own)| own.has_signal);
-        let pointed_ns =
-            found.iter().filter(|pointer| pointer.step == last.step).map(|pointer| pointer.node.written_ns);
-        let (end_ns, pointed_ns) = (last.written().end, pointed_ns.max());
-        let is_marked = last.own_files().any(|node| node.stamp.size == 0 && node.written_ns == end_ns);
-        let signal_ns = pointed_ns.filter(|at| *at >= end_ns).or((has_signal || is_marked).then_some(end_ns));
-        let beside = Beside { scope, step, weights: weights.clone(), signal_ns };
+        let beside = Beside { scope, step, weights: weights.clone(), signal_ns: last.signal_ns };
         (_, last.restless) = passing::take(context, Some(&beside), &mut nodes).await?;
         last.best = best(&nodes, &joined.names());
         last.share(nodes.clone());
@@ -304,6 +301,16 @@ async fn one(
     }
     pointers::give(found, &mut checkpoints);
     Ok(Series::of(Layout::Numbered, checkpoints))
+}
+
+/// A pointer that was written before the save, or that names another, is no signal of its end.
+fn signal_ns(save: &Checkpoint, pointers: &[OwnPointer]) -> Option<i64> {
+    let end_ns = save.written().end;
+    let naming = pointers.iter().filter(|pointer| pointer.step == save.step);
+    let pointed_ns = naming.map(|pointer| pointer.node.written_ns).filter(|at| *at >= end_ns).max();
+    let is_marked = save.habits.saves.last().is_some_and(|(_, own)| own.has_signal)
+        || save.own_files().any(|node| node.stamp.size == 0 && node.written_ns == end_ns);
+    pointed_ns.or(is_marked.then_some(end_ns))
 }
 
 /// The save that a link such as `best` leads to.

@@ -34,15 +34,19 @@ pub async fn take(
         context.ledger.run_files.contains_key(&node.path) && (is_database(node) || !files::is_weights(node))
     };
     let keeps_own_pace = |node: &Node| {
-        run_files::is_report(node)
+        context.memory.lock().ever_changing.get("").is_some_and(|at_top| at_top.holds(node))
+            || run_files::is_report(node)
             || !weights.is_empty() && is_best(node, beside.is_some())
             || is_state(node) && (has_moved_on(context, node, &weights) || follows_signal(node, beside))
     };
     let known = files.iter().filter(|node| was_recorded(node) || rules.has_run_files && keeps_own_pace(node));
-    let known = known.map(|node| node.path.clone()).chain(open);
+    let known: Vec<_> = known.map(|node| node.path.clone()).chain(open).collect();
     let scope = beside.map_or("", |beside| beside.scope);
-    let mut restless =
-        context.memory.lock().ever_changing.entry(scope.into()).or_default().find(&all, known, rules.settle);
+    let mut restless = context.memory.lock().ever_changing.entry(scope.into()).or_default().find(
+        &all,
+        known.into_iter(),
+        rules.settle,
+    );
     let has_weights = files::weights(context.tree.nodes()).any(|node| !is_database(node));
     // A picture is no run file, so it returns to the save once the trainer has ended.
     let returns =
@@ -50,6 +54,17 @@ pub async fn take(
     restless.retain(|path| has_weights && !returns(path));
     nodes.retain(|node| !restless.contains(&node.path));
     Ok((drafts, restless.into_iter().collect()))
+}
+
+/// Before the first save, so that a file which is written at every step is known by then.
+pub fn watch(context: SurveyContext) {
+    let files = context.tree.nodes().iter().filter(|node| node.is_file() && !files::is_log(node));
+    let mut memory = context.memory.lock();
+    memory.ever_changing.entry(String::new()).or_default().find(
+        &Vec::from_iter(files),
+        std::iter::empty(),
+        context.rules.settle,
+    );
 }
 
 fn is_database(node: &Node) -> bool {

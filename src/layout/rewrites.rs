@@ -85,9 +85,16 @@ impl Rewrites {
         let mut previous = None::<Written>;
         for write in weights {
             let (path, written) = (&write.node.path, self.describe(&write));
-            let was_moved =
-                renamed.get(&(written.stamp.inode, written.stamp.mtime_ns)).is_some_and(|from| from != path);
-            if !was_moved {
+            let from =
+                renamed.get(&(written.stamp.inode, written.stamp.mtime_ns)).filter(|from| *from != path);
+            // A first save may have been noted while its folder still had the name of a draft.
+            let is_draft =
+                |from: &&RelPath| from.ancestors().any(|folder| numbers::looks_temporary(folder.file_name()));
+            if let Some(draft) = from.filter(is_draft).and_then(|from| self.weights.remove(from)) {
+                self.weights
+                    .insert(path.clone(), Written { step: written.step, stamp: written.stamp, ..draft });
+            }
+            if from.is_none() {
                 if previous.as_ref().is_some_and(|previous| has_lapped(&written, previous)) {
                     self.weights.clear();
                 } else {

@@ -152,8 +152,12 @@ impl Survey {
                 written,
             ))
         });
+        let led_ns = self.lead().and_then(|lead| lead.checkpoints.last()).map(|last| last.written().end);
         for (index, series) in self.series.iter_mut().enumerate() {
-            series.checkpoints.iter_mut().for_each(|checkpoint| checkpoint.leads = index == 0);
+            for checkpoint in &mut series.checkpoints {
+                checkpoint.leads = index == 0;
+                checkpoint.is_overtaken = index > 0 && Some(checkpoint.written().end) < led_ns;
+            }
         }
     }
 

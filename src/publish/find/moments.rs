@@ -16,6 +16,9 @@ use crate::model::account::NotSafe;
 use crate::model::node::Node;
 use crate::model::path::RelPath;
 
+/// Each file of weights is set against each other, so a snapshot with more than this is not searched for copies.
+const MOST_COMPARED: usize = 100;
+
 #[derive(Clone)]
 pub enum Recorded {
     /// The version, and whether it was written just after the save.
@@ -91,6 +94,19 @@ fn saved_files(checkpoint: &Checkpoint) -> Vec<&Node> {
     if weights.iter().any(|node| !is_occasional(node.path.as_str())) {
         weights.retain(|node| !is_occasional(node.path.as_str()));
     }
+    // Neither does a numbered copy of a fixed name, such as `model_3.pt` beside `model.pt`.
+    let stems: Vec<_> = weights.iter().filter_map(|node| node.path.as_str().rsplit_once('.')).collect();
+    let is_copy = |node: &Node| {
+        let path = node.path.as_str();
+        let added = |(stem, extension): &(&str, &str)| path.strip_prefix(stem)?.strip_suffix(extension);
+        stems
+            .iter()
+            .filter_map(added)
+            .any(|added| added.contains(|c: char| c.is_ascii_digit()) && !added.contains('/'))
+    };
+    if checkpoint.layout.is_snapshot() && weights.len() <= MOST_COMPARED {
+        weights.retain(|node| !is_copy(node));
+    }
     if weights.is_empty() {
         checkpoint.own_files().filter(|node| !files::is_log(node)).collect()
     } else {
@@ -111,7 +127,8 @@ fn span_of(checkpoint: &Checkpoint, saved: &[Node]) -> Option<Range<i64>> {
     let last_ns = saved.iter().map(|node| node.written_ns).max().filter(|_| has_fixed_names);
     let times = || checkpoint.own_files().filter(is_dating).map(|node| node.written_ns).chain(last_ns);
     // A pointer may still be that of the save before.
-    let signals = checkpoint.signals().filter(is_dating).map(|node| node.written_ns);
+    let signals = checkpoint.signals().filter(|node| !has_fixed_names && is_dating(node));
+    let signals = signals.map(|node| node.written_ns).chain(checkpoint.signal_ns);
     Some(times().min()?..times().chain(signals).max()?)
 }
 
@@ -187,8 +204,25 @@ impl Moment {
         ledger.held.iter().any(|held| held.has(&self.saved))
     }
 
+    /// Takes the one of a group's versions, oldest first, that belongs to it. It is copied only if that changes it.
+    pub fn offer<'a>(
+        this: &mut Arc<Self>,
+        name: &str,
+        versions: impl Iterator<Item = &'a Arc<Version>>,
+        (standing, now, ledger): (SaveStanding, &ScanFacts, &Ledger),
+    ) {
+        for version in versions {
+            if let Some(chosen) = this.choose((name, version), standing, now, ledger) {
+                Arc::make_mut(this).groups.insert(name.into(), chosen);
+            }
+        }
+        if !this.groups.contains_key(name) {
+            Arc::make_mut(this).groups.insert(name.into(), Recorded::AsCommitted);
+        }
+    }
+
     /// What it is to have of a group that has come to this version, or `None` to stay as it is.
-    pub fn choose(
+    fn choose(
         &self,
         (name, version): (&str, &Arc<Version>),
         standing: SaveStanding,

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::completeness::Circumstances;
 use super::moments::{Departure, Moment, Recorded, SaveStanding, ScanFacts, own_folder};
 use super::spared::Rotation;
-use super::versions::{self, Taker, Versions};
+use super::versions::{self, Taker, Version, Versions};
 use crate::disk::blocking;
 use crate::disk::state_dir::StateDir;
 use crate::error::Result;
@@ -125,19 +125,7 @@ impl Recorder {
         // The version before the present one may be the nearer to a save that this scan is the first to see.
         let before = self.versions.clone();
         versions::refresh(&mut self.versions, groups, taker).await;
-        let changing =
-            self.versions.values().filter_map(|versions| match (&versions.later, &versions.whole) {
-                (_, Some(whole))
-                    if whole.interval_ns <= facts.settle.as_nanos() as i64
-                        && whole.group.kind != GroupKind::Export =>
-                {
-                    None
-                }
-                (Some(later), _) => Some(later.seen).filter(|_| later.holds_weights()),
-                (None, whole) => whole.as_ref().map(|whole| whole.seen),
-            });
-        facts.unsettled =
-            changing.max().map_or(Duration::ZERO, |seen| facts.settle.saturating_sub(seen.elapsed()));
+        facts.unsettled = versions::until_settled(&self.versions, facts.settle);
         let spoiled =
             self.spoiled(subjects.iter().map(|(moment, ..)| moment.clone()).collect(), &before).await?;
 
@@ -156,9 +144,11 @@ impl Recorder {
             let scopes = [own_folder(&name).map(Some), (!subject.is_beside).then_some(None)];
             let in_scope: Vec<_> =
                 scopes.iter().flatten().filter_map(|scope| by_folder.get(scope)).flatten().collect();
-            let is_spoiled = |recorded: &Recorded| matches!(recorded, Recorded::Version(held, _) if spoiled.contains(&(Arc::as_ptr(held) as usize)));
-            if moment.groups.values().any(is_spoiled) {
-                Arc::make_mut(moment).forget(is_spoiled, subject.standing);
+            let is_spoiled = |version: &Arc<Version>| spoiled.contains(&(Arc::as_ptr(version) as usize));
+            let holds_spoiled =
+                |recorded: &Recorded| matches!(recorded, Recorded::Version(held, _) if is_spoiled(held));
+            if moment.groups.values().any(holds_spoiled) {
+                Arc::make_mut(moment).forget(holds_spoiled, subject.standing);
             }
             if subject.standing.is_earlier && subject.standing.is_committed && !moment.groups.is_empty() {
                 Arc::make_mut(moment).groups.clear();
@@ -175,17 +165,9 @@ impl Recorder {
             }
             for (name, versions) in &in_scope {
                 let earlier = before.get(*name).and_then(|was| was.whole.as_ref()).filter(|_| *is_first_look);
-                let offered = earlier.into_iter().chain(&versions.whole);
-                for version in offered.filter(|version| !spoiled.contains(&(Arc::as_ptr(version) as usize))) {
-                    if let Some(chosen) =
-                        moment.choose((name, version), subject.standing, &facts, &now.ledger)
-                    {
-                        Arc::make_mut(moment).groups.insert((*name).clone(), chosen);
-                    }
-                }
-                if !moment.groups.contains_key(*name) {
-                    Arc::make_mut(moment).groups.insert((*name).clone(), Recorded::AsCommitted);
-                }
+                let offered =
+                    earlier.into_iter().chain(&versions.whole).filter(|version| !is_spoiled(version));
+                Moment::offer(moment, name, offered, (subject.standing, &facts, &now.ledger));
             }
             let is_gone = |name: &String| !self.versions.contains_key(name);
             if moment.follows_deletions(*is_first_look, subject.standing, &facts)
@@ -202,18 +184,8 @@ impl Recorder {
                 found.not_safe.extend(lacking);
             }
         }
-        let youngest = self
-            .versions
-            .values()
-            .flat_map(|versions| {
-                versions
-                    .whole
-                    .iter()
-                    .map(|whole| whole.seen)
-                    .chain(versions.later.iter().map(|later| later.seen))
-            })
-            .max();
-        let left = youngest.map(|seen| facts.settle.saturating_sub(seen.elapsed()).max(facts.unsettled));
+        let left = versions::last_change(&self.versions)
+            .map(|seen| facts.settle.saturating_sub(seen.elapsed()).max(facts.unsettled));
         found.unsettled = left.filter(|left| !left.is_zero());
         self.moments = subjects.into_iter().map(|(moment, ..)| moment).collect();
         found.all.clone_from(&self.moments);

@@ -146,6 +146,26 @@ pub async fn refresh(
     }
 }
 
+/// How much longer the exports and the new files have to be left alone. A note that never rests does not count.
+pub fn until_settled(known: &BTreeMap<String, Versions>, settle: Duration) -> Duration {
+    let never_rests = |whole: &Version| {
+        whole.interval_ns <= settle.as_nanos() as i64 && whole.group.kind != GroupKind::Export
+    };
+    let changing = known.values().filter_map(|versions| match (&versions.later, &versions.whole) {
+        (_, Some(whole)) if never_rests(whole) => None,
+        (Some(later), _) => Some(later.seen).filter(|_| later.holds_weights()),
+        (None, whole) => whole.as_ref().map(|whole| whole.seen),
+    });
+    changing.max().map_or(Duration::ZERO, |seen| settle.saturating_sub(seen.elapsed()))
+}
+
+pub fn last_change(known: &BTreeMap<String, Versions>) -> Option<Instant> {
+    let times = |versions: &Versions| {
+        [versions.whole.as_ref().map(|whole| whole.seen), versions.later.as_ref().map(|later| later.seen)]
+    };
+    known.values().flat_map(times).flatten().max()
+}
+
 type Taken = Result<BTreeMap<RelPath, Arc<OpenFile>>, NotSafe>;
 
 impl Versions {

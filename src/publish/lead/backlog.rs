@@ -9,7 +9,7 @@ use crate::model::commit::Standing;
 use crate::model::digest::Digest;
 use crate::model::{retention, time};
 use crate::publish::send::compare;
-use crate::repo::{CommitKind, View, Writer};
+use crate::repo::{CommitKind, Writer};
 
 pub struct Backlog {
     /// The checkpoints whose upload has been tried.

@@ -13,6 +13,7 @@ use super::amend::Amender;
 use super::backlog::Backlog;
 use super::concluder::Concluder;
 use super::flushes::LeaderFlush;
+use super::losses::LossWatch;
 use super::outcome::SaveOutcome;
 use super::peers::Peers;
 use super::prefix::HeldPrefix;
@@ -26,7 +27,6 @@ use crate::error::{Error, Kind, Result, log_error};
 use crate::layout::{Checkpoint, Layout, Status};
 use crate::model::account::{Account, Cause, NotSafe};
 use crate::model::commit::Commit;
-use crate::model::id::CommitId;
 use crate::publish::alarm::Alarm;
 use crate::publish::delta::chain::Deltas;
 use crate::publish::find::completeness;
@@ -56,10 +56,7 @@ pub struct Leader {
     succession: Succession,
     /// Whether the last step left a call to the other nodes open.
     awaits_nodes: bool,
-    /// Whether head was found deleted, until the other keys have been looked for.
-    was_emptied: bool,
-    /// The commits that head last listed as damaged.
-    damaged: Vec<CommitId>,
+    losses: LossWatch,
 }
 
 impl Leader {
@@ -93,8 +90,7 @@ impl Leader {
             problems: Problems::default(),
             succession: Succession::default(),
             awaits_nodes: false,
-            was_emptied: false,
-            damaged: Vec::new(),
+            losses: LossWatch::default(),
         }
     }
 
@@ -102,46 +98,10 @@ impl Leader {
         self.saver.prefix.writer.view()
     }
 
-    /// The earlier checkpoints that a restore is to bring with the current one.
-    fn kept_names(&self) -> Vec<String> {
-        match &self.queue.pending {
-            Some(pinned) => {
-                let moment = self.saver.scans.moment_of(&pinned.checkpoint);
-                let spared = moment.iter().flat_map(|moment| moment.spared.iter().flatten());
-                pinned.checkpoint.best.iter().chain(spared).cloned().collect()
-            }
-            None => self
-                .view()
-                .head
-                .newest
-                .iter()
-                .flat_map(|newest| newest.best.iter().chain(&newest.spared))
-                .cloned()
-                .collect(),
-        }
-    }
-
     /// All that is not safe as of the latest scan, with what is on its way.
     fn account(&mut self) -> Account {
         let (view, scan) = (self.view(), self.queue.latest.clone());
-        let is_new =
-            |pinned: &&Arc<Pinned>| !self.saver.setup.state.ledger().is_synced(&pinned.checkpoint.members);
-        let mut names: Vec<_> =
-            self.queue.pending.iter().filter(is_new).map(|pinned| pinned.checkpoint.name.clone()).collect();
-        names.retain(|name| {
-            !view
-                .head
-                .ahead()
-                .last()
-                .is_some_and(|last| last.commit.name == *name && last.commit.step.is_some())
-        });
-        names.extend(self.backlog.waiting_others(&scan.others, &self.saver.setup.state.ledger()));
-        let is_lacking = |name: &String| {
-            scan.earlier.iter().any(|earlier| earlier.name == *name)
-                && !self.backlog.has_tried(name)
-                && !view.commits.iter().any(|commit| commit.name == *name && commit.is_resumable())
-        };
-        names.extend(self.kept_names().into_iter().filter(is_lacking));
+        let mut names = self.queue.on_their_way(&self.saver, &self.backlog);
         names.extend(
             self.amender
                 .next(&self.saver, &scan.moments)
@@ -177,31 +137,6 @@ impl Leader {
             || view.head.not_safe.is_empty() && !lasting.is_empty();
         self.saver.prefix.writer.fenced.lease.note_account(&account);
         if is_outdated { self.saver.prefix.record(&account).await } else { Ok(()) }
-    }
-
-    /// Has all that the bucket has lost go up again, as far as it is still here. Says whether there was any.
-    async fn heed_losses(&mut self) -> Result<bool> {
-        let Saver { setup, scans, prefix, .. } = &mut self.saver;
-        self.was_emptied |= prefix.writer.fenced.lease.take_was_emptied();
-        let has_news = self.was_emptied || prefix.writer.view().head.damaged != self.damaged;
-        if self.was_emptied {
-            prefix.writer.find_lost_commits().await?;
-            setup
-                .state
-                .side
-                .paths()
-                .iter()
-                .filter(|path| !setup.state.side.is_input(path))
-                .for_each(|path| setup.state.side.forget(path));
-            prefix.check_soon();
-        }
-        if has_news {
-            prefix.writer.retire_damaged().await?;
-            (self.was_emptied, self.damaged) = (false, prefix.writer.view().head.damaged.clone());
-            self.backlog.try_all_again();
-            self.queue.first_valid = scans.rescan();
-        }
-        Ok(has_news)
     }
 
     /// Says whether we still lead.
@@ -272,7 +207,7 @@ impl Leader {
                     view.head.newest.as_ref().is_some_and(|newest| inventory.is_suspect(&newest.id)),
                 );
                 self.backlog.note_saved(name);
-                self.backlog.try_again(&self.kept_names());
+                self.backlog.try_again(&self.queue.kept_names(&self.saver));
                 // Workers that the first checkpoint wakes may need what the trainer wrote before it.
                 if self.queue.saved.replace(pinned.fingerprint).is_none() {
                     self.concluder.side.nudge();
@@ -346,7 +281,7 @@ impl Leader {
                 SaveOutcome::Incomplete(why) | SaveOutcome::Pending(why) | SaveOutcome::Awaiting { why, .. },
             ) => {
                 tracing::warn!("leaving out the earlier checkpoint {name:?}: {why}");
-                if self.kept_names().contains(&name) {
+                if self.queue.kept_names(&self.saver).contains(&name) {
                     self.problems.others.insert(name.clone(), NotSafe::save(Cause::Incomplete, &name, &why));
                 }
             }
@@ -387,7 +322,7 @@ impl Leader {
             self.saver.unconfirmed.forget(&id);
             return Ok(Some(Step::Again));
         }
-        let kept = self.kept_names();
+        let kept = self.queue.kept_names(&self.saver);
         self.problems.others.retain(|name, _| {
             scan.others.iter().any(|other| other.name == *name)
                 || kept.contains(name) && scan.earlier.iter().any(|earlier| earlier.name == *name)
@@ -444,7 +379,9 @@ impl Role for Leader {
         if !self.hear_peers().await? {
             return Ok(Step::ChangeRole);
         }
-        if Box::pin(self.heed_losses()).await? {
+        if Box::pin(self.losses.heed(&mut self.saver)).await? {
+            self.backlog.try_all_again();
+            self.queue.first_valid = self.saver.scans.rescan();
             return Ok(Step::Again);
         }
         if self.saver.prefix.needs_check() {
@@ -474,7 +411,7 @@ impl Role for Leader {
             return self.save_earlier(checkpoint, CommitKind::Newest).await;
         }
         let is_hurried = self.saver.setup.hurry.is_cancelled();
-        let kept = self.kept_names();
+        let kept = self.queue.kept_names(&self.saver);
         // A commit must not name a best checkpoint that the bucket lacks, unless there is time for only one.
         if let Some(pinned) =
             self.queue.pending.as_ref().filter(|pinned| !is_hurried && !self.saver.peers.is_calling(pinned))

@@ -8,6 +8,7 @@ mod flushes;
 mod full_copy;
 mod judge;
 pub mod leader;
+mod losses;
 mod markers;
 mod merge;
 mod outcome;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::backlog::Backlog;
 use super::save::Saver;
 use crate::model::digest::Digest;
 use crate::publish::find::pin::Pinned;
@@ -25,6 +26,42 @@ pub struct Queue {
 }
 
 impl Queue {
+    /// The earlier checkpoints that a restore is to bring with the current one.
+    pub fn kept_names(&self, Saver { scans, prefix, .. }: &Saver) -> Vec<String> {
+        let Some(pinned) = &self.pending else {
+            let view = prefix.writer.view();
+            return view
+                .head
+                .newest
+                .iter()
+                .flat_map(|newest| newest.best.iter().chain(&newest.spared))
+                .cloned()
+                .collect();
+        };
+        let moment = scans.moment_of(&pinned.checkpoint);
+        let spared = moment.iter().flat_map(|moment| moment.spared.iter().flatten());
+        pinned.checkpoint.best.iter().chain(spared).cloned().collect()
+    }
+
+    /// The names of the checkpoints that a restore would need and that are yet to be committed.
+    pub fn on_their_way(&self, saver: &Saver, backlog: &Backlog) -> Vec<String> {
+        let (view, ledger) = (saver.prefix.writer.view(), saver.setup.state.ledger());
+        let delta = view.head.ahead().last().map(|last| &last.commit).filter(|last| last.step.is_some());
+        let current = self.pending.iter().map(|pinned| &pinned.checkpoint).filter(|current| {
+            !ledger.is_synced(&current.members) && delta.is_none_or(|delta| delta.name != current.name)
+        });
+        let is_lacking = |name: &String| {
+            self.latest.earlier.iter().any(|earlier| earlier.name == *name)
+                && !backlog.has_tried(name)
+                && !view.commits.iter().any(|commit| commit.name == *name && commit.is_resumable())
+        };
+        current
+            .map(|current| current.name.clone())
+            .chain(backlog.waiting_others(&self.latest.others, &ledger))
+            .chain(self.kept_names(saver).into_iter().filter(is_lacking))
+            .collect()
+    }
+
     /// A checkpoint that the other nodes are being asked for gives way only to a new save of itself.
     pub fn take_scan(&mut self, Saver { setup, scans, peers, .. }: &Saver) {
         let called = self.pending.as_ref().filter(|pinned| peers.is_calling(pinned));

@@ -157,7 +157,7 @@ impl Saver {
             CommitKind::Beside => (Purpose::Beside, view.by_series().newest_of(checkpoint.series())),
             CommitKind::Newest | CommitKind::Pending => (Purpose::Save, view.head.newest.as_ref()),
         };
-        let base = match base.filter(|base| base.run_files.is_some()) {
+        let base = match base.filter(|base| base.run_files.is_some() || !checkpoint.restless.is_empty()) {
             Some(base) => writer.inventory.sound_manifest(base).await?,
             None => None,
         };

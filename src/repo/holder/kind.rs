@@ -95,7 +95,8 @@ fn takes_lead(
         || checkpoint.layout != Layout::Numbered && newest.layout == LEARNED
         || is_occasional(&newest.name) && !is_occasional(&checkpoint.name)
         || !is_alike && series_id::is_export(newest.bytes, bytes);
-    let has_gone_on_alone = is_latest && own.is_none_or(|own| own.sequence > newest.sequence);
+    let has_gone_on_alone =
+        is_latest && !checkpoint.is_overtaken && own.is_none_or(|own| own.sequence > newest.sequence);
     let may_lead = checkpoint.evidence.confirms() || !newest.evidence.confirms();
     may_lead
         && (checkpoint.layout.succeeds(&newest.layout) || !is_lesser && (is_greater || has_gone_on_alone))

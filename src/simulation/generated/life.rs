@@ -132,7 +132,8 @@ async fn lives(world: &Arc<World>, truth: &RefCell<Truth>, nodes: u32, order: Ra
         }
         world.note(format_args!("it resumes from {resumed:?}"));
         ensure(resumed.len() == 1, || format!("the nodes resume from {resumed:?}"))?;
-        let (Some(Some(number)), true) = (resumed.first(), life < count) else { break };
+        let goes_on = life < count && !truth.borrow().was_misled;
+        let (Some(Some(number)), true) = (resumed.first(), goes_on) else { break };
         machines.iter().for_each(|machine| date_rewritten_pointer(world, &machine.dir));
         let first = truth.borrow().versions.len();
         train(world, truth, (&order.place(&machines, life), &publishers[0]), *number).await?;

@@ -29,6 +29,10 @@ struct LastState {
     confirmed: Option<usize>,
 }
 
+pub fn is_run_file(path: &str) -> bool {
+    STATE.contains(&path) || BEST.contains(&path)
+}
+
 fn export_of(files: &Files) -> [Option<&Vec<u8>>; 2] {
     BEST.map(|path| files.get(path))
 }
@@ -62,9 +66,11 @@ impl RunState {
             (None, None) if self.deaths.last().is_some() => world.count("restore that takes state back"),
             (None, _) => world.count("restore with state as at the save"),
             (_, Some(death)) if death.confirmed < Some(version) && moments.is_empty() => {
-                world.count("X unfinished, left so")
+                world.count("restore of a save that died before its last state, as the trainer left it")
             }
-            (_, Some(death)) if death.confirmed < Some(version) => world.count("X saved, left so"),
+            (_, Some(death)) if death.confirmed < Some(version) => {
+                world.count("restore of a save with no confirmed commit, as the trainer left it")
+            }
             (Some(path), _) => {
                 let text =
                     |files: &Files| files.get(*path).map(|bytes| String::from_utf8_lossy(bytes).into_owned());

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::run_state::RunState;
+use super::run_state::{self, RunState};
 use super::script::{Naming, POINTER, Routine};
 use crate::model::commit::Commit;
 use crate::model::evidence::Evidence;
@@ -120,7 +120,7 @@ impl Truth {
             let Some(number) = (1..LAST_NUMBER).rfind(has_part) else { continue };
             // An earlier save that goes up late no longer has the files that each save writes over.
             if self.routine.naming == Naming::FirstFile
-                && files.len() <= 2
+                && files.keys().filter(|path| !run_state::is_run_file(path)).count() <= 2
                 && head.newest_step() > commit.step
             {
                 continue;
@@ -206,6 +206,15 @@ impl Truth {
     pub fn check_run_state(&mut self, world: &World, dir: &Path, number: Option<u64>) -> Verdict {
         let files = read_files(dir);
         let version = self.whole_in(&files, number.filter(|_| self.routine.naming != Naming::Fixed));
+        let is_begun =
+            |later: &Version| later.files.iter().any(|(path, bytes)| files.get(path) == Some(bytes));
+        let has_half_a_save =
+            version.is_some_and(|version| self.versions[version + 1..].iter().any(is_begun));
+        if self.run_state.is_some() && has_half_a_save && self.newest_confirmed().is_none() {
+            world.count("restore with half a later save, with none confirmed");
+            self.was_misled = true;
+            return Ok(());
+        }
         let (Some(state), Some(version)) = (&mut self.run_state, version) else { return Ok(()) };
         state.check(world, &files, version)
     }
