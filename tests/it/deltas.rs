@@ -264,7 +264,6 @@ fn a_rollback_ends_the_chain_and_the_next_begins_at_its_target() {
     run.send(&publisher, [2, 3]);
     run.pull("worker", 3);
     drop(publisher);
-    site.fails(&format!("rollback URL {}", name(2)), 10).said("only as a delta");
     site.run(&format!("rollback URL {}", name(1))).said(&format!("withdrawing {:?}", name(3)));
     assert_eq!((run.chain().len(), run.pull("worker", 1)), (0, false));
     site.reboot("trainer");

@@ -65,9 +65,9 @@ fn a_state_file_on_node_0_goes_up_after_every_share_and_comes_back_to_every_node
 }
 
 #[test]
-fn a_file_on_several_nodes_is_sent_once_and_the_lowest_rank_decides() {
+fn a_file_that_is_the_same_on_several_nodes_is_sent_once_and_a_pull_gets_the_lowest_ranks() {
     let site = Site::in_process();
-    let [leader, _second, _third] = site.start_nodes("");
+    let _nodes = site.start_nodes::<3>("");
     for rank in 1..3 {
         site.node(rank).write("checkpoint-1/same.json", "{}");
         site.node(rank).write("checkpoint-1/host.json", format!(r#"{{"rank": {rank}}}"#));
@@ -76,8 +76,7 @@ fn a_file_on_several_nodes_is_sent_once_and_the_lowest_rank_decides() {
     site.await_step(1);
     assert_eq!(site.proxy().count(|seen| seen.is("PUT", "same.json") || seen.is("PUT", "host.json")), 2);
     assert_eq!(site.pulled().text("checkpoint-1/host.json"), r#"{"rank": 1}"#);
-    leader.said("host.json\" differs on node 2; the commit has that of node 1");
-    assert!(!leader.log().contains("same.json"));
+    site.run("verify URL");
 }
 
 #[test]

@@ -90,7 +90,9 @@ fn takes_lead(
         || checkpoint.layout == Layout::Numbered && newest.layout != LEARNED
         || is_occasional(&checkpoint.name) && !is_occasional(&newest.name)
         || checkpoint.yields_lead
-        || !is_alike && series_id::is_export(bytes, newest.bytes) && !checkpoint.rewrites_fixed_names();
+        || (!is_alike || checkpoint.step == newest.step)
+            && series_id::is_export(bytes, newest.bytes)
+            && !checkpoint.rewrites_fixed_names();
     let is_greater = checkpoint.layout.succeeds(&newest.layout)
         || checkpoint.layout != Layout::Numbered && newest.layout == LEARNED
         || is_occasional(&newest.name) && !is_occasional(&checkpoint.name)
