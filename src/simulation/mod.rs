@@ -27,6 +27,11 @@ use crate::store::memory::Memory;
 use crate::transfer::Budget;
 use world::{Outcome, Tally};
 
+/// An unoptimised build has large frames, and a schedule polls all its processes on one stack.
+fn thread() -> std::thread::Builder {
+    std::thread::Builder::new().stack_size(16 << 20)
+}
+
 fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |text| text.parse().unwrap())
 }
@@ -67,8 +72,6 @@ fn run_all(run: impl Fn(u64) -> Outcome + Sync, usual: u64, events: &[&str]) {
             }
         }
     };
-    // An unoptimised build has large frames, and a schedule runs several publishers' futures on one stack.
-    let thread = || std::thread::Builder::new().stack_size(16 << 20);
     std::thread::scope(|scope| {
         (0..std::thread::available_parallelism().unwrap().get())
             .for_each(|_| drop(thread().spawn_scoped(scope, work).unwrap()))

@@ -107,7 +107,8 @@ fn a_trainer_that_did_not_resume_replaces_nothing_and_halts_pruning() {
         (Some((90, "first".into())), Some((90, "first".into())))
     );
     assert_eq!(site.get(&format!("{}.index", name(5))), Some(content("first", 100)));
-    publisher.terminate();
+    publisher.signal(Signal::SIGTERM);
+    publisher.exits(14);
     site.run(&format!("rollback URL {}", name(7)));
     assert_eq!(site.plain(), Some((7, "from scratch".into())));
     assert!(site.status()["alarm"].is_null());

@@ -19,6 +19,15 @@ fn a_restore_is_the_run_at_one_save_and_loses_nothing_that_was_called_safe() {
     super::run_all(life::run_with_run_files, 100, &[run_state::EVENTS, safety::EVENTS].concat());
 }
 
+/// In these a cursor follows a closing note or a link, a pointer comes early, a file proves to be state only after its first
+/// commit, or an export would take the lead.
+#[test]
+fn so_is_one_at_a_rare_timing() {
+    let seeds = [458, 667, 797, 1047, 1178, 1266, 1307, 1375, 2649, 2711];
+    let all = move || seeds.map(|seed| life::run_with_run_files(seed).violation);
+    assert_eq!(super::thread().spawn(all).unwrap().join().unwrap(), seeds.map(|_| None));
+}
+
 /// Each has a draft, a pointer, a note or an export that only a rare timing leaves between two saves.
 #[test]
 fn nor_does_one_that_is_seen_at_an_unlucky_moment() {

@@ -82,11 +82,14 @@ impl RunState {
             }
         }
         let (export, at_save) = (whole_export(files), moments.first().and_then(whole_export));
-        let is_left_torn = self.deaths.iter().any(|death| export_of(&death.files) == export_of(files));
+        // No restore touches a directory whose save has no commit yet.
+        let is_left_torn = |death: &LastState| {
+            export_of(&death.files) == export_of(files)
+                && (death.is_clean_end || at_save.is_none() || death.confirmed < Some(version))
+        };
         ensure(
             export >= at_save && (export.is_some() || !files.contains_key(BEST[1]))
-                || is_left_torn && at_save.is_none()
-                || clean_ends().any(|end| export_of(end) == export_of(files)),
+                || self.deaths.iter().any(is_left_torn),
             || {
                 format!(
                     "version {version} comes with the export {export:?}, and had {at_save:?}: {:?}",
