@@ -32,6 +32,8 @@ pub struct Selection {
     run_files: Option<(Audience, Patterns, Patterns)>,
     /// Leaves out the checkpoint itself, which the directory has.
     pub(super) is_beside_only: bool,
+    /// The trainer removes it as it starts, so its absence is no choice of the user.
+    pub(super) resume_marker: Option<RelPath>,
 }
 
 fn is_chosen(include: &Patterns, exclude: &Patterns, path: &RelPath) -> bool {
@@ -47,7 +49,11 @@ impl Selection {
     /// Adds the run files, as far as the settings let side files come down.
     pub fn with_run_files(self, settings: &Settings, audience: Audience) -> Self {
         let chosen = (audience, settings.include.clone(), settings.exclude.clone());
-        Self { run_files: (settings.side_files == SideFiles::Mirror).then_some(chosen), ..self }
+        Self {
+            run_files: (settings.side_files == SideFiles::Mirror).then_some(chosen),
+            resume_marker: settings.resume_marker.clone(),
+            ..self
+        }
     }
 
     pub fn beside_only(self) -> Self {

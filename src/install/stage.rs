@@ -94,7 +94,9 @@ async fn heed_directory(
     let Some(audience) = selection.audience() else { return Ok((manifest, RunFileChanges::default())) };
     let (state, selection) = (state.clone(), selection.clone());
     blocking(move || {
-        let changes = run_files::decide(&state, &manifest, audience, selection.own_folder(&manifest.name))?;
+        let mut changes =
+            run_files::decide(&state, &manifest, audience, selection.own_folder(&manifest.name))?;
+        changes.standing.retain(|path, _| selection.resume_marker.as_ref() != Some(path));
         let is_left_out = |entry: &Entry| {
             changes.standing.contains_key(&entry.path) || selection.is_beside_only && entry.run_file.is_none()
         };

@@ -61,9 +61,11 @@ fn identify(facts: &Facts, files: &Files) -> Verdict<usize> {
     )
 }
 
-/// The same for a commit's files, among which are some of no one save.
+/// The same for a commit's files, among which are some of no one save. Its export, if it has one, must be whole.
 pub fn identify_data(facts: &Facts, files: &Files) -> Verdict<usize> {
     let mut files = files.clone();
+    let is_whole = |bytes: Vec<u8>| (0..facts.saves.len()).any(|version| bytes == export(version));
+    ensure(files.remove(EXPORT).is_none_or(is_whole), || "has half an export".into())?;
     files.retain(|path, _| ![BEST, LOG].contains(&path.as_str()));
     identify(facts, &files)
 }

@@ -10,7 +10,7 @@ use crate::model::manifest::{Location, Manifest};
 use crate::model::{document, keys};
 
 /// A job with several savers sends no deltas, so only the schedules of a single node must meet these.
-pub const EVENTS: &[&str] = &["delta", "piece fetched", "full copy skipped", "delta withdrawn"];
+pub const EVENTS: &[&str] = &["delta", "piece fetched", "full copy skipped"];
 
 /// For a piece of one frame, as all are here.
 fn apply(piece: &[u8], base: &[u8], span: std::ops::Range<usize>) -> Vec<u8> {

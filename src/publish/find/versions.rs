@@ -36,6 +36,8 @@ pub struct Version {
     pub seen: Instant,
     /// It was read so soon after its write that another write may have left the same stamp.
     is_provisional: bool,
+    /// It was judged as the file of a trainer that may have died in it.
+    is_after_death: bool,
 }
 
 impl Version {
@@ -112,12 +114,20 @@ pub async fn refresh(
         let is_small = group.kind != GroupKind::Export && bytes <= IN_MEMORY_BYTES.min(room);
         room -= if is_small { bytes } else { 0 };
         let versions = known.entry(name.clone()).or_default();
+        // A trainer may close a file of an unknown format, and die before it has written the rest.
+        let is_after_death = taker.rules.writer_may_be_killed && group.kind == GroupKind::Export;
+        versions.whole.take_if(|whole| {
+            is_after_death
+                && !whole.is_after_death
+                && whole.group.nodes == group.nodes
+                && whole.seen.elapsed() < taker.rules.settle
+        });
         let is_taken = |whole: &Arc<Version>| whole.group.nodes == group.nodes && !whole.is_provisional;
         if versions.whole.as_ref().is_some_and(is_taken) {
             versions.later = None;
         } else if versions.is_only_opened(&group) && !taker.is_vouched {
             let fault = NotSafe::save(Cause::Incomplete, &name, "its weights have not been written anew");
-            versions.note(group, Err(fault), is_small, taker.tree);
+            versions.note(group, Err(fault), is_small, taker);
         } else if is_small || taker.is_needed || group.kind != GroupKind::Database {
             // A small file that is meant to be empty, or is no JSON despite its name, is recorded once nothing better can come.
             let has_rested = versions.later.as_ref().is_some_and(|later| {
@@ -141,7 +151,7 @@ pub async fn refresh(
                     _ => NotSafe::file(Cause::Unreadable, &name, &format!("cannot be taken: {error}")),
                 })
             });
-            versions.note(group, taken, is_small, taker.tree);
+            versions.note(group, taken, is_small, taker);
         }
     }
 }
@@ -187,7 +197,7 @@ impl Versions {
             && !self.later.as_ref().is_some_and(has_rested)
     }
 
-    fn note(&mut self, group: FileGroup, taken: Taken, is_small: bool, tree: &LocalTree) {
+    fn note(&mut self, group: FileGroup, taken: Taken, is_small: bool, taker: Taker) {
         let last_ns = group.nodes.iter().map(|node| node.written_ns).max().unwrap_or(0);
         let under_way = self.later.take();
         // A database is always open, so a failure to copy it says nothing of when it was written.
@@ -210,9 +220,10 @@ impl Versions {
         };
         let paths = group.nodes.iter().flat_map(|node| node.path.ancestors());
         let folders: BTreeMap<_, _> =
-            paths.filter_map(|path| Some((path.clone(), tree.node(path.as_str())?))).collect();
+            paths.filter_map(|path| Some((path.clone(), taker.tree.node(path.as_str())?))).collect();
         let is_young = |node: &Node| time::age(node.changed_ns) < time::CLOCK_TICKS;
         self.whole = Some(Arc::new(Version {
+            is_after_death: taker.rules.writer_may_be_killed,
             is_provisional: is_small && time::stamps_are_ours() && group.files().any(is_young),
             folders: folders.into_values().cloned().collect(),
             group,

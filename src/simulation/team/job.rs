@@ -40,6 +40,16 @@ pub struct Job {
 }
 
 impl Job {
+    /// That version of the checkpoint, with the files that differ between nodes as this one wrote them.
+    pub fn as_written_on(&self, place: Place, version: usize, mut save: Save) -> Save {
+        let steps = self.steps.borrow();
+        let generation = steps.iter().find(|(_, steps)| steps.iter().any(|step| step.version == version));
+        if let Some((generation, _)) = generation.filter(|_| place.rank < place.savers && place.savers > 1) {
+            save.files.extend(share(self.rank_on(place, generation), save.number, version));
+        }
+        save
+    }
+
     /// The trainer's rank on a node. Its rank 0 and node 0's have changed places.
     pub fn rank_on(&self, place: Place, generation: &str) -> u32 {
         let first =

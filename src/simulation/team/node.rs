@@ -62,7 +62,10 @@ impl Node {
             let base = {
                 let facts = world.facts.lock();
                 let commit = facts.memo.bases[&generation].as_ref();
-                commit.and_then(|commit| facts.saves[facts.memo.version_of(commit)?].clone())
+                let version = commit.and_then(|commit| facts.memo.version_of(commit));
+                version.and_then(|version| {
+                    Some(job.as_written_on(place, version, facts.saves[version].clone()?))
+                })
             };
             world.note(format_args!(
                 "node {} is ready with {:?}",
