@@ -66,6 +66,6 @@ fn nor_does_one_that_saves_on_several_nodes() {
 /// Fewer than one schedule in a hundred has a first save that all nodes end cleanly, so this one is chosen for it.
 #[test]
 fn a_clean_end_on_several_nodes_confirms_a_first_save() {
-    let Outcome { violation, tally, .. } = life::run(140, nodes_for(140));
+    let Outcome { violation, tally, .. } = life::run(564, nodes_for(564));
     assert_eq!((violation, tally.get("confirmed by clean end")), (None, Some(&1)));
 }

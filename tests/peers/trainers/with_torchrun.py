@@ -47,4 +47,6 @@ for step in range(start + 1, common.STEPS + 1):
         sys.exit(1)
 if rank == 0:
     common.report_torch(model)
-dist.destroy_process_group()
+dist.barrier()
+# Gloo's threads can abort an interpreter that is shutting down.
+os._exit(0)
