@@ -42,14 +42,6 @@ impl LatestSave<'_> {
         self.span.map_or(i64::MIN, |(_, end)| end)
     }
 
-    /// Whether the note has followed the weights at once, and its version before lies far back.
-    fn is_just_before(self, written: &Written) -> bool {
-        self.span.zip(written.before_ns).is_some_and(|((start, end), before_ns)| {
-            let after_ns = written.at_ns.saturating_sub(end);
-            after_ns < LEAST_LAP_NS && is_far_nearer(after_ns, start.saturating_sub(before_ns))
-        })
-    }
-
     /// Whether a note that usually comes before the weights is too late to be theirs, so that we have missed its last write.
     fn is_out_of_turn(self, path: &RelPath, written: &Written) -> bool {
         let kind = family(path.as_str());
@@ -149,25 +141,25 @@ impl NoteWrites {
     /// The last note that has been written anew since the weights, and may be the first file of the next save.
     pub fn opening(&self, save: LatestSave) -> Option<OpeningNote<'_>> {
         let end_ns = save.end_ns();
-        let opening =
-            self.0.iter().filter(|(path, _)| !numbers::is_report(path.as_str())).filter_map(
-                |(path, note)| {
-                    let (since, role) = (
-                        note.writes.iter().filter(|written| written.at_ns > end_ns).count(),
-                        usual_role(save.before, path),
-                    );
-                    let is_rewritten = note.writes.len() > 1
-                        || !note.is_new && (role.is_none() || save.span.is_none())
-                        || role.is_some()
-                            && note.writes.last().is_some_and(|last| save.is_out_of_turn(path, last));
-                    let has_opened_before = role.is_some() || !note.is_new && note.writes.len() > since;
-                    let is_late = role == Some(FileRole::LateNote)
-                        || role.is_none() && note.writes.last().is_some_and(|last| save.is_just_before(last));
-                    ((1..RUNNING_WRITES).contains(&since) && is_rewritten && !is_late).then_some(
-                        OpeningNote { path, written: note.writes.last()?, is_usual: has_opened_before },
-                    )
-                },
-            );
+        let opening = self.0.iter().filter(|(path, _)| !numbers::is_report(path.as_str())).filter_map(
+            |(path, note)| {
+                let (since, role) = (
+                    note.writes.iter().filter(|written| written.at_ns > end_ns).count(),
+                    usual_role(save.before, path),
+                );
+                let is_rewritten = note.writes.len() > 1
+                    || !note.is_new && (role.is_none() || save.span.is_none())
+                    || role.is_some()
+                        && note.writes.last().is_some_and(|last| save.is_out_of_turn(path, last));
+                let has_opened_before = role.is_some() || !note.is_new && note.writes.len() > since;
+                ((1..RUNNING_WRITES).contains(&since) && is_rewritten && role != Some(FileRole::LateNote))
+                    .then_some(OpeningNote {
+                        path,
+                        written: note.writes.last()?,
+                        is_usual: has_opened_before,
+                    })
+            },
+        );
         opening.max_by_key(|note| (note.is_usual, note.written.at_ns))
     }
 }

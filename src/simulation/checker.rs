@@ -66,7 +66,7 @@ pub fn identify_data(facts: &Facts, files: &Files) -> Verdict<usize> {
     let mut files = files.clone();
     let is_whole = |bytes: Vec<u8>| (0..facts.saves.len()).any(|version| bytes == export(version));
     ensure(files.remove(EXPORT).is_none_or(is_whole), || "has half an export".into())?;
-    files.retain(|path, _| ![BEST, LOG].contains(&path.as_str()));
+    files.retain(|path, _| ![BEST, LOG, STRANGER].contains(&path.as_str()));
     identify(facts, &files)
 }
 
@@ -82,7 +82,7 @@ pub fn load(facts: &Facts, style: Style, mut files: Files) -> Verdict<Option<usi
         None => String::new(),
     };
     files.retain(|path, _| {
-        path.starts_with(&name) && !path.starts_with('.') && ![STRANGER, LOG].contains(&path.as_str())
+        path.starts_with(&name) && !path.starts_with('.') && path != STRANGER && !path.ends_with(".log")
     });
     // Notes alone are no checkpoint, and may be the user's or side files.
     if name.is_empty() && files.keys().all(|path| path.ends_with(".json")) {
