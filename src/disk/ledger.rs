@@ -246,6 +246,11 @@ impl Ledger {
         self.run_files.get(path).filter(|known| known.stamp == stamp).map(|known| known.content)
     }
 
+    /// The same for a file of either kind.
+    pub fn saved_or_run_file_content(&self, path: &RelPath, stamp: Stamp) -> Option<Digest> {
+        self.content(path, stamp).or(self.run_file_content(path, stamp))
+    }
+
     pub fn has_run_file(&self, node: &Node) -> bool {
         self.run_file_content(&node.path, node.stamp).is_some()
     }

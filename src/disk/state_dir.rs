@@ -150,9 +150,7 @@ impl StateDir {
 
     /// Whether the file is as we last published or installed it, with a checkpoint or by itself.
     pub fn is_synced(&self, path: &RelPath, stamp: Stamp) -> bool {
-        let ledger = self.ledger();
-        self.side.is_synced(path, stamp)
-            || ledger.content(path, stamp).or(ledger.run_file_content(path, stamp)).is_some()
+        self.side.is_synced(path, stamp) || self.ledger().saved_or_run_file_content(path, stamp).is_some()
     }
 
     pub fn is_writable(&self) -> bool {

@@ -194,9 +194,7 @@ fn find_in_place(state: &StateDir, path: &RelPath, stored: &Stored) -> Result<Op
     };
     let stamp = scan::stamp(&metadata);
     // A file that cannot be read now is simply fetched.
-    let ledger = state.ledger();
-    let is_same = ledger.content(path, stamp).or(ledger.run_file_content(path, stamp))
-        == Some(stored.sums.identity())
+    let is_same = state.ledger().saved_or_run_file_content(path, stamp) == Some(stored.sums.identity())
         || OpenFile::open(&path.under(&state.dir), stamp)
             .and_then(|file| file.matches(&stored.sums))
             .unwrap_or(false);

@@ -80,6 +80,11 @@ impl Source {
         (chain.is_ahead() && !is_there).then(|| (&chain.full).into())
     }
 
+    /// With head's chain only if the commit is one of its deltas.
+    pub fn full_or_delta(head: &Head, commit: &Commit) -> Self {
+        if head.has_delta(&commit.id) { Self::within(head, commit) } else { commit.into() }
+    }
+
     /// A full commit, or a delta that is ahead of the newest, with the deltas that lead to it.
     pub fn within(head: &Head, commit: &Commit) -> Self {
         let ahead = head.ahead().iter().position(|delta| delta.commit.id == commit.id).map_or(0, |at| at + 1);

@@ -91,7 +91,7 @@ pub fn check(checkpoint: &Checkpoint, now: &Circumstances, observed: Observed) -
     }
 }
 
-/// A known trainer that has died right after its signal may have yet to write a file that has always followed that. The
+/// A trainer that has died right after its signal may have yet to write a file that has always followed that. The
 /// save is then only stored.
 pub fn heed_late_files(checkpoint: &mut Checkpoint, tree: &dyn Tree, now: &Circumstances) {
     let is_dead = match now.trainer.state {

@@ -43,7 +43,7 @@ pub struct Staged<'a> {
 
 /// Fails as `Damaged` if the commit is.
 pub async fn stage<'a>(setup: &Setup, head: &Head, commit: &'a Commit) -> Result<Staged<'a>> {
-    let source = if head.has_delta(&commit.id) { Source::within(head, commit) } else { commit.into() };
+    let source = Source::full_or_delta(head, commit);
     let (started, selection) = (Instant::now(), Selection::for_restore(setup.settings()));
     let verified = install::stage_source(&setup.repo, &setup.state, &source, &selection).await?;
     Ok(Staged { commit, verified, started })

@@ -68,11 +68,7 @@ pub async fn bring_run_files(setup: &Setup, view: &View) -> Result<()> {
                 })
         };
         if survey.series.iter().filter_map(Series::current).any(is_resumed) {
-            let source = if view.head.has_delta(&commit.id) {
-                Source::within(&view.head, commit)
-            } else {
-                commit.into()
-            };
+            let source = Source::full_or_delta(&view.head, commit);
             match install::bring_run_files(&setup.repo, &setup.state, &source, leading == Some(commit)).await
             {
                 // The directory has the checkpoint, which goes up again.
