@@ -10,7 +10,7 @@ use crate::model::digest::Digest;
 use crate::model::evidence::Evidence;
 use crate::model::habits::Habits;
 use crate::model::id::CommitId;
-use crate::model::manifest::{Entry, Manifest};
+use crate::model::manifest::{Content, Entry, Manifest};
 use crate::model::node::{Node, NodeKind, Stamp};
 use crate::model::path::RelPath;
 use crate::model::series_id::{self, SeriesId};
@@ -57,13 +57,16 @@ pub struct HeldRunFile {
     /// As in `RunFileHabit`.
     pub late: u8,
     pub has_plain_copy: bool,
+    /// It is state, and it went while a trainer ran, so a restore brings it back.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_deleted_by_trainer: bool,
 }
 
 impl HeldRunFile {
     pub fn of(entry: &Entry, stamp: Stamp) -> Self {
         let (late, has_plain_copy) =
             (entry.run_file.unwrap_or_default().late, entry.file().is_some_and(|stored| stored.copied));
-        Self { stamp, content: entry.identity(), late, has_plain_copy }
+        Self { stamp, content: entry.identity(), late, has_plain_copy, is_deleted_by_trainer: false }
     }
 }
 
@@ -253,6 +256,16 @@ impl Ledger {
 
     pub fn has_run_file(&self, node: &Node) -> bool {
         self.run_file_content(&node.path, node.stamp).is_some()
+    }
+
+    /// Takes the run files of a commit that was made earlier for the last ones. Only a file that has the same bytes as
+    /// before is still known to be on the disk.
+    pub fn adopt_run_files(&mut self, manifest: &Manifest) {
+        for entry in manifest.run_files().filter(|entry| entry.content != Content::Directory) {
+            let same = self.run_files.get(&entry.path).filter(|known| known.content == entry.identity());
+            let stamp = same.map(|known| known.stamp).unwrap_or_default();
+            self.run_files.insert(entry.path.clone(), HeldRunFile::of(entry, stamp));
+        }
     }
 
     /// Notes that the checkpoint of that commit is now that of this manifest, with other files beside it.

@@ -3,8 +3,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+use std::time::Duration;
 
 use super::inspect;
+use crate::config::pattern::Patterns;
 use crate::disk::ledger::{Held, HeldPath, HeldRunFile};
 use crate::disk::state_dir::StateDir;
 use crate::disk::{scan, watched, writers};
@@ -15,9 +17,6 @@ use crate::model::manifest::{Content, Entry, Manifest};
 use crate::model::node::Stamp;
 use crate::model::path::RelPath;
 
-/// The default of `settle`, within which a file still belongs to the save before it.
-const LATE_NS: i64 = 2_000_000_000;
-
 /// Whose change to a file counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Audience {
@@ -25,6 +24,18 @@ pub enum Audience {
     Worker,
     /// The user's stands, since a trainer may be about to resume here.
     Trainer,
+}
+
+/// Who the run files are for, and which of them.
+#[derive(Clone)]
+pub struct RunFileChoice {
+    pub audience: Audience,
+    pub include: Patterns,
+    pub exclude: Patterns,
+    /// Within this time a file still belongs to the save before it.
+    pub settle: Duration,
+    /// The trainer removes it as it starts, so its absence is no choice of the user.
+    pub resume_marker: Option<RelPath>,
 }
 
 /// What has become of a file since we last knew it to be the bucket's.
@@ -81,6 +92,7 @@ struct Target<'a> {
     is_emptied: bool,
     /// From the commit's first weights to its last marker or pointer.
     saved: Range<i64>,
+    settle: Duration,
 }
 
 impl Target<'_> {
@@ -92,10 +104,11 @@ impl Target<'_> {
         Ok(match known {
             Some(known) if known.is_same_write(now) => OnDisk::Untouched,
             _ if self.watched.as_ref().is_some_and(|span| span.contains(&now.ctime_ns)) => {
-                let after_ns = now.mtime_ns.saturating_sub(self.saved.end);
-                let is_nearer =
-                    (0..LATE_NS.min(self.saved.start.saturating_sub(mtime_ns))).contains(&after_ns);
-                if is_nearer && now.size > 0 { OnDisk::WrittenForSave } else { OnDisk::ChangedByTrainer }
+                let after =
+                    u64::try_from(now.mtime_ns.saturating_sub(self.saved.end)).map(Duration::from_nanos);
+                let is_for_save = after.is_ok_and(|after| after < self.settle)
+                    && run_files::is_nearer(&self.saved, now.mtime_ns, mtime_ns);
+                if is_for_save && now.size > 0 { OnDisk::WrittenForSave } else { OnDisk::ChangedByTrainer }
             }
             None if self.state.is_synced(path, now) => OnDisk::Untouched,
             Some(_) => OnDisk::ChangedByUser,
@@ -143,13 +156,14 @@ fn save_times(manifest: &Manifest) -> Range<i64> {
 pub fn decide(
     state: &StateDir,
     manifest: &Manifest,
-    audience: Audience,
+    &RunFileChoice { audience, settle, ref resume_marker, .. }: &RunFileChoice,
     own_folder: Option<&str>,
 ) -> Result<RunFileChanges> {
     let ledger = &*state.ledger();
     let saved = ledger.held.iter().flat_map(Held::files).filter(files::is_weights);
     let is_emptied = !saved.into_iter().any(|node| node.path.under(&state.dir).exists());
-    let directory = Target { state, watched: watched::span(state), is_emptied, saved: save_times(manifest) };
+    let directory =
+        Target { state, watched: watched::span(state), is_emptied, saved: save_times(manifest), settle };
     let (entries, mut changes) = (manifest.by_path(), RunFileChanges::default());
     let mut replaced = Vec::new();
     for (name, group) in run_files::groups_in(manifest) {
@@ -157,7 +171,13 @@ pub fn decide(
         for entry in group.nodes.iter().filter_map(|node| entries.get(&node.path)) {
             let (known, incoming) =
                 (ledger.run_files.get(&entry.path), HeldRunFile::of(entry, Stamp::default()));
-            let local = directory.local(&entry.path, known.map(|known| known.stamp), entry.mtime_ns)?;
+            let is_trainers_deletion = |known: &HeldRunFile| {
+                known.is_deleted_by_trainer || resume_marker.as_ref() == Some(&entry.path)
+            };
+            let local = match directory.local(&entry.path, known.map(|known| known.stamp), entry.mtime_ns)? {
+                OnDisk::Deleted if known.is_some_and(is_trainers_deletion) => OnDisk::Absent,
+                local => local,
+            };
             let is_state =
                 group.kind == GroupKind::Note && run_files::timing(&name, group.kind) == Timing::WithSaves;
             let local =
@@ -183,9 +203,12 @@ pub fn decide(
             replaced.push((name, group.kind, is_torn));
         }
     }
-    for entry in
-        manifest.saved().filter(|entry| audience == Audience::Trainer && is_bystander(entry, manifest))
-    {
+    let may_be_users = |entry: &&Entry| {
+        audience == Audience::Trainer
+            && is_bystander(entry, manifest)
+            && resume_marker.as_ref() != Some(&entry.path)
+    };
+    for entry in manifest.saved().filter(may_be_users) {
         let known = ledger.known(&entry.path);
         let local = directory.local(&entry.path, known.map(|known| known.stamp), entry.mtime_ns)?;
         let is_other_version =

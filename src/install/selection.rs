@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::run_files::Audience;
+use super::run_files::{Audience, RunFileChoice};
 use crate::config::pattern::Patterns;
 use crate::config::{Place, Restore, Settings, SideFiles, StateFormat};
 use crate::disk::ledger::Ledger;
@@ -28,12 +28,10 @@ pub struct Selection {
     share_of: Option<Place>,
     /// Takes this node's version of a file that differs between the nodes.
     place: Option<Place>,
-    /// Who the run files are for, and the patterns that choose them. Without that none come.
-    run_files: Option<(Audience, Patterns, Patterns)>,
+    /// Without it no run file comes.
+    run_files: Option<RunFileChoice>,
     /// Leaves out the checkpoint itself, which the directory has.
     pub(super) is_beside_only: bool,
-    /// The trainer removes it as it starts, so its absence is no choice of the user.
-    pub(super) resume_marker: Option<RelPath>,
 }
 
 fn is_chosen(include: &Patterns, exclude: &Patterns, path: &RelPath) -> bool {
@@ -48,23 +46,22 @@ impl Selection {
 
     /// Adds the run files, as far as the settings let side files come down.
     pub fn with_run_files(self, settings: &Settings, audience: Audience) -> Self {
-        let chosen = (audience, settings.include.clone(), settings.exclude.clone());
-        Self {
-            run_files: (settings.side_files == SideFiles::Mirror).then_some(chosen),
+        let choice = RunFileChoice {
+            audience,
+            include: settings.include.clone(),
+            exclude: settings.exclude.clone(),
+            settle: settings.settle,
             resume_marker: settings.resume_marker.clone(),
-            ..self
-        }
+        };
+        Self { run_files: (settings.side_files == SideFiles::Mirror).then_some(choice), ..self }
     }
 
     pub fn beside_only(self) -> Self {
         Self { is_beside_only: true, ..self }
     }
 
-    pub(super) fn audience(&self) -> Option<Audience> {
-        self.run_files
-            .as_ref()
-            .map(|(audience, ..)| *audience)
-            .filter(|_| !self.is_companion || self.taken.is_some())
+    pub(super) fn run_files(&self) -> Option<&RunFileChoice> {
+        self.run_files.as_ref().filter(|_| !self.is_companion || self.taken.is_some())
     }
 
     /// Of a series that does not lead, only the run files in its own run's folder come.
@@ -73,10 +70,7 @@ impl Selection {
     }
 
     fn wants_run_file(&self, entry: &Entry, name: &str) -> bool {
-        let Some((_, include, exclude)) = self.run_files.as_ref().filter(|_| self.audience().is_some())
-        else {
-            return false;
-        };
+        let Some(RunFileChoice { include, exclude, .. }) = self.run_files() else { return false };
         let is_copied = entry.file().is_some_and(|stored| stored.copied);
         (entry.content == Content::Directory || is_chosen(include, exclude, &entry.path))
             && self.own_folder(name).is_none_or(|folder| entry.path.is_inside(folder) && !is_copied)
@@ -104,7 +98,7 @@ impl Selection {
         let nodes = manifest.nodes;
         let is_sharing = |place: &Place| nodes == Some(place.savers) && place.rank < place.savers;
         match self.place.filter(|_| manifest.variants().next().is_some()) {
-            Some(place) if is_sharing(&place) => {
+            Some(place) if nodes == Some(place.savers) => {
                 let entries = &mut Arc::make_mut(&mut manifest).entries;
                 *entries = entries.drain(..).map(|entry| entry.of_node(place.rank)).collect();
             }

@@ -91,12 +91,12 @@ async fn heed_directory(
     mut manifest: Arc<Manifest>,
     selection: &Selection,
 ) -> Result<(Arc<Manifest>, RunFileChanges)> {
-    let Some(audience) = selection.audience() else { return Ok((manifest, RunFileChanges::default())) };
+    let Some(choice) = selection.run_files().cloned() else {
+        return Ok((manifest, RunFileChanges::default()));
+    };
     let (state, selection) = (state.clone(), selection.clone());
     blocking(move || {
-        let mut changes =
-            run_files::decide(&state, &manifest, audience, selection.own_folder(&manifest.name))?;
-        changes.standing.retain(|path, _| selection.resume_marker.as_ref() != Some(path));
+        let changes = run_files::decide(&state, &manifest, &choice, selection.own_folder(&manifest.name))?;
         let is_left_out = |entry: &Entry| {
             changes.standing.contains_key(&entry.path) || selection.is_beside_only && entry.run_file.is_none()
         };

@@ -33,6 +33,8 @@ pub struct OpeningNote<'a> {
 pub struct LatestSave<'a> {
     /// When its first and its last weights were written, if it has any yet.
     pub span: Option<(i64, i64)>,
+    /// When the last of its weights was written that has a new number, and so may be a save by itself.
+    pub last_new_ns: Option<i64>,
     /// The earlier saves, the latest first.
     pub before: &'a [Makeup],
 }
@@ -124,7 +126,7 @@ impl NoteWrites {
             move |(path, note)| {
                 let role = usual_role(save.before, path);
                 let is_own = |written: &&Written| match role {
-                    Some(FileRole::LateNote) => written.at_ns >= start_ns,
+                    Some(FileRole::LateNote) => written.at_ns >= save.last_new_ns.unwrap_or(start_ns),
                     Some(_) => written.at_ns <= end_ns || note.writes.len() == 1,
                     None => {
                         note.writes.len() < RUNNING_WRITES && written.at_ns.saturating_sub(end_ns) <= PAUSE_NS

@@ -37,7 +37,8 @@ pub async fn take(
         context.memory.lock().ever_changing.get("").is_some_and(|at_top| at_top.holds(node))
             || run_files::is_report(node)
             || !weights.is_empty() && is_best(node, beside.is_some())
-            || is_state(node) && (has_moved_on(context, node, &weights) || follows_signal(node, beside))
+            || is_state(node)
+                && (has_moved_on(context, node, &weights, beside) || follows_signal(node, beside))
     };
     let known = files.iter().filter(|node| was_recorded(node) || rules.has_run_files && keeps_own_pace(node));
     let known: Vec<_> = known.map(|node| node.path.clone()).chain(open).collect();
@@ -86,9 +87,10 @@ fn follows_signal(note: &Node, beside: Option<&Beside>) -> bool {
     signal_ns.is_some_and(|at| (1..LEAST_LAP_NS).contains(&note.written_ns.saturating_sub(at)))
 }
 
-/// Whether a flush finds the note rewritten long after the committed `weights`. Without a flush it may be the first file of
-/// the next save, and is held back as that.
-fn has_moved_on(context: SurveyContext, note: &Node, weights: &[&Node]) -> bool {
+/// Whether the note has been rewritten long after the committed `weights`, and those are asked for all the same: by a flush,
+/// or as a numbered save that has passed for a snapshot. Otherwise it may be the first file of the next save, and is held
+/// back as that.
+fn has_moved_on(context: SurveyContext, note: &Node, weights: &[&Node], beside: Option<&Beside>) -> bool {
     let rules = context.rules;
     let Some(known) = context.ledger.known(&note.path).filter(|_| !context.is_committed(note)) else {
         return false;
@@ -97,8 +99,8 @@ fn has_moved_on(context: SurveyContext, note: &Node, weights: &[&Node]) -> bool 
         let before_ns = saved_ns.saturating_sub(time::to_steady(known.stamp.mtime_ns));
         note.written_ns.saturating_sub(saved_ns) > before_ns.max(rules.settle.as_nanos() as i64)
     };
-    rules.is_vouched
-        && !rules.is_final
+    let was_snapshot = beside.is_some() && context.ledger.held.last().is_some_and(|held| held.step.is_none());
+    (rules.is_vouched && !rules.is_final || was_snapshot)
         && weights.iter().all(|node| context.is_committed(node))
         && weights.iter().map(|node| node.written_ns).max().is_some_and(is_later)
 }

@@ -216,7 +216,8 @@ impl Rewrites {
         if next.step.is_some() && self.weights.iter().filter(was_unnumbered).count() > 1 {
             self.notes.forget_earlier_saves();
         }
-        let latest = LatestSave { span: self.usual_span(), before: &self.before };
+        let latest =
+            LatestSave { before: &self.before, span: self.usual_span(), last_new_ns: self.last_new_ns() };
         let later = self.notes.take_those_of_next(latest, next_ns);
         let mut makeup = self.makeup(|_| true);
         let is_closed = self.weights.values().all(|written| written.wholeness != Wholeness::UnderWay);
@@ -324,7 +325,15 @@ impl Rewrites {
     }
 
     fn latest(&self) -> LatestSave<'_> {
-        LatestSave { span: self.usual_span(), before: &self.before }
+        LatestSave { before: &self.before, span: self.usual_span(), last_new_ns: self.last_new_ns() }
+    }
+
+    fn last_new_ns(&self) -> Option<i64> {
+        let (_, end_ns) = self.usual_span()?;
+        let is_new = |(path, written): &(&RelPath, &Written)| {
+            written.is_new && written.step.is_none() && written.at_ns <= end_ns && has_number(path)
+        };
+        self.weights.iter().filter(is_new).map(|(_, written)| written.at_ns).max()
     }
 }
 

@@ -2,6 +2,7 @@
 //! that save. Logs, pictures and numbered data are none, and travel only as side files.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use super::databases::database_of;
 use super::names::{self, family};
@@ -80,6 +81,12 @@ pub fn timing(name: &str, kind: GroupKind) -> Timing {
         GroupKind::Export => numbers::has_word(name, &EXPORT_WORDS) && !numbers::has_word(name, &STATE_WORDS),
     };
     if is_own { Timing::Own } else { Timing::WithSaves }
+}
+
+/// Whether a version from `new_ns` belongs to the save rather than the one from `old_ns`.
+pub fn is_nearer(save: &Range<i64>, new_ns: i64, old_ns: i64) -> bool {
+    let distance = |at_ns: i64| save.start.saturating_sub(at_ns).max(at_ns.saturating_sub(save.end)).max(0);
+    distance(new_ns) < distance(old_ns)
 }
 
 /// Whether it is a note that reports on the run, such as `metrics.json`. The trainer may rewrite it at any step.
@@ -235,6 +242,11 @@ impl FileGroup {
     /// Whether it is a folder that is named as an export, and has yet to get its weights.
     pub fn lacks_weights(&self) -> bool {
         self.kind == GroupKind::Export && !files::holds_weights(&self.nodes)
+    }
+
+    /// Whether it is a note that is named as state, and not as a report.
+    pub fn is_resumed_from(&self) -> bool {
+        self.kind == GroupKind::Note && self.nodes.iter().all(|node| is_state(&node.path) && !is_report(node))
     }
 
     /// Whether the side files are to leave it out, since its plain keys follow the newest commit.

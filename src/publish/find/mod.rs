@@ -2,6 +2,7 @@
 
 pub mod attach;
 pub mod completeness;
+pub mod departures;
 pub mod explain;
 pub mod inspector;
 pub mod moments;

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::departures::Departure;
 use super::versions::{Version, Versions};
 use crate::disk::ledger::{Held, Ledger};
 use crate::layout::run_files::{self, GroupKind, Timing};
@@ -21,20 +22,21 @@ const MOST_COMPARED: usize = 100;
 
 #[derive(Clone)]
 pub enum Recorded {
-    /// The version, and whether it was written just after the save.
-    Version(Arc<Version>, bool),
+    Version(Arc<Version>, Fit),
     /// The commit keeps the version that it has.
     AsCommitted,
     /// We never saw the version of that save, and no other may stand in for it.
     Missed,
 }
 
-/// Why a file that was a run file is none any more.
+/// How a version came to be a save's.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Departure {
-    Deleted,
-    /// It travels in another way now, or not at all.
-    Reclassified,
+pub enum Fit {
+    Due,
+    /// The trainer wrote it just after the save.
+    Late,
+    /// It is later than the save, and counts only where no commit of that save has a version.
+    StandIn,
 }
 
 /// The run files of one save.
@@ -68,6 +70,7 @@ pub struct ScanFacts {
     pub settle: Duration,
     /// The run has ended well, or the directory is being pushed.
     pub is_at_rest: bool,
+    pub is_pushed: bool,
     /// The trainer has ended, or someone waits for a flush.
     pub is_awaited: bool,
     pub has_trainer_ended: bool,
@@ -229,45 +232,50 @@ impl Moment {
         now: &ScanFacts,
         ledger: &Ledger,
     ) -> Option<Recorded> {
-        let (recorded, take) = (self.groups.get(name), Some(Recorded::Version(version.clone(), false)));
+        let (recorded, take) = (self.groups.get(name), |fit| Some(Recorded::Version(version.clone(), fit)));
         let held = match recorded {
             Some(Recorded::Version(held, _)) if Arc::ptr_eq(held, version) => return None,
-            Some(Recorded::Version(held, is_late)) if held.group.nodes == version.group.nodes => {
-                return Some(Recorded::Version(version.clone(), *is_late));
+            Some(Recorded::Version(held, fit)) if held.group.nodes == version.group.nodes => {
+                return take(*fit);
             }
             Some(Recorded::Version(held, _)) => Some(held),
             _ => None,
         };
         let (timing, is_last) = (run_files::timing(name, version.group.kind), !standing.has_later);
         let is_whole = !version.group.lacks_weights() || now.is_awaited;
+        let mut is_nearest = false;
         if let Some(span) = self.span.as_ref().filter(|_| is_whole) {
             let after_ns = version.written_ns.saturating_sub(span.end);
             // A file that is written at every step must not be taken from the step after the save.
-            let is_nearer = |held: &Arc<Version>| {
-                let before_ns = span.start.saturating_sub(held.written_ns);
-                held.written_ns <= span.end && after_ns < before_ns.min(held.interval_ns / 2)
-            };
+            is_nearest = held.is_none_or(|held| {
+                run_files::is_nearer(span, version.written_ns, held.written_ns)
+                    && after_ns < held.interval_ns / 2
+            });
             let is_prompt = version.group.kind != GroupKind::Export || timing == Timing::WithSaves;
             if after_ns <= 0 {
-                return take;
+                return take(Fit::Due);
             }
-            if after_ns <= now.settle_ns() && is_prompt && !standing.is_earlier && held.is_none_or(is_nearer)
-            {
-                return Some(Recorded::Version(version.clone(), timing == Timing::WithSaves));
+            if after_ns <= now.settle_ns() && is_prompt && !standing.is_earlier && is_nearest {
+                return take(if timing == Timing::WithSaves { Fit::Late } else { Fit::Due });
             }
         }
         let is_new = held.is_none() && is_unknown(version, ledger);
         let is_quiet = now.is_awaited || now.unsettled.is_zero() && version.seen.elapsed() >= now.settle;
-        let is_free =
-            (is_new || timing == Timing::Own) && is_whole && is_quiet && (is_last || now.has_trainer_ended);
+        // Any other file may be a part of the save that has begun.
+        let is_apart = is_last || now.has_trainer_ended || is_occasional(name);
+        let is_free = (is_new || timing == Timing::Own) && is_whole && is_quiet && is_apart;
+        // A trainer may end some steps after its last save, and a resume from that save must not skip those.
+        let is_final = now.is_pushed || now.is_at_rest && (is_nearest || !version.group.is_resumed_from());
         match recorded {
-            None if standing.is_earlier && run_files::is_setup(name) => take,
+            None if standing.is_earlier && run_files::is_setup(name) => take(Fit::Due),
             None if standing.is_earlier => Some(Recorded::Missed),
             _ if standing.is_earlier => None,
-            None if version.group.nodes.iter().all(|node| ledger.has_run_file(node)) => take,
-            _ if is_free || is_last && (now.is_at_rest || now.is_users(version.changed_ns())) => take,
+            _ if is_free || is_last && (is_final || now.is_users(version.changed_ns())) => take(Fit::Due),
+            None if version.group.nodes.iter().all(|node| ledger.has_run_file(node)) => take(Fit::StandIn),
             // The version of the save was gone before we could take it, and this one is the nearest that there is.
-            None if !self.was_committed(ledger) && is_whole && timing == Timing::WithSaves && !is_new => take,
+            None if !self.was_committed(ledger) && is_whole && timing == Timing::WithSaves && !is_new => {
+                take(Fit::StandIn)
+            }
             None => Some(Recorded::AsCommitted),
             Some(_) => None,
         }
@@ -278,7 +286,7 @@ impl Moment {
         ledger: &'a Ledger,
     ) -> impl Iterator<Item = (&'a String, &'a Arc<Version>)> {
         self.groups.iter().filter_map(|(name, recorded)| match recorded {
-            Recorded::Version(version, _)
+            Recorded::Version(version, Fit::Due | Fit::Late)
                 if !version.group.nodes.iter().all(|node| ledger.has_run_file(node)) =>
             {
                 Some((name, version))
@@ -310,11 +318,24 @@ impl Moment {
         }
     }
 
-    /// Whether a file that is gone now was gone at this save too.
-    pub fn follows_deletions(&self, is_first_look: bool, standing: SaveStanding, now: &ScanFacts) -> bool {
+    /// Those of the `departed` files that are gone for this save too. `None` while deletions do not concern it.
+    pub fn share_of(
+        &self,
+        departed: &BTreeMap<RelPath, Departure>,
+        (is_first_look, standing): (bool, SaveStanding),
+        now: &ScanFacts,
+    ) -> Option<BTreeMap<RelPath, Departure>> {
+        let is_just_saved = is_first_look && self.span.is_some();
         let has_no_trainer =
             now.is_at_rest || now.has_trainer_ended || is_first_look && now.trainer_span.0 > i64::MIN;
-        is_first_look && self.span.is_some() || !standing.has_later && has_no_trainer
+        let counts = |(path, departure): &(&RelPath, &Departure)| {
+            **departure != Departure::DeletedByTrainer
+                || is_just_saved
+                || now.is_at_rest
+                || self.departed.contains_key(*path)
+        };
+        let own = departed.iter().filter(counts).map(|(path, departure)| (path.clone(), *departure));
+        (is_just_saved || !standing.has_later && has_no_trainer).then(|| own.collect())
     }
 
     /// Why its commit is to wait, and for how long at most: a file that has come just after the saves before has yet to

@@ -6,19 +6,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::completeness::Circumstances;
-use super::moments::{Departure, Moment, Recorded, SaveStanding, ScanFacts, own_folder};
+use super::departures;
+use super::moments::{Moment, Recorded, SaveStanding, ScanFacts, own_folder};
 use super::spared::Rotation;
 use super::versions::{self, Taker, Version, Versions};
 use crate::disk::blocking;
 use crate::disk::state_dir::StateDir;
 use crate::error::Result;
 use crate::layout::run_files::{self, FileGroup, GroupKind};
-use crate::layout::{Checkpoint, LastStop, LocalTree, Status, Survey, Tree, files};
+use crate::layout::{Checkpoint, LastStop, LocalTree, Status, Survey, files};
 use crate::model::account::NotSafe;
-use crate::model::node::{Node, NodeKind};
-use crate::model::path::RelPath;
+use crate::model::node::Node;
 use crate::model::start::StartKind;
-use crate::model::{keys, time};
+use crate::model::time;
 use crate::publish::trainer::TrainerState;
 use crate::side::CaptureRules;
 
@@ -58,6 +58,8 @@ pub struct Recorder {
     versions: BTreeMap<String, Versions>,
     moments: Vec<Arc<Moment>>,
     rotation: Rotation,
+    /// As of the scan before.
+    has_trainer_ended: bool,
 }
 
 /// The run files among the files and links that are in no checkpoint.
@@ -98,14 +100,18 @@ impl Recorder {
         let RecorderInput { state, tree, survey, now, .. } = input;
         let mut subjects = self.subjects(input);
         note_suspects(&groups, input);
-        let departed = departed(&groups, input);
+        let mut facts = scan_facts(input);
+        let had_trainer = !std::mem::replace(&mut self.has_trainer_ended, facts.has_trainer_ended);
+        let departed = departures::find(&groups, input.state, tree, |path| {
+            had_trainer && self.versions.contains_key(path.as_str())
+        })
+        .await;
         let is_new = |node: &Node| !now.ledger.was_at_barrier(node);
         let has_shards = groups.values().any(|group| !group.has_all_shards() && group.shards().any(is_new));
         let is_recent = |(moment, subject, _): &(Arc<Moment>, Subject, bool)| {
             !subject.standing.is_earlier
                 && (!subject.standing.is_committed || moment.seen.elapsed() < now.settings.settle)
         };
-        let mut facts = scan_facts(input);
         let taker = Taker {
             state,
             tree,
@@ -169,13 +175,16 @@ impl Recorder {
                     earlier.into_iter().chain(&versions.whole).filter(|version| !is_spoiled(version));
                 Moment::offer(moment, name, offered, (subject.standing, &facts, &now.ledger));
             }
-            let is_gone = |name: &String| !self.versions.contains_key(name);
-            if moment.follows_deletions(*is_first_look, subject.standing, &facts)
-                && (moment.departed != departed || moment.groups.keys().any(is_gone))
-            {
-                let moment = Arc::make_mut(moment);
-                moment.groups.retain(|name, _| !is_gone(name));
-                moment.departed.clone_from(&departed);
+            if let Some(own) = moment.share_of(&departed, (*is_first_look, subject.standing), &facts) {
+                let is_gone = |name: &String| {
+                    !self.versions.contains_key(name)
+                        && (own.contains_key(name.as_str()) || !departed.contains_key(name.as_str()))
+                };
+                if moment.departed != own || moment.groups.keys().any(is_gone) {
+                    let moment = Arc::make_mut(moment);
+                    moment.groups.retain(|name, _| !is_gone(name));
+                    moment.departed = own;
+                }
             }
             if !subject.standing.is_earlier && (!subject.standing.has_later || facts.has_trainer_ended) {
                 let lacking = in_scope
@@ -315,31 +324,12 @@ fn scan_facts(RecorderInput { now, is_hurried, .. }: RecorderInput) -> ScanFacts
     ScanFacts {
         settle: now.settings.settle,
         is_at_rest: rules.is_final || rules.is_once,
+        is_pushed: rules.is_once,
         is_awaited: has_trainer_ended || rules.is_vouched || is_hurried,
         has_trainer_ended,
         unsettled: Duration::ZERO,
         trainer_span: (if has_restored { rules.since_ns } else { i64::MIN }, ended_ns.unwrap_or(i64::MAX)),
     }
-}
-
-/// The files that we have uploaded as run files, or would have, and that are none now.
-fn departed(groups: &BTreeMap<String, FileGroup>, input: RecorderInput) -> BTreeMap<RelPath, Departure> {
-    let RecorderInput { state, tree, now, .. } = input;
-    let present: BTreeSet<_> =
-        groups.values().flat_map(|group| &group.nodes).map(|node| &node.path).collect();
-    let gone: Vec<_> =
-        state.side.sent().into_iter().filter(|node| tree.node(node.path.as_str()).is_none()).collect();
-    let notes = run_files::groups(&Vec::from_iter(&gone), std::iter::empty(), |_| false).into_values();
-    let notes = notes
-        .filter(|group| group.kind == GroupKind::Note)
-        .flat_map(|group| group.nodes)
-        .map(|node| node.path);
-    let known = now.ledger.run_files.keys().filter(|path| !present.contains(path)).cloned();
-    let departure = |path: RelPath| {
-        let is_there = tree.node(path.as_str()).is_some_and(|node| node.kind != NodeKind::Directory);
-        (path, if is_there { Departure::Reclassified } else { Departure::Deleted })
-    };
-    known.chain(notes).filter(|path| !keys::is_reserved(path)).map(departure).collect()
 }
 
 /// Records the weights that a trainer may have died in, so that a later start does not upload them either.

@@ -107,6 +107,10 @@ pub async fn confirm(
         kind == CommitKind::Newest,
     )
     .await;
+    if matches!(kind, CommitKind::Newest | CommitKind::Beside) && commit.run_files.is_some() {
+        let recorded = setup.state.record(|ledger| ledger.adopt_run_files(&confirmed.manifest)).await;
+        recorded.unwrap_or_else(|error| tracing::warn!("{error}"));
+    }
     if kind == CommitKind::Newest {
         setup.repo.transfer.vitals.readings().waiting_since = None;
     }

@@ -2,7 +2,6 @@
 //! versions. Its shards of an export go up as side files, since no call ever asks for them.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::sync::Arc;
 
 use crate::config::SideFiles;
@@ -50,9 +49,7 @@ pub async fn take_notes(
     share: &layout::Checkpoint,
     notes: &mut OwnNotes,
 ) -> Result<()> {
-    let Range { start, end } = share.written();
-    let distance =
-        |node: &Node| start.saturating_sub(node.written_ns).max(node.written_ns.saturating_sub(end)).max(0);
+    let saved = share.written();
     let mut groups = groups(setup, tree, Some(share.layout), &share.name);
     groups.retain(|name, group| {
         group.kind == GroupKind::Note && run_files::timing(name, group.kind) == Timing::WithSaves
@@ -62,7 +59,8 @@ pub async fn take_notes(
         node.stamp.size <= NOTE_BYTES && share.member(&node.path).is_none() && !layout::may_point(node)
     };
     for node in nodes.filter(is_note).take(MOST_NOTES) {
-        if notes.get(&node.path).is_none_or(|(held, _)| distance(&node) < distance(held)) {
+        let held_ns = notes.get(&node.path).map(|(held, _)| held.written_ns);
+        if held_ns.is_none_or(|held_ns| run_files::is_nearer(&saved, node.written_ns, held_ns)) {
             let (root, path, stamp) =
                 (setup.state.dir.clone(), node.path.under(&setup.state.dir), node.stamp);
             let read = blocking(move || {

@@ -17,7 +17,8 @@ use crate::model::keys::{self, Name};
 use crate::model::manifest::{Content, Entry, Location, Manifest, Patch, RunFileHabit, Stored};
 use crate::model::node::{Node, NodeKind};
 use crate::model::path::RelPath;
-use crate::publish::find::moments::{Departure, Moment, Recorded, own_folder};
+use crate::publish::find::departures::Departure;
+use crate::publish::find::moments::{Fit, Moment, Recorded, own_folder};
 use crate::publish::setup::Setup;
 use crate::repo::{Attempt, Repo, attempt};
 
@@ -103,7 +104,7 @@ impl RunFilePlan {
             let departed = moment.iter().flat_map(|moment| &moment.departed);
             let known: BTreeSet<_> = plan.removed.iter().cloned().collect();
             let deleted = departed
-                .filter(|(path, departure)| **departure == Departure::Deleted && !known.contains(*path));
+                .filter(|(path, departure)| **departure != Departure::Reclassified && !known.contains(*path));
             plan.removed.extend(deleted.map(|(path, _)| path.clone()));
             plan.removed.retain(|path| !path.under(&setup.state.dir).exists());
             Ok(plan)
@@ -121,7 +122,17 @@ impl RunFilePlan {
         let state = &setup.state;
         let (before, ledger) = (base.map(Manifest::by_path).unwrap_or_default(), state.ledger());
         for (name, recorded) in &moment.groups {
-            let Recorded::Version(version, is_late) = recorded else { continue };
+            let Recorded::Version(version, fit) = recorded else { continue };
+            let is_in_base = |node: &Node| before.contains_key(&node.path);
+            let is_sent = |node: &Node| ledger.has_run_file(node);
+            let nodes = || version.group.nodes.iter();
+            if *fit == Fit::StandIn
+                && purpose.is_amendment()
+                && nodes().any(is_in_base)
+                && !nodes().all(is_sent)
+            {
+                continue;
+            }
             let has_plain_copy = version.group.has_plain_copies() && purpose != Purpose::Delta;
             let is_own =
                 !has_plain_copy && own_folder(name).is_some() && own_folder(name) == own_folder(&moment.name);
@@ -133,7 +144,8 @@ impl RunFilePlan {
             for node in &version.group.nodes {
                 let old = before.get(&node.path).copied();
                 let was_late = old.and_then(|old| old.run_file).map_or(0, |habit| habit.late);
-                let habit = RunFileHabit { late: if *is_late { was_late.saturating_add(1) } else { 0 } };
+                let habit =
+                    RunFileHabit { late: if *fit == Fit::Late { was_late.saturating_add(1) } else { 0 } };
                 self.nodes.push(node.clone());
                 if let NodeKind::Symlink(target) = &node.kind {
                     self.entries.extend([entry_of(node, Content::Symlink { target: target.clone() }, none)]);

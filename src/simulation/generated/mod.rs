@@ -20,10 +20,13 @@ fn a_restore_is_the_run_at_one_save_and_loses_nothing_that_was_called_safe() {
 }
 
 /// In these a cursor follows a closing note or a link, a pointer comes early, a file proves to be state only after its first
-/// commit, or an export would take the lead.
+/// commit, an export would take the lead, or numbered saves pass for a snapshot at first.
 #[test]
 fn so_is_one_at_a_rare_timing() {
-    let seeds = [458, 667, 797, 1047, 1178, 1266, 1307, 1375, 2649, 2711];
+    let seeds = [
+        458, 667, 797, 1047, 1178, 1266, 1307, 1375, 2196, 2287, 2307, 2362, 2649, 2711, 3148, 3511, 3556,
+        4166,
+    ];
     let all = move || seeds.map(|seed| life::run_with_run_files(seed).violation);
     assert_eq!(super::thread().spawn(all).unwrap().join().unwrap(), seeds.map(|_| None));
 }

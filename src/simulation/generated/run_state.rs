@@ -55,12 +55,15 @@ impl RunState {
     /// `files` hold that version of the checkpoint.
     pub fn check(&mut self, world: &World, files: &Files, version: usize) -> Verdict {
         let moments = self.moments.entry(version).or_default();
-        // A trainer that ends well says that its directory is as it should be.
-        let clean_ends = || self.deaths.iter().filter(|death| death.is_clean_end).map(|death| &death.files);
+        // A trainer that ends well has the last word on its reports.
+        let clean_ends = |path: &str| {
+            let is_report = [METRICS, STEP_COUNTS[0]].contains(&path);
+            self.deaths.iter().filter(move |death| death.is_clean_end && is_report).map(|death| &death.files)
+        };
         let is_left_so =
             |death: &&LastState| STATE.iter().all(|path| death.files.get(*path) == files.get(*path));
         let fault = STATE.iter().find(|path| {
-            moments.iter().chain(clean_ends()).all(|moment| moment.get(**path) != files.get(**path))
+            moments.iter().chain(clean_ends(path)).all(|moment| moment.get(**path) != files.get(**path))
         });
         match (fault, self.deaths.iter().rfind(is_left_so)) {
             (None, None) if self.deaths.last().is_some() => world.count("restore that takes state back"),

@@ -44,8 +44,9 @@ impl Job {
     pub fn as_written_on(&self, place: Place, version: usize, mut save: Save) -> Save {
         let steps = self.steps.borrow();
         let generation = steps.iter().find(|(_, steps)| steps.iter().any(|step| step.version == version));
-        if let Some((generation, _)) = generation.filter(|_| place.rank < place.savers && place.savers > 1) {
-            save.files.extend(share(self.rank_on(place, generation), save.number, version));
+        let rank = generation.map(|(generation, _)| self.rank_on(place, generation));
+        if let Some(rank) = rank.filter(|rank| *rank < place.savers && place.savers > 1) {
+            save.files.extend(share(rank, save.number, version));
         }
         save
     }
