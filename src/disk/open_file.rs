@@ -31,8 +31,6 @@ enum Descriptor {
     /// A private copy, which has no name and which nobody else can write.
     Private(Arc<File>),
     LetGo,
-    /// `log_end` has all of it.
-    InMemory,
 }
 
 pub struct OpenFile {
@@ -41,8 +39,8 @@ pub struct OpenFile {
     stamp: Stamp,
     links: u64,
     pub readers: Readers,
-    /// For a log, the last bytes of the part that we read. They show whether it has only grown since.
-    log_end: Option<Vec<u8>>,
+    /// The last bytes of the part that we read. They show whether a log has only grown since, and may be all of a small file.
+    last_bytes: Option<Vec<u8>>,
 }
 
 fn open_at(path: &Path) -> Result<(File, Metadata)> {
@@ -72,7 +70,7 @@ impl OpenFile {
 
     fn of(handle: Descriptor, path: &Path, metadata: &Metadata) -> Self {
         let (stamp, links, readers) = (scan::stamp(metadata), metadata.nlink(), Readers::of(metadata));
-        Self { handle: handle.into(), path: path.into(), stamp, links, readers, log_end: None }
+        Self { handle: handle.into(), path: path.into(), stamp, links, readers, last_bytes: None }
     }
 
     /// As much as a growing file has now. It takes no room on the disk.
@@ -80,13 +78,13 @@ impl OpenFile {
         let log = Self::open_any(path)?;
         let end = log.read(log.size().saturating_sub(LOG_END_BYTES)..log.size())?;
         log.let_go();
-        Ok(Self { log_end: Some(end), ..log })
+        Ok(Self { last_bytes: Some(end), ..log })
     }
 
     /// All of it, in memory, where no rewrite can reach it.
     pub fn in_memory(&self) -> Result<Self> {
-        let (bytes, handle) = (self.read(0..self.size())?, Descriptor::InMemory.into());
-        self.check().map(|()| Self { handle, path: self.path.clone(), log_end: Some(bytes), ..*self })
+        let (bytes, handle) = (self.read(0..self.size())?, Descriptor::LetGo.into());
+        self.check().map(|()| Self { handle, path: self.path.clone(), last_bytes: Some(bytes), ..*self })
     }
 
     /// A file that is made at `spare` and has no name from then on, with what `fill` returns.
@@ -115,7 +113,7 @@ impl OpenFile {
                 .and_then(|()| io::copy(&mut original.take(self.size()), copy))
                 .at("write", spare)
         })?;
-        self.check().map(|()| Self { handle, path: self.path.clone(), log_end: None, ..*self })
+        self.check().map(|()| Self { handle, path: self.path.clone(), last_bytes: None, ..*self })
     }
 
     /// Narrows its readers to those who may pass the folders from `root` down to it.
@@ -145,7 +143,7 @@ impl OpenFile {
     }
 
     pub fn is_private(&self) -> bool {
-        matches!(*self.handle.lock(), Descriptor::Private(_) | Descriptor::InMemory)
+        self.is_in_memory() || matches!(*self.handle.lock(), Descriptor::Private(_))
     }
 
     pub fn is_in_memory(&self) -> bool {
@@ -158,7 +156,7 @@ impl OpenFile {
     }
 
     fn all_bytes(&self) -> Option<&[u8]> {
-        self.log_end.as_deref().filter(|end| end.len() as u64 == self.size())
+        self.last_bytes.as_deref().filter(|end| end.len() as u64 == self.size())
     }
 
     /// Fails as `Changed` if the file may have been written since it was opened.
@@ -166,12 +164,12 @@ impl OpenFile {
         let handle = self.handle.lock().clone();
         let metadata = match handle {
             _ if self.is_in_memory() => return Ok(()),
-            Descriptor::Private(_) | Descriptor::InMemory => return Ok(()),
+            Descriptor::Private(_) => return Ok(()),
             Descriptor::Original(file) => file.metadata().at("inspect", &self.path)?,
             Descriptor::LetGo => scan::inspect_file(&self.path)?.ok_or_else(|| changed(&self.path))?,
         };
         let now = scan::stamp(&metadata);
-        let is_intact = match &self.log_end {
+        let is_intact = match &self.last_bytes {
             _ if now == self.stamp => true,
             Some(end) => self.read(self.size() - end.len() as u64..self.size())? == *end,
             // Unlinking, linking and renaming move the ctime too, and leave the bytes alone.

@@ -100,6 +100,44 @@ fn a_save_whose_late_cursor_never_came_is_not_resumed_from() {
     assert_eq!(pulled.text(CURSOR), cursor(2));
 }
 
+/// One save with its cursor and its metrics, and then `last_steps` up to an exit with that code.
+fn one_save_and_then(site: &Site, last_steps: impl FnOnce(&Dir), code: i32) {
+    let trainer = site.dir("trainer");
+    let script = format!("until test -e end; do sleep 0.05; done; exit {code}");
+    let publisher = site.start(&format!("publish trainer URL -- {script}")).ready();
+    [CURSOR, "metrics.json"].iter().for_each(|name| trainer.write(name, cursor(1)));
+    save(&trainer, 1, None);
+    site.run("flush trainer");
+    train();
+    last_steps(&trainer);
+    site.dir(".").write("end", "");
+    publisher.exits(code);
+}
+
+#[test]
+fn a_run_that_ends_after_its_last_save_has_the_cursor_of_that_save_and_its_final_metrics() {
+    let site = Site::directory();
+    one_save_and_then(
+        &site,
+        |dir| [CURSOR, "metrics.json"].iter().for_each(|name| dir.write(name, cursor(2))),
+        0,
+    );
+    let pulled = site.pulled();
+    assert_eq!([pulled.text(CURSOR), pulled.text("metrics.json")], [cursor(1), cursor(2)]);
+    assert_eq!(site.run(&format!("publish trainer URL -- cat trainer/{CURSOR}")).out(), cursor(1));
+}
+
+#[test]
+fn a_cursor_that_the_trainer_deleted_as_it_died_comes_back_and_one_that_the_user_deleted_does_not() {
+    let site = Site::directory();
+    one_save_and_then(&site, |dir| dir.remove(CURSOR), 1);
+    assert_eq!(site.pulled().text(CURSOR), cursor(1));
+    assert_eq!(site.run(&format!("publish trainer URL -- cat trainer/{CURSOR}")).out(), cursor(1));
+    site.dir("trainer").remove(CURSOR);
+    site.run(&format!("publish trainer URL -- test ! -e trainer/{CURSOR}"));
+    assert!(!site.pulled().has(CURSOR));
+}
+
 #[test]
 fn a_file_that_is_rewritten_at_every_step_comes_back_beside_fixed_names() {
     let site = Site::directory();
@@ -305,6 +343,7 @@ fn each_node_gets_back_its_own_file_of_a_name_that_all_write() {
     for rank in [1, 0] {
         site.node(rank).write("checkpoint-1/dataloader_state.pt", torch(rank.into()));
         site.node(rank).write(CURSOR, cursor(rank.into()));
+        site.node(rank).write("sampler.pt", torch(rank.into()));
         site.save_share(rank, 1, 1);
     }
     site.await_step(1);
@@ -314,6 +353,7 @@ fn each_node_gets_back_its_own_file_of_a_name_that_all_write() {
     for rank in 0..2 {
         assert!(site.node(rank).read("checkpoint-1/dataloader_state.pt") == Some(torch(rank.into())));
         assert_eq!(site.node(rank).text(CURSOR), cursor(rank.into()));
+        assert!(site.node(rank).read("sampler.pt") == Some(torch(rank.into())));
     }
     site.run("verify URL");
 }

@@ -1,6 +1,7 @@
 //! The disk is the trainer's: what fits or works there without us does so with us.
 
 use std::fs;
+use std::io::Write;
 
 use crate::harness::proxy::{Fault, Gate};
 use crate::harness::trainer::content;
@@ -72,6 +73,23 @@ fn the_upload_of_a_growing_log_takes_no_room() {
     let _publisher = disk.start(&site, "publish small URL --side-interval 100ms").ready();
     site.proxy().await_request(|seen| seen.is("PUT", "train.log"));
     assert_eq!(disk.free_mib(), 10);
+}
+
+#[test]
+#[ignore = "needs user and mount namespaces"]
+fn a_log_that_is_larger_than_the_free_disk_travels_and_so_does_what_is_added() {
+    let site = Site::in_process();
+    let disk = SmallDisk::of(&site);
+    let mut lines = content("first", 15 * MIB);
+    disk.trainer.save(1);
+    disk.trainer.write("train.log", &lines);
+    let mut log = fs::File::options().append(true).open(disk.trainer.path("train.log")).unwrap();
+    let _publisher = disk.start(&site, "publish small URL --side-interval 100ms").ready();
+    for _ in 0..2 {
+        log.write_all(&content("more", MIB)).unwrap();
+        lines.extend(content("more", MIB));
+        eventually("the bucket has all of it", || site.get("train.log").as_ref() == Some(&lines));
+    }
 }
 
 #[test]

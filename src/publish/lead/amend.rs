@@ -25,13 +25,12 @@ pub struct Amender(BTreeMap<CommitId, Weak<Moment>>);
 
 impl Amender {
     /// A commit whose save may have other run files than it has.
-    pub fn next(&mut self, saver: &Saver, moments: &Moments) -> Option<(Commit, Arc<Moment>)> {
+    pub fn next(&self, saver: &Saver, moments: &Moments) -> Option<(Commit, Arc<Moment>)> {
         let (view, ledger) = (saver.prefix.writer.view(), saver.setup.state.ledger());
         // The full copy of the last delta will have them.
         if !view.head.ahead().is_empty() {
             return None;
         }
-        self.0.retain(|_, moment| moment.strong_count() > 0);
         let others =
             if view.head.has_other_series { series::others(&view.commits, &view.head) } else { Vec::new() };
         let mut commits = view.head.newest.iter().chain(others);
@@ -48,6 +47,7 @@ impl Amender {
     }
 
     pub async fn amend(&mut self, saver: &mut Saver, commit: &Commit, moment: Arc<Moment>) -> Result<()> {
+        self.0.retain(|_, moment| moment.strong_count() > 0);
         let (setup, started) = (saver.setup.clone(), Instant::now());
         let _pause = match saver.deltas.as_ref().map(Deltas::pause) {
             Some(pause) => Some(pause.await),

@@ -9,6 +9,7 @@ use async_trait::async_trait;
 use futures::future::LocalBoxFuture;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::account::{self, AccountSources};
 use super::amend::Amender;
 use super::backlog::Backlog;
 use super::concluder::Concluder;
@@ -98,43 +99,18 @@ impl Leader {
         self.saver.prefix.writer.view()
     }
 
-    /// All that is not safe as of the latest scan, with what is on its way.
-    fn account(&mut self) -> Account {
-        let (view, scan) = (self.view(), self.queue.latest.clone());
-        let mut names = self.queue.on_their_way(&self.saver, &self.backlog);
-        names.extend(
-            self.amender
-                .next(&self.saver, &scan.moments)
-                .into_iter()
-                .flat_map(|(_, moment)| moment.unsent(&self.saver.setup.state.ledger())),
-        );
-        let side_failure = self
-            .concluder
-            .side
-            .failure()
-            .map(|error| NotSafe::new(Cause::Refused, "side files", error.to_string()));
-        let side_files =
-            self.saver.scans.missed(self.concluder.side.left_out()).into_iter().chain(side_failure);
-        self.problems.account(
-            &scan,
-            &view,
-            side_files.chain(names.iter().map(|name| NotSafe::uploading(name))),
-        )
+    fn account(&self) -> Account {
+        let Self { saver, queue, backlog, amender, problems, concluder, .. } = self;
+        account::gather(AccountSources { saver, queue, backlog, amender, problems, side: &concluder.side })
     }
 
-    /// Writes the account to head at once if head lists what is safe by now, or lacks what has lasted. All else travels with
-    /// the next write.
     async fn record_account(&mut self) -> Result<()> {
         if self.queue.latest.ticket == 0 {
             return Ok(());
         }
         let (account, view) = (self.account(), self.view());
         let lasting = self.problems.lasting(&account, &self.queue.latest, self.saver.setup.settings().settle);
-        let has =
-            |account: &Account, item: &NotSafe| account.items.iter().any(|known| known.name == item.name);
-        let is_outdated = view.head.not_safe.items.iter().any(|item| !has(&account, item))
-            && self.queue.pending.is_none()
-            || view.head.not_safe.is_empty() && !lasting.is_empty();
+        let is_outdated = account::is_outdated(&view.head.not_safe, &account, &lasting, &self.queue);
         self.saver.prefix.writer.fenced.lease.note_account(&account);
         if is_outdated { self.saver.prefix.record(&account).await } else { Ok(()) }
     }

@@ -1,5 +1,6 @@
 //! The node that holds the lease and commits. A single node is a leader with no peers.
 
+mod account;
 mod amend;
 mod backlog;
 mod concluder;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
@@ -14,7 +14,7 @@ use super::delivery::{Delivered, OrderedUpload};
 use super::flushes::{self, MemberFlush, MemberProgress};
 use super::held_share::{self, ShareWatch};
 use super::last_call::LastCall;
-use super::own_files;
+use super::shards;
 use crate::config::Place;
 use crate::disk::ledger::{Held, Membership};
 use crate::disk::{self, watched};
@@ -44,7 +44,6 @@ use crate::publish::start::duty::MemberStart;
 use crate::publish::trainer::{Ending, TrainerState};
 use crate::repo::reports;
 use crate::retry::Backoff;
-use crate::side;
 
 /// How long an exit spends on telling the leader.
 const CLOSING_PATIENCE: Duration = Duration::from_millis(1500);
@@ -198,27 +197,7 @@ impl Member {
         if !self.flushes.iter().any(|waiting| waiting.unsent_shards.is_none()) {
             return Ok(());
         }
-        let (setup, tree) = (&self.setup, share::written_since_barrier(&self.setup.state).await?);
-        let layout =
-            |newest: &Commit| Layout::chosen(setup.settings().layout).or(Layout::named(&newest.layout));
-        let shards = own_files::unsent_shards(
-            setup,
-            &tree,
-            head.newest.as_ref().map(|newest| (layout(newest), &*newest.name)),
-        );
-        let (link, generation) = (&mut self.link, &self.membership.generation);
-        let keep_saying = async {
-            for count in 0.. {
-                link.say(generation, Message::SendsShards(count), false).await?;
-                sleep(setup.settings().lease_ttl).await;
-            }
-            Ok(Vec::new())
-        };
-        let left_out = tokio::select! {
-            biased;
-            sent = side::send_alone(&setup.repo, &setup.state, shards, setup.trainer.state().may_be_killed()) => sent?,
-            failed = keep_saying => failed?,
-        };
+        let left_out = shards::send(&self.setup, &mut self.link, &self.membership.generation, head).await?;
         self.flushes.iter_mut().for_each(|waiting| waiting.unsent_shards = Some(left_out.clone()));
         Ok(())
     }

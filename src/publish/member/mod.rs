@@ -6,3 +6,4 @@ mod flushes;
 mod held_share;
 mod last_call;
 mod own_files;
+mod shards;

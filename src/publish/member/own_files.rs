@@ -1,5 +1,5 @@
-//! What a node that does not lead has beside its share. Its notes, such as a data cursor, go into the commit as its own
-//! versions. Its shards of an export go up as side files, since no call ever asks for them.
+//! The run files of a node that does not lead. Its small state files, such as a data cursor, go into the commit as its own
+//! versions.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -22,7 +22,7 @@ const NOTE_BYTES: u64 = 1024 * 1024;
 pub type OwnNotes = BTreeMap<RelPath, (Node, Arc<OpenFile>)>;
 
 /// `tree` has what was written since the barrier, and `name` is that of a checkpoint.
-fn groups(
+pub fn groups(
     setup: &Setup,
     tree: &LocalTree,
     layout: Option<Layout>,
@@ -52,7 +52,9 @@ pub async fn take_notes(
     let saved = share.written();
     let mut groups = groups(setup, tree, Some(share.layout), &share.name);
     groups.retain(|name, group| {
-        group.kind == GroupKind::Note && run_files::timing(name, group.kind) == Timing::WithSaves
+        let is_state = group.nodes.iter().all(|node| run_files::is_state(&node.path));
+        (group.kind == GroupKind::Note || group.kind == GroupKind::Export && is_state)
+            && run_files::timing(name, group.kind) == Timing::WithSaves
     });
     let nodes = groups.into_values().flat_map(|group| group.nodes);
     let is_note = |node: &Node| {
@@ -73,12 +75,4 @@ pub async fn take_notes(
         }
     }
     Ok(())
-}
-
-/// The shards of an export that the bucket lacks. A node that has a whole set has only a copy of the leader's.
-pub fn unsent_shards(setup: &Setup, tree: &LocalTree, newest: Option<(Option<Layout>, &str)>) -> Vec<Node> {
-    let Some((layout, name)) = newest else { return Vec::new() };
-    let exports = groups(setup, tree, layout, name).into_values().filter(|group| !group.has_all_shards());
-    let shards = exports.flat_map(|group| group.shards().cloned().collect::<Vec<_>>());
-    shards.filter(|node| !setup.state.is_synced(&node.path, node.stamp)).collect()
 }
