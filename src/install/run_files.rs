@@ -203,8 +203,11 @@ pub fn decide(
             replaced.push((name, group.kind, is_torn));
         }
     }
+    let saved: Vec<_> = manifest.saved().map(Entry::node).collect();
+    let rotated: BTreeSet<_> = files::numbered_as_weights(&saved).map(|node| &node.path).collect();
     let may_be_users = |entry: &&Entry| {
         audience == Audience::Trainer
+            && !rotated.contains(&entry.path)
             && is_bystander(entry, manifest)
             && resume_marker.as_ref() != Some(&entry.path)
     };

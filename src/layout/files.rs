@@ -1,5 +1,7 @@
 //! Sorts files into weights, logs and notes, by name and size alone.
 
+use std::collections::BTreeSet;
+
 use super::numbers;
 use crate::config::description::BUILT_IN;
 use crate::model::keys;
@@ -159,4 +161,11 @@ pub fn possible_markers(members: &[Node]) -> Vec<RelPath> {
 
 pub fn holds_more_than_notes<'a>(nodes: impl IntoIterator<Item = &'a Node>) -> bool {
     data(nodes).next().is_some()
+}
+
+/// Those of a save's files that bear the number of some of its weights, such as `meta_3.json` beside `model_3.pt`.
+pub fn numbered_as_weights(nodes: &[Node]) -> impl Iterator<Item = &Node> {
+    let digits = |node: &Node| node.path.as_str().replace(|c: char| !c.is_ascii_digit(), "");
+    let numbers: BTreeSet<_> = weights(nodes).map(digits).filter(|number| !number.is_empty()).collect();
+    nodes.iter().filter(move |node| numbers.contains(&digits(node)))
 }

@@ -36,6 +36,7 @@ pub async fn take(
     let keeps_own_pace = |node: &Node| {
         context.memory.lock().ever_changing.get("").is_some_and(|at_top| at_top.holds(node))
             || run_files::is_report(node)
+            || precedes_save(node, beside)
             || !weights.is_empty() && is_best(node, beside.is_some())
             || is_state(node)
                 && (has_moved_on(context, node, &weights, beside) || follows_signal(node, beside))
@@ -82,14 +83,23 @@ fn is_best(node: &Node, is_beside_numbered: bool) -> bool {
     numbers::has_word(if is_beside_numbered { path } else { names::split(path).0 }, &["best"])
 }
 
+/// Whether it is named as state, and came just before the numbered weights. It then shows nothing about their end, and the
+/// next save writes over it before that has begun.
+fn precedes_save(note: &Node, beside: Option<&Beside>) -> bool {
+    let begun_ns = beside.and_then(|beside| beside.weights.iter().map(|node| node.written_ns).min());
+    is_state(note)
+        && run_files::is_state(&note.path)
+        && begun_ns.is_some_and(|at| (0..LEAST_LAP_NS).contains(&at.saturating_sub(note.written_ns)))
+}
+
 fn follows_signal(note: &Node, beside: Option<&Beside>) -> bool {
     let signal_ns = beside.and_then(|beside| beside.signal_ns);
     signal_ns.is_some_and(|at| (1..LEAST_LAP_NS).contains(&note.written_ns.saturating_sub(at)))
 }
 
 /// Whether the note has been rewritten long after the committed `weights`, and those are asked for all the same: by a flush,
-/// or as a numbered save that has passed for a snapshot. Otherwise it may be the first file of the next save, and is held
-/// back as that.
+/// by the end of a run that would resume from it, or as a numbered save that has passed for a snapshot. Otherwise it may be
+/// the first file of the next save, and is held back as that.
 fn has_moved_on(context: SurveyContext, note: &Node, weights: &[&Node], beside: Option<&Beside>) -> bool {
     let rules = context.rules;
     let Some(known) = context.ledger.known(&note.path).filter(|_| !context.is_committed(note)) else {
@@ -100,7 +110,9 @@ fn has_moved_on(context: SurveyContext, note: &Node, weights: &[&Node], beside: 
         note.written_ns.saturating_sub(saved_ns) > before_ns.max(rules.settle.as_nanos() as i64)
     };
     let was_snapshot = beside.is_some() && context.ledger.held.last().is_some_and(|held| held.step.is_none());
-    (rules.is_vouched && !rules.is_final || was_snapshot)
+    let is_resumed_from = run_files::is_state(&note.path) && !rules.is_once;
+    let is_asked_for = if rules.is_final { is_resumed_from } else { rules.is_vouched };
+    (is_asked_for || was_snapshot)
         && weights.iter().all(|node| context.is_committed(node))
         && weights.iter().map(|node| node.written_ns).max().is_some_and(is_later)
 }

@@ -14,6 +14,7 @@ use crate::disk::ledger::{Held, Ledger};
 use crate::layout::run_files::{self, GroupKind, Timing};
 use crate::layout::{Checkpoint, Layout, files, is_occasional, is_report, run_folder};
 use crate::model::account::NotSafe;
+use crate::model::manifest::Manifest;
 use crate::model::node::Node;
 use crate::model::path::RelPath;
 
@@ -90,9 +91,9 @@ impl ScanFacts {
     }
 }
 
-fn saved_files(checkpoint: &Checkpoint) -> Vec<&Node> {
-    let is_saved = |node: &&Node| files::is_saved(node) && !checkpoint.attached.contains_key(&node.path);
-    let mut weights: Vec<_> = checkpoint.files().filter(is_saved).collect();
+/// Those of a save's files that tell it from another.
+fn dating_weights<'a>(nodes: impl Iterator<Item = &'a Node>, is_snapshot: bool) -> Vec<&'a Node> {
+    let mut weights: Vec<_> = nodes.filter(|node| files::is_saved(node)).collect();
     // The best model may be written at any step, and so dates no save.
     if weights.iter().any(|node| !is_occasional(node.path.as_str())) {
         weights.retain(|node| !is_occasional(node.path.as_str()));
@@ -107,9 +108,15 @@ fn saved_files(checkpoint: &Checkpoint) -> Vec<&Node> {
             .filter_map(added)
             .any(|added| added.contains(|c: char| c.is_ascii_digit()) && !added.contains('/'))
     };
-    if checkpoint.layout.is_snapshot() && weights.len() <= MOST_COMPARED {
+    if is_snapshot && weights.len() <= MOST_COMPARED {
         weights.retain(|node| !is_copy(node));
     }
+    weights
+}
+
+fn saved_files(checkpoint: &Checkpoint) -> Vec<&Node> {
+    let unattached = checkpoint.files().filter(|node| !checkpoint.attached.contains_key(&node.path));
+    let weights = dating_weights(unattached, checkpoint.layout.is_snapshot());
     if weights.is_empty() {
         checkpoint.own_files().filter(|node| !files::is_log(node)).collect()
     } else {
@@ -140,6 +147,16 @@ fn is_unknown(version: &Version, ledger: &Ledger) -> bool {
     let is_known =
         |node: &Node| ledger.run_files.contains_key(&node.path) || ledger.known(&node.path).is_some();
     !version.group.nodes.iter().any(is_known)
+}
+
+/// Whether it was written within `settle` after the weights of the last commit.
+fn follows_last_commit(version: &Version, ledger: &Ledger, settle: Duration) -> bool {
+    let committed = ledger.held.last().map(Held::files).unwrap_or_default();
+    let saved_ns = dating_weights(committed.iter(), false).into_iter().map(|node| node.stamp.mtime_ns).max();
+    let written_ns = version.group.nodes.iter().map(|node| node.stamp.mtime_ns).max();
+    saved_ns.zip(written_ns).is_some_and(|(saved_ns, written_ns)| {
+        (1..settle.as_nanos() as i64).contains(&written_ns.saturating_sub(saved_ns))
+    })
 }
 
 /// The folder of the run that a checkpoint or a note belongs to, where a directory holds several runs.
@@ -199,7 +216,18 @@ impl Moment {
     }
 
     pub fn is_of_commit(&self, held: &Held) -> bool {
-        held.name == self.name && held.has(&self.saved)
+        // A snapshot may have all that the one before it had, and a later save's weights too.
+        let has_more =
+            || held.step.is_none() && dating_weights(held.files().iter(), true).len() > self.saved.len();
+        held.name == self.name && held.has(&self.saved) && !has_more()
+    }
+
+    /// Whether that commit has its weights, perhaps under another name.
+    pub fn is_in(&self, manifest: &Manifest) -> bool {
+        let entries = manifest.by_path();
+        self.saved
+            .iter()
+            .all(|node| entries.get(&node.path).is_some_and(|entry| entry.mtime_ns == node.stamp.mtime_ns))
     }
 
     /// Under any name, since a first save may have passed for a snapshot.
@@ -265,7 +293,8 @@ impl Moment {
         let is_apart = is_last || now.has_trainer_ended || is_occasional(name);
         let is_free = (is_new || timing == Timing::Own) && is_whole && is_quiet && is_apart;
         // A trainer may end some steps after its last save, and a resume from that save must not skip those.
-        let is_final = now.is_pushed || now.is_at_rest && (is_nearest || !version.group.is_resumed_from());
+        let is_ahead = version.group.is_resumed_from() && !is_new && (held.is_none() || !is_nearest);
+        let is_final = now.is_pushed || now.is_at_rest && !is_ahead;
         match recorded {
             None if standing.is_earlier && run_files::is_setup(name) => take(Fit::Due),
             None if standing.is_earlier => Some(Recorded::Missed),
@@ -351,7 +380,11 @@ impl Moment {
         self.groups.keys().filter_map(|name| Some((name, known.get(name)?))).find_map(|(name, versions)| {
             let whole = versions.whole.as_ref()?;
             let habits = whole.group.nodes.iter().filter_map(|node| ledger.run_files.get(&node.path));
-            let late = habits.map(|habit| habit.late).max()?;
+            // A file that has been one of a save's fixed names has no habit yet.
+            let was_late = habits
+                .map(|habit| habit.late > 0)
+                .max()
+                .unwrap_or_else(|| follows_last_commit(whole, ledger, settle));
             let is_outdated = run_files::timing(name, whole.group.kind) == Timing::WithSaves
                 && whole.written_ns < span.start;
             let (why, quiet) = match &versions.later {
@@ -360,7 +393,7 @@ impl Moment {
                     (later.fault.why.clone(), later.seen.elapsed())
                 }
                 Some(later) => (later.fault.why.clone(), waited),
-                None if late > 0 => {
+                None if was_late => {
                     (format!("{name:?} has yet to be written, as it was after the save before"), waited)
                 }
                 None => return None,

@@ -110,6 +110,7 @@ impl Recorder {
         let has_shards = groups.values().any(|group| !group.has_all_shards() && group.shards().any(is_new));
         let is_recent = |(moment, subject, _): &(Arc<Moment>, Subject, bool)| {
             !subject.standing.is_earlier
+                && !subject.checkpoint.is_some_and(is_incomplete)
                 && (!subject.standing.is_committed || moment.seen.elapsed() < now.settings.settle)
         };
         let taker = Taker {
@@ -235,10 +236,11 @@ impl Recorder {
             for (place, checkpoint) in series.checkpoints.iter().enumerate() {
                 let namesakes = known.entry(checkpoint.name.as_str()).or_default();
                 let moment = namesakes.extract_if(.., |moment| moment.is_of(checkpoint)).next();
-                if moment.is_none() && matches!(checkpoint.status, Status::Incomplete(_)) {
+                let later = &series.checkpoints[place + 1..];
+                // The last one may prove whole only when the next begins, and its run files are gone by then.
+                if moment.is_none() && is_incomplete(checkpoint) && !later.is_empty() {
                     continue;
                 }
-                let later = &series.checkpoints[place + 1..];
                 let is_earlier = later.iter().any(|later| later.status == Status::Current);
                 let is_first_look = moment.is_none();
                 let moment =
@@ -312,6 +314,10 @@ impl Recorder {
         })
         .await
     }
+}
+
+fn is_incomplete(checkpoint: &Checkpoint) -> bool {
+    matches!(checkpoint.status, Status::Incomplete(_))
 }
 
 fn scan_facts(RecorderInput { now, is_hurried, .. }: RecorderInput) -> ScanFacts {

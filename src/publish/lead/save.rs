@@ -18,6 +18,7 @@ use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, scan};
 use crate::error::{Kind, Result, Tolerate};
 use crate::layout::Checkpoint;
+use crate::model::commit::Commit;
 use crate::model::id::CommitId;
 use crate::model::manifest::Manifest;
 use crate::model::node::{Node, Stamp};
@@ -157,7 +158,12 @@ impl Saver {
             CommitKind::Beside => (Purpose::Beside, view.by_series().newest_of(checkpoint.series())),
             CommitKind::Newest | CommitKind::Pending => (Purpose::Save, view.head.newest.as_ref()),
         };
-        let base = match base.filter(|base| base.run_files.is_some() || !checkpoint.restless.is_empty()) {
+        let may_pass_on = |base: &&Commit| {
+            base.run_files.is_some()
+                || !checkpoint.restless.is_empty()
+                || base.step.is_none() && checkpoint.step.is_some()
+        };
+        let base = match base.filter(may_pass_on) {
             Some(base) => writer.inventory.sound_manifest(base).await?,
             None => None,
         };

@@ -69,6 +69,12 @@ fn entry_of(node: &Node, content: Content, habit: RunFileHabit) -> (RelPath, Ent
     (node.path.clone(), Entry { shared: true, run_file: Some(habit), ..Entry::new(node, content) })
 }
 
+fn is_fixed_state(entry: &Entry) -> bool {
+    run_files::is_state(&entry.path)
+        && !files::is_weights(&entry.node())
+        && !entry.path.as_str().contains(|c: char| c.is_ascii_digit())
+}
+
 /// The same bytes for another commit. A delta may outlive the objects of its base, so it names that file instead.
 fn reuse(path: &RelPath, stored: &Stored, purpose: Purpose) -> Stored {
     match &stored.at {
@@ -214,12 +220,15 @@ impl RunFilePlan {
                 && !replaced.iter().any(|name| run_files::is_in_group(&entry.path, name))
         };
         // What passed for one of the save's fixed names has turned out to be a run file.
+        let was_snapshot = base.step.is_none()
+            && moment.is_some_and(|moment| moment.name != base.name && moment.is_in(base));
         let has_left_save = |entry: &&Entry| {
             let is_as_committed = |(name, recorded): (&String, &Recorded)| {
                 matches!(recorded, Recorded::AsCommitted) && run_files::is_in_group(&entry.path, name)
             };
             entry.file().is_some_and(|stored| stored.at != Location::Plain)
-                && moment.is_some_and(|moment| moment.groups.iter().any(is_as_committed))
+                && (moment.is_some_and(|moment| moment.groups.iter().any(is_as_committed))
+                    || was_snapshot && is_fixed_state(entry))
         };
         let (folders, leaves): (Vec<_>, Vec<_>) = base
             .run_files()

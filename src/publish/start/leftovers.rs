@@ -4,7 +4,7 @@ use std::cell::LazyCell;
 use std::collections::BTreeSet;
 
 use crate::config::Place;
-use crate::disk::ledger::Ledger;
+use crate::disk::ledger::{Held, Ledger};
 use crate::disk::{self, watched};
 use crate::install::Expendable;
 use crate::layout::{
@@ -53,10 +53,15 @@ pub fn of(
     let committed = ledger.held.iter().flat_map(|held| held.paths.keys());
     let saved_kinds: LazyCell<BTreeSet<_>, _> =
         LazyCell::new(|| committed.map(|path| family(path.as_str())).collect());
+    let with_weights = LazyCell::new(|| {
+        let committed: Vec<_> = ledger.held.iter().flat_map(Held::files).collect();
+        BTreeSet::from_iter(files::numbered_as_weights(&committed).map(|node| family(node.path.as_str())))
+    });
     let is_training = |node: &&Node| {
         !survey.layout().is_some_and(Layout::is_snapshot)
             || files::holds_more_than_notes([*node])
             || ledger.known(&node.path).is_some()
+            || with_weights.contains(&family(node.path.as_str()))
             || save_names::any_save_of(&node.path).is_some()
                 && saved_kinds.contains(&family(node.path.as_str()))
     };

@@ -121,13 +121,24 @@ impl Truth {
             // An earlier save that goes up late no longer has the files that each save writes over.
             if self.routine.naming == Naming::FirstFile
                 && files.keys().filter(|path| !run_state::is_run_file(path)).count() <= 2
-                && head.newest_step() > commit.step
+                && !head.is_newest(&commit.id)
+                && commits().any(|later| later.step > commit.step)
             {
                 continue;
             }
             let whole = self.whole_in(&files, (self.routine.naming != Naming::Fixed).then_some(number));
-            if whole.is_none() && commit.evidence == Evidence::CleanEnd && self.newest_confirmed().is_none() {
-                world.count("half a first save confirmed by exit code 0");
+            // After one save, a note that opens the second looks like the last word of the run.
+            let saves = self.versions.iter().filter(|version| version.saved.is_some());
+            let has_first_weights = |first: &Version| {
+                first
+                    .files
+                    .iter()
+                    .all(|(path, bytes)| path.ends_with(".json") || files.get(path) == Some(bytes))
+            };
+            let is_first = self.newest_confirmed().is_none()
+                || matches!(Vec::from_iter(saves)[..], [first] if has_first_weights(first));
+            if whole.is_none() && commit.evidence == Evidence::CleanEnd && is_first {
+                world.count("half a first save, or the opening note of a second, confirmed by exit code 0");
                 self.was_misled = true;
                 continue;
             }
