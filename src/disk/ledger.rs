@@ -47,6 +47,9 @@ pub struct Ledger {
     /// The run files as they last were the same here and in a commit. One that has been deleted since stays listed.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub run_files: BTreeMap<RelPath, HeldRunFile>,
+    /// Those that the last commit from here lists as deleted.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub removed: BTreeSet<RelPath>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

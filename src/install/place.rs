@@ -410,7 +410,12 @@ impl Installer {
 
     fn spares(&self, path: &RelPath, present: &Metadata) -> bool {
         match (self.spare, self.ledger.known(path)) {
-            _ if self.state.side.is_synced(path, scan::stamp(present)) => false,
+            // A run file's own key is soon written over, so that is no copy to rely on.
+            _ if self.state.side.is_synced(path, scan::stamp(present))
+                && (self.spare == Spare::Edited || !self.ledger.run_files.contains_key(path)) =>
+            {
+                false
+            }
             (Spare::Edited | Spare::Changed, _)
                 if self.ledger.run_file_content(path, scan::stamp(present)).is_some() =>
             {

@@ -43,6 +43,8 @@ pub struct RunFileChoice {
 enum OnDisk {
     Absent,
     Untouched,
+    /// It is as a later commit has it than the one that comes.
+    Later,
     /// We have never known it. It is newer than the commit's, or not.
     Unknown {
         is_newer: bool,
@@ -66,10 +68,11 @@ struct Incoming {
 fn stands(local: OnDisk, incoming: Incoming, audience: Audience) -> bool {
     let fits_the_save = !incoming.is_other_version || incoming.timing == Timing::Own;
     match (local, audience) {
-        (OnDisk::Absent | OnDisk::Untouched, _) | (OnDisk::Unknown { .. }, Audience::Worker) => false,
+        (OnDisk::Absent | OnDisk::Untouched, _)
+        | (OnDisk::Unknown { .. } | OnDisk::Later, Audience::Worker) => false,
         (_, Audience::Worker) => !incoming.is_other_version,
         (OnDisk::Unknown { is_newer }, _) => is_newer || incoming.is_setup,
-        (OnDisk::ChangedByTrainer, _) => incoming.is_setup,
+        (OnDisk::ChangedByTrainer | OnDisk::Later, _) => incoming.is_setup,
         (OnDisk::WrittenForSave, _) => true,
         (OnDisk::ChangedByUser, _) => fits_the_save,
         (OnDisk::Deleted, _) => !incoming.is_other_version || incoming.is_setup,
@@ -176,6 +179,9 @@ pub fn decide(
             };
             let local = match directory.local(&entry.path, known.map(|known| known.stamp), entry.mtime_ns)? {
                 OnDisk::Deleted if known.is_some_and(is_trainers_deletion) => OnDisk::Absent,
+                OnDisk::Untouched if known.is_some_and(|known| known.stamp.mtime_ns > entry.mtime_ns) => {
+                    OnDisk::Later
+                }
                 local => local,
             };
             let is_state =
@@ -189,14 +195,29 @@ pub fn decide(
             };
             let is_in_use = state.side.is_input(&entry.path) && local != OnDisk::Absent
                 || writers::is_open_for_writing(&entry.path.under(&state.dir));
-            verdicts.push((entry, incoming, local, is_in_use || stands(local, facts, audience)));
+            // A rollback must not bring back a file such as `STOP` whose deletion a later commit has recorded.
+            let stays_deleted = local == OnDisk::Absent
+                && audience == Audience::Trainer
+                && ledger.removed.contains(&entry.path)
+                && group.kind == GroupKind::Note
+                && !group.is_state()
+                && resume_marker.as_ref() != Some(&entry.path);
+            verdicts.push((
+                entry,
+                incoming,
+                local,
+                is_in_use || stays_deleted || stands(local, facts, audience),
+            ));
         }
         // An export or a database is never made of two versions.
         let is_torn =
             verdicts.iter().any(|(_, _, local, stands)| *local == OnDisk::ChangedByTrainer && !stands);
         if !is_torn && verdicts.iter().any(|(.., stands)| *stands) {
             for (entry, incoming, local, _) in verdicts {
-                let known = ledger.run_files.get(&entry.path).filter(|_| local == OnDisk::Untouched);
+                let known = ledger
+                    .run_files
+                    .get(&entry.path)
+                    .filter(|_| matches!(local, OnDisk::Untouched | OnDisk::Later));
                 changes.standing.insert(entry.path.clone(), Some(known.cloned().unwrap_or(incoming)));
             }
         } else if group.kind != GroupKind::Note {
@@ -238,7 +259,10 @@ pub fn decide(
             Some(folder) => path.is_inside(folder) && !known.has_plain_copy,
             None => known.has_plain_copy || ["", home].contains(&run_folder(path.as_str())),
         };
+        let is_users =
+            audience == Audience::Trainer && !known.has_plain_copy && run_files::is_setup(path.as_str());
         if is_of_it
+            && !(is_users && known.stamp.mtime_ns > directory.saved.end)
             && matches!(
                 directory.local(path, Some(known.stamp), i64::MAX)?,
                 OnDisk::Untouched | OnDisk::Absent | OnDisk::Deleted

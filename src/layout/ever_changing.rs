@@ -14,7 +14,7 @@ use crate::model::path::RelPath;
 /// More changes than one save makes to a small file.
 const RESTLESS_CHANGES: u32 = 5;
 /// Changes that are this far apart are writes of their own, and three of those are more than lie between two saves.
-const SEPARATE_WRITES: Duration = Duration::from_secs(1);
+const SEPARATE_WRITES: Duration = Duration::from_millis(250);
 const RESTLESS_WRITES: u32 = 3;
 
 fn stamps<'a>(nodes: impl IntoIterator<Item = &'a Node>) -> Stamps {

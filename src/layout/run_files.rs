@@ -20,9 +20,9 @@ const MOST_TEXT_BYTES: u64 = 64 * 1024;
 /// Experiment trackers keep their logs in these folders.
 const TRACKERS: [&str; 7] = ["wandb", "mlruns", "dvclive", "swanlog", ".neptune", ".aim", ".cometml-runs"];
 #[rustfmt::skip]
-const STATE_WORDS: [&str; 16] = [
+const STATE_WORDS: [&str; 19] = [
     "state", "cursor", "progress", "step", "tracker", "position", "offset", "sampler", "dataloader", "rng", "ema", "optimizer",
-    "optim", "scheduler", "buffer", "replay",
+    "optim", "scheduler", "buffer", "replay", "loader", "counter", "seen",
 ];
 #[rustfmt::skip]
 const SETUP_WORDS: [&str; 11] = [
@@ -244,9 +244,9 @@ impl FileGroup {
         self.kind == GroupKind::Export && !files::holds_weights(&self.nodes)
     }
 
-    /// Whether it is a note that is named as state, and not as a report.
-    pub fn is_resumed_from(&self) -> bool {
-        self.kind == GroupKind::Note && self.nodes.iter().all(|node| is_state(&node.path) && !is_report(node))
+    /// Whether all of it is named as something that a trainer resumes from.
+    pub fn is_state(&self) -> bool {
+        self.nodes.iter().all(|node| is_state(&node.path))
     }
 
     /// Whether the side files are to leave it out, since its plain keys follow the newest commit.

@@ -58,6 +58,11 @@ impl NotSafe {
         matches!(self.cause, Cause::Incomplete | Cause::Unconfirmed | Cause::Uploading)
     }
 
+    /// For an upload that has no name of its own.
+    pub fn later_save() -> Self {
+        Self::new(Cause::Uploading, "", "a later save is still uploading")
+    }
+
     /// For a save. The cause is `Incomplete` or `Unconfirmed`.
     pub fn save(cause: Cause, name: &str, why: &str) -> Self {
         let state = if cause == Cause::Unconfirmed { "unconfirmed" } else { "incomplete" };

@@ -23,8 +23,7 @@ pub async fn of(repo: &Repo, view: &View, is_locked: bool) -> Result<Account> {
         && head.lease.is_some()
         && head.plain == head.newest
         && head.not_safe.is_empty();
-    let uploading =
-        is_uploading.then(|| NotSafe::new(Cause::Uploading, "", "a later save is still uploading"));
+    let uploading = is_uploading.then(NotSafe::later_save);
     let items = lost
         .chain(view.not_safe())
         .chain(head.not_safe.items.iter().cloned())

@@ -97,12 +97,11 @@ impl View {
                 return Error::new(Kind::NoCheckpoint, format!("{name:?} is in the bucket only as a delta"))
                     .remedy("`ckpt-sync flush` waits for the newest to be copied in full; or choose a full commit from `ckpt-sync ls`");
             }
-            let guess = text::nearest(
-                name,
-                self.kept()
-                    .map(|commit| commit.name.as_str())
-                    .chain(["best", "last"].into_iter().filter(|word| *word != name)),
-            );
+            let names = || self.kept().map(|commit| commit.name.as_str());
+            let words = ["best", "last"].into_iter().filter(|word| *word != name);
+            let guess = names()
+                .find(|whole| whole.ends_with(&format!("/{name}")))
+                .or_else(|| text::nearest(name, names().chain(words)));
             let guess = guess.map(|guess| format!("did you mean {guess:?}? ")).unwrap_or_default();
             let absent = Error::new(Kind::NoCheckpoint, format!("no commit is named {name:?}"));
             self.gap

@@ -26,6 +26,9 @@ pub trait DirectoryWatch: Send + Sync {
     /// The files that are in no checkpoint, sorted by path. Without a lease, the directory is scanned instead.
     fn side_files(&self) -> Vec<Node>;
 
+    /// Whether a commit takes the file, so that nothing is lost if it is left out here.
+    fn is_run_file(&self, path: &str) -> bool;
+
     fn trainer_may_be_killed(&self) -> bool;
 
     /// When we began to watch, if a trainer may have died here before that.
@@ -137,7 +140,7 @@ impl Outbox {
     /// A file that is left out once is only being written.
     fn remark(&mut self, left_out: &[NotSafe], is_awaited: bool) {
         for why in left_out.iter().filter(|why| is_awaited || self.left_out.contains(*why)) {
-            if self.logged.insert(why.clone()) {
+            if !self.watch.is_run_file(&why.name) && self.logged.insert(why.clone()) {
                 tracing::warn!("leaving out a side file: {}", why.why);
             }
         }

@@ -177,3 +177,21 @@ fn a_link_to_a_dataset_or_a_pretrained_model_is_not_followed() {
     assert!(keys.iter().all(|key| key.starts_with("checkpoint-1/") || key == ".ready"), "{keys:?}");
     assert_eq!(site.status()["safe"], true);
 }
+
+#[test]
+fn the_write_that_commits_one_save_lists_the_next_that_waits() {
+    let site = Site::in_process();
+    let (trainer, gate) = (site.dir("trainer"), Gate::new());
+    let publisher = site.start("publish trainer URL").ready();
+    site.proxy().spoil_once(Fault::Hold(gate.clone()), |seen| seen.is("PUT", "checkpoint-1/optimizer.pt"));
+    save(&trainer, 1, None);
+    site.proxy().await_request(|seen| seen.is("PUT", "checkpoint-1/optimizer.pt"));
+    save(&trainer, 2, None);
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    // The publisher gets no further than the commit.
+    site.proxy().spoil(Fault::Silence, |seen| seen.is("DELETE", "/.lock"));
+    gate.cancel();
+    site.await_step(1);
+    drop(publisher);
+    assert_eq!(site.status()["not_safe"][0]["name"], "checkpoint-2");
+}

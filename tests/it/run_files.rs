@@ -4,8 +4,8 @@ use std::io::Write;
 use std::time::Duration;
 
 use crate::harness::saves::save;
-use crate::harness::weights::{safetensors, torch};
-use crate::harness::{Dir, Process, Site, assert_order, eventually, on_each_server};
+use crate::harness::weights::{pickle, safetensors, torch};
+use crate::harness::{Dir, MIB, Process, Site, assert_order, eventually, on_each_server};
 
 on_each_server!(every_reader_gets_the_cursor_of_its_checkpoint);
 
@@ -136,6 +136,91 @@ fn a_cursor_that_the_trainer_deleted_as_it_died_comes_back_and_one_that_the_user
     site.dir("trainer").remove(CURSOR);
     site.run(&format!("publish trainer URL -- test ! -e trainer/{CURSOR}"));
     assert!(!site.pulled().has(CURSOR));
+}
+
+#[test]
+fn binary_state_of_any_size_is_that_of_the_save_and_not_of_the_steps_after_it() {
+    let site = Site::directory();
+    let trainer = site.dir("trainer");
+    let state = |step: u64, repeats: usize| pickle(&[&step.to_string().repeat(repeats)]);
+    let publisher = site.start("publish trainer URL --settle 2s").ready();
+    for step in 1..=7 {
+        trainer.write("dataloader.pkl", state(step, 10));
+        trainer.write("replay_buffer.pkl", state(step, 2 * MIB));
+        if step == 4 {
+            save(&trainer, 4, None);
+        }
+        train();
+    }
+    site.await_step(4);
+    drop(publisher);
+    let pulled = site.pulled();
+    assert!(pulled.read("dataloader.pkl") == Some(state(4, 10)));
+    assert!(pulled.read("replay_buffer.pkl") == Some(state(4, 2 * MIB)));
+}
+
+#[test]
+fn an_export_of_which_only_the_first_files_are_new_is_not_recorded() {
+    let site = Site::directory();
+    let trainer = site.dir("trainer");
+    let publisher = site.start("publish trainer URL").ready();
+    save(&trainer, 1, None);
+    trainer.write("best/model.safetensors", safetensors(1));
+    std::thread::sleep(Duration::from_millis(20));
+    trainer.write("best/value_head.pt", torch(1));
+    site.run("flush trainer");
+    train();
+    trainer.write("best/model.safetensors", safetensors(2));
+    eventually("status says so", || site.run("status URL").out().contains("has not been written anew"));
+    drop(publisher.terminate());
+    assert!(site.pulled().read("best/model.safetensors") == Some(safetensors(1)));
+}
+
+#[test]
+fn a_rollback_leaves_a_later_config_and_a_deleted_stop_file_as_they_are() {
+    let site = Site::directory();
+    let trainer = site.dir("trainer");
+    for (name, text) in [("config.yaml", "lr: 1"), ("STOP", ""), (CURSOR, &cursor(1))] {
+        trainer.write(name, text);
+    }
+    save(&trainer, 1, None);
+    site.run("push trainer URL");
+    trainer.remove("STOP");
+    for (name, text) in [("config.yaml", "lr: 2"), ("sweep.py", "new"), (CURSOR, &cursor(2))] {
+        trainer.write(name, text);
+    }
+    save(&trainer, 2, None);
+    site.run("push trainer URL");
+    site.run("rollback URL checkpoint-1");
+    site.fails("publish trainer URL -- exit 1", 1);
+    for dir in [&trainer, &site.pulled()] {
+        assert_eq!(
+            ["config.yaml", "sweep.py", CURSOR].map(|name| dir.text(name)),
+            ["lr: 2", "new", &cursor(1)]
+        );
+        assert!(!dir.has("STOP"));
+    }
+}
+
+#[test]
+fn what_each_node_writes_at_every_step_is_that_of_the_save() {
+    let site = Site::directory();
+    let nodes = site.start_nodes::<2>("");
+    for step in 1..=14 {
+        for rank in [1, 0] {
+            site.node(rank).write(CURSOR, cursor(step * 10 + u64::from(rank)));
+            site.node(rank).write(&format!("loader_{rank}.json"), cursor(step));
+            if step % 5 == 0 {
+                site.save_share(rank, step, 1);
+            }
+        }
+        std::thread::sleep(Duration::from_millis(300));
+    }
+    site.await_step(10);
+    drop(nodes.map(Process::terminate));
+    assert_eq!(site.pulled().text("loader_1.json"), cursor(10));
+    let _nodes = site.start_nodes::<2>("--attempt 2");
+    assert_eq!([0, 1].map(|rank| site.node(rank).text(CURSOR)), [cursor(100), cursor(101)]);
 }
 
 #[test]

@@ -12,7 +12,7 @@ use super::departures::Departure;
 use super::versions::{Version, Versions};
 use crate::disk::ledger::{Held, Ledger};
 use crate::layout::run_files::{self, GroupKind, Timing};
-use crate::layout::{Checkpoint, Layout, files, is_occasional, is_report, run_folder};
+use crate::layout::{Checkpoint, Layout, files, has_word, is_occasional, is_report, run_folder};
 use crate::model::account::NotSafe;
 use crate::model::manifest::Manifest;
 use crate::model::node::Node;
@@ -293,7 +293,13 @@ impl Moment {
         let is_apart = is_last || now.has_trainer_ended || is_occasional(name);
         let is_free = (is_new || timing == Timing::Own) && is_whole && is_quiet && is_apart;
         // A trainer may end some steps after its last save, and a resume from that save must not skip those.
-        let is_ahead = version.group.is_resumed_from() && !is_new && (held.is_none() || !is_nearest);
+        // Only a note's last version stays in the bucket then, so any other that was written once, at the end, is taken.
+        let is_of_each_step =
+            held.is_some_and(|held| version.written_ns.saturating_sub(version.interval_ns) > held.written_ns);
+        let is_ahead = version.group.is_state()
+            && !is_new
+            && (held.is_none() || !is_nearest)
+            && (version.group.kind == GroupKind::Note || is_of_each_step && !has_word(name, &["ema"]));
         let is_final = now.is_pushed || now.is_at_rest && !is_ahead;
         match recorded {
             None if standing.is_earlier && run_files::is_setup(name) => take(Fit::Due),

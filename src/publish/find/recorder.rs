@@ -121,7 +121,8 @@ impl Recorder {
                 writer_may_be_killed: now.trainer.state.may_be_killed(),
                 checks_formats: now.settings.check_formats,
             },
-            copy_limit: input.spools.then(|| now.settings.spool_limit.unwrap_or(u64::MAX)),
+            copies_rewritten: input.spools,
+            copy_limit: now.settings.spool_limit.unwrap_or(u64::MAX),
             is_needed: facts.is_awaited
                 || groups.keys().any(|name| !self.versions.contains_key(name))
                 || subjects.iter().any(is_recent),

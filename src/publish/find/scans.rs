@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
 use super::completeness;
-use super::moments::Moment;
+use super::moments::{Moment, Recorded};
 use super::pin::Pinned;
 use super::recorder::Moments;
 use crate::error::Error;
@@ -204,6 +204,22 @@ impl Scans {
         self.shared.lock().slot.is_some()
     }
 
+    /// The checkpoint that is pinned and has not been taken.
+    pub fn waiting(&self) -> Option<Arc<Pinned>> {
+        self.shared.lock().slot.clone()
+    }
+
+    /// The saves that have been made or begun since this one was pinned.
+    pub fn saves_after(&self, checkpoint: &Checkpoint) -> Vec<NotSafe> {
+        let shared = self.shared.lock();
+        let next = shared.slot.iter().filter(|next| next.fingerprint != checkpoint.fingerprint());
+        let next = next.map(|next| match next.checkpoint.name == checkpoint.name {
+            true => NotSafe::later_save(),
+            false => NotSafe::uploading(&next.checkpoint.name),
+        });
+        next.chain(shared.scan.unfinished.iter().cloned()).collect()
+    }
+
     /// The size of the checkpoint that is pinned, unless it is this one.
     pub fn bytes_of_newer(&self, fingerprint: Digest) -> Option<u64> {
         let shared = self.shared.lock();
@@ -309,6 +325,11 @@ impl Scans {
 impl DirectoryWatch for Scans {
     fn side_files(&self) -> Vec<Node> {
         self.shared.lock().side_files.clone()
+    }
+
+    fn is_run_file(&self, path: &str) -> bool {
+        let has_it = |moment: &Arc<Moment>| matches!(moment.groups.get(path), Some(Recorded::Version(..)));
+        self.shared.lock().moments.all.iter().any(has_it)
     }
 
     fn trainer_may_be_killed(&self) -> bool {

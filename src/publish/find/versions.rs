@@ -1,7 +1,7 @@
 //! Takes one whole version of each group of run files as it changes. A small file is read into memory, so its version
 //! outlives the next rewrite. A large one is held open, and copied only where the trainer is known to write over it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,8 +11,8 @@ use crate::disk::open_file::OpenFile;
 use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, database};
 use crate::error::{Kind, Result};
-use crate::layout::run_files::{FileGroup, GroupKind};
-use crate::layout::{LONG_REST, LocalTree, Tree, files, missing_part};
+use crate::layout::run_files::{self, FileGroup, GroupKind, Timing};
+use crate::layout::{LONG_REST, LocalTree, Tree, exports, files, missing_part};
 use crate::model::account::{Cause, NotSafe};
 use crate::model::limits::MIB;
 use crate::model::node::Node;
@@ -23,6 +23,10 @@ use crate::side::{Capture, CaptureRules, capture, judge_closed};
 /// A note up to this size is read whenever it changes, and up to the second size all of them are.
 const IN_MEMORY_BYTES: u64 = MIB;
 const ALL_IN_MEMORY_BYTES: u64 = 32 * MIB;
+/// Large state that is rewritten more often than this is copied at a save, since no upload would outrun the next rewrite.
+const SHORT_LIFE_NS: i64 = 10_000_000_000;
+/// Up to this size, a file that is named as state is copied before its pace is known.
+const QUICK_COPY_BYTES: u64 = 64 * MIB;
 
 pub struct Version {
     pub group: FileGroup,
@@ -63,6 +67,8 @@ pub struct Versions {
     pub whole: Option<Arc<Version>>,
     /// Why the files are not that version, if they are not.
     pub later: Option<Unfinished>,
+    /// The files of an export that we have seen in more than one version.
+    rewritten: BTreeSet<RelPath>,
 }
 
 #[derive(Clone)]
@@ -90,8 +96,9 @@ pub struct Taker<'a> {
     pub state: &'a Arc<StateDir>,
     pub tree: &'a LocalTree,
     pub rules: CaptureRules,
-    /// An upload has been lost to a rewrite, so large files are copied too, up to this many bytes.
-    pub copy_limit: Option<u64>,
+    /// An upload has been lost to a rewrite, so large files are copied too.
+    pub copies_rewritten: bool,
+    pub copy_limit: u64,
     /// A commit may need the present version. Otherwise a large database is not worth a copy.
     pub is_needed: bool,
     pub is_at_rest: bool,
@@ -111,7 +118,8 @@ pub async fn refresh(
     let mut room = ALL_IN_MEMORY_BYTES;
     for (name, group) in groups {
         let bytes: u64 = group.files().map(|node| node.stamp.size).sum();
-        let is_small = group.kind != GroupKind::Export && bytes <= IN_MEMORY_BYTES.min(room);
+        let is_state = run_files::timing(&name, group.kind) == Timing::WithSaves;
+        let is_small = (group.kind != GroupKind::Export || is_state) && bytes <= IN_MEMORY_BYTES.min(room);
         room -= if is_small { bytes } else { 0 };
         let versions = known.entry(name.clone()).or_default();
         // A trainer may close a file of an unknown format, and die before it has written the rest.
@@ -122,11 +130,18 @@ pub async fn refresh(
                 && whole.group.nodes == group.nodes
                 && whole.seen.elapsed() < taker.rules.settle
         });
-        let is_taken = |whole: &Arc<Version>| whole.group.nodes == group.nodes && !whole.is_provisional;
+        let is_frequent = versions.whole.as_ref().is_some_and(|whole| whole.interval_ns < SHORT_LIFE_NS);
+        let needs_copy =
+            taker.is_needed && is_state && (is_frequent || group.is_state() && bytes <= QUICK_COPY_BYTES);
+        let is_taken = |whole: &Arc<Version>| {
+            let is_exposed = needs_copy && whole.files.values().any(|file| !file.is_private());
+            whole.group.nodes == group.nodes && !whole.is_provisional && !is_exposed
+        };
         if versions.whole.as_ref().is_some_and(is_taken) {
             versions.later = None;
-        } else if versions.is_only_opened(&group) && !taker.is_vouched {
-            let fault = NotSafe::save(Cause::Incomplete, &name, "its weights have not been written anew");
+        } else if let Some(path) = versions.awaited_file(&group, taker.rules).filter(|_| !taker.is_vouched) {
+            let fault =
+                NotSafe::save(Cause::Incomplete, &name, &format!("{path:?} has not been written anew"));
             versions.note(group, Err(fault), is_small, taker);
         } else if is_small || taker.is_needed || group.kind != GroupKind::Database {
             // A small file that is meant to be empty, or is no JSON despite its name, is recorded once nothing better can come.
@@ -135,6 +150,8 @@ pub async fn refresh(
             });
             let is_first =
                 versions.whole.is_none() && !taker.state.ledger().run_files.contains_key(name.as_str());
+            let was_recorded =
+                group.nodes.iter().any(|node| taker.state.ledger().run_files.contains_key(&node.path));
             let is_as_meant = group.kind == GroupKind::Note
                 && !taker.rules.writer_may_be_killed
                 && (is_first || has_rested || taker.is_at_rest);
@@ -143,6 +160,7 @@ pub async fn refresh(
                     checks_formats: taker.rules.checks_formats && !is_as_meant,
                     ..taker.rules
                 },
+                copies_rewritten: taker.copies_rewritten && was_recorded || needs_copy,
                 ..taker
             };
             let taken = taker.take(&name, &group, is_small).await.unwrap_or_else(|error| {
@@ -179,22 +197,20 @@ pub fn last_change(known: &BTreeMap<String, Versions>) -> Option<Instant> {
 type Taken = Result<BTreeMap<RelPath, Arc<OpenFile>>, NotSafe>;
 
 impl Versions {
-    /// Whether the export has its old weights, and a new version of a file that came just before those, such as its config.
-    fn is_only_opened(&self, group: &FileGroup) -> bool {
-        let Some(whole) = self.whole.as_ref().filter(|_| group.kind == GroupKind::Export) else {
-            return false;
+    /// A file of an export that is still the old one, although it came just after one that has now been written anew.
+    fn awaited_file(&self, group: &FileGroup, rules: CaptureRules) -> Option<RelPath> {
+        let whole = self.whole.as_ref().filter(|_| group.kind == GroupKind::Export)?;
+        let (opener, mates) = exports::unfinished_rewrite(&whole.group.nodes, &group.nodes)?;
+        let still =
+            self.later.as_ref().filter(|later| later.nodes == group.nodes && !rules.writer_may_be_killed);
+        let outlived = still.map_or(Duration::ZERO, |later| later.seen.elapsed());
+        let is_awaited = |mate: &&Node| {
+            // A tokenizer may have been saved only once, and the trainer shows that by going on without it.
+            let usual = Duration::from_nanos(mate.written_ns.abs_diff(opener.written_ns));
+            let is_habit = files::is_weights(mate) || self.rewritten.contains(&mate.path);
+            outlived < if is_habit { LONG_REST } else { rules.settle + usual * 3 }
         };
-        let old = &whole.group.nodes;
-        let Some(saved_ns) = files::weights(old).map(|node| node.written_ns).min() else { return false };
-        let opens = |node: &Node| {
-            let after_ns = node.written_ns.saturating_sub(saved_ns);
-            let before = old.iter().find(|was| was.path == node.path && *was != node);
-            before.is_some_and(|was| (0..after_ns).contains(&saved_ns.saturating_sub(was.written_ns)))
-        };
-        let has_rested = |later: &Unfinished| later.nodes == group.nodes && later.seen.elapsed() >= LONG_REST;
-        files::weights(&group.nodes).eq(files::weights(old))
-            && group.files().any(opens)
-            && !self.later.as_ref().is_some_and(has_rested)
+        mates.into_iter().find(is_awaited).map(|mate| mate.path.clone())
     }
 
     fn note(&mut self, group: FileGroup, taken: Taken, is_small: bool, taker: Taker) {
@@ -213,6 +229,11 @@ impl Versions {
             }
         };
         let before = self.whole.take();
+        if let Some(before) = before.as_ref().filter(|_| group.kind == GroupKind::Export) {
+            self.rewritten.extend(
+                exports::rewritten(&before.group.nodes, &group.nodes).map(|(old, _)| old.path.clone()),
+            );
+        }
         let (interval_ns, seen) = match &before {
             Some(before) if before.group.nodes == group.nodes => (before.interval_ns, before.seen),
             Some(before) => (written_ns.saturating_sub(before.written_ns).saturating_abs(), Instant::now()),
@@ -268,7 +289,7 @@ impl Taker<'_> {
         {
             return Ok(Err(NotSafe::save(Cause::Incomplete, name, &fault)));
         }
-        Ok(Ok(self.protect(files, &nodes).await))
+        Ok(Ok(if self.copies_rewritten { self.protect(files).await } else { files }))
     }
 
     async fn read(self, node: &Node) -> Result<Capture> {
@@ -284,15 +305,9 @@ impl Taker<'_> {
     }
 
     /// Without a copy the upload may still succeed.
-    async fn protect(
-        self,
-        files: BTreeMap<RelPath, Arc<OpenFile>>,
-        nodes: &[Node],
-    ) -> BTreeMap<RelPath, Arc<OpenFile>> {
-        let (state, ledger) = (self.state.clone(), self.state.ledger());
-        let is_rewritten = nodes.iter().any(|node| ledger.run_files.contains_key(&node.path));
-        let Some(limit) = self.copy_limit.filter(|_| is_rewritten) else { return files };
-        let originals = files.clone();
+    async fn protect(self, files: BTreeMap<RelPath, Arc<OpenFile>>) -> BTreeMap<RelPath, Arc<OpenFile>> {
+        let state = self.state.clone();
+        let (originals, limit) = (files.clone(), self.copy_limit);
         let copies = blocking(move || {
             let bytes: u64 = originals.values().map(|file| file.size()).sum();
             if bytes > limit.min(state.room.spare_bytes() / 3) {

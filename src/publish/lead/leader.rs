@@ -357,6 +357,7 @@ impl Role for Leader {
         }
         if Box::pin(self.losses.heed(&mut self.saver)).await? {
             self.backlog.try_all_again();
+            self.concluder.side.nudge();
             self.queue.first_valid = self.saver.scans.rescan();
             return Ok(Step::Again);
         }

@@ -47,9 +47,11 @@ impl Queue {
     pub fn on_their_way(&self, saver: &Saver, backlog: &Backlog) -> Vec<String> {
         let (view, ledger) = (saver.prefix.writer.view(), saver.setup.state.ledger());
         let delta = view.head.ahead().last().map(|last| &last.commit).filter(|last| last.step.is_some());
-        let current = self.pending.iter().map(|pinned| &pinned.checkpoint).filter(|current| {
-            !ledger.is_synced(&current.members) && delta.is_none_or(|delta| delta.name != current.name)
-        });
+        let waiting = saver.scans.waiting().filter(|next| Some(next.fingerprint) != self.saved);
+        let current =
+            self.pending.iter().chain(&waiting).map(|pinned| &pinned.checkpoint).filter(|current| {
+                !ledger.is_synced(&current.members) && delta.is_none_or(|delta| delta.name != current.name)
+            });
         let is_lacking = |name: &String| {
             self.latest.earlier.iter().any(|earlier| earlier.name == *name)
                 && !backlog.has_tried(name)

@@ -306,6 +306,10 @@ impl Saver {
         if view.head.finished && is_progress && kind == CommitKind::Newest {
             outdate_finished(&self.setup.state, checkpoint).await?;
         }
+        // The upload may have taken long, and head must not say that all is safe once it has this commit.
+        if kind == CommitKind::Newest {
+            self.prefix.writer.fenced.lease.note_also(self.scans.saves_after(checkpoint));
+        }
         let commit = self.prefix.commit(&uploaded).await?;
         if let Some(last) =
             view.head.delta_beyond(commit.step).filter(|_| self.prefix.writer.view().head.deltas.is_empty())

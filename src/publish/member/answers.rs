@@ -62,6 +62,7 @@ pub struct Member {
     link: LeaderLink,
     flushes: Vec<MemberFlush>,
     share: ShareWatch,
+    _note_watch: Option<AbortOnDropHandle<()>>,
     sending: Option<(CommitId, Sending)>,
     /// What the last upload sent.
     last_sent: Option<Arc<Manifest>>,
@@ -106,7 +107,9 @@ impl Member {
         inspector: Inspector,
         MemberStart { place, membership, link }: MemberStart,
     ) -> Self {
+        let share = ShareWatch::default();
         Self {
+            _note_watch: setup.file_events.then(|| share.history.watch(setup)),
             setup: setup.clone(),
             scans: scans.clone(),
             inspector,
@@ -114,7 +117,7 @@ impl Member {
             membership,
             link,
             flushes: Vec::new(),
-            share: ShareWatch::default(),
+            share,
             sending: None,
             last_sent: None,
             uncommitted: None,
@@ -292,6 +295,7 @@ impl Member {
         let (state, next_scan) = (self.setup.state.clone(), self.setup.settings().scan);
         let tree = share::written_since_barrier(&state).await?;
         state.withheld.log_news();
+        self.share.history.note(&self.setup, &tree).await?;
         disk::in_place(|| watched::end_in(&state, next_scan));
         self.marker.has_weights_here = files::weights(tree.nodes()).next().is_some();
         let may_ask = self.team().is_none_or(|team| self.marker.may_ask_to_lead(self.place.rank, team));

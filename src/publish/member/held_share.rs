@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::own_files::{self, OwnNotes};
+use super::own_files::{NoteHistory, OwnNotes};
 use crate::disk::ledger::Ledger;
 use crate::disk::state_dir::StateDir;
 use crate::error::Result;
@@ -39,6 +39,7 @@ pub struct ShareWatch {
     /// The last change in the directory, and since when we have seen no other while we are to stop.
     still: Option<(Option<i64>, Instant)>,
     pub earlier: EarlierShares,
+    pub history: NoteHistory,
 }
 
 /// `None` if this node does not know the layout.
@@ -189,13 +190,11 @@ impl ShareWatch {
                     Ok(inspection) => inspection,
                     Err(flaw) => return lacking(flaw),
                 };
-                let mut notes = OwnNotes::new();
-                own_files::take_notes(setup, tree, &pinned.checkpoint, &mut notes).await?;
                 pinned.await_next_tick().await;
                 let held = vacant.insert(HeldShare {
                     pinned,
                     inspection,
-                    notes,
+                    notes: OwnNotes::new(),
                     since: Instant::now(),
                     overwrites: None,
                 });
@@ -213,7 +212,7 @@ impl ShareWatch {
             Duration::ZERO
         };
         if held.overwrites.is_none() {
-            own_files::take_notes(setup, tree, checkpoint, &mut held.notes).await?;
+            self.history.choose(setup, tree, checkpoint, &mut held.notes);
             match completeness::check(checkpoint, &now, held.pinned.observed(held.since.elapsed().max(age))) {
                 Readiness::Complete => {
                     held.overwrites = Some(write_once::overwrites(&setup.repo, &held.pinned, |_| true).await?)

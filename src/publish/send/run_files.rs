@@ -63,6 +63,8 @@ pub struct RunFilePlan {
     variants: BTreeMap<RelPath, Vec<(u32, Stored)>>,
     /// The files on the disk that the entries are of.
     nodes: Vec<Node>,
+    /// Those that this node has written in the job's present generation.
+    written_here: BTreeSet<RelPath>,
 }
 
 fn entry_of(node: &Node, content: Content, habit: RunFileHabit) -> (RelPath, Entry) {
@@ -153,6 +155,7 @@ impl RunFilePlan {
                 let habit =
                     RunFileHabit { late: if *fit == Fit::Late { was_late.saturating_add(1) } else { 0 } };
                 self.nodes.push(node.clone());
+                self.written_here.extend((!ledger.was_at_barrier(node)).then(|| node.path.clone()));
                 if let NodeKind::Symlink(target) = &node.kind {
                     self.entries.extend([entry_of(node, Content::Symlink { target: target.clone() }, none)]);
                     continue;
@@ -327,6 +330,12 @@ impl RunFilePlan {
             let entry = entries
                 .entry(theirs.path.clone())
                 .or_insert_with(|| Entry { variants: Vec::new(), ..theirs.clone() });
+            // A file that only other nodes write is theirs for every reader, and the leader's copy is from a restore.
+            let is_theirs =
+                |(_, stored): &(u32, Stored)| entry.file().is_some_and(|own| own.sums == stored.sums);
+            if !self.written_here.contains(&theirs.path) && entry.variants.iter().any(is_theirs) {
+                (entry.content, entry.mtime_ns) = (theirs.content, theirs.mtime_ns);
+            }
             let variants: BTreeMap<_, _> = entry.variants.drain(..).chain(theirs.variants).collect();
             entry.variants = variants.into_iter().filter(|_| entry.file().is_some()).collect();
         }
@@ -352,6 +361,7 @@ impl RunFilePlan {
         });
         let recorded = state.record(|ledger| {
             ledger.run_files.extend(held);
+            ledger.removed = manifest.removed.iter().cloned().collect();
             for path in manifest.removed.iter().chain(manifest.saved().map(|entry| &entry.path)) {
                 ledger.run_files.remove(path);
             }

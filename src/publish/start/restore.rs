@@ -366,7 +366,7 @@ fn abandon_run(state: &StateDir, Inspected { tree, survey, .. }: &Inspected) -> 
 async fn clear(setup: &Setup, found: &Inspected, aside: Vec<RelPath>) -> Result<()> {
     install::set_marker(&setup.state, keys::READY, false).await?;
     install::set_aside(&setup.state, aside, leftovers::half_saves(setup, &found.tree, &found.survey)).await?;
-    setup.state.record(|ledger| (ledger.held, ledger.run_files) = Default::default()).await
+    setup.state.record(|ledger| (ledger.held, ledger.run_files, ledger.removed) = Default::default()).await
 }
 
 /// Installs it, and moves aside what the trainer would take for a later save.

@@ -12,7 +12,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use crate::error::{Error, Kind, Result};
-use crate::model::account::Account;
+use crate::model::account::{Account, NotSafe};
 use crate::model::commit::{Commit, Standing};
 use crate::model::digest::Digest;
 use crate::model::head::{Head, Holder};
@@ -259,6 +259,13 @@ impl Lease {
     pub fn note_account(&self, account: &Account) {
         self.repo.transfer.vitals.readings().not_safe = Some(account.clone());
         self.notes.lock().account = Some(account.abridged());
+    }
+
+    /// Adds what has come since the account was noted.
+    pub fn note_also(&self, items: impl IntoIterator<Item = NotSafe>) {
+        let mut notes = self.notes.lock();
+        let Account { items: known, more } = notes.account.take().unwrap_or_default();
+        notes.account = Some(Account { more, ..known.into_iter().chain(items).collect() }.abridged());
     }
 
     /// Takes a checkpoint that is about to be committed out of the account, so that the commit's own write does.

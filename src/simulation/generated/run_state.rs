@@ -57,7 +57,7 @@ impl RunState {
         let moments = self.moments.entry(version).or_default();
         // A trainer that ends well has the last word on its reports.
         let clean_ends = |path: &str| {
-            let is_report = [METRICS, STEP_COUNTS[0]].contains(&path);
+            let is_report = path == METRICS;
             self.deaths.iter().filter(move |death| death.is_clean_end && is_report).map(|death| &death.files)
         };
         let is_left_so =
