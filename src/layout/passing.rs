@@ -30,13 +30,14 @@ pub async fn take(
         files::is_weights(node) && !is_database(node) && !numbers::is_occasional(node.path.as_str())
     };
     let weights: Vec<_> = all.iter().copied().filter(is_usual).collect();
+    let has_fixed_weights = files.iter().any(is_usual);
     let was_recorded = |node: &Node| {
         context.ledger.run_files.contains_key(&node.path) && (is_database(node) || !files::is_weights(node))
     };
     let keeps_own_pace = |node: &Node| {
         context.memory.lock().ever_changing.get("").is_some_and(|at_top| at_top.holds(node))
             || run_files::is_report(node)
-            || precedes_save(node, beside)
+            || !has_fixed_weights && precedes_save(node, &weights)
             || !weights.is_empty() && is_best(node, beside.is_some())
             || is_state(node)
                 && (has_moved_on(context, node, &weights, beside) || follows_signal(node, beside))
@@ -83,10 +84,10 @@ fn is_best(node: &Node, is_beside_numbered: bool) -> bool {
     numbers::has_word(if is_beside_numbered { path } else { names::split(path).0 }, &["best"])
 }
 
-/// Whether it is named as state, and came just before the numbered weights. It then shows nothing about their end, and the
+/// Whether it is named as state, and came just before all the weights of a numbered save. It then shows nothing about their end, and the
 /// next save writes over it before that has begun.
-fn precedes_save(note: &Node, beside: Option<&Beside>) -> bool {
-    let begun_ns = beside.and_then(|beside| beside.weights.iter().map(|node| node.written_ns).min());
+fn precedes_save(note: &Node, weights: &[&Node]) -> bool {
+    let begun_ns = weights.iter().map(|node| node.written_ns).min();
     is_state(note)
         && run_files::is_state(&note.path)
         && begun_ns.is_some_and(|at| (0..LEAST_LAP_NS).contains(&at.saturating_sub(note.written_ns)))

@@ -12,7 +12,9 @@ use super::departures::Departure;
 use super::versions::{Version, Versions};
 use crate::disk::ledger::{Held, Ledger};
 use crate::layout::run_files::{self, GroupKind, Timing};
-use crate::layout::{Checkpoint, Layout, files, has_word, is_occasional, is_report, run_folder};
+use crate::layout::{
+    Checkpoint, LONGEST_PAUSE, Layout, files, has_word, is_occasional, is_report, run_folder,
+};
 use crate::model::account::NotSafe;
 use crate::model::manifest::Manifest;
 use crate::model::node::Node;
@@ -139,7 +141,9 @@ fn span_of(checkpoint: &Checkpoint, saved: &[Node]) -> Option<Range<i64>> {
     // A pointer may still be that of the save before.
     let signals = checkpoint.signals().filter(|node| !has_fixed_names && is_dating(node));
     let signals = signals.map(|node| node.written_ns).chain(checkpoint.signal_ns);
-    Some(times().min()?..times().chain(signals).max()?)
+    // One that comes much later has been set right by a start or by the user.
+    let latest_ns = times().max()?.saturating_add(LONGEST_PAUSE.as_nanos() as i64);
+    Some(times().min()?..times().chain(signals.filter(|at_ns| *at_ns <= latest_ns)).max()?)
 }
 
 /// Whether no commit has had a version of it, as a run file or as one of a save's fixed names.

@@ -1,7 +1,7 @@
 //! The run files of a node that does not lead. Its small state files, such as a data cursor, go into the commit as its own
 //! versions. A call comes some time after the save, so the versions from around each save are kept until then.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -16,7 +16,7 @@ use crate::disk::{self, blocking};
 use crate::error::{Kind, Result, Tolerate};
 use crate::install::Selection;
 use crate::layout::run_files::{self, FileGroup, GroupKind, Timing};
-use crate::layout::{self, Layout, LocalTree, ReservedPaths, Tree, files};
+use crate::layout::{self, Layout, LocalTree, ReservedPaths, Tree, family, files};
 use crate::model::node::Node;
 use crate::model::path::RelPath;
 use crate::publish::find::share;
@@ -121,7 +121,9 @@ impl NoteHistory {
     pub fn choose(&self, setup: &Setup, tree: &LocalTree, share: &layout::Checkpoint, notes: &mut OwnNotes) {
         let (saved, history) = (share.written(), self.0.lock());
         let beside = notes_in(groups(setup, tree, Some(share.layout), &share.name));
-        let beside = beside.iter().filter(|node| share.member(&node.path).is_none());
+        // A file that is named like one of the share's is another save's.
+        let kinds: BTreeSet<_> = share.files().map(|node| family(node.path.as_str())).collect();
+        let beside = beside.iter().filter(|node| !kinds.contains(&family(node.path.as_str())));
         for Kept { node, file, .. } in beside.filter_map(|node| history.get(&node.path)).flatten() {
             let is_nearer = |(held, _): &(Node, _)| {
                 node.written_ns <= saved.end && node.written_ns > held.written_ns
