@@ -8,7 +8,7 @@ use crate::disk::ledger::{Held, Ledger};
 use crate::disk::{self, watched};
 use crate::install::Expendable;
 use crate::layout::{
-    Checkpoint, Layout, LocalTree, Series, Status, Survey, Tree, family, files, save_names, shares,
+    Checkpoint, Layout, LocalTree, Series, Status, Survey, Tree, family, files, is_report, save_names, shares,
 };
 use crate::model::keys;
 use crate::model::node::Node;
@@ -88,6 +88,19 @@ pub fn of(
     let folders: Vec<_> = debris.iter().filter(|path| tree.file(path.as_str()).is_none()).collect();
     let is_begun = |path: &&&RelPath| folders.iter().any(|folder| path.is_at_or_inside(folder.as_str()));
     paths.splice(..0, debris.iter().filter(is_begun).copied().cloned());
+    // Or a note that bears the number of weights which never came.
+    for snapshot in survey.checkpoints().filter(|found| found.layout.is_snapshot() && stays(found)) {
+        let paired: BTreeSet<_> =
+            files::numbered_as_weights(&snapshot.members).map(|node| &node.path).collect();
+        let is_opening = |node: &&Node| {
+            !paired.contains(&node.path)
+                && ledger.known(&node.path).is_none()
+                && !is_report(node.path.as_str())
+                && !files::is_log(node)
+                && with_weights.contains(&family(node.path.as_str()))
+        };
+        paths.extend(snapshot.files().filter(is_opening).map(|node| node.path.clone()));
+    }
     let outdated = survey.layout().and_then(Layout::second_state_path).filter(|_| !paths.is_empty());
     paths.extend(
         outdated.into_iter().chain([keys::LOCK]).filter_map(|path| Some(tree.file(path)?.path.clone())),

@@ -153,6 +153,15 @@ async fn lives(world: &Arc<World>, truth: &RefCell<Truth>, nodes: u32, order: Ra
         if truth.borrow().was_misled {
             break;
         }
+        let begun =
+            truth.borrow().versions.last().filter(|last| last.saved.is_none()).map(|last| last.number);
+        let is_in_copy = begun.is_some_and(|number| truth.borrow().routine.opens_with_first_copy(number));
+        if is_clean_end && is_in_copy && truth.borrow().run_state.is_some() {
+            world.count(
+                "exit code 0 in a save that opens with a first numbered copy, which passes for a last save",
+            );
+            break;
+        }
         if is_called_safe
             && (is_clean_end || truth::head(world).not_safe.is_empty())
             && truth.borrow().run_state.is_some()
@@ -160,8 +169,7 @@ async fn lives(world: &Arc<World>, truth: &RefCell<Truth>, nodes: u32, order: Ra
             world.count("exit that says safe");
             safety::check_restore(world, truth, &machines[0].dir).await?;
         }
-        let is_in_save = truth.borrow().versions.last().is_some_and(|last| last.saved.is_none());
-        if is_clean_end && is_in_save && truth.borrow().run_state.is_some() {
+        if is_clean_end && begun.is_some() && truth.borrow().run_state.is_some() {
             world.count("exit code 0 before a save is done, which teaches a wrong order of its files");
             break;
         }

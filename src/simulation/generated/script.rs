@@ -326,6 +326,11 @@ impl Routine {
         steps
     }
 
+    /// Whether the first thing that this save writes is a numbered copy, which is the first of its kind.
+    pub fn opens_with_first_copy(&self, number: u64) -> bool {
+        self.copies == When::Before && number == 3
+    }
+
     fn copy(&self, number: u64, version: usize, when: When) -> Vec<Step> {
         let mut files =
             self.content(number, version).into_iter().filter(|_| self.copies == when && number % 5 == 3);
