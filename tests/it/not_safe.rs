@@ -191,7 +191,7 @@ fn the_write_that_commits_one_save_lists_the_next_that_waits() {
     // The publisher gets no further than the commit.
     site.proxy().spoil(Fault::Silence, |seen| seen.is("DELETE", "/.lock"));
     gate.cancel();
-    site.await_step(1);
+    eventually("the first is committed", || site.status()["step"] == 1);
     drop(publisher);
     assert_eq!(site.status()["not_safe"][0]["name"], "checkpoint-2");
 }
