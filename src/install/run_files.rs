@@ -168,15 +168,15 @@ pub fn decide(
     let directory =
         Target { state, watched: watched::span(state), is_emptied, saved: save_times(manifest), settle };
     let (entries, mut changes) = (manifest.by_path(), RunFileChanges::default());
+    let is_resume_marker = |entry: &Entry| resume_marker.as_ref() == Some(&entry.path);
     let mut replaced = Vec::new();
     for (name, group) in run_files::groups_in(manifest) {
         let mut verdicts = Vec::new();
         for entry in group.nodes.iter().filter_map(|node| entries.get(&node.path)) {
             let (known, incoming) =
                 (ledger.run_files.get(&entry.path), HeldRunFile::of(entry, Stamp::default()));
-            let is_trainers_deletion = |known: &HeldRunFile| {
-                known.is_deleted_by_trainer || resume_marker.as_ref() == Some(&entry.path)
-            };
+            let is_trainers_deletion =
+                |known: &HeldRunFile| known.is_deleted_by_trainer || is_resume_marker(entry);
             let local = match directory.local(&entry.path, known.map(|known| known.stamp), entry.mtime_ns)? {
                 OnDisk::Deleted if known.is_some_and(is_trainers_deletion) => OnDisk::Absent,
                 OnDisk::Untouched if known.is_some_and(|known| known.stamp.mtime_ns > entry.mtime_ns) => {
@@ -201,7 +201,7 @@ pub fn decide(
                 && ledger.removed.contains(&entry.path)
                 && group.kind == GroupKind::Note
                 && !group.is_state()
-                && resume_marker.as_ref() != Some(&entry.path);
+                && !is_resume_marker(entry);
             verdicts.push((
                 entry,
                 incoming,
@@ -230,7 +230,7 @@ pub fn decide(
         audience == Audience::Trainer
             && !rotated.contains(&entry.path)
             && is_bystander(entry, manifest)
-            && resume_marker.as_ref() != Some(&entry.path)
+            && !is_resume_marker(entry)
     };
     for entry in manifest.saved().filter(may_be_users) {
         let known = ledger.known(&entry.path);

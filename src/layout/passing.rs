@@ -37,10 +37,11 @@ pub async fn take(
     let keeps_own_pace = |node: &Node| {
         context.memory.lock().ever_changing.get("").is_some_and(|at_top| at_top.holds(node))
             || run_files::is_report(node)
-            || !has_fixed_weights && precedes_save(node, &weights)
             || !weights.is_empty() && is_best(node, beside.is_some())
             || is_state(node)
-                && (has_moved_on(context, node, &weights, beside) || follows_signal(node, beside))
+                && (has_moved_on(context, node, &weights, beside)
+                    || follows_signal(node, beside)
+                    || !has_fixed_weights && precedes_save(node, &weights))
     };
     let known = files.iter().filter(|node| was_recorded(node) || rules.has_run_files && keeps_own_pace(node));
     let known: Vec<_> = known.map(|node| node.path.clone()).chain(open).collect();
@@ -84,12 +85,11 @@ fn is_best(node: &Node, is_beside_numbered: bool) -> bool {
     numbers::has_word(if is_beside_numbered { path } else { names::split(path).0 }, &["best"])
 }
 
-/// Whether it is named as state, and came just before all the weights of a numbered save. It then shows nothing about their end, and the
-/// next save writes over it before that has begun.
+/// Whether it is named as state, and came just before all the weights of a numbered save. It then shows nothing
+/// about their end, and the next save writes over it before that has begun.
 fn precedes_save(note: &Node, weights: &[&Node]) -> bool {
     let begun_ns = weights.iter().map(|node| node.written_ns).min();
-    is_state(note)
-        && run_files::is_state(&note.path)
+    run_files::is_state(&note.path)
         && begun_ns.is_some_and(|at| (0..LEAST_LAP_NS).contains(&at.saturating_sub(note.written_ns)))
 }
 

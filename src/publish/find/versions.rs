@@ -26,7 +26,7 @@ const ALL_IN_MEMORY_BYTES: u64 = 32 * MIB;
 /// Large state that is rewritten more often than this is copied at a save, since no upload would outrun the next rewrite.
 const SHORT_LIFE_NS: i64 = 10_000_000_000;
 /// Up to this size, a file that is named as state is copied before its pace is known.
-const QUICK_COPY_BYTES: u64 = 64 * MIB;
+const COPIED_STATE_BYTES: u64 = 64 * MIB;
 
 pub struct Version {
     pub group: FileGroup,
@@ -118,8 +118,9 @@ pub async fn refresh(
     let mut room = ALL_IN_MEMORY_BYTES;
     for (name, group) in groups {
         let bytes: u64 = group.files().map(|node| node.stamp.size).sum();
-        let is_state = run_files::timing(&name, group.kind) == Timing::WithSaves;
-        let is_small = (group.kind != GroupKind::Export || is_state) && bytes <= IN_MEMORY_BYTES.min(room);
+        let goes_with_saves = run_files::timing(&name, group.kind) == Timing::WithSaves;
+        let is_small =
+            (group.kind != GroupKind::Export || goes_with_saves) && bytes <= IN_MEMORY_BYTES.min(room);
         room -= if is_small { bytes } else { 0 };
         let versions = known.entry(name.clone()).or_default();
         // A trainer may close a file of an unknown format, and die before it has written the rest.
@@ -131,8 +132,9 @@ pub async fn refresh(
                 && whole.seen.elapsed() < taker.rules.settle
         });
         let is_frequent = versions.whole.as_ref().is_some_and(|whole| whole.interval_ns < SHORT_LIFE_NS);
-        let needs_copy =
-            taker.is_needed && is_state && (is_frequent || group.is_state() && bytes <= QUICK_COPY_BYTES);
+        let needs_copy = taker.is_needed
+            && goes_with_saves
+            && (is_frequent || group.is_state() && bytes <= COPIED_STATE_BYTES);
         let is_taken = |whole: &Arc<Version>| {
             let is_exposed = needs_copy && whole.files.values().any(|file| !file.is_private());
             whole.group.nodes == group.nodes && !whole.is_provisional && !is_exposed

@@ -51,7 +51,6 @@ pub fn groups(
     run_files::groups(&Vec::from_iter(tree.nodes().iter().filter(is_beside)), [name].into_iter(), |_| false)
 }
 
-#[derive(Clone)]
 struct Kept {
     node: Node,
     file: Arc<OpenFile>,
