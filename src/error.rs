@@ -61,11 +61,14 @@ pub struct Error {
     pub kind: Kind,
     message: String,
     remedy: Option<String>,
+    /// Deleting files may help.
+    #[serde(skip)]
+    pub is_disk_full: bool,
 }
 
 impl Error {
     pub fn new(kind: Kind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), remedy: None }
+        Self { kind, message: message.into(), remedy: None, is_disk_full: false }
     }
 
     pub fn remedy(mut self, remedy: impl Into<String>) -> Self {
@@ -112,9 +115,10 @@ impl Error {
                  (runAsUser in Kubernetes, User= in systemd)",
                 nix::unistd::geteuid()
             )),
-            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => error.remedy(
-                "the disk is full; free some space, or lower --keep so that fewer checkpoints stay on it",
-            ),
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Self { is_disk_full: true, ..error }
+                .remedy(
+                    "the disk is full; free some space, or lower --keep so that fewer checkpoints stay on it",
+                ),
             io::ErrorKind::ReadOnlyFilesystem => error.remedy("mount the volume read-write"),
             io::ErrorKind::CrossesDevices => {
                 error.remedy("put --state-dir on the same file system as the checkpoint directory")

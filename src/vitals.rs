@@ -1,4 +1,4 @@
-//! How one sync is doing, for metrics and for systemd. The pipelines only write here, and nothing that they
+//! How one sync is doing, for metrics, health checks, systemd and a follower's report. The pipelines only write here, and nothing that they
 //! decide rests on it.
 
 use std::sync::atomic::AtomicU64;
@@ -9,9 +9,8 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::time::Instant;
 
 use crate::model::account::Account;
-use crate::model::commit::Commit;
+use crate::model::commit::CheckpointLabel;
 use crate::model::team::Ranks;
-use crate::model::time::Timestamp;
 
 #[derive(Default)]
 pub struct Count(AtomicU64);
@@ -35,26 +34,20 @@ pub enum LeaseState {
     Lost,
 }
 
-#[derive(Clone)]
-pub struct CheckpointLabel {
-    pub name: String,
-    pub step: Option<u64>,
-    /// When it reached the bucket.
-    pub created: Timestamp,
-}
-
-impl From<&Commit> for CheckpointLabel {
-    fn from(commit: &Commit) -> Self {
-        Self { name: commit.name.clone(), step: commit.step, created: commit.created }
-    }
-}
-
 #[derive(Clone, Default)]
 pub struct Readings {
     /// The newest checkpoint in the bucket.
     pub newest: Option<CheckpointLabel>,
     /// The checkpoint that a follower has installed.
     pub installed: Option<CheckpointLabel>,
+    /// The last one whose hooks have succeeded. With no hook, it is the installed one.
+    pub loaded: Option<CheckpointLabel>,
+    /// The hooks have yet to succeed for the last install.
+    pub is_loading: bool,
+    /// Why they last failed, unless they have succeeded since.
+    pub load_failure: Option<String>,
+    /// The token of the last move of a follower's tag that the directory agrees with.
+    pub tag_move: Option<String>,
     /// Since when a complete checkpoint has been on its way, up or down, with none arriving.
     pub waiting_since: Option<Instant>,
     /// When a follower last heard from the store.
@@ -71,6 +64,13 @@ pub struct Readings {
     pub missing: Ranks,
 }
 
+impl Readings {
+    /// Why the alarm is on, if it is.
+    pub fn any_alarm(&self) -> Option<&String> {
+        self.load_failure.as_ref().or(self.alarm.as_ref()).or(self.stall.as_ref())
+    }
+}
+
 #[derive(Default)]
 pub struct Vitals {
     pub requests: Count,
@@ -85,6 +85,7 @@ pub struct Vitals {
     pub deltas: Count,
     /// Passed over for a newer one, or lost to a rewrite.
     pub skipped: Count,
+    pub failed_loads: Count,
     readings: Mutex<Readings>,
 }
 

@@ -41,9 +41,9 @@ pub async fn rollback(repo: &Repo, name: &str) -> Result<u8> {
     let before = view(repo).await?;
     let name = before.head.best().filter(|_| name == "best").unwrap_or(name);
     let rebuilt = match before.delta_named(name.trim_end_matches('/')) {
-        Some(delta) => {
-            Some(persist(repo, || session::store_delta_whole(repo, &before.head, delta, false)).await?.id)
-        }
+        Some(delta) => Some(
+            persist(repo, || session::store_delta_whole(repo, &before.head, delta, |_, _| Ok(()))).await?.id,
+        ),
         None => None,
     };
     let name = rebuilt.as_ref().map_or(name, CommitId::as_str);
@@ -112,16 +112,15 @@ pub async fn unlock(repo: &Repo) -> Result<u8> {
 pub async fn pin(repo: &Repo, name: &str, is_pinned: bool) -> Result<u8> {
     let view = view(repo).await?;
     let name = view.head.best().filter(|_| name == "best").unwrap_or(name);
-    let is_pinned_already = |delta: &&Commit| {
-        view.kept().any(|commit| {
-            commit.is_rebuilt() && commit.created == delta.created && view.head.pins.contains(&commit.id)
-        })
-    };
-    let commit = match view
-        .delta_named(name.trim_end_matches('/'))
-        .filter(|delta| is_pinned && !is_pinned_already(delta))
-    {
-        Some(delta) => persist(repo, || session::store_delta_whole(repo, &view.head, delta, true)).await?,
+    // A tag or a pin may have made its full copy already.
+    let delta = view.delta_named(name.trim_end_matches('/'));
+    let copy = delta.and_then(|delta| view.of_version(&delta.id));
+    let name = copy.map_or(name, |copy| copy.id.as_str());
+    let commit = match delta.filter(|_| is_pinned && copy.is_none()) {
+        Some(delta) => {
+            let pin = |head: &mut _, commit: &_| pins::pin(repo, head, commit);
+            persist(repo, || session::store_delta_whole(repo, &view.head, delta, pin)).await?
+        }
         None => persist(repo, async || pins::set(repo, name, is_pinned).await).await?,
     };
     let text =
@@ -160,7 +159,9 @@ pub async fn prune(repo: &Repo, dry_run: bool) -> Result<u8> {
     let row = |action: &str, commit: &Commit, why: String| {
         [action.into(), commit.id.to_string(), commit.name.clone(), why]
     };
-    let rows = kept.iter().map(|(commit, reasons)| row("keep", commit, inspect::verdict(commit, reasons)));
+    let rows = kept
+        .iter()
+        .map(|(commit, reasons)| row("keep", commit, inspect::verdict(&view.head, commit, reasons)));
     let rows = rows.chain(
         removed
             .iter()

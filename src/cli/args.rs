@@ -137,9 +137,12 @@ pub enum Command {
     Wait {
         #[arg(value_name = "DIR|URL")]
         place: OsString,
-        /// checkpoint, ready, finished or file:PATH
+        /// checkpoint, ready, finished, file:PATH, or for the named followers of a prefix loaded or loaded:CHECKPOINT
         #[arg(long = "for", value_name = "WHAT", default_value = "checkpoint")]
         awaited: String,
+        /// How many followers must have loaded it [default: all]
+        #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+        count: Option<u32>,
     },
     /// List the commits, newest first, each with its reason to stay
     Ls {
@@ -149,7 +152,7 @@ pub enum Command {
         #[arg(long)]
         all: bool,
     },
-    /// Show whether the run is safe and up to where, with its lease, lock, markers and any alarm
+    /// Show whether the run is safe and up to where, with its lease, markers, tags, followers and any alarm
     Status {
         #[command(flatten)]
         prefix: Prefix,
@@ -183,6 +186,33 @@ pub enum Command {
     Pin(Named),
     /// Let a pinned commit be pruned again
     Unpin(Named),
+    /// Put a tag on a checkpoint, for the followers of that tag; or show the tags, or one tag's last moves
+    Tag {
+        #[command(flatten)]
+        prefix: Prefix,
+        /// Such as prod or canary [default: list them all]
+        #[arg(value_name = "TAG", value_parser = crate::config::tag_name)]
+        tag: Option<String>,
+        /// A checkpoint's name, a commit id from `ls`, another tag, `best` or `last` [default: show the tag's last moves]
+        #[arg(value_name = "NAME", group = "target")]
+        checkpoint: Option<String>,
+        /// Put it back on the checkpoint that it was on before its last move
+        #[arg(long, group = "target", requires = "tag")]
+        back: bool,
+        /// Only if the tag is now on this checkpoint or commit; with `none`, only if it does not exist
+        #[arg(long = "if", value_name = "NAME", requires = "target")]
+        expected: Option<String>,
+    },
+    /// Remove a tag, so that its checkpoints can be pruned again
+    Untag {
+        #[command(flatten)]
+        prefix: Prefix,
+        #[arg(value_name = "TAG")]
+        tag: String,
+        /// Only if the tag is now on this checkpoint or commit
+        #[arg(long = "if", value_name = "NAME")]
+        expected: Option<String>,
+    },
     /// Show DIR's layout, which checkpoints are complete, and why the others are not
     Explain {
         #[command(flatten)]
@@ -215,24 +245,24 @@ fn groups_of(command: &str) -> &'static [Group] {
             Daemon, Command,
         ],
         "follow" => &[
-            Directory, Layout, Files, Markers, Installing, Following, Retention, Store, Transfer, Daemon,
-            Command,
+            Directory, Layout, Files, Markers, Choosing, Installing, Following, Retention, Store, Transfer,
+            Daemon, Command,
         ],
         "run" | "check" => &[
-            Directory, Layout, Publishing, Nodes, Files, Markers, Writing, Installing, Following, Retention,
-            Store, Transfer, Daemon, Command,
+            Directory, Layout, Publishing, Nodes, Files, Markers, Writing, Choosing, Installing, Following,
+            Retention, Store, Transfer, Daemon, Command,
         ],
         "push" => &[Directory, Layout, Publishing, Files, Markers, Writing, Retention, Store, Transfer],
-        "pull" => &[Directory, Layout, Files, Markers, Installing, Retention, Store, Transfer],
+        "pull" => &[Directory, Layout, Files, Markers, Choosing, Installing, Retention, Store, Transfer],
         "flush" => &[Directory],
         "exec" => &[Directory, Command],
         "completions" | "man" | "copy-self" => &[],
         "explain" => &[Directory, Layout, Publishing, Files, Markers],
-        "wait" => &[Directory, Layout, Markers, Store],
+        "wait" => &[Directory, Layout, Markers, Choosing, Store],
         "ls" => &[Layout, Retention, Store],
         "verify" => &[Layout, Store, Transfer],
         "prune" => &[Layout, Writing, Retention, Store],
-        "rollback" | "reset" | "unlock" | "pin" | "unpin" => &[Layout, Writing, Store],
+        "rollback" | "reset" | "unlock" | "pin" | "unpin" | "tag" | "untag" => &[Layout, Writing, Store],
         _ => &[Layout, Store],
     }
 }

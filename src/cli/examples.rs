@@ -19,6 +19,8 @@ const EXAMPLES: &[&str] = &[
     "unlock s3://bucket/run-1",
     "pin s3://bucket/run-1 checkpoint-500",
     "unpin s3://bucket/run-1 checkpoint-500",
+    "tag s3://bucket/run-1 prod checkpoint-500 --if checkpoint-400",
+    "untag s3://bucket/run-1 canary",
     "explain /checkpoints",
     "check -c sidecar.yaml --offline",
     "completions bash",

@@ -8,6 +8,7 @@ use super::output;
 use crate::error::Result;
 use crate::layout::Checkpoint;
 use crate::model::commit::{Commit, Standing};
+use crate::model::head::Head;
 use crate::model::policy::Reason;
 use crate::model::retention;
 use crate::model::time::Timestamp;
@@ -38,13 +39,19 @@ pub fn describe_foreign(checkpoint: &Checkpoint) -> Value {
     })
 }
 
-pub fn verdict(commit: &Commit, reasons: &[Reason]) -> String {
+pub fn verdict(head: &Head, commit: &Commit, reasons: &[Reason]) -> String {
     let standing = match commit.standing {
         Standing::Behind => "BEHIND the newest; ",
         Standing::Damaged => "DAMAGED; ",
         Standing::Regular | Standing::Adopted | Standing::Pending => "",
     };
-    let reasons: Vec<_> = reasons.iter().map(Reason::to_string).collect();
+    let reasons: Vec<_> = reasons
+        .iter()
+        .map(|reason| match reason {
+            Reason::Tagged => format!("{reason} {}", Vec::from_iter(head.tags.on(&commit.id)).join(" and ")),
+            _ => reason.to_string(),
+        })
+        .collect();
     format!("{standing}{}", if reasons.is_empty() { "no rule keeps it".into() } else { reasons.join(", ") })
 }
 
@@ -93,11 +100,16 @@ pub async fn ls(repo: &Repo, all: bool) -> Result<u8> {
         ));
         values.push((output::delta(delta), vec![Reason::Ahead]));
     }
-    for (commit, reasons) in verdicts.into_iter().filter(|(commit, _)| all || commit.is_current()) {
-        rows.push(row(commit, verdict(commit, &reasons)));
+    let is_shown = |(commit, reasons): &(&Commit, Vec<_>)| {
+        all || commit.is_current() || reasons.contains(&Reason::Tagged)
+    };
+    for (commit, reasons) in verdicts.into_iter().filter(is_shown) {
+        rows.push(row(commit, verdict(&view.head, commit, &reasons)));
         values.push((output::commit(commit), reasons));
     }
     let with_reasons = |(mut value, reasons): (Value, Vec<Reason>)| {
+        let tags = view.head.tags.iter().filter(|(_, tag)| value["id"] == tag.commit.id.as_str());
+        value["tags"] = tags.map(|(name, _)| name.as_str()).collect();
         value["kept"] = json!(reasons);
         value
     };

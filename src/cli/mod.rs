@@ -6,6 +6,7 @@ mod args;
 mod check;
 mod examples;
 mod explain;
+mod fleet;
 mod inspect;
 mod logs;
 mod manual;
@@ -13,6 +14,7 @@ mod once;
 mod output;
 mod simapp;
 mod status;
+mod tags;
 mod wait;
 
 use std::ffi::OsString;
@@ -30,7 +32,7 @@ use crate::daemon::{self, CommandSetup};
 use crate::disk::cgroup;
 use crate::error::{Error, IoContext, Kind, Result};
 use crate::model::limits;
-use crate::session;
+use crate::session::{self, TagTarget};
 use crate::transfer::Budget;
 use args::{Cli, Command, Dir, Prefix};
 
@@ -177,7 +179,7 @@ async fn dispatch(command: Command, Config { settings, syncs }: Config) -> Resul
         Command::Completions { shell } => manual::completions(shell),
         Command::Man { folder } => manual::man(folder.as_deref()),
         Command::CopySelf { folder } => manual::copy_self(&folder),
-        Command::Wait { place, awaited } => wait::wait(&place, &awaited, settings).await,
+        Command::Wait { place, awaited, count } => wait::wait(&place, &awaited, count, settings).await,
         Command::Ls { prefix, all } => inspect::ls(&repo(&prefix).await?, all).await,
         Command::Status { prefix, watch } => status::status(&repo(&prefix).await?, watch).await,
         Command::Verify { prefix, checkpoint } => {
@@ -189,6 +191,17 @@ async fn dispatch(command: Command, Config { settings, syncs }: Config) -> Resul
         Command::Unlock(prefix) => admin::unlock(&repo(&prefix).await?).await,
         Command::Pin(named) => admin::pin(&repo(&named.prefix).await?, &named.name, true).await,
         Command::Unpin(named) => admin::pin(&repo(&named.prefix).await?, &named.name, false).await,
+        Command::Tag { prefix, tag, checkpoint, back, expected } => {
+            let target = checkpoint.as_deref().map(TagTarget::Named).or(back.then_some(TagTarget::Previous));
+            match (&repo(&prefix).await?, tag, target) {
+                (repo, None, _) => tags::list(repo).await,
+                (repo, Some(tag), None) => tags::history(repo, &tag).await,
+                (repo, Some(tag), Some(target)) => tags::set(repo, &tag, target, expected.as_deref()).await,
+            }
+        }
+        Command::Untag { prefix, tag, expected } => {
+            tags::remove(&repo(&prefix).await?, &tag, expected.as_deref()).await
+        }
         Command::Explain { dir, .. } => explain::explain(&dir.dir, settings, &syncs).await,
         Command::Check { offline, .. } => check::check(settings, &syncs, offline).await,
     }

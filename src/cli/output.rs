@@ -7,8 +7,9 @@ use serde_json::{Value, json};
 
 use crate::config::Settings;
 use crate::error::{IoContext, Result};
-use crate::model::commit::{Commit, Delta};
+use crate::model::commit::{CheckpointLabel, Commit, Delta};
 use crate::model::text::printable;
+use crate::repo::View;
 
 /// Returns exit code 0.
 pub fn print(settings: &Settings, value: Value, lines: impl IntoIterator<Item = String>) -> Result<u8> {
@@ -57,6 +58,18 @@ pub fn commit(commit: &Commit) -> Value {
         "files": commit.files,
         "bytes": commit.bytes,
     })
+}
+
+/// Its id is the one that `ls` shows, for as long as it is kept.
+pub fn label(view: &View, label: &CheckpointLabel) -> Value {
+    let id = view.of_version(&label.version).map_or(&label.version, |commit| &commit.id);
+    json!({ "id": id, "name": label.name, "step": label.step })
+}
+
+/// For a value that `label` or `commit` has made.
+pub fn name_and_id(value: &Value) -> String {
+    let [name, id] = ["name", "id"].map(|field| value[field].as_str().unwrap_or_default());
+    format!("{name}, commit {id}")
 }
 
 pub fn delta(delta: &Delta) -> Value {

@@ -9,13 +9,14 @@ use tokio::time::sleep;
 
 use super::inspect::{describe_foreign, read, written};
 use super::once::{limited, persist};
-use super::output;
+use super::{fleet, output, tags};
 use crate::error::{Kind, Result};
 use crate::model::account::{Account, Cause};
 use crate::model::commit::Delta;
 use crate::model::team::{Ranks, Team};
 use crate::model::time::{Timestamp, spoken};
 use crate::model::{habits, keys, series};
+use crate::repo::fleet::FleetReader;
 use crate::repo::{Repo, account};
 
 /// One refresh costs half a dozen requests, and a person needs no more than one a second.
@@ -25,17 +26,18 @@ const CLEAR: &str = "\x1b[H\x1b[2J";
 
 pub async fn status(repo: &Repo, watches: bool) -> Result<u8> {
     if !watches {
-        let (value, lines) = persist(repo, async || look(repo).await).await?;
+        let (value, lines) = persist(repo, async || look(repo, &mut FleetReader::default()).await).await?;
         return output::print(&repo.settings, value, lines);
     }
     let (redraws, mut shown) = (std::io::stdout().is_terminal() && !repo.settings.json, None);
     let watch = async {
+        let mut followers = FleetReader::default();
         loop {
-            match look(repo).await {
+            match look(repo, &mut followers).await {
                 Err(error) if error.kind == Kind::Unreachable => tracing::warn!("{error}"),
                 looked => {
                     let (value, lines) = looked?;
-                    let facts = ["newest", "delta", "safe", "lock", "ready", "finished"]
+                    let facts = ["newest", "delta", "safe", "lock", "ready", "finished", "tags"]
                         .map(|field| value[field].clone());
                     let facts = Some((
                         facts,
@@ -43,6 +45,8 @@ pub async fn status(repo: &Repo, watches: bool) -> Result<u8> {
                         value["lease"].is_null(),
                         value["alarm"].is_null(),
                         value["nodes"]["missing"].clone(),
+                        ["loaded", "current", "behind", "failing", "silent"]
+                            .map(|field| value["fleet"][field].clone()),
                     ));
                     if redraws || std::mem::replace(&mut shown, facts.clone()) != facts {
                         let gap = (!redraws).then(String::new);
@@ -63,7 +67,7 @@ pub async fn status(repo: &Repo, watches: bool) -> Result<u8> {
     }
 }
 
-async fn look(repo: &Repo) -> Result<(Value, Vec<String>)> {
+async fn look(repo: &Repo, followers: &mut FleetReader) -> Result<(Value, Vec<String>)> {
     let ((view, foreign), mut markers) = (read(repo).await?, [None; 3]);
     for (marker, key) in markers.iter_mut().zip(keys::MARKERS) {
         *marker = repo.transfer.stat(key).await?.map(|listed| Timestamp::from_nanos(listed.modified_ns));
@@ -108,7 +112,10 @@ async fn look(repo: &Repo) -> Result<(Value, Vec<String>)> {
         (series::others(&view.commits, head), series::unconfirmed(&view.commits, head));
     let not_safe =
         if foreign.is_empty() { account::of(repo, &view, lock.is_some()).await? } else { Account::default() };
+    let (fleet, fleet_rows) = fleet::describe(&view, followers.look(repo).await?);
     let value = json!({
+        "tags": Vec::from_iter(head.tags.iter().map(|(name, tag)| tags::describe(&view, name, tag))),
+        "fleet": fleet,
         "nodes": nodes,
         "safe": newest.is_some() && alarm.is_none() && not_safe.is_empty(),
         "not_safe": not_safe.items,
@@ -118,7 +125,7 @@ async fn look(repo: &Repo) -> Result<(Value, Vec<String>)> {
         "url": repo.url().to_string(),
         "newest": newest.as_ref().map(|(value, ..)| value),
         "delta": head.ahead().last().map(output::delta),
-    "age_seconds": newest.as_ref().map(|(.., created)| created.age().as_secs_f64()),
+        "age_seconds": newest.as_ref().map(|(.., created)| created.age().as_secs_f64()),
         "commits": commits,
         "best": head.best(),
         "run_id": head.run,
@@ -215,7 +222,11 @@ async fn look(repo: &Repo) -> Result<(Value, Vec<String>)> {
         }))
         .chain(not_safe.items.iter().map(|item| ("not safe", item.why.clone())))
         .chain(delta)
-        .chain(team.map(|(team, missing)| ("nodes", describe_team(team, &missing))));
+        .chain(team.map(|(team, missing)| ("nodes", describe_team(team, &missing))))
+        .chain(head.tags.iter().map(|(name, tag)| {
+            ("tag", format!("{name} is on {}", output::name_and_id(&output::commit(&tag.commit))))
+        }))
+        .chain(fleet_rows);
     Ok((value, output::table(rows.map(|(label, text)| [format!("{label}:"), text]).collect())))
 }
 

@@ -8,6 +8,7 @@ use std::time::Duration;
 use serde_json::json;
 use tokio::time::sleep;
 
+use super::fleet::LoadWait;
 use super::once::limited;
 use super::{args, output};
 use crate::config::Settings;
@@ -34,36 +35,45 @@ enum Awaited {
     Ready,
     Finished,
     File(RelPath),
+    Loaded(Box<LoadWait>),
 }
 
-fn parse(text: &str) -> Result<Awaited> {
+const CHOICES: [&str; 6] = ["checkpoint", "ready", "finished", "file:PATH", "loaded", "loaded:CHECKPOINT"];
+
+fn parse(text: &str, count: Option<u32>) -> Result<Awaited> {
     let refuse = |fault: String| Error::new(Kind::Usage, format!("bad value for --for: {fault}"));
     match (text, text.strip_prefix("file:")) {
+        ("loaded", _) => Ok(Awaited::Loaded(Box::new(LoadWait::new(None, count)))),
+        _ if let Some(name) = text.strip_prefix("loaded:") => match name {
+            "" => Err(refuse("a checkpoint's name or a commit id must follow `loaded:`".into())),
+            name => Ok(Awaited::Loaded(Box::new(LoadWait::new(Some(name), count)))),
+        },
+        _ if count.is_some() => {
+            Err(Error::new(Kind::Usage, "--count counts followers").remedy("add --for loaded"))
+        }
         (_, Some(path)) => RelPath::new(path.trim_start_matches("./")).map(Awaited::File).map_err(refuse),
         ("checkpoint", _) => Ok(Awaited::Checkpoint),
         ("ready", _) => Ok(Awaited::Ready),
         ("finished", _) => Ok(Awaited::Finished),
         _ => {
-            let guess = nearest(text, ["checkpoint", "ready", "finished", "file:PATH"]).unwrap_or_default();
-            Err(refuse(format!(
-                "did you mean `{guess}`? The choices are checkpoint, ready, finished, file:PATH"
-            )))
+            let guess = nearest(text, CHOICES).unwrap_or_default();
+            Err(refuse(format!("did you mean `{guess}`? The choices are {}", CHOICES.join(", "))))
         }
     }
 }
 
-pub async fn wait(place: &OsStr, text: &str, settings: &Settings) -> Result<u8> {
-    let awaited = parse(text)?;
+pub async fn wait(place: &OsStr, text: &str, count: Option<u32>, settings: &Settings) -> Result<u8> {
+    let mut awaited = parse(text, count)?;
     let repo = match place.to_str().filter(|place| place.contains("://")) {
         Some(url) => Some(session::open(&args::parse_url(url)?, settings, Budget::new(settings)).await?),
         None => None,
     };
-    let (mut finder, started) = (repo.as_ref().map(Finder::new), tokio::time::Instant::now());
+    let (mut finder, started) = (repo.as_ref().map(Finder::for_reader), tokio::time::Instant::now());
     let polls = async {
         loop {
             let (seen, pause) = match repo.as_ref().zip(finder.as_mut()) {
                 Some((repo, finder)) => {
-                    (in_prefix(repo, finder, &awaited).await.tolerate(Kind::Unreachable)?, settings.poll)
+                    (in_prefix(repo, finder, &mut awaited).await.tolerate(Kind::Unreachable)?, settings.poll)
                 }
                 None => (
                     in_directory(Path::new(place), settings, &awaited).await.tolerate(Kind::Changed)?,
@@ -85,11 +95,24 @@ pub async fn wait(place: &OsStr, text: &str, settings: &Settings) -> Result<u8> 
         ..settings.clone()
     };
     let waited = limited(&patient, repo.as_ref().map(|repo| &*repo.transfer.meter), polls).await;
-    waited.map_err(|error| error.context(format!("waiting for {text:?} at {place:?}")))?;
-    output::print(settings, json!({ "found": text }), None)
+    let (progress, value) = match awaited {
+        Awaited::Loaded(wait) => (wait.progress, json!({ "found": text, "followers": wait.loaded })),
+        _ => (None, json!({ "found": text })),
+    };
+    waited.map_err(|error| {
+        match progress.filter(|_| error.kind == Kind::TimedOut) {
+            Some(progress) => Error::new(error.kind, format!("{}, and {progress}", error.message())),
+            None => error,
+        }
+        .context(format!("waiting for {text:?} at {place:?}"))
+    })?;
+    output::print(settings, value, None)
 }
 
-async fn in_prefix(repo: &Repo, finder: &mut Finder, awaited: &Awaited) -> Result<bool> {
+async fn in_prefix(repo: &Repo, finder: &mut Finder, awaited: &mut Awaited) -> Result<bool> {
+    if let Awaited::Loaded(wait) = awaited {
+        return wait.is_over(repo).await;
+    }
     if let Awaited::File(path) = awaited {
         // A reply to HEAD cannot tell a missing key from a missing bucket.
         return Ok(repo.transfer.list(path.as_str()).await?.iter().any(|listed| listed.key == path.as_str()));
@@ -106,6 +129,10 @@ async fn in_prefix(repo: &Repo, finder: &mut Finder, awaited: &Awaited) -> Resul
 async fn in_directory(dir: &Path, settings: &Settings, awaited: &Awaited) -> Result<bool> {
     let state = Arc::new(StateDir::read_only(dir, settings, None)?);
     Ok(match awaited {
+        Awaited::Loaded(_) => {
+            return Err(Error::new(Kind::Usage, "followers report what they have loaded to their prefix")
+                .remedy("give its URL in place of the directory"));
+        }
         Awaited::File(path) => path.under(dir).exists(),
         Awaited::Finished => state.marker(keys::FINISHED).exists(),
         Awaited::Ready => {

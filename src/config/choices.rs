@@ -75,3 +75,11 @@ pub struct Place {
     /// The nodes below this rank have a share in each checkpoint.
     pub savers: u32,
 }
+
+/// Who may read what is installed, beside those whom the trainer's modes let.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ReadAccess {
+    Everyone,
+    /// The members of the group with this id.
+    Group(u32),
+}

@@ -36,6 +36,10 @@ impl<F: FnOnce(&str) -> Result<(), String>> Compound<'_, F> {
             false => (self.set)(&items.join("\n")),
         }
     }
+
+    fn set_json(self, mut value: Value) -> Result<(), String> {
+        expand_texts(&mut value, self.lookup).and_then(|()| (self.set)(&value.to_string()))
+    }
 }
 
 impl<'de, F: FnOnce(&str) -> Result<(), String>> DeserializeSeed<'de> for Compound<'_, F> {
@@ -67,7 +71,9 @@ impl<'de, F: FnOnce(&str) -> Result<(), String>> Visitor<'de> for Compound<'_, F
 
     fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<(), A::Error> {
         if !self.setting.is_list() {
-            return Err(A::Error::invalid_type(serde::de::Unexpected::Seq, &self));
+            return self
+                .set_json(Value::deserialize(SeqAccessDeserializer::new(items))?)
+                .map_err(A::Error::custom);
         }
         let items = Vec::<String>::deserialize(SeqAccessDeserializer::new(items))?;
         self.set_items(items).map_err(A::Error::custom)
@@ -82,9 +88,6 @@ impl<'de, F: FnOnce(&str) -> Result<(), String>> Visitor<'de> for Compound<'_, F
         if self.setting.is_list() {
             return Err(A::Error::invalid_type(serde::de::Unexpected::Map, &self));
         }
-        let mut value = Value::deserialize(MapAccessDeserializer::new(fields))?;
-        expand_texts(&mut value, self.lookup)
-            .and_then(|()| (self.set)(&value.to_string()))
-            .map_err(A::Error::custom)
+        self.set_json(Value::deserialize(MapAccessDeserializer::new(fields))?).map_err(A::Error::custom)
     }
 }

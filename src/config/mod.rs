@@ -10,6 +10,7 @@ pub mod launcher;
 pub mod nodes;
 pub mod pattern;
 pub mod places;
+pub mod reload;
 pub mod settings;
 mod url;
 mod values;
@@ -19,11 +20,11 @@ use std::path::{Path, PathBuf};
 
 use crate::error::{Error, Kind, Result};
 pub use choices::{
-    LayoutChoice, LogFormat, Number, Place, Prefer, ReadyWhen, Restore, SideFiles, StateFormat,
+    LayoutChoice, LogFormat, Number, Place, Prefer, ReadAccess, ReadyWhen, Restore, SideFiles, StateFormat,
 };
 pub use settings::Settings;
 pub use url::StoreUrl;
-pub use values::SIGNALS;
+pub use values::{SIGNALS, tag_name};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
@@ -80,6 +81,11 @@ impl SyncSpec {
                 self.commits() && settings.init_checkpoint.is_some() && settings.init_from.is_none(),
                 "init_checkpoint needs init_from",
                 "add the URL of the run to start from",
+            ),
+            (
+                self.direction == Direction::Follow && settings.tag.is_some() && !settings.has_checkpoints(),
+                "a tag names a checkpoint, and the layout is `none`",
+                "set it in the sync that has the checkpoints",
             ),
             (
                 settings.alias.is_none() && (settings.bulletin.is_some() || settings.alias_of.is_some()),
@@ -139,6 +145,14 @@ pub fn check_syncs(syncs: &[SyncSpec]) -> Result<()> {
                 return refuse(
                     "two syncs have the same state_dir".into(),
                     "set it in each sync, not at the top level",
+                );
+            }
+            let reports_as =
+                |sync: &SyncSpec| sync.settings.name.clone().filter(|_| sync.direction == Direction::Follow);
+            if other.url == sync.url && reports_as(sync).is_some() && reports_as(sync) == reports_as(other) {
+                return refuse(
+                    format!("two followers of {} have the same name", sync.url),
+                    "set `name` in each sync, not at the top level",
                 );
             }
             if other.url == sync.url && other.commits() && sync.commits() {

@@ -56,12 +56,6 @@ pub fn place(settings: &Settings, lookup: Lookup, command: &[OsString]) -> Resul
     if savers > nodes {
         return Err(usage(format!("--savers is {savers}, and --nodes is {nodes}"), "leave --savers out"));
     }
-    if savers > 1 && settings.delta {
-        return Err(usage(
-            "--delta cannot patch other nodes' files".into(),
-            "leave it out, or add --savers 1 if one node saves the whole checkpoint",
-        ));
-    }
     Ok((nodes > 1).then_some(Place { nodes, rank, savers }))
 }
 

@@ -9,14 +9,15 @@ use nix::sys::signal::Signal;
 use tracing::Level;
 
 use super::choices::{
-    LayoutChoice, LogFormat, Number, Place, Prefer, ReadyWhen, Restore, SideFiles, StateFormat,
+    LayoutChoice, LogFormat, Number, Place, Prefer, ReadAccess, ReadyWhen, Restore, SideFiles, StateFormat,
 };
 use super::pattern::Patterns;
 use super::places::{self, Attachment, Field, Input};
+use super::reload::Reload;
 use super::url::StoreUrl;
 use super::values::{
-    address, choice, count, duration, endpoint, exit_codes, header, json, layout, link, number_or_auto,
-    run_id, signal, size, storage_class, switch, web_address,
+    address, choice, count, duration, endpoint, exit_codes, header, json, label, layout, link,
+    number_or_auto, read_access, run_id, signal, size, storage_class, switch, tag_name, web_address,
 };
 use crate::error::Result;
 use crate::model::keys;
@@ -35,6 +36,7 @@ pub enum Group {
     Retention,
     Files,
     Markers,
+    Choosing,
     Installing,
     Following,
     Store,
@@ -221,15 +223,26 @@ settings! {
     Markers handshake_timeout: Duration [TIME] = "20m", "How long a follower waits for the handshake",
         |text| duration(text, MILLISECOND)?;
 
-    Installing link: Option<PathBuf> [PATH], "Keep a relative symlink here, inside DIR unless absolute, pointing at the newest checkpoint",
-        |text| Some(link(text)?);
+    Choosing tag: Option<String> [TAG], "Go by the checkpoint that this tag is on, and not by the newest",
+        |text| Some(tag_name(text)?);
 
+    Installing link: Option<PathBuf> [PATH], "Keep a relative symlink here, inside DIR unless absolute, pointing at the installed checkpoint [default: with --reload, current]",
+        |text| Some(link(text)?);
+    Installing read_access: Option<ReadAccess> [WHO], "Let a group, by its name or id, or `everyone` read what is installed [default: those whom the trainer's modes let]",
+        |text| Some(read_access(text)?);
+
+    Following name: Option<String> [NAME], "Report under this name what is installed and loaded, for `status` and `wait --for loaded`",
+        |text| Some(label(text)?);
+    Following reload: Option<Reload> [ENGINE], "Have an engine load each install: vllm or sglang, perhaps with =URL after it, or a [list] of HTTP requests",
+        |text| Some(Reload::parse(text)?);
     Following hook_command: Option<String> [LINE], "Run this with sh after each install; it gets CKPT_SYNC_INSTALLED_PATH, _NAME, _STEP and _COMMIT",
         |text| Some(text.into());
     Following hook_url: Option<hyper::Uri> [URL], "POST the same as JSON to this address after each install",
         |text| Some(web_address(text)?);
     Following hook_body: Option<serde_json::Value> [JSON], "The JSON to POST instead, with {path}, {name}, {step} and {commit} filled into its strings",
         |text| Some(json(text)?);
+    Following hook_token_file: Option<PathBuf> [FILE], "Holds the bearer token for --reload and --hook-url [default: the variable CKPT_SYNC_HOOK_TOKEN]",
+        |text| Some(text.into());
     Following hook_timeout: Duration [TIME] = "10m", "How long a hook may take before it counts as failed",
         |text| duration(text, MILLISECOND)?;
     Following exit_on_finished: bool = "false", "Exit once .finished has been installed",
@@ -261,7 +274,7 @@ settings! {
     Transfer bandwidth: Option<u64> [SIZE], "The most bytes of files to move in a second, up and down together, shared by all syncs",
         |text| Some(size(text, 1000..=u64::MAX)?);
 
-    Daemon listen: Option<SocketAddr> [ADDR], "Serve /livez, /readyz and /metrics on this address [default: off]",
+    Daemon listen: Option<SocketAddr> [ADDR], "Serve /livez, /readyz, /loadedz and /metrics on this address [default: off]",
         |text| Some(address(text)?);
     Daemon stuck_after: Duration [TIME] = "5m", "How long the disk may not answer before /livez and systemd's watchdog fail",
         |text| duration(text, SECOND)?;
@@ -330,6 +343,10 @@ impl Settings {
             let applied = (setting.apply)(&mut settings, text);
             debug_assert_eq!(applied, Ok(()), "{}", setting.name);
         }
+        // An engine needs each version in a folder of its own, and one path to start on.
+        if settings.reload.is_some() {
+            settings.link.get_or_insert_with(|| "current".into());
+        }
         settings
     }
 
@@ -362,9 +379,9 @@ impl Setting {
         self.value == Some("PAIRS")
     }
 
-    /// Whether YAML may give it as a mapping.
+    /// Whether YAML may give it as a mapping or a list, which is passed on as JSON.
     pub fn is_structured(&self) -> bool {
-        matches!(self.name, "layout" | "hook_body")
+        matches!(self.name, "layout" | "hook_body" | "reload")
     }
 
     pub fn is_process_wide(&self) -> bool {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use nix::sys::signal::Signal;
 
-use super::choices::{LayoutChoice, Number};
+use super::choices::{LayoutChoice, Number, ReadAccess};
 use super::description::{BUILT_IN, CODED, Description};
 use super::places;
 use crate::model::path::RelPath;
@@ -20,6 +20,9 @@ const LONGEST: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
 
 /// A Kubernetes name fits, and head stays small.
 const RUN_ID_BYTES: usize = 256;
+
+/// Room for a long host name. With the rest of its key it stays below `limits::NAME_BYTES`.
+const LABEL_BYTES: usize = 200;
 
 /// Those that users, schedulers and terminals send, and that we pass on to the command.
 pub const SIGNALS: [Signal; 9] = {
@@ -161,4 +164,34 @@ pub fn number_or_auto(text: &str, least: u32) -> Result<Number, String> {
         .then_some(Number::Auto)
         .or(given.map(Number::Given))
         .ok_or_else(|| format!("expected auto, or a whole number from {least} to {}", limits::NODES))
+}
+
+/// A name that can stand in a key, a command line and a table as it is.
+pub fn label(text: &str) -> Result<String, String> {
+    let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+    if !is_plain || text.len() > LABEL_BYTES || !text.starts_with(|c: char| c.is_ascii_alphanumeric()) {
+        return Err(format!(
+            "expected up to {LABEL_BYTES} letters, digits, '.', '_' and '-', with a letter or a digit first"
+        ));
+    }
+    Ok(text.into())
+}
+
+pub fn tag_name(text: &str) -> Result<String, String> {
+    match label(text)? {
+        word if ["best", "last", "none"].contains(&word.as_str()) => {
+            Err(format!("`{word}` has a meaning of its own; choose another name, such as `prod`"))
+        }
+        name => Ok(name),
+    }
+}
+
+pub fn read_access(text: &str) -> Result<ReadAccess, String> {
+    if text.eq_ignore_ascii_case("everyone") {
+        return Ok(ReadAccess::Everyone);
+    }
+    let named = || Some(nix::unistd::Group::from_name(text).ok()??.gid.as_raw());
+    let id = text.parse().ok().filter(|id| *id != u32::MAX).or_else(named);
+    id.map(ReadAccess::Group)
+        .ok_or_else(|| "expected `everyone`, a group id, or a group that this machine knows".into())
 }

@@ -1,4 +1,4 @@
-//! `/livez`, `/readyz` and `/metrics`. An outage fails neither check: a restart would not mend the store,
+//! `/livez`, `/readyz`, `/loadedz` and `/metrics`. An outage fails no check: a restart would not mend the store,
 //! and the trainer can go on saving.
 
 use std::convert::Infallible;
@@ -61,8 +61,13 @@ fn answer(path: &str, life: &Lifecycle, probes: &Probes) -> Response<Full<Bytes>
         },
         "/readyz" if life.is_ready() => (StatusCode::OK, "ready\n".into()),
         "/readyz" => (StatusCode::SERVICE_UNAVAILABLE, "not ready\n".into()),
+        // A server starts only once `/readyz` passes, so that cannot wait for it to load anything.
+        "/loadedz" => match probes.iter().find_map(|probe| probe.not_loaded()) {
+            Some(why) => (StatusCode::SERVICE_UNAVAILABLE, why + "\n"),
+            None => (StatusCode::OK, "loaded\n".into()),
+        },
         "/metrics" => (StatusCode::OK, metrics::render(probes)),
-        _ => (StatusCode::NOT_FOUND, "try /livez, /readyz or /metrics\n".into()),
+        _ => (StatusCode::NOT_FOUND, "try /livez, /readyz, /loadedz or /metrics\n".into()),
     };
     let kind = if path == "/metrics" { metrics::CONTENT_TYPE } else { "text/plain; charset=utf-8" };
     let mut response = Response::new(text.into());

@@ -25,10 +25,11 @@ type ReadCount = fn(&Vitals) -> u64;
 type ReadGauge = fn(&Readings) -> Option<f64>;
 
 #[rustfmt::skip]
-const COUNTERS: [(&str, &str, ReadCount); 8] = [
+const COUNTERS: [(&str, &str, ReadCount); 9] = [
     ("checkpoints", "Checkpoints committed or installed.", |v| v.checkpoints.get()),
-    ("deltas", "Checkpoints committed as a delta.", |v| v.deltas.get()),   
-("skipped_checkpoints", "Checkpoints passed over for a newer one, or lost to a rewrite.", |v| v.skipped.get()),
+    ("deltas", "Checkpoints committed as a delta.", |v| v.deltas.get()),
+    ("failed_hooks", "Tries of a follower's hooks that have failed.", |v| v.failed_loads.get()),
+    ("skipped_checkpoints", "Checkpoints passed over for a newer one, or lost to a rewrite.", |v| v.skipped.get()),
     ("uploaded_bytes", "Bytes of files sent to the store.", |v| v.uploaded_bytes.get()),
     ("downloaded_bytes", "Bytes of files fetched from the store.", |v| v.downloaded_bytes.get()),
     ("reused_bytes", "Bytes of files taken from an earlier checkpoint.", |v| v.reused_bytes.get()),
@@ -41,15 +42,18 @@ fn waited(readings: &Readings) -> Option<f64> {
 }
 
 #[rustfmt::skip]
-const GAUGES: [(&str, &str, Option<Direction>, ReadGauge); 10] = [
+const GAUGES: [(&str, &str, Option<Direction>, ReadGauge); 13] = [
     ("newest_commit_age_seconds", "Age of the newest commit in the bucket.", None, |r| Some(r.newest.as_ref()?.created.age().as_secs_f64())),
     ("newest_commit_step", "Step of the newest commit in the bucket.", None, |r| Some(r.newest.as_ref()?.step? as f64)),
     ("checkpoint_waiting_seconds", "How long a complete checkpoint has waited for a commit.", Some(Direction::Publish), waited),
     ("follower_lag_seconds", "How long a newer checkpoint has been known and none installed.", Some(Direction::Follow), waited),
     ("follower_poll_age_seconds", "Time since the store last answered a poll.", Some(Direction::Follow), |r| Some(r.polled?.elapsed().as_secs_f64())),
     ("installed_step", "Step of the installed checkpoint.", Some(Direction::Follow), |r| Some(r.installed.as_ref()?.step? as f64)),
+    ("loaded_step", "Step of the last checkpoint whose hooks have succeeded.", Some(Direction::Follow), |r| Some(r.loaded.as_ref()?.step? as f64)),
+    ("loaded", "1 once the hooks have succeeded for the installed checkpoint.", Some(Direction::Follow), |r| Some((r.loaded.is_some() && !r.is_loading).into())),
+    ("hook_failing", "1 from a failure of the hooks until their next success.", Some(Direction::Follow), |r| Some(r.load_failure.is_some().into())),
     ("throughput_bytes_per_second", "Size over time of the last commit or install.", None, |r| Some(r.bytes_per_second).filter(|rate| *rate > 0.0)),
-    ("alarm", "1 while work is not reaching the bucket, or the directory is not being updated.", None, |r| Some((r.alarm.is_some() || r.stall.is_some()).into())),
+    ("alarm", "1 while work is not reaching the bucket, the directory is not being updated, or a hook is failing.", None, |r| Some(r.any_alarm().is_some().into())),
     ("not_safe", "How many checkpoints and files on the disk a restore would not bring back.", Some(Direction::Publish), |r| Some(r.not_safe.as_ref()?.len() as f64)),
     ("finished", "1 once the run has finished.", None, |r| Some(r.finished.into())),
 ];

@@ -22,6 +22,8 @@ pub type Probes = Arc<[Arc<Probe>]>;
 pub struct Probe {
     pub direction: Direction,
     pub commits: bool,
+    /// It follows checkpoints.
+    loads: bool,
     pub url: StoreUrl,
     pub state: Arc<StateDir>,
     pub vitals: Arc<Vitals>,
@@ -34,6 +36,7 @@ impl Probe {
         Self {
             direction: sync.direction,
             commits: sync.commits(),
+            loads: sync.direction == Direction::Follow && sync.settings.has_checkpoints(),
             url: sync.url.clone(),
             state: state.clone(),
             vitals: vitals.clone(),
@@ -59,6 +62,16 @@ impl Probe {
             .then(|| format!("the sync of {:?} has been stuck for {}", self.state.dir, spoken(silence)))
     }
 
+    /// Why a follower's server cannot be counted on to have whole weights of ours.
+    pub fn not_loaded(&self) -> Option<String> {
+        let readings = self.vitals.readings();
+        let has_none = self.loads && readings.loaded.is_none();
+        readings
+            .load_failure
+            .clone()
+            .or(has_none.then(|| format!("nothing in {:?} has been loaded yet", self.state.dir)))
+    }
+
     /// One line for `systemctl status`.
     pub fn summary(&self) -> String {
         let readings = self.vitals.readings().clone();
@@ -74,14 +87,18 @@ impl Probe {
             }
             (None, _) => "no checkpoint yet".into(),
         };
+        let loaded = match &readings.loaded {
+            _ if !self.loads || readings.installed.is_none() => String::new(),
+            Some(loaded) => format!(", loaded {}", loaded.name),
+            None => ", nothing loaded".into(),
+        };
         let moving = if readings.waiting_since.is_some() { ", a newer one is on its way" } else { "" };
         let finished = if readings.finished { ", finished" } else { "" };
         let alarm = self
             .stuck()
-            .or(readings.alarm)
-            .or(readings.stall)
+            .or(readings.any_alarm().cloned())
             .map(|alarm| format!("ALARM: {alarm}; "))
             .unwrap_or_default();
-        format!("{alarm}{state}{moving}{finished}")
+        format!("{alarm}{state}{loaded}{moving}{finished}")
     }
 }

@@ -1,5 +1,5 @@
-//! Who may read a file, and whose it is. What we make of a user's file is open to no more people than that file was, and
-//! what root makes in a user's directory belongs to that user.
+//! Who may read a file, and whose it is. What we make of a user's file is open to no more people than that file was,
+//! unless `read_access` says so, and what root makes in a user's directory belongs to that user.
 
 use std::fs::{self, File, Metadata, Permissions};
 use std::io;
@@ -8,10 +8,12 @@ use std::path::Path;
 
 use nix::unistd::geteuid;
 
+use crate::config::ReadAccess;
 use crate::error::{IoContext, Result};
 
 const READ: u32 = 0o4;
 const ENTER: u32 = 0o1;
+const GROUP_WRITE: u32 = 0o020;
 const GROUP_AND_OTHERS: u32 = 0o077;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -63,6 +65,39 @@ impl Readers {
         let _ = fchown(&file, Some(owner), None);
         Ok(file)
     }
+}
+
+/// The mode with which a file or a folder lets them read it. A group gets no right to write that was meant for another.
+pub fn widened(mode: u32, is_folder: bool, access: Option<ReadAccess>) -> u32 {
+    let bits = if is_folder { READ | ENTER } else { READ };
+    match access {
+        None => mode,
+        Some(ReadAccess::Group(_)) => mode & !GROUP_WRITE | bits << 3,
+        Some(ReadAccess::Everyone) => mode | bits << 3 | bits,
+    }
+}
+
+/// Lets them read a file or a folder of ours. It changes nothing that lets them already, and follows no link.
+pub fn grant(path: &Path, access: Option<ReadAccess>) -> Result<()> {
+    let Some(to) = access else { return Ok(()) };
+    let present = fs::symlink_metadata(path).if_present("inspect", path)?;
+    let Some(present) = present.filter(|present| !present.is_symlink()) else { return Ok(()) };
+    let is_open = match (Readers::of(&present), to) {
+        (Readers::Only { group, .. }, ReadAccess::Group(wanted)) => group == Some(wanted),
+        (readers, _) => readers == Readers::Anyone,
+    };
+    if is_open {
+        return Ok(());
+    }
+    if let ReadAccess::Group(group) = to {
+        lchown(path, None, Some(group)).at("change the group of", path).map_err(|error| {
+            error.remedy(format!(
+                "add ckpt-sync's user to the group {group} (supplementalGroups in Kubernetes, SupplementaryGroups= in systemd)"
+            ))
+        })?;
+    }
+    let mode = widened(present.mode(), present.is_dir(), access);
+    fs::set_permissions(path, Permissions::from_mode(mode)).at("set the mode of", path)
 }
 
 /// Leaves a folder, if there is one, to its owner alone.

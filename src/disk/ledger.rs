@@ -14,7 +14,7 @@ use crate::model::manifest::{Content, Entry, Manifest};
 use crate::model::node::{Node, NodeKind, Stamp};
 use crate::model::path::RelPath;
 use crate::model::series_id::{self, SeriesId};
-use crate::model::time::Timestamp;
+use crate::model::time::{self, Timestamp};
 
 /// How many commits the ledger describes. More than trainers keep on disk; an older one is only hashed again.
 const HELD: usize = 16;
@@ -26,6 +26,9 @@ pub struct Ledger {
     pub boot: Option<String>,
     /// The paths of installs that began to rename and did not finish, so the directory may be a mixture.
     pub installing: BTreeSet<RelPath>,
+    /// When the first of those began, in nanoseconds on the wall clock.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub installing_since: Option<i64>,
     /// A trainer may have been writing when the publisher last stopped.
     pub interrupted: bool,
     /// A trainer under `exec` has started, and has not been seen to end well.
@@ -131,6 +134,9 @@ pub struct Held {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub best: Option<String>,
     pub since: Timestamp,
+    /// The directory has gone back from it, and it stays only for a server that may be reading it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_abandoned: bool,
     pub paths: BTreeMap<RelPath, HeldPath>,
 }
 
@@ -180,6 +186,7 @@ impl Held {
             spared: manifest.spared.clone(),
             best: manifest.best.clone(),
             since: Timestamp::now(),
+            is_abandoned: false,
             paths: paths.collect(),
         }
     }
@@ -227,6 +234,16 @@ impl Ledger {
     /// Whether the file was here before the present generation of a job.
     pub fn was_at_barrier(&self, node: &Node) -> bool {
         self.membership.as_ref().is_some_and(|membership| membership.has_found(node))
+    }
+
+    /// Whether an install that was cut off has put the file there, and nobody has written to it since. An install gives
+    /// a file an mtime from before it began, and so moves its ctime.
+    pub fn is_left_by_install(&self, path: &RelPath, stamp: Stamp) -> bool {
+        let tick = time::CLOCK_TICKS.as_nanos() as i64;
+        let since = self.installing_since.filter(|_| self.installing.contains(path));
+        since
+            .map(|since| since.saturating_sub(tick))
+            .is_some_and(|since| stamp.mtime_ns < since && since <= stamp.ctime_ns)
     }
 
     pub fn continues_from(&self, id: &CommitId) -> bool {

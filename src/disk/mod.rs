@@ -13,6 +13,7 @@ pub mod open_file;
 pub mod presence;
 pub mod room;
 pub mod scan;
+pub mod served;
 pub mod side_ledger;
 pub mod sink;
 pub mod staging;

@@ -20,6 +20,12 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 /// The largest safety margin. It is more than a disk that fast can take between two checks.
 const MOST_MARGIN: u64 = 256 * MIB;
 
+pub struct Space {
+    pub free: u64,
+    /// How much of it is to be left for everything else on the disk.
+    pub margin: u64,
+}
+
 pub struct Room {
     dir: PathBuf,
     largest_save: AtomicU64,
@@ -39,15 +45,19 @@ impl Room {
     }
 
     /// The free space beyond what the next save needs, if that save grows by a quarter. It blocks.
-    #[allow(clippy::unnecessary_cast, reason = "macOS counts blocks in 32 bits")]
     pub fn spare_bytes(&self) -> u64 {
-        let disk = nix::sys::statvfs::statvfs(&self.dir).ok().filter(|disk| disk.blocks() > 0);
-        // Some FUSE file systems state no size.
-        let Some(disk) = disk else { return u64::MAX };
+        let Some(Space { free, margin }) = self.space() else { return u64::MAX };
+        let save = self.largest_save.load(Relaxed);
+        free.saturating_sub(save.saturating_add(save / 4).saturating_add(margin))
+    }
+
+    /// `None` where the file system states no size, as some FUSE ones do not. It blocks.
+    #[allow(clippy::unnecessary_cast, reason = "macOS counts blocks in 32 bits")]
+    pub fn space(&self) -> Option<Space> {
+        let disk = nix::sys::statvfs::statvfs(&self.dir).ok().filter(|disk| disk.blocks() > 0)?;
         let [size, free] = [disk.blocks(), disk.blocks_available()]
             .map(|blocks| (blocks as u64).saturating_mul(disk.fragment_size() as u64));
-        let save = self.largest_save.load(Relaxed);
-        free.saturating_sub(save.saturating_add(save / 4).saturating_add(MOST_MARGIN.min(size / 20)))
+        Some(Space { free, margin: MOST_MARGIN.min(size / 20) })
     }
 
     /// NFS, SMB and FUSE keep the name of a deleted file that is open, so that `rmtree` fails on its folder. It blocks.

@@ -3,8 +3,8 @@
 
 use std::collections::HashSet;
 use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,6 +15,14 @@ use crate::error::{IoContext, Result};
 use crate::model::digest::{Digest, Hasher};
 use crate::model::manifest::Piece;
 use crate::model::path::RelPath;
+
+/// The unit of `st_blocks`.
+const BLOCK_BYTES: u64 = 512;
+
+/// How much has been written into a staged file, whose blocks arrive in any order.
+pub fn bytes_in(file: &Path) -> u64 {
+    fs::symlink_metadata(file).map_or(0, |file| file.len().min(file.blocks().saturating_mul(BLOCK_BYTES)))
+}
 
 #[derive(Clone)]
 pub struct Staging(PathBuf);
@@ -33,6 +41,11 @@ impl Staging {
 
     pub fn piece(&self, piece: &Piece) -> PathBuf {
         self.0.join(format!("p{}", piece.sha256))
+    }
+
+    /// The space that it takes, which the next download uses again or frees. It blocks.
+    pub fn bytes(&self) -> u64 {
+        fs::read_dir(&self.0).into_iter().flatten().flatten().map(|file| bytes_in(&file.path())).sum()
     }
 
     pub async fn open(&self, file: PathBuf, size: u64) -> Result<Arc<Sink>> {

@@ -15,7 +15,7 @@ use super::side_ledger::SideLedger;
 use super::timeline::Timeline;
 use super::withheld::Withheld;
 use super::{access, blocking, durable};
-use crate::config::{Settings, StoreUrl, SyncSpec};
+use crate::config::{Direction, ReadAccess, Settings, StoreUrl, SyncSpec};
 use crate::error::{Error, IoContext, Kind, Result};
 use crate::model::digest::Digest;
 use crate::model::node::{Node, Stamp};
@@ -41,6 +41,8 @@ pub struct StateDir {
     pub side: SideLedger,
     pub withheld: Withheld,
     pub room: Arc<Room>,
+    /// Who else is to read what is installed here.
+    pub read_access: Option<ReadAccess>,
     timeline: Mutex<Timeline>,
     /// What this directory's programs call `.ready` and `.finished`.
     marker_names: [Option<RelPath>; 2],
@@ -102,7 +104,9 @@ impl StateDir {
         fs::remove_dir_all(&scratch).if_present("clear", &scratch)?;
         [STAGING, ASIDE].iter().try_for_each(|folder| access::close_folder(&path.join(folder)))?;
         let unowned = Self::at(dir, path, ledger, &spec.settings, true);
-        Ok(Self { id, owner: Some(Arc::new(Mutex::new(owner))), ..unowned })
+        let read_access = spec.settings.read_access.filter(|_| spec.direction == Direction::Follow);
+        access::grant(&unowned.dir, read_access)?;
+        Ok(Self { id, read_access, owner: Some(Arc::new(Mutex::new(owner))), ..unowned })
     }
 
     /// Reads the ledgers if it can, and keeps changes to them in memory.
@@ -117,6 +121,7 @@ impl StateDir {
             side: SideLedger::load(&path, &ledger.url, is_writable),
             withheld: Withheld::all_but(settings.also_upload.clone()),
             room: Room::on(&dir),
+            read_access: None,
             timeline: Mutex::default(),
             is_optional: false,
             dir,

@@ -1,162 +1,206 @@
-//! Tells a server of each install. Hooks run one at a time and beside the installs; a failed one is
-//! tried again until a newer install takes its place. Names reach them only as variables or JSON.
+//! Runs the hooks for each install, one at a time and beside the installs. A failed one is tried again until a newer install
+//! takes its place. However a try ends, the requests that are marked `always` follow it.
 
-use std::os::fd::AsFd;
-use std::path::Path;
-use std::process::Stdio;
 use std::sync::Arc;
+use std::time::Duration;
 
-use nix::sys::signal::{Signal, killpg};
-use nix::unistd::Pid;
-use parking_lot::Mutex;
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
-use tokio_util::task::AbortOnDropHandle;
-use tracing::Instrument;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
 
-use super::post::{Installed, Poster};
+use super::command;
+use super::requests::HookRequests;
 use crate::config::Settings;
-use crate::error::{Error, IoContext, Kind, Result};
-use crate::model::id::CommitId;
+use crate::disk::served::{Installed, ServedFile};
+use crate::error::{Error, Kind, Result, log_error};
 use crate::model::time::spoken;
-use crate::retry::Backoff;
+use crate::retry::{Backoff, Retry};
+use crate::vitals::Vitals;
 
 /// How often the hooks of the last install are tried before we exit without them.
 const LAST_TRIES: u32 = 5;
+/// Each try of a reload pauses the engine and empties its caches, so one that it has refused is repeated ever more seldom.
+const LONGEST_PAUSE_FOR_REFUSAL: Duration = Duration::from_secs(60);
+/// An engine that stays paused serves nobody, so it is asked to resume again at once.
+const UNTIL_RESUMED: Retry =
+    Retry::Every(&[Kind::Unreachable, Kind::Refused, Kind::TimedOut], 3, Duration::from_millis(200));
+/// How often a failure that goes on is logged again.
+const REMINDER: Duration = Duration::from_secs(60);
 
-pub struct Hooks {
-    latest: watch::Sender<Option<Installed>>,
-    working_on: Arc<Mutex<Option<CommitId>>>,
-    runner: AbortOnDropHandle<Result<()>>,
+/// What the follower and the runner of its hooks tell each other.
+#[derive(Default)]
+pub struct Turns {
+    /// The last install, unless it has been withdrawn.
+    pub wanted: Option<Installed>,
+    /// The hooks have yet to succeed for it.
+    pub is_due: bool,
+    /// The name of the checkpoint that a hook is reading now.
+    pub running: Option<String>,
+    /// No install will follow.
+    pub is_last: bool,
 }
 
-impl Hooks {
-    /// `None` if no hook is set.
-    pub fn start(settings: &Arc<Settings>) -> Result<Option<Self>> {
-        if settings.hook_command.is_none() && settings.hook_url.is_none() {
-            return Ok(None);
+pub struct HookRunner {
+    pub settings: Arc<Settings>,
+    pub requests: Option<HookRequests>,
+    pub turns: watch::Sender<Turns>,
+    pub served: ServedFile,
+    pub vitals: Arc<Vitals>,
+    /// Cuts a try short, and ends the runner.
+    pub stop: CancellationToken,
+}
+
+/// The tries for one install.
+struct Tries {
+    of: Installed,
+    has_run_command: bool,
+    /// The server has been asked to resume, and has not.
+    may_be_paused: bool,
+    pauses: Backoff,
+    pauses_for_refusal: Backoff,
+    since_last_install: u32,
+    began: Instant,
+    logged: Option<(String, Instant)>,
+}
+
+impl HookRunner {
+    pub async fn run(self) -> Result<()> {
+        // The last run may have been killed while the server was paused, and the next install may be far off.
+        if let Some((requests, cut_off)) = self.requests.as_ref().zip(self.served.get().unanswered) {
+            let _ = timeout(self.settings.hook_timeout, requests.send_always(&cut_off)).await;
         }
-        let (latest, installs) = watch::channel(None);
-        let working_on = Arc::<Mutex<_>>::default();
-        let runner = Runner {
-            settings: settings.clone(),
-            poster: Poster::of(settings)?,
-            installs,
-            working_on: working_on.clone(),
-        };
-        Ok(Some(Self {
-            latest,
-            working_on,
-            runner: AbortOnDropHandle::new(tokio::spawn(runner.run().in_current_span())),
-        }))
-    }
-
-    pub fn announce(&self, installed: Installed) {
-        self.latest.send_replace(Some(installed));
-    }
-
-    pub fn working_on(&self) -> Option<CommitId> {
-        self.working_on.lock().clone()
-    }
-
-    pub async fn finish(self) -> Result<()> {
-        drop(self.latest);
-        self.runner.await.map_err(|cause| Error::new(Kind::Other, format!("the hooks stopped: {cause}")))?
-    }
-}
-
-struct Runner {
-    settings: Arc<Settings>,
-    poster: Option<Poster>,
-    installs: watch::Receiver<Option<Installed>>,
-    working_on: Arc<Mutex<Option<CommitId>>>,
-}
-
-impl Runner {
-    async fn run(mut self) -> Result<()> {
-        let mut is_due = false;
-        while is_due || self.installs.changed().await.is_ok() {
-            // In one step, so that pruning sees the install as either the newest or in use.
-            let installed = {
-                let latest = self.installs.borrow_and_update();
-                *self.working_on.lock() = latest.as_ref().map(|installed| installed.commit.clone());
-                latest.clone()
+        let (mut changes, mut tries) = (self.turns.subscribe(), None::<Tries>);
+        while let Some(installed) = self.next_turn(&mut changes).await {
+            tries.take_if(|tries| tries.of != installed);
+            let now = tries.get_or_insert_with(|| Tries::of(installed));
+            let Err(error) = self.try_once(now).await else {
+                tries = None;
+                continue;
             };
-            let Some(installed) = installed else { continue };
-            is_due = self.persist(&installed).await?;
-            *self.working_on.lock() = None;
+            if self.stop.is_cancelled() {
+                break;
+            }
+            let error = error.context(format!("the hook for {:?} failed", now.of.name));
+            let pause = self.note_failure(now, &error);
+            now.since_last_install += u32::from(self.turns.borrow().is_last);
+            if now.since_last_install > LAST_TRIES {
+                return Err(error.with_kind(Kind::Other));
+            }
+            let was_last = now.since_last_install > 0;
+            tokio::select! {
+                _ = changes.wait_for(|turns| turns.wanted.as_ref() != Some(&now.of) || turns.is_last != was_last) => {}
+                () = self.stop.cancelled() => {}
+                () = sleep(pause) => {}
+            }
         }
         Ok(())
     }
 
-    /// Says whether a newer install cut it short.
-    async fn persist(&mut self, installed: &Installed) -> Result<bool> {
-        let (mut backoff, mut has_run_command, mut last_tries) = (Backoff::default(), false, 0);
+    /// `None` once there will be no other.
+    async fn next_turn(&self, changes: &mut watch::Receiver<Turns>) -> Option<Installed> {
         loop {
-            let Err(error) = self.try_once(installed, &mut has_run_command).await else {
-                tracing::info!("the hook for {:?} has succeeded", installed.name);
-                return Ok(false);
-            };
-            let error = error.context(format!("the hook for {:?} failed", installed.name));
-            if last_tries >= LAST_TRIES {
-                return Err(error);
-            }
-            tracing::warn!("{error}");
-            let pause = backoff.fail();
-            match timeout(pause, self.installs.changed()).await {
-                Ok(Ok(())) => return Ok(true),
-                Ok(Err(_)) => {
-                    last_tries += 1;
-                    sleep(pause).await;
-                }
-                Err(_) => {}
+            let is_worth_a_look = |turns: &Turns| turns.is_due || turns.is_last;
+            drop(self.stop.run_until_cancelled(changes.wait_for(is_worth_a_look)).await?);
+            let (mut turn, mut is_last) = (None, false);
+            // In one step, so that pruning sees the install as either wanted or in use.
+            self.turns.send_modify(|turns| {
+                (turn, is_last) = (turns.wanted.clone().filter(|_| turns.is_due), turns.is_last);
+                turns.running = turn.as_ref().map(|installed| installed.name.clone());
+            });
+            if turn.is_some() || is_last {
+                return turn;
             }
         }
     }
 
-    async fn try_once(&self, installed: &Installed, has_run_command: &mut bool) -> Result<()> {
-        let limit = self.settings.hook_timeout;
-        let late = |_| {
-            Error::new(Kind::Other, format!("it took longer than {}", spoken(limit)))
-                .remedy("raise --hook-timeout")
+    async fn try_once(&self, tries: &mut Tries) -> Result<()> {
+        let (installed, mut is_begun) = (tries.of.clone(), false);
+        self.served.record(|served| _ = served.unanswered.get_or_insert_with(|| installed.clone())).await;
+        let told = self.stop.run_until_cancelled(self.tell(tries, &mut is_begun)).await;
+        let told = told.unwrap_or_else(|| Err(Error::new(Kind::TimedOut, "we have been told to stop")));
+        let resumed = match self.requests.as_ref().filter(|_| is_begun || tries.may_be_paused) {
+            Some(requests) => self.limited(UNTIL_RESUMED.run(|| requests.send_always(&installed))).await,
+            None => Ok(()),
         };
-        if let Some(line) = self.settings.hook_command.as_ref().filter(|_| !*has_run_command) {
-            timeout(limit, run_command(line, installed)).await.map_err(late)??;
-            *has_run_command = true;
+        tries.may_be_paused = resumed.is_err();
+        let recorded = self.served.record(|served| match (&told, &resumed) {
+            (Ok(()), Ok(())) => (served.loaded, served.unanswered) = (Some(installed.clone()), None),
+            // With no hook that has succeeded, the server has what it was started on.
+            (Err(error), Ok(())) if error.kind != Kind::TimedOut && served.loaded.is_some() => {
+                served.unanswered.take_if(|unanswered| *unanswered == installed);
+            }
+            _ => {}
+        });
+        recorded.await;
+        let outcome = told.and(resumed);
+        self.turns.send_modify(|turns| {
+            turns.running = None;
+            if outcome.is_ok() {
+                turns.is_due &= turns.wanted.as_ref() != Some(&installed);
+                let mut readings = self.vitals.readings();
+                (readings.loaded, readings.is_loading) = (Some(installed.label.clone()), turns.is_due);
+                readings.load_failure = None;
+            }
+        });
+        outcome.inspect(|()| tracing::info!("the hook for {:?} has succeeded", installed.name))
+    }
+
+    async fn tell(&self, tries: &mut Tries, is_begun: &mut bool) -> Result<()> {
+        if let Some(line) = self.settings.hook_command.as_ref().filter(|_| !tries.has_run_command) {
+            self.limited(command::run(line, &tries.of)).await?;
+            tries.has_run_command = true;
         }
-        match &self.poster {
-            Some(poster) => timeout(limit, poster.post(installed)).await.map_err(late)?,
+        match &self.requests {
+            Some(requests) => self.limited(requests.send_usual(&tries.of, is_begun)).await,
             None => Ok(()),
         }
     }
-}
 
-/// A hook's process group, which is killed unless the hook has ended by itself.
-struct ProcessGroup(Option<u32>);
+    async fn limited(&self, hook: impl Future<Output = Result<()>>) -> Result<()> {
+        let limit = self.settings.hook_timeout;
+        timeout(limit, hook).await.map_err(|_| {
+            Error::new(Kind::TimedOut, format!("it took longer than {}", spoken(limit)))
+                .remedy("raise --hook-timeout")
+        })?
+    }
 
-impl Drop for ProcessGroup {
-    fn drop(&mut self) {
-        // It may just have exited.
-        let _ = self.0.map(|id| killpg(Pid::from_raw(id as i32), Signal::SIGKILL));
+    /// Raises the alarm, and returns the pause before the next try.
+    fn note_failure(&self, tries: &mut Tries, error: &Error) -> Duration {
+        let (text, is_last) = (error.to_string(), self.turns.borrow().is_last);
+        let mut readings = self.vitals.readings();
+        // A server starts only once we are ready, and listens some time after that.
+        let may_be_starting = error.kind == Kind::Unreachable
+            && readings.loaded.is_none()
+            && readings.load_failure.is_none()
+            && tries.began.elapsed() < self.settings.alarm_after;
+        if may_be_starting {
+            if tries.logged.replace((String::new(), Instant::now())).is_none() {
+                tracing::info!("waiting for the server: {}", error.message());
+            }
+            return tries.pauses.fail();
+        }
+        if tries.logged.as_ref().is_none_or(|(said, at)| *said != text || at.elapsed() >= REMINDER) {
+            log_error!(error.kind, alarm = true, "{text}");
+            tries.logged = Some((text.clone(), Instant::now()));
+        }
+        readings.load_failure = Some(text);
+        self.vitals.failed_loads.add(1);
+        let is_costly = self.settings.reload.is_some() && error.kind == Kind::Refused && !tries.may_be_paused;
+        if is_costly && !is_last { tries.pauses_for_refusal.fail() } else { tries.pauses.fail() }
     }
 }
 
-async fn run_command(line: &str, installed: &Installed) -> Result<()> {
-    let shell = Path::new("/bin/sh");
-    let variables = installed
-        .fields()
-        .map(|(field, text)| (format!("CKPT_SYNC_INSTALLED_{}", field.to_uppercase()), text));
-    // Our stdout is for data.
-    let log = std::io::stderr().as_fd().try_clone_to_owned().map_or(Stdio::null(), Stdio::from);
-    let mut command = tokio::process::Command::new(shell);
-    command.args(["-c", line]).envs(variables).stdin(Stdio::null()).stdout(log).process_group(0);
-    let mut child = command.spawn().at("start", shell)?;
-    let mut group = ProcessGroup(child.id());
-    let status = child.wait().await.at("wait for", shell)?;
-    group.0 = None;
-    if status.success() {
-        Ok(())
-    } else {
-        Err(Error::new(Kind::Other, format!("the command ended with {status}")))
+impl Tries {
+    fn of(installed: Installed) -> Self {
+        Self {
+            of: installed,
+            has_run_command: false,
+            may_be_paused: false,
+            pauses: Backoff::default(),
+            pauses_for_refusal: Backoff::up_to(LONGEST_PAUSE_FOR_REFUSAL),
+            since_last_install: 0,
+            began: Instant::now(),
+            logged: None,
+        }
     }
 }

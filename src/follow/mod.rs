@@ -1,37 +1,45 @@
-//! Keeps a directory at the newest checkpoint: poll, stage, install, side files, `.ready`, `.finished`, hooks, prune.
-//! `.finished` is never in the directory while a checkpoint is still to come.
+//! Keeps a directory at the newest checkpoint, or at a tag's: poll, make room, stage, install, side files, `.ready`,
+//! `.finished`, hooks, prune. `.finished` is never in the directory while a checkpoint is still to come.
 
+mod command;
 mod deltas;
 mod gate;
 mod hooks;
-mod post;
+mod offline;
 mod pull;
+mod report;
+mod requests;
+mod room;
+mod server;
+mod setbacks;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytesize::ByteSize;
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::disk::ledger::Held;
+use crate::disk::served::Installed;
 use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, durable};
-use crate::error::{Error, Kind, Result, Tolerate, log_error};
-use crate::install::{self, Audience, DirectoryPruner, InstallPlan, Selection, Spare};
+use crate::error::{Error, Kind, Result, log_error};
+use crate::install::{self, Audience, DirectoryPruner, InstallPlan, Selection, Spare, Verified};
+use crate::model::commit::CheckpointLabel;
 use crate::model::digest::Digest;
 use crate::model::id::CommitId;
 use crate::model::manifest::Manifest;
 use crate::model::{keys, series};
-use crate::repo::{Finder, Latest, Look, OTHER_RUN, Repo, Source};
+use crate::repo::{Finder, Latest, Look, NO_TAG, OTHER_RUN, Repo, Source, holds};
 use crate::retry::{Backoff, UNTIL_REACHED};
 use crate::side::handshake::Listener;
 use crate::side::{Inbox, OnConflict};
 use gate::{Gate, Passage};
-use hooks::Hooks;
-use post::Installed;
+pub use offline::serve_last;
 pub use pull::{pull, pull_side_files};
-
-/// A damaged checkpoint costs a download to try again, so the pauses grow to this.
-const LONGEST_PAUSE_FOR_DAMAGE: Duration = Duration::from_secs(300);
+pub use report::Reporter;
+use room::RoomMaker;
+pub use server::Server;
+use setbacks::Setbacks;
 
 #[derive(Clone, Default)]
 pub struct Progress {
@@ -60,7 +68,8 @@ pub struct Follower {
     finder: Finder,
     pruner: DirectoryPruner,
     selection: Selection,
-    hooks: Option<Hooks>,
+    /// `None` for `pull`, which deletes nothing unless it is told to.
+    server: Option<Arc<Server>>,
     /// An install that the hooks have yet to hear of.
     unannounced: Option<Installed>,
     spare: Spare,
@@ -73,20 +82,19 @@ pub struct Follower {
     last_sequence: Option<u64>,
     /// Why an earlier checkpoint is missing from the population.
     damage: Option<Error>,
-    /// A source that failed its check, which is not tried on every poll.
-    damaged: Option<(CommitId, Backoff)>,
+    setbacks: Setbacks,
     busy: Option<&'static str>,
 }
 
 impl Follower {
-    pub fn new(repo: &Repo, state: Arc<StateDir>) -> Self {
+    pub fn new(repo: &Repo, state: Arc<StateDir>, server: Option<Arc<Server>>) -> Self {
         Self {
             repo: repo.clone(),
             state,
-            finder: Finder::new(repo),
+            finder: Finder::for_reader(repo),
             pruner: DirectoryPruner::new(&repo.settings),
             selection: Selection::of(&repo.settings).with_run_files(&repo.settings, Audience::Worker),
-            hooks: None,
+            server,
             unannounced: None,
             spare: Spare::Edited,
             progress: Progress::default(),
@@ -95,14 +103,13 @@ impl Follower {
             has_ready_marker: false,
             last_sequence: None,
             damage: None,
-            damaged: None,
+            setbacks: Setbacks::default(),
             busy: None,
         }
     }
 
     /// Follows for ever. Only a refusal at the first contact ends it, since that is a mistake in the set-up.
     pub async fn follow(&mut self, mut report: impl FnMut(&Progress)) -> Result<std::convert::Infallible> {
-        self.hooks = Hooks::start(&self.repo.settings)?;
         self.start().await?;
         let (mut backoff, settings) = (Backoff::default(), self.repo.settings.clone());
         if !settings.has_checkpoints() {
@@ -119,17 +126,20 @@ impl Follower {
                     let _ = timeout(settings.poll, self.gate_news()).await;
                 }
                 Err(error)
-                    if self.mirrored.is_none() && matches!(error.kind, Kind::Refused | Kind::Usage) =>
+                    if self.is_first_contact() && matches!(error.kind, Kind::Refused | Kind::Usage) =>
                 {
                     return Err(error);
                 }
                 Err(error) => {
-                    self.note_vitals(Some(&error));
-                    log_error!(error.kind, "the directory is not being updated: {error}");
+                    self.fail(&error);
                     sleep(backoff.fail()).await;
                 }
             }
         }
+    }
+
+    fn is_first_contact(&self) -> bool {
+        self.mirrored.is_none() && self.repo.transfer.vitals.readings().installed.is_none()
     }
 
     async fn start(&mut self) -> Result<()> {
@@ -153,6 +163,11 @@ impl Follower {
         }
         self.gate = Some(Gate::new(inbox.start(listener)));
         Ok(())
+    }
+
+    fn fail(&self, error: &Error) {
+        self.note_vitals(Some(error));
+        log_error!(error.kind, "the directory is not being updated: {error}");
     }
 
     fn note_vitals(&self, failure: Option<&Error>) {
@@ -181,14 +196,6 @@ impl Follower {
         self.poll().await
     }
 
-    /// Returns once the hooks have run for the last install, or have failed for it a few times.
-    pub async fn finish_hooks(&mut self) -> Result<()> {
-        match self.hooks.take() {
-            Some(hooks) => hooks.finish().await,
-            None => Ok(()),
-        }
-    }
-
     pub fn is_ready(&self) -> bool {
         self.progress.is_ready
     }
@@ -200,54 +207,70 @@ impl Follower {
             self.forget_install();
             self.state.side.paths().iter().for_each(|path| self.state.side.forget(path));
         }
-        let mut failed: Option<(CommitId, Error)> = None;
         loop {
-            let look = self.finder.look().await?;
-            self.repo.transfer.vitals.readings().polled = Some(Instant::now());
-            let latest = match look {
-                Look::Seen(latest) => latest,
-                Look::Busy(why) => {
-                    if self.busy.replace(why).is_none()
-                        && (self.progress.installed.is_none() || why == OTHER_RUN)
-                    {
-                        tracing::info!("waiting for {}: {why}", self.repo.url());
-                    }
-                    return Ok(());
-                }
-            };
-            self.busy = None;
-            if let Some(full) = failed.as_ref().and_then(|_| self.full_before(&latest)) {
-                self.mirror(&full).await.tolerate(Kind::Damaged)?;
+            let Some(latest) = self.look().await? else { return Ok(()) };
+            let (full, was_alarmed) = (self.full_before(&latest), self.setbacks.alarm().is_some());
+            let Some(target) = self.setbacks.choose(latest, full)? else { return Ok(()) };
+            if let Some(alarm) = self.setbacks.alarm().filter(|_| !was_alarmed) {
+                self.fail(&alarm);
             }
-            let id = latest.source.as_ref().map(|source| source.id().clone());
-            // Bytes that are gone or different are no damage if their commit has been replaced meanwhile.
-            if let Some((id, error)) = failed.take().filter(|(failed, _)| Some(failed) == id.as_ref()) {
-                let mut backoff = self
-                    .damaged
-                    .take()
-                    .filter(|(before, _)| *before == id)
-                    .map_or(Backoff::up_to(LONGEST_PAUSE_FOR_DAMAGE), |(_, backoff)| backoff);
-                backoff.fail();
-                self.damaged = Some((id, backoff));
-                return Err(error.remedy("`ckpt-sync verify` shows which commits are whole, and `ckpt-sync rollback` goes back to one"));
-            }
-            if self
-                .damaged
-                .as_ref()
-                .is_some_and(|(damaged, backoff)| Some(damaged) == id.as_ref() && !backoff.left().is_zero())
-            {
-                return Ok(());
-            }
-            match (self.mirror(&latest).await, id) {
-                (Err(error), Some(id)) if error.kind == Kind::Damaged => failed = Some((id, error)),
-                (Err(error), _) if error.kind == Kind::Changed => sleep(self.repo.settings.poll).await,
-                (outcome, _) => {
-                    let in_use = self.hooks.as_ref().and_then(Hooks::working_on);
-                    return outcome.and(self.pruner.prune(&self.state, &latest, in_use).await);
-                }
+            match self.mirror(&target).await {
+                Err(error) if error.kind == Kind::Damaged => self.setbacks.note_damage(&target, error),
+                Err(error) if error.kind == Kind::Changed => sleep(self.repo.settings.poll).await,
+                outcome => return self.conclude(&target, outcome).await,
             }
             self.finder.forget();
         }
+    }
+
+    /// `None` while there is something to wait for.
+    async fn look(&mut self) -> Result<Option<Latest>> {
+        let look = self.finder.look().await?;
+        self.repo.transfer.vitals.readings().polled = Some(Instant::now());
+        let (url, has_none) = (self.repo.url(), self.progress.installed.is_none());
+        match look {
+            Look::Seen(latest) => {
+                self.busy = None;
+                return Ok(Some(latest));
+            }
+            Look::Busy(why) if self.busy.replace(why).is_some() => {}
+            Look::Busy(NO_TAG) if let Some(tag) = &self.repo.settings.tag => {
+                tracing::info!(
+                    "waiting for the tag {tag:?}, which {url} does not have; `ckpt-sync tag {url} {tag} CHECKPOINT` makes it"
+                )
+            }
+            Look::Busy(why) if has_none || why == OTHER_RUN => tracing::info!("waiting for {url}: {why}"),
+            Look::Busy(_) => {}
+        }
+        Ok(None)
+    }
+
+    /// Prunes the directory, whether or not the install has succeeded.
+    async fn conclude(&mut self, latest: &Latest, outcome: Result<()>) -> Result<()> {
+        match &outcome {
+            Ok(()) => {
+                self.setbacks.note_success();
+                self.repo.transfer.vitals.readings().tag_move.clone_from(&latest.tag_move);
+            }
+            Err(error) if error.is_disk_full => {
+                self.setbacks.lacks_room = true;
+                if let Some((room, source)) = self.room_maker(latest).zip(latest.source.as_ref()) {
+                    room.make_all(source.name()).await?;
+                }
+            }
+            Err(_) => {}
+        }
+        let in_use = self.in_use();
+        outcome.and(self.pruner.prune(&self.state, latest, &in_use).await)
+    }
+
+    fn in_use(&self) -> Vec<String> {
+        self.server.as_deref().map(Server::in_use).unwrap_or_default()
+    }
+
+    fn room_maker<'a>(&'a self, latest: &'a Latest) -> Option<RoomMaker<'a>> {
+        let Self { repo, state, pruner, server, .. } = self;
+        Some(RoomMaker { repo, state, pruner, server: server.as_ref()?, latest })
     }
 
     fn forget_install(&mut self) {
@@ -339,23 +362,78 @@ impl Follower {
             self.progress.finished = latest.finished;
             self.mirrored.get_or_insert_default().markers = Some((latest.ready, latest.finished));
         }
-        if let Some((hooks, installed)) = self.hooks.as_ref().zip(self.unannounced.take()) {
-            hooks.announce(installed);
+        if let Some((server, installed)) = self.server.as_ref().zip(self.unannounced.take()) {
+            server.announce(installed, self.has_ready_marker).await;
         }
         Ok(())
+    }
+
+    async fn stage(&self, source: &Source, latest: &Latest) -> Result<Verified> {
+        let make_room = async |name: String, needed| match self.room_maker(latest) {
+            Some(room) => room.make(&name, needed).await,
+            None => Ok(()),
+        };
+        let staged =
+            Box::pin(install::stage_making_room(&self.repo, &self.state, source, &self.selection, make_room));
+        match source.full_commit().filter(|_| self.setbacks.is_slow) {
+            Some(commit) => holds::holding(&self.repo, &self.state.id, &commit.id, staged).await,
+            None => staged.await,
+        }
+    }
+
+    /// Whether the tag has been taken back from that checkpoint, which no server is then to get. One that has gone on to a
+    /// later one has not, or a slow follower of a busy tag would never install any.
+    async fn is_recalled(&mut self, staged: &CheckpointLabel) -> Result<bool> {
+        let Look::Seen(Latest { source: Some(now), .. }) = self.finder.look().await? else { return Ok(true) };
+        let (now, installed) =
+            (CheckpointLabel::from(&now), self.repo.transfer.vitals.readings().installed.clone());
+        Ok(now.version != staged.version
+            && (now.created < staged.created
+                || installed.is_some_and(|installed| installed.version == now.version)))
+    }
+
+    /// Returns the names of the checkpoints that are to stay, once no hook reads one that the commit is written over.
+    async fn make_way(&self, manifest: &Manifest, label: &CheckpointLabel) -> Vec<String> {
+        let Some(server) = &self.server else { return Vec::new() };
+        let ledger = self.state.ledger();
+        if server.last_announced().is_none_or(|(last, _)| last.label.version != label.version) {
+            let is_overwritten =
+                |held: &&Held| held.name == manifest.name || held.step.is_none() || manifest.step.is_none();
+            server
+                .release(&Vec::from_iter(
+                    ledger.held.iter().filter(is_overwritten).map(|held| held.name.clone()),
+                ))
+                .await;
+        }
+        // A reader that has just followed the link gets its grace period.
+        let linked = ledger.held.last().filter(|_| self.repo.settings.link.is_some());
+        server.in_use().into_iter().chain(linked.map(|held| held.name.clone())).collect()
     }
 
     /// `before` is the commit that the directory is known to hold whole.
     async fn install(&mut self, source: &Source, before: Option<CommitId>, latest: &Latest) -> Result<()> {
         let (vitals, started) = (self.repo.transfer.vitals.clone(), Instant::now());
-        vitals.readings().newest = Some(source.into());
+        let label = CheckpointLabel::from(source);
+        vitals.readings().newest = Some(label.clone());
         vitals.note_waiting();
-        let verified = install::stage_source(&self.repo, &self.state, source, &self.selection).await?;
+        let verified = self.stage(source, latest).await?;
+        // This takes the place of the polls that the download has held up.
+        if self.repo.settings.tag.is_some()
+            && started.elapsed() > self.repo.settings.poll
+            && self.is_recalled(&label).await?
+        {
+            return Err(Error::new(Kind::Changed, "the tag has gone back"));
+        }
         let (manifest, downloaded) = (verified.manifest.clone(), verified.downloaded_bytes);
         let is_amendment = |installed: &Arc<Manifest>| {
             installed.has_save_of(&manifest) && installed.run_files_digest() != manifest.run_files_digest()
         };
         if before.is_some()
+            && vitals
+                .readings()
+                .installed
+                .as_ref()
+                .is_some_and(|installed| installed.version == label.version)
             && self.progress.installed.as_ref().is_some_and(is_amendment)
             && self.state.ledger().rewinds == latest.rewinds
         {
@@ -364,31 +442,34 @@ impl Follower {
             (vitals.readings().waiting_since, self.progress.installed) = (None, Some(manifest));
             return Ok(());
         }
-        verified
-            .install(
-                &self.state,
-                InstallPlan {
-                    spare: self.spare,
-                    keeps_twins: self.repo.settings.all,
-                    link: self.repo.settings.link.clone(),
-                    ..InstallPlan::default()
-                },
-            )
-            .await?;
+        let plan = InstallPlan {
+            spare: self.spare,
+            keeps_twins: self.repo.settings.all,
+            link: self.repo.settings.link.clone(),
+            in_use: self.make_way(&manifest, &label).await,
+            ..InstallPlan::default()
+        };
+        verified.install(&self.state, plan).await?;
         self.state.record(|ledger| ledger.rewinds = latest.rewinds).await?;
         vitals.note_arrival(manifest.bytes(), started.elapsed());
         let between = self
             .last_sequence
             .replace(latest.sequence)
             .map_or(0, |last| latest.sequence.saturating_sub(last + 1));
-        vitals.skipped.add(if self.repo.settings.all { 0 } else { between });
+        vitals.skipped.add(if self.repo.settings.all || self.repo.settings.tag.is_some() {
+            0
+        } else {
+            between
+        });
         let mut readings = vitals.readings();
-        (readings.installed, readings.waiting_since) = (Some(source.into()), None);
+        (readings.installed, readings.waiting_since) = (Some(label.clone()), None);
         let downloaded =
             downloaded.map(|bytes| format!(" from a download of {}", ByteSize(bytes))).unwrap_or_default();
         tracing::info!(commit = %manifest.id, "installed {:?}{downloaded} ({})", manifest.name, manifest.summary(started.elapsed()));
         install::warn_if_unconfirmed(&manifest);
-        self.unannounced = Some(Installed::of(&manifest, source.step(), &self.state.dir));
+        let path = install::place_of_commit(&self.state.dir, &manifest).to_string_lossy().into();
+        self.unannounced =
+            Some(Installed { name: manifest.name.clone(), path, commit: manifest.id.clone(), label });
         self.progress.installed = Some(manifest);
         Ok(())
     }

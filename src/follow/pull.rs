@@ -15,29 +15,43 @@ use crate::repo::{Listing, Repo, Source, choose};
 use crate::side::handshake::Listener;
 use crate::side::{Brought, Inbox, OnConflict};
 
-/// With no name it takes the newest. A pull that finds nothing makes no directory.
+/// With no name it takes the tag's checkpoint, or else the newest. A pull that finds nothing makes no directory.
 pub async fn pull(repo: &Repo, name: Option<&str>, spec: &SyncSpec) -> Result<Arc<Manifest>> {
-    let mut latest = choose::by_name(repo, name).await?;
+    let tag = repo.settings.tag.as_deref();
+    let choose = || async {
+        match (tag, name) {
+            (Some(_), Some(_)) => {
+                Err(Error::new(Kind::Usage, "both --tag and --checkpoint are set").remedy("leave one out"))
+            }
+            (Some(tag), None) => choose::by_tag(repo, tag).await,
+            (None, _) => choose::by_name(repo, name).await,
+        }
+    };
+    let (mut latest, wants_newest) =
+        (choose().await?, tag.is_none() && name.is_none_or(|name| name == "last"));
     let selection = Selection::of(&repo.settings).with_run_files(&repo.settings, Audience::Trainer);
-    let mut follower =
-        Follower { spare: Spare::Changed, selection, ..Follower::new(repo, Arc::new(StateDir::open(spec)?)) };
+    let mut follower = Follower {
+        spare: Spare::Changed,
+        selection,
+        ..Follower::new(repo, Arc::new(StateDir::open(spec)?), None)
+    };
     while let Err(error) = follower.bring(&latest).await {
         if !matches!(error.kind, Kind::Damaged | Kind::Changed) {
             return Err(error);
         }
-        let failed = std::mem::replace(&mut latest, choose::by_name(repo, name).await?);
-        if error.kind == Kind::Damaged
-            && failed.source.as_ref().map(Source::id) == latest.source.as_ref().map(Source::id)
-        {
-            return Err(
-                error.remedy("`ckpt-sync verify` shows which commits are whole; pull one with --checkpoint")
-            );
+        let failed = std::mem::replace(&mut latest, choose().await?);
+        if error.kind == Kind::Damaged {
+            if failed.source.as_ref().map(Source::id) == latest.source.as_ref().map(Source::id) {
+                return Err(error
+                    .remedy("`ckpt-sync verify` shows which commits are whole; pull one with --checkpoint"));
+            }
+            follower.setbacks.note_outrun();
         }
-        if name.is_none_or(|name| name == "last") {
+        if wants_newest {
             latest = follower.full_before(&latest).unwrap_or(latest);
         }
     }
-    let is_earlier = name.is_some()
+    let is_earlier = name.or(tag).is_some()
         && choose::by_name(repo, None).await.tolerate(Kind::NoCheckpoint)?.is_none_or(|newest| {
             newest.source.as_ref().map(Source::id) != latest.source.as_ref().map(Source::id)
         });
@@ -47,12 +61,12 @@ pub async fn pull(repo: &Repo, name: Option<&str>, spec: &SyncSpec) -> Result<Ar
         bring_side_files(repo, &follower.state, installed.map(|entry| entry.mtime_ns).max()).await?;
     follower.mark(&latest, true).await?;
     if repo.settings.keep.is_some() {
-        DirectoryPruner::new(&repo.settings).prune(&follower.state, &latest, None).await?;
+        DirectoryPruner::new(&repo.settings).prune(&follower.state, &latest, &[]).await?;
     }
     let manifest = follower.progress.installed.ok_or_else(|| repo.no_checkpoint())?;
     let mut companions: Vec<_> = manifest.companions().cloned().collect();
     // Whoever pulls the newest whole may be about to resume from it.
-    if name.is_none_or(|name| name == "last") && follower.selection.is_whole() {
+    if wants_newest && follower.selection.is_whole() {
         if !companions.is_empty() {
             let view = repo.view().await?.unwrap_or_default();
             install::bring_companions(repo, &follower.state, &view, &companions).await?;

@@ -7,11 +7,13 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use super::inspect;
-use super::place::{InstallPlan, Spare};
+use super::installer::Spare;
+use super::place::InstallPlan;
 use super::selection::Selection;
 use super::stage::stage_source;
 use crate::disk::blocking;
 use crate::disk::ledger::Held;
+use crate::disk::staging::Staging;
 use crate::disk::state_dir::StateDir;
 use crate::error::{Error, IoContext, Kind, Result, log_error};
 use crate::model::manifest::Manifest;
@@ -87,6 +89,11 @@ pub async fn bring_population(
                     log_error!(error.kind, "going on without {:?}: {error}", source.name());
                     damage = Some(error);
                 }
+            }
+            // The newest must not wait for those before it.
+            Err(error) if error.is_disk_full => {
+                log_error!(error.kind, "going on without {:?} and those before it: {error}", source.name());
+                return Staging::of(state).clear().await.map(|()| Some(error));
             }
             Err(error) if error.kind == Kind::Usage => {
                 tracing::warn!("going on without {:?}: {error}", source.name())

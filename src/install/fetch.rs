@@ -9,7 +9,8 @@ use crate::disk::blocking;
 use crate::disk::open_file::OpenFile;
 use crate::disk::sink::Sink;
 use crate::disk::staging::Staging;
-use crate::error::{Error, IoContext, Kind, Result};
+use crate::error::{Error, IoContext, Kind, Result, Tolerate};
+use crate::model::digest::Digest;
 use crate::model::manifest::{Checksums, Location, Piece, Stored};
 use crate::model::path::RelPath;
 use crate::patch::{self, PatchFiles, PatchStack};
@@ -21,17 +22,45 @@ pub struct Fetch {
     path: RelPath,
     sums: Checksums,
     recipe: Recipe<PathBuf>,
+    /// For a file that is downloaded whole: the way from what an unfinished download has left of an earlier version. The
+    /// blocks that come out right need no download, so a reader that the trainer outruns still gains ground.
+    pub head_start: Option<Recipe<PathBuf>>,
     staging: Staging,
 }
 
 /// Leaves nothing else in staging, and returns how many bytes it needed from the store.
-pub async fn fetch_all(downloader: &Downloader, staging: &Staging, fetches: Vec<Fetch>) -> Result<u64> {
+pub async fn fetch_all(downloader: &Downloader, staging: &Staging, mut fetches: Vec<Fetch>) -> Result<u64> {
     staging.keep_only(fetches.iter().flat_map(Fetch::files).collect()).await?;
     let bytes = fetches.iter().map(Fetch::bytes).fold(0, u64::saturating_add);
     downloader.transfer().meter.plan(bytes);
     // All pieces come first, since they are small and the first to be pruned.
+    fetch_pieces(downloader, staging, fetches.iter().map(|fetch| &fetch.recipe).collect()).await?;
+    let head_starts = fetches.iter().flat_map(|fetch| &fetch.head_start).collect();
+    if fetch_pieces(downloader, staging, head_starts).await.tolerate(Kind::Damaged)?.is_some() {
+        // Every part is brought forward before any download, or the next attempt would find some too far behind.
+        for fetch in &mut fetches {
+            Box::pin(fetch.take_head_start(downloader)).await?;
+        }
+    }
+    let shared = downloader.clone();
+    downloader
+        .transfer()
+        .each(fetches.into_iter().map(move |fetch| fetch.run(shared.clone())))
+        .await
+        .map(|_| bytes)
+}
+
+fn pieces(recipe: &Recipe<PathBuf>) -> impl Iterator<Item = &Piece> + Send {
+    recipe.patches.iter().flat_map(|(patch, _)| &patch.pieces)
+}
+
+async fn fetch_pieces(
+    downloader: &Downloader,
+    staging: &Staging,
+    recipes: Vec<&Recipe<PathBuf>>,
+) -> Result<()> {
     let pieces: BTreeMap<_, _> =
-        fetches.iter().flat_map(Fetch::pieces).map(|piece| (staging.piece(piece), piece.clone())).collect();
+        recipes.into_iter().flat_map(pieces).map(|piece| (staging.piece(piece), piece.clone())).collect();
     let (shared, staging) = (downloader.clone(), staging.clone());
     let download = move |(file, piece): (PathBuf, Piece)| {
         let (downloader, staging) = (shared.clone(), staging.clone());
@@ -42,13 +71,7 @@ pub async fn fetch_all(downloader: &Downloader, staging: &Staging, fetches: Vec<
                 .await
         }
     };
-    downloader.transfer().each(pieces.into_iter().map(download)).await?;
-    let shared = downloader.clone();
-    downloader
-        .transfer()
-        .each(fetches.into_iter().map(move |fetch| fetch.run(shared.clone())))
-        .await
-        .map(|_| bytes)
+    downloader.transfer().each(pieces.into_iter().map(download)).await.map(drop)
 }
 
 impl Fetch {
@@ -56,7 +79,7 @@ impl Fetch {
         if matches!(&recipe.start, Start::InStore(_, stored) if stored.sums == *sums) {
             recipe.patches.clear();
         }
-        Self { path, sums: sums.clone(), recipe, staging: staging.clone() }
+        Self { path, sums: sums.clone(), recipe, head_start: None, staging: staging.clone() }
     }
 
     pub fn file(&self) -> PathBuf {
@@ -65,32 +88,38 @@ impl Fetch {
 
     /// All that it keeps in staging.
     fn files(&self) -> impl Iterator<Item = PathBuf> {
-        let base = self.is_patched().then(|| self.base_file());
-        self.pieces().map(|piece| self.staging.piece(piece)).chain(base).chain([self.file()])
+        let of_recipe =
+            |recipe| pieces(recipe).map(|piece| self.staging.piece(piece)).chain([self.base_file(recipe)]);
+        self.head_start.iter().chain([&self.recipe]).flat_map(of_recipe).chain([self.file()])
     }
 
-    /// How many it downloads.
+    /// How many it downloads, if it has no head start.
     fn bytes(&self) -> u64 {
         let start = match &self.recipe.start {
             Start::InStore(path, stored) => stored.key(path).map_or(0, |_| stored.sums.size),
             Start::OnDisk(_) => 0,
         };
-        self.pieces().fold(start, |total, piece| total.saturating_add(piece.size))
+        pieces(&self.recipe).fold(start, |total, piece| total.saturating_add(piece.size))
     }
 
-    fn is_patched(&self) -> bool {
+    pub fn is_patched(&self) -> bool {
         !matches!(&self.recipe.start, Start::InStore(_, stored) if stored.sums == self.sums)
     }
 
-    fn pieces(&self) -> impl Iterator<Item = &Piece> + Send {
-        self.recipe.patches.iter().flat_map(|(patch, _)| &patch.pieces)
-    }
-
-    fn base_file(&self) -> PathBuf {
-        match &self.recipe.start {
+    fn base_file(&self, recipe: &Recipe<PathBuf>) -> PathBuf {
+        match &recipe.start {
             Start::OnDisk(file) => file.clone(),
             Start::InStore(path, stored) => self.staging.path(path, stored.sums.identity()),
         }
+    }
+
+    /// What it writes counts for nothing by itself: the download checks each block, and fetches those that are wrong.
+    async fn take_head_start(&mut self, downloader: &Downloader) -> Result<()> {
+        let Some(recipe) = self.head_start.take() else { return Ok(()) };
+        let sink = self.staging.open(self.file(), self.sums.size).await?;
+        self.patch(downloader, &recipe, &sink).await.tolerate(Kind::Damaged).tolerate(Kind::Changed)?;
+        let part = self.base_file(&recipe);
+        blocking(move || std::fs::remove_file(&part).if_present("delete", &part).map(drop)).await
     }
 
     async fn run(self, downloader: Downloader) -> Result<()> {
@@ -99,7 +128,7 @@ impl Fetch {
             Start::InStore(path, stored) if !self.is_patched() => {
                 download(&downloader, path, stored, &sink).await
             }
-            _ => Box::pin(self.patch(&downloader, &sink)).await,
+            _ => Box::pin(self.fill_by_patches(&downloader, &sink)).await,
         };
         filled.map_err(|error| match error.kind {
             Kind::Other => error.context(format!("cannot download {:?}", self.path)),
@@ -108,13 +137,30 @@ impl Fetch {
         blocking(move || sink.file.sync_all().at("write", &sink.path)).await
     }
 
-    async fn patch(&self, downloader: &Downloader, sink: &Arc<Sink>) -> Result<()> {
-        let base = self.base_file();
+    async fn fill_by_patches(&self, downloader: &Downloader, sink: &Arc<Sink>) -> Result<()> {
         if let Start::InStore(path, stored) = &self.recipe.start {
-            download(downloader, path, stored, &self.staging.open(base.clone(), stored.sums.size).await?)
-                .await?;
+            let base = self.staging.open(self.base_file(&self.recipe), stored.sums.size).await?;
+            download(downloader, path, stored, &base).await?;
         }
-        let layers = self.recipe.patches.iter().map(|(patch, size)| PatchFiles {
+        let patched = self.patch(downloader, &self.recipe, sink).await.and_then(|sha256| {
+            match sha256 == self.sums.sha256 {
+                true => Ok(()),
+                false => Err(Error::new(Kind::Damaged, "the result does not match its SHA-256")),
+            }
+        });
+        patched.map_err(|error| error.context(format!("cannot patch {:?}", self.path)))?;
+        downloader.transfer().vitals.reused_bytes.add(self.sums.size.saturating_sub(self.bytes()));
+        Ok(())
+    }
+
+    /// Writes what the recipe's patches make of its base, and returns the hash of each block.
+    async fn patch(
+        &self,
+        downloader: &Downloader,
+        recipe: &Recipe<PathBuf>,
+        sink: &Arc<Sink>,
+    ) -> Result<Vec<Digest>> {
+        let layers = recipe.patches.iter().map(|(patch, size)| PatchFiles {
             size: *size,
             pieces: patch
                 .pieces
@@ -122,6 +168,7 @@ impl Fetch {
                 .map(|piece| (piece.start..piece.end, self.staging.piece(piece)))
                 .collect(),
         });
+        let base = self.base_file(recipe);
         let base = blocking(move || OpenFile::open_any(&base))
             .await
             .map_err(|error| error.with_kind(Kind::Changed))?;
@@ -131,22 +178,9 @@ impl Fetch {
             (Arc::new(PatchStack { base, layers: layers.collect() }), self.sums.block_size);
         let writes = patch::spans(self.sums.size, block_size).map(|span| {
             let (stack, sink) = (stack.clone(), sink.clone());
-            let blocks = (span.start / block_size) as usize..span.end.div_ceil(block_size) as usize;
-            let expected = self.sums.sha256[blocks].to_vec();
-            downloader.transfer().compute(patch::WORKING_BYTES, move || {
-                match stack.write(&span, block_size, &sink)? == expected {
-                    true => Ok(()),
-                    false => Err(Error::new(Kind::Damaged, "the result does not match its SHA-256")),
-                }
-            })
+            downloader.transfer().compute(patch::WORKING_BYTES, move || stack.write(&span, block_size, &sink))
         });
-        downloader
-            .transfer()
-            .each(writes)
-            .await
-            .map_err(|error| error.context(format!("cannot patch {:?}", self.path)))?;
-        downloader.transfer().vitals.reused_bytes.add(self.sums.size.saturating_sub(self.bytes()));
-        Ok(())
+        Ok(downloader.transfer().each(writes).await?.concat())
     }
 }
 

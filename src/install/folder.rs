@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use super::aside::{Batch, Expendable};
 use super::inspect;
+use crate::config::ReadAccess;
 use crate::disk::state_dir::StateDir;
 use crate::disk::{access, blocking, durable};
 use crate::error::{Error, IoContext, Kind, Result};
@@ -32,6 +33,7 @@ pub fn copy(root: &Path, original: &RelPath, to: &Path) -> Result<()> {
 /// One batch of changes. `sync` makes them durable.
 pub struct Folder {
     root: PathBuf,
+    read_access: Option<ReadAccess>,
     pub aside: Batch,
     touched: BTreeSet<PathBuf>,
     /// Read-only directories that had to be opened up, with the modes to give back.
@@ -42,6 +44,7 @@ impl Folder {
     pub fn of(state: &StateDir) -> Self {
         Self {
             root: state.dir.clone(),
+            read_access: state.read_access,
             aside: Batch::of(state),
             touched: BTreeSet::new(),
             opened: Vec::new(),
@@ -69,9 +72,11 @@ impl Folder {
 
     pub fn put(&mut self, from: &Path, path: &RelPath) -> Result<()> {
         let to = self.touch(path)?;
-        if nix::unistd::geteuid().is_root() {
-            let made = walkdir::WalkDir::new(from).follow_root_links(false).into_iter().flatten();
-            made.for_each(|made| access::give_to_owner_of(&self.root, made.path()));
+        if nix::unistd::geteuid().is_root() || self.read_access.is_some() {
+            for made in walkdir::WalkDir::new(from).follow_root_links(false).into_iter().flatten() {
+                access::give_to_owner_of(&self.root, made.path());
+                access::grant(made.path(), self.read_access)?;
+            }
         }
         durable::rename_across(from, &to).at("install", &to)?;
         host::current().after_change(&self.root)
@@ -86,7 +91,7 @@ impl Folder {
             (self.touch(path)?, mode.unwrap_or(PERMISSION_BITS) & PERMISSION_BITS | OWNER_ACCESS);
         DirBuilder::new().recursive(true).mode(mode).create(&full).at("create the directory", &full)?;
         access::give_to_owner_of(&self.root, &full);
-        Ok(())
+        access::grant(&full, self.read_access)
     }
 
     /// A directory goes only if it is empty.

@@ -6,6 +6,7 @@ mod companions;
 mod fetch;
 mod folder;
 mod inspect;
+mod installer;
 mod link;
 mod markers;
 mod place;
@@ -25,14 +26,15 @@ use crate::model::path::RelPath;
 pub use aside::Expendable;
 pub use companions::{bring_companions, bring_population, order_in_time, warn_if_moved};
 pub use folder::{point_at, set_aside};
+pub use installer::Spare;
 pub use markers::{set_marker, withdraw_finished};
-pub use place::{InstallPlan, Spare};
-pub use prune::DirectoryPruner;
+pub use place::InstallPlan;
+pub use prune::{DirectoryPruner, delete_checkpoints, go_back_to};
 pub use run_files::Audience;
 pub use selection::Selection;
 pub use series::{bring_run_files, bring_series, warn_if_unconfirmed};
 pub use single::{Draft, has_room_for, remove_file, same_file};
-pub use stage::{Verified, stage_source};
+pub use stage::{Verified, stage_making_room, stage_source};
 
 pub fn place_of_commit(dir: &Path, manifest: &Manifest) -> PathBuf {
     place_of(dir, &manifest.name, manifest.step, &manifest.habits)

@@ -1,14 +1,16 @@
 //! Retention in a worker's directory. It deletes only what we installed and nobody has changed since,
-//! and never the checkpoint that the state file names.
+//! and never the checkpoint that the state file names or one that a server uses.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::Metadata;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
 use super::folder::Folder;
+use super::link;
 use crate::config::Settings;
 use crate::disk::ledger::{Held, Ledger};
 use crate::disk::state_dir::StateDir;
@@ -29,6 +31,18 @@ pub struct DirectoryPruner {
     unkept_since: BTreeMap<CommitId, Instant>,
 }
 
+/// Whether the bucket's pins, or the trainer, mark it as worth keeping.
+fn is_valued(held: &Held, latest: &Latest) -> bool {
+    !held.is_abandoned
+        && (latest.pins.iter().any(|pin| held.is(pin)) || latest.best.as_ref() == Some(&held.name))
+}
+
+/// How long ago the checkpoint after it was installed.
+fn replaced_for(ledger: &Ledger, held: &Held) -> Duration {
+    let next = ledger.held.iter().skip_while(|other| other.commit != held.commit).nth(1);
+    next.map_or(Duration::ZERO, |next| next.since.age())
+}
+
 impl DirectoryPruner {
     pub fn new(settings: &Settings) -> Self {
         let usual = if settings.all { usize::MAX } else { DEFAULT_KEEP };
@@ -41,53 +55,35 @@ impl DirectoryPruner {
         }
     }
 
-    /// `in_use` is a commit that a hook is working on.
-    pub async fn prune(
-        &mut self,
-        state: &Arc<StateDir>,
-        latest: &Latest,
-        in_use: Option<CommitId>,
-    ) -> Result<()> {
-        let (ledger, best) = (state.ledger(), latest.best.as_ref());
-        let best = ledger.held.iter().filter(|held| best == Some(&held.name)).map(|held| held.commit.clone());
-        let pins: Vec<_> = latest.pins.iter().cloned().chain(in_use).chain(best).collect();
-        let due = self.due(&ledger, &pins);
-        if due.is_empty() || !ledger.installing.is_empty() {
-            return Ok(());
-        }
-        let (mut folder, doomed) = (Folder::of(state), due.clone());
-        blocking(move || {
-            let (doomed, staying): (Vec<_>, Vec<_>) =
-                ledger.held.iter().partition(|held| doomed.contains(&held.commit));
-            let shared: BTreeSet<_> = staying.iter().flat_map(|held| held.paths.keys()).collect();
-            for held in doomed {
-                let mut paths: Vec<_> = held
-                    .paths_and_folders()
-                    .into_iter()
-                    .rev()
-                    .filter(|path| !shared.contains(path))
-                    .collect();
-                paths.sort_by_key(|path| !held.paths.get(path).is_some_and(|known| known.state));
-                for path in paths {
-                    let is_unchanged = |now: &Metadata| {
-                        held.paths.get(&path).is_some_and(|known| scan::stamp(now).is_same_write(known.stamp))
-                    };
-                    if folder.inspect(&path)?.is_some_and(|now| now.is_dir() || is_unchanged(&now)) {
-                        folder.remove(&path)?;
-                    }
-                }
-                tracing::debug!("deleted {:?} from the directory", held.name);
-            }
-            folder.sync()
-        })
-        .await?;
-        state.record(|ledger| ledger.held.retain(|held| !due.contains(&held.commit))).await
+    /// `in_use` names the checkpoints that a server has loaded, or is about to.
+    pub async fn prune(&mut self, state: &Arc<StateDir>, latest: &Latest, in_use: &[String]) -> Result<()> {
+        let ledger = state.ledger();
+        let due = self.due(&ledger, |held| is_valued(held, latest) || in_use.contains(&held.name));
+        if ledger.installing.is_empty() { delete_checkpoints(state, due).await } else { Ok(()) }
     }
 
-    fn due(&mut self, ledger: &Ledger, pins: &[CommitId]) -> Vec<CommitId> {
+    /// The checkpoint that is missed least when the disk is too small for all that the rules keep, and how much of its grace
+    /// period is left. The newest of a series is never given up.
+    pub fn least_needed<'a>(
+        &self,
+        ledger: &'a Ledger,
+        latest: &Latest,
+        in_use: &[String],
+    ) -> Option<(&'a Held, Duration)> {
+        let earlier =
+            self.by_series(ledger).into_iter().flat_map(|newest_first| newest_first.into_iter().skip(1));
+        let all = earlier.chain(ledger.held.iter().filter(|held| held.is_abandoned));
+        let with_grace = |held| (held, self.grace.saturating_sub(replaced_for(ledger, held)));
+        all.filter(|held| !in_use.contains(&held.name))
+            .map(with_grace)
+            .min_by_key(|(held, left)| (*left, is_valued(held, latest), !held.is_abandoned, held.step))
+    }
+
+    /// Each series' checkpoints, newest first, but for the abandoned ones.
+    fn by_series<'a>(&self, ledger: &'a Ledger) -> Vec<Vec<&'a Held>> {
         let numbers = series_id::numbered(ledger.held.iter().map(Held::series));
         let mut series = BTreeMap::<_, Vec<&Held>>::new();
-        for (held, number) in ledger.held.iter().zip(numbers).rev() {
+        for (held, number) in ledger.held.iter().zip(numbers).rev().filter(|(held, _)| !held.is_abandoned) {
             // Under a link, a commit may be named for its id.
             series.entry(number.filter(|_| !self.is_linked)).or_default().push(held);
         }
@@ -96,24 +92,82 @@ impl DirectoryPruner {
             newest_first
                 .sort_by_key(|held| std::cmp::Reverse((ledger.continues_from(&held.commit), held.step)));
         }
+        series.into_values().collect()
+    }
+
+    fn due(&mut self, ledger: &Ledger, stays: impl Fn(&Held) -> bool) -> Vec<CommitId> {
         let keep = self.policy.keep.unwrap_or(DEFAULT_KEEP);
         let (earlier, mut due) = (std::mem::take(&mut self.unkept_since), Vec::new());
-        let all = series
-            .values()
-            .flat_map(|newest_first| (keep..newest_first.len()).map(move |newer| (newest_first, newer)));
-        for (newest_first, newer) in all {
-            let held = newest_first[newer];
-            if pins.iter().any(|pin| held.is(pin))
-                || !self.policy.reasons(newer, held.step.unwrap_or(0), held.since.age()).is_empty()
-            {
-                continue;
+        let mut unkept = Vec::new();
+        for newest_first in self.by_series(ledger) {
+            for (newer, held) in newest_first.iter().enumerate().skip(keep) {
+                if self.policy.reasons(newer, held.step.unwrap_or(0), held.since.age()).is_empty() {
+                    unkept.push((*held, newest_first[newer - keep].since.age()));
+                }
             }
+        }
+        // With no link, a reader would take an abandoned one for the newest.
+        let abandoned_for = |held| if self.is_linked { replaced_for(ledger, held) } else { Duration::MAX };
+        unkept.extend(
+            ledger.held.iter().filter(|held| held.is_abandoned).map(|held| (held, abandoned_for(held))),
+        );
+        for (held, unkept_for) in unkept.into_iter().filter(|(held, _)| !stays(held)) {
             let since = earlier.get(&held.commit).copied().unwrap_or_else(Instant::now);
             self.unkept_since.insert(held.commit.clone(), since);
-            if since.elapsed().max(newest_first[newer - keep].since.age()) >= self.grace {
+            if since.elapsed().max(unkept_for) >= self.grace {
                 due.push(held.commit.clone());
             }
         }
         due
     }
+}
+
+pub async fn delete_checkpoints(state: &Arc<StateDir>, commits: Vec<CommitId>) -> Result<()> {
+    if commits.is_empty() {
+        return Ok(());
+    }
+    let (mut folder, ledger, doomed) = (Folder::of(state), state.ledger(), commits.clone());
+    blocking(move || {
+        let (doomed, staying): (Vec<_>, Vec<_>) =
+            ledger.held.iter().partition(|held| doomed.contains(&held.commit));
+        let shared: BTreeSet<_> = staying.iter().flat_map(|held| held.paths.keys()).collect();
+        for held in doomed {
+            let mut paths: Vec<_> =
+                held.paths_and_folders().into_iter().rev().filter(|path| !shared.contains(path)).collect();
+            paths.sort_by_key(|path| !held.paths.get(path).is_some_and(|known| known.state));
+            for path in paths {
+                let is_unchanged = |now: &Metadata| {
+                    held.paths.get(&path).is_some_and(|known| scan::stamp(now).is_same_write(known.stamp))
+                };
+                if folder.inspect(&path)?.is_some_and(|now| now.is_dir() || is_unchanged(&now)) {
+                    folder.remove(&path)?;
+                }
+            }
+            tracing::debug!("deleted {:?} from the directory", held.name);
+        }
+        folder.sync()
+    })
+    .await?;
+    state.record(|ledger| ledger.held.retain(|held| !commits.contains(&held.commit))).await
+}
+
+/// Makes the directory continue from an earlier checkpoint that it holds, and deletes the one that it continued from. A
+/// state file that names that one goes with it, until the next install brings another.
+pub async fn go_back_to(state: &Arc<StateDir>, earlier: &Held, link: Option<PathBuf>) -> Result<()> {
+    let Some(last) = state.ledger().held.last().cloned() else { return Ok(()) };
+    let (owner, name, states) = (state.clone(), earlier.name.clone(), last.paths);
+    blocking(move || {
+        let mut folder = Folder::of(&owner);
+        let mut naming_it = states.iter().filter(|(_, known)| known.state && known.outside);
+        naming_it.try_for_each(|(path, _)| folder.remove(path))?;
+        folder.sync()?;
+        link.map_or(Ok(()), |link| link::point(&link, &name, &owner.dir, &owner.scratch()?.0))
+    })
+    .await?;
+    let recorded = state.record(|ledger| {
+        ledger.held.last_mut().into_iter().for_each(|last| last.is_abandoned = true);
+        ledger.continue_from(Held { is_abandoned: false, ..earlier.clone() });
+    });
+    recorded.await?;
+    delete_checkpoints(state, vec![last.commit]).await
 }

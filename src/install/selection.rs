@@ -1,5 +1,5 @@
 //! The part of a commit that a reader wants, and where it goes. A state file always comes along, and a
-//! commit that a link is to lead to is always one folder or one file.
+//! commit that a link is to lead to is always one folder or one file, which no other version is written over.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -32,6 +32,37 @@ pub struct Selection {
     run_files: Option<RunFileChoice>,
     /// Leaves out the checkpoint itself, which the directory has.
     pub(super) is_beside_only: bool,
+}
+
+/// What the paths of a commit start with in the directory, and what they have in that place in the store.
+#[derive(Default)]
+pub struct Renaming {
+    local: String,
+    stored: String,
+}
+
+impl Renaming {
+    pub fn in_store(&self, path: &RelPath) -> RelPath {
+        let rest = path.as_str().strip_prefix(&self.local);
+        rest.and_then(|rest| RelPath::new(format!("{}{rest}", self.stored)).ok())
+            .unwrap_or_else(|| path.clone())
+    }
+
+    fn in_directory(&self, path: &str) -> String {
+        match format!("{path}/").strip_prefix(&self.stored) {
+            Some(rest) => format!("{}{rest}", self.local).trim_end_matches('/').into(),
+            None => path.into(),
+        }
+    }
+}
+
+/// Whether the directory has a folder of that name with other bytes, which a server may be reading.
+fn is_taken(manifest: &Manifest, ledger: &Ledger) -> bool {
+    let Some(held) = ledger.held.iter().find(|held| held.name == manifest.name) else { return false };
+    let entries = manifest.by_path();
+    let mut files =
+        held.paths.iter().filter(|(path, known)| path.is_inside(&held.name) && known.content.is_some());
+    files.any(|(path, known)| entries.get(path).map(|entry| entry.identity()) != known.content)
 }
 
 fn is_chosen(include: &Patterns, exclude: &Patterns, path: &RelPath) -> bool {
@@ -158,13 +189,13 @@ impl Selection {
         is_chosen(&self.include, &self.exclude, path)
     }
 
-    /// Also returns what it has put before each path: a folder named for `id`, or nothing.
+    /// Under a link, it may put the commit in a folder that is named for `id`.
     pub fn apply(
         &self,
         whole: Arc<Manifest>,
         id: &CommitId,
         ledger: &Ledger,
-    ) -> Result<(Arc<Manifest>, String)> {
+    ) -> Result<(Arc<Manifest>, Renaming)> {
         let mut whole = self.narrow(whole);
         let mut run_files = Vec::new();
         if whole.run_files().next().is_some() {
@@ -172,11 +203,11 @@ impl Selection {
                 .extend(Arc::make_mut(&mut whole).entries.extract_if(.., |entry| entry.run_file.is_some()));
             run_files.retain(|entry| self.wants_run_file(entry, &whole.name));
         }
-        let (mut manifest, folder) = self.apply_to_save(whole, id, ledger)?;
+        let (mut manifest, renaming) = self.apply_to_save(whole, id, ledger)?;
         if !run_files.is_empty() {
             Arc::make_mut(&mut manifest).entries.extend(run_files);
         }
-        Ok((manifest, folder))
+        Ok((manifest, renaming))
     }
 
     fn apply_to_save(
@@ -184,10 +215,10 @@ impl Selection {
         whole: Arc<Manifest>,
         id: &CommitId,
         ledger: &Ledger,
-    ) -> Result<(Arc<Manifest>, String)> {
+    ) -> Result<(Arc<Manifest>, Renaming)> {
         let whole = self.convert(whole)?;
         if self.is_whole() {
-            return Ok((whole, String::new()));
+            return Ok((whole, Renaming::default()));
         }
         let mut manifest = Arc::unwrap_or_clone(whole);
         let is_free = |path: &RelPath| self.taken.as_ref().is_some_and(|taken| !taken.contains(path));
@@ -211,25 +242,42 @@ impl Selection {
             )
             .remedy("check --include and --exclude; a pattern without '/' matches a name at any depth"));
         }
-        let is_one_thing = manifest
+        if self.is_linked {
+            in_own_folder(manifest, id, ledger)
+        } else {
+            Ok((Arc::new(manifest), Renaming::default()))
+        }
+    }
+}
+
+fn in_own_folder(
+    mut manifest: Manifest,
+    id: &CommitId,
+    ledger: &Ledger,
+) -> Result<(Arc<Manifest>, Renaming)> {
+    let is_one_thing = manifest.step.is_some()
+        && manifest
             .entries
             .iter()
             .all(|entry| entry.state || entry.shared || entry.path.is_at_or_inside(&manifest.name));
-        if !self.is_linked || is_one_thing && manifest.step.is_some() {
-            return Ok((Arc::new(manifest), String::new()));
-        }
-        manifest.name = format!("commit-{id}");
-        // Versions of a fixed name are ordered as they arrive, so that the last few stay.
-        let known = ledger.held.iter().find(|held| held.name == manifest.name).and_then(|held| held.step);
-        let next =
-            ledger.held.iter().filter_map(|held| held.step).max().map_or(0, |step| step.saturating_add(1));
-        manifest.step = manifest.step.or(known).or(Some(next));
-        let folder = format!("{}/", manifest.name);
-        for entry in &mut manifest.entries {
-            let nested = RelPath::new(format!("{folder}{}", entry.path.as_str()));
-            entry.path =
-                nested.map_err(|fault| Error::new(Kind::Other, fault).remedy("follow without --link"))?;
-        }
-        Ok((Arc::new(manifest), folder))
+    // It stays as deep as it was, so that a link inside it still leads to the same place.
+    let parent =
+        manifest.name.rsplit_once('/').filter(|_| is_one_thing).map(|(parent, _)| format!("{parent}/"));
+    let name = format!("{}commit-{id}", parent.unwrap_or_default());
+    let known = ledger.held.iter().find(|held| held.name == name);
+    if is_one_thing && known.is_none() && !is_taken(&manifest, ledger) {
+        return Ok((Arc::new(manifest), Renaming::default()));
     }
+    let stored = if is_one_thing { format!("{}/", manifest.name) } else { String::new() };
+    let renaming = Renaming { local: format!("{name}/"), stored };
+    // Versions of a fixed name are ordered as they arrive, so that the last few stay.
+    let next = ledger.held.iter().filter_map(|held| held.step).max().map_or(0, |step| step.saturating_add(1));
+    (manifest.name, manifest.step) =
+        (name, manifest.step.or(known.and_then(|held| held.step)).or(Some(next)));
+    manifest.habits.later_save = manifest.habits.later_save.map(|later| renaming.in_directory(&later));
+    for entry in &mut manifest.entries {
+        entry.path = RelPath::new(renaming.in_directory(entry.path.as_str()))
+            .map_err(|fault| Error::new(Kind::Other, fault).remedy("follow without --link"))?;
+    }
+    Ok((Arc::new(manifest), renaming))
 }

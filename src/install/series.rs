@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::place::{InstallPlan, Spare};
+use super::installer::Spare;
+use super::place::InstallPlan;
 use super::selection::Selection;
 use super::stage::stage_source;
 use crate::disk::state_dir::StateDir;

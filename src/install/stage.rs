@@ -10,11 +10,11 @@ use futures::future::try_join;
 use super::fetch::{Fetch, fetch_all};
 use super::inspect;
 use super::run_files::{self, RunFileChanges};
-use super::selection::Selection;
+use super::selection::{Renaming, Selection};
 use crate::disk::open_file::OpenFile;
-use crate::disk::staging::Staging;
+use crate::disk::staging::{self, Staging};
 use crate::disk::state_dir::StateDir;
-use crate::disk::{blocking, scan};
+use crate::disk::{self, blocking, scan};
 use crate::error::{Error, Kind, Result};
 use crate::model::digest::Digest;
 use crate::model::manifest::{Entry, Location, Manifest, Stored};
@@ -45,6 +45,17 @@ pub async fn stage_source(
     source: &Source,
     selection: &Selection,
 ) -> Result<Verified> {
+    stage_making_room(repo, state, source, selection, async |_, _| Ok(())).await
+}
+
+/// Before any download, `make_room` gets the commit's name in the directory and the size of the files that are not there yet.
+pub async fn stage_making_room(
+    repo: &Repo,
+    state: &Arc<StateDir>,
+    source: &Source,
+    selection: &Selection,
+    make_room: impl AsyncFnOnce(String, u64) -> Result<()>,
+) -> Result<Verified> {
     let manifest = async {
         match source {
             Source::Commit(commit) => repo.manifest(commit).await,
@@ -58,10 +69,17 @@ pub async fn stage_source(
     let (whole, known_blocks) =
         try_join(manifest, async { Ok(known_blocks(repo, state, source).await) }).await?;
     let chain = if let Source::Chained(chain) = source { Some((chain, whole.clone())) } else { None };
-    let (manifest, folder) = selection.apply(whole, source.first_id(), &state.ledger())?;
+    let (manifest, renaming) = selection.apply(whole, source.version(), &state.ledger())?;
     let (manifest, beside) = heed_directory(state, manifest, selection).await?;
     let downloader = Downloader::reusing(&repo.transfer, known_blocks);
-    let stage = |navigator| stage(&downloader, state, manifest.clone(), &folder, navigator);
+    let in_place = files_in_place(repo, state, &manifest).await?;
+    let absent = manifest.files().zip(&in_place).filter(|(_, stamp)| stamp.is_none());
+    make_room(
+        manifest.name.clone(),
+        absent.fold(0, |sum: u64, ((_, stored), _)| sum.saturating_add(stored.sums.size)),
+    )
+    .await?;
+    let stage = |navigator| stage(&downloader, state, (&manifest, &in_place), &renaming, navigator);
     let (files, bytes) = match &chain {
         None => stage(None).await?,
         Some((chain, whole)) => {
@@ -139,14 +157,12 @@ async fn known_blocks(repo: &Repo, state: &StateDir, source: &Source) -> KnownBl
     known_blocks
 }
 
-/// `folder` is what the manifest's paths start with, and their keys do not. Also returns how many bytes it needed.
-async fn stage(
-    downloader: &Downloader,
+/// For each of the manifest's files, its stamp if the directory has it.
+async fn files_in_place(
+    repo: &Repo,
     state: &Arc<StateDir>,
-    manifest: Arc<Manifest>,
-    folder: &str,
-    mut navigator: Option<Navigator<'_, PathBuf>>,
-) -> Result<(BTreeMap<RelPath, Whereabouts>, u64)> {
+    manifest: &Arc<Manifest>,
+) -> Result<Vec<Option<Stamp>>> {
     if let Some(entry) =
         manifest.entries.iter().find(|entry| entry.path.under(&state.dir).starts_with(&state.path))
     {
@@ -156,7 +172,6 @@ async fn stage(
         )
         .remedy("choose another --state-dir"));
     }
-    let staging = Staging::of(state);
     let data: Vec<_> =
         (0..manifest.entries.len()).filter(|index| manifest.entries[*index].file().is_some()).collect();
     let searches = (0..data.len()).map(|n| {
@@ -169,21 +184,45 @@ async fn stage(
                 .map_or(Ok(None), |stored| find_in_place(&state, &entry.path, stored))
         })
     });
-    let in_place = downloader.transfer().each(searches).await?;
-    let (mut files, mut fetches) = (BTreeMap::new(), Vec::new());
+    repo.transfer.each(searches).await
+}
+
+/// Also returns how many bytes it needed.
+async fn stage(
+    downloader: &Downloader,
+    state: &Arc<StateDir>,
+    (manifest, in_place): (&Manifest, &[Option<Stamp>]),
+    renaming: &Renaming,
+    mut navigator: Option<Navigator<'_, PathBuf>>,
+) -> Result<(BTreeMap<RelPath, Whereabouts>, u64)> {
+    let (staging, mut files, mut fetches) = (Staging::of(state), BTreeMap::new(), Vec::new());
+    let has_parts = navigator.is_some() && disk::in_place(|| staging.bytes()) > 0;
+    let part_of = |path: &RelPath, content| {
+        let file = staging.path(path, content);
+        Some(disk::in_place(|| staging::bytes_in(&file)))
+            .filter(|bytes| *bytes > 0)
+            .map(|bytes| (file, bytes))
+    };
     for ((entry, stored), stamp) in manifest.files().zip(in_place) {
         if let Some(stamp) = stamp {
-            files.insert(entry.path.clone(), Whereabouts::InPlace(stamp));
+            files.insert(entry.path.clone(), Whereabouts::InPlace(*stamp));
             continue;
         }
-        let in_store = entry.path.as_str().strip_prefix(folder).and_then(|path| RelPath::new(path).ok());
-        let in_store = in_store.unwrap_or_else(|| entry.path.clone());
-        let recipe = match navigator.as_mut().filter(|_| !matches!(stored.at, Location::Inline(_))) {
+        let in_store = renaming.in_store(&entry.path);
+        let mut navigator = navigator.as_mut().filter(|_| !matches!(stored.at, Location::Inline(_)));
+        let recipe = match &mut navigator {
             Some(navigator) => navigator.recipe(&in_store, stored).await?,
             None => Recipe { start: Start::InStore(in_store.clone(), stored.clone()), patches: Vec::new() },
         };
-        let fetch = fetches.push_mut(Fetch::new(&staging, in_store, &stored.sums, recipe));
-        files.insert(entry.path.clone(), Whereabouts::Staged(fetch.file()));
+        let mut fetch = Fetch::new(&staging, in_store.clone(), &stored.sums, recipe);
+        if let Some(navigator) = navigator
+            && has_parts
+            && !fetch.is_patched()
+            && part_of(&in_store, stored.sums.identity()).is_none()
+        {
+            fetch.head_start = navigator.head_start(&in_store, part_of).await?;
+        }
+        files.insert(entry.path.clone(), Whereabouts::Staged(fetches.push_mut(fetch).file()));
     }
     fetch_all(downloader, &staging, fetches).await.map(|bytes| (files, bytes))
 }

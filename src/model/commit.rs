@@ -73,6 +73,9 @@ pub struct Commit {
     /// The delta commit of the same checkpoint, which came first.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub copy_of: Option<CommitId>,
+    /// The id that the same checkpoint had first, if it has been stored anew since.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub first_id: Option<CommitId>,
     /// When a rollback or a reset left it behind.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub abandoned: Option<Timestamp>,
@@ -82,6 +85,16 @@ pub struct Commit {
 }
 
 impl Commit {
+    /// Equal for a delta, its full copy, and all that either becomes under a new id.
+    pub fn version(&self) -> &CommitId {
+        self.first_id.as_ref().or(self.copy_of.as_ref()).unwrap_or(&self.id)
+    }
+
+    /// Whether the text is the start of an id that it has, or has had.
+    pub fn has_id(&self, text: &str) -> bool {
+        [&self.id, self.version()].iter().any(|id| id.is_abbreviated_as(text))
+    }
+
     pub fn is_kept(&self) -> bool {
         self.dropped.is_none()
     }
@@ -134,4 +147,26 @@ pub struct Delta {
     pub base: CommitId,
     /// The size of the objects that this delta has uploaded.
     pub stored_bytes: u64,
+}
+
+/// Enough of a checkpoint to name it to a person, and to tell it from any other.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CheckpointLabel {
+    /// As `Commit::version` gives it.
+    pub version: CommitId,
+    pub name: String,
+    pub step: Option<u64>,
+    /// When it reached the bucket.
+    pub created: Timestamp,
+}
+
+impl From<&Commit> for CheckpointLabel {
+    fn from(commit: &Commit) -> Self {
+        Self {
+            version: commit.version().clone(),
+            name: commit.name.clone(),
+            step: commit.step,
+            created: commit.created,
+        }
+    }
 }

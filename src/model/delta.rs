@@ -13,7 +13,7 @@ const MOST_COVERED: usize = 8;
 impl Head {
     /// How many deltas lead up to that full commit, if the chain passes through it.
     pub fn deltas_up_to(&self, full: &Commit) -> Option<usize> {
-        let original = self.deltas.iter().position(|delta| full.copy_of.as_ref() == Some(&delta.commit.id));
+        let original = self.deltas.iter().position(|delta| *full.version() == delta.commit.id);
         let starts_there = self.deltas.first().is_some_and(|first| first.base == full.id);
         original.map(|index| index + 1).or(starts_there.then_some(0))
     }
@@ -22,6 +22,17 @@ impl Head {
     pub fn ahead(&self) -> &[Delta] {
         let covered = self.newest.as_ref().and_then(|newest| self.deltas_up_to(newest));
         covered.map_or(&[], |covered| &self.deltas[covered..])
+    }
+
+    /// Those of them that a restore may take. After a restore no node offers the files that it holds, so a delta of
+    /// several nodes' shares would never get its full copy.
+    pub fn restorable_deltas(&self) -> &[Delta] {
+        if self.team.as_ref().is_some_and(|team| team.savers > 1) { &[] } else { self.ahead() }
+    }
+
+    /// The commit that followers install.
+    pub fn followed(&self) -> Option<&Commit> {
+        self.ahead().last().map(|delta| &delta.commit).or(self.newest.as_ref())
     }
 
     /// The delta that followers would be taken back from by a newest commit of that step, which is off the chain.

@@ -12,6 +12,7 @@ use super::document::{FIRST_FORMAT, Link, NEWEST_FORMAT};
 use super::id::CommitId;
 use super::path::RelPath;
 use super::policy::{DEFAULT_GRACE, Policy};
+use super::tag::Tags;
 use super::team::Team;
 use super::time::Timestamp;
 
@@ -51,6 +52,8 @@ pub struct Head {
     /// The commit that the trainer last resumed from.
     pub restored: Option<CommitId>,
     pub pins: Vec<CommitId>,
+    #[serde(default, skip_serializing_if = "Tags::is_empty")]
+    pub tags: Tags,
     /// The rules of the latest publisher.
     pub retention: Policy,
     /// The `grace` that a publisher last set.
@@ -88,10 +91,17 @@ impl Head {
         self.team.as_ref().filter(|team| team.rewinds == self.rewinds)
     }
 
-    /// A reader of format 1 would resume from an unconfirmed commit, and prune one series by the steps of another.
+    /// A reader of format 1 would resume from an unconfirmed commit, prune one series by the steps of another, and prune a
+    /// tagged commit.
     pub fn format(&self) -> u32 {
         let is_unconfirmed = self.newest.as_ref().is_some_and(|newest| !newest.evidence.confirms());
-        if self.has_other_series || self.has_pending || is_unconfirmed { NEWEST_FORMAT } else { FIRST_FORMAT }
+        let is_new = self.has_other_series || self.has_pending || is_unconfirmed || !self.tags.is_empty();
+        if is_new { NEWEST_FORMAT } else { FIRST_FORMAT }
+    }
+
+    /// Whether a pin or a tag keeps the commit.
+    pub fn protects(&self, id: &CommitId) -> bool {
+        self.pins.contains(id) || self.tags.on(id).next().is_some() || self.tags.has_left(id)
     }
 
     pub fn newest_step(&self) -> Option<u64> {

@@ -8,6 +8,9 @@ use super::digest::Digest;
 use crate::error::Result;
 use crate::host;
 
+/// As git abbreviates.
+const SHORTEST_ID: usize = 7;
+
 /// Unique to one attempt at a commit, so keys made from it are never used twice.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String")]
@@ -24,6 +27,10 @@ impl CommitId {
 
     pub fn as_str(&self) -> &str {
         &self.0
+    }
+
+    pub fn is_abbreviated_as(&self, text: &str) -> bool {
+        text.len() >= SHORTEST_ID && self.0.starts_with(text)
     }
 }
 

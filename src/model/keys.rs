@@ -24,6 +24,8 @@ pub const SIDE: &str = ".ckpt-sync/side/";
 pub const PROBES: &str = ".ckpt-sync/probes/";
 pub const REPORTS: &str = ".ckpt-sync/nodes/node-";
 pub const RANKS: &str = ".ckpt-sync/ranks/rank-";
+pub const FOLLOWER_REPORTS: &str = ".ckpt-sync/followers/report-";
+pub const HOLDS: &str = ".ckpt-sync/followers/hold-";
 pub const PAGES: &str = ".ckpt-sync/manifests/page-";
 
 const PIECE: &str = "-piece-";
@@ -48,8 +50,8 @@ impl Name {
         Self(format!("{self}-node-{rank}"))
     }
 
-    pub fn piece(commit: &CommitId, index: usize, number: usize) -> Self {
-        Self(format!("blob-{commit}-{index}{PIECE}{number}"))
+    pub fn piece(commit: &CommitId, path: &RelPath, number: usize) -> Self {
+        Self(format!("{}{PIECE}{number}", Self::blob_of(commit, path)))
     }
 
     pub fn order(commit: &CommitId) -> Self {
@@ -104,6 +106,20 @@ pub fn attempt(commit: &CommitId) -> String {
 
 pub fn report(rank: u32) -> String {
     format!("{REPORTS}{rank}.json")
+}
+
+/// `name` has passed `config::values::label`.
+pub fn follower_report(name: &str) -> String {
+    format!("{FOLLOWER_REPORTS}{name}.json")
+}
+
+/// `directory` is the id of the follower's directory, which has no hyphen.
+pub fn hold(directory: &str, commit: &CommitId) -> String {
+    format!("{HOLDS}{directory}-{commit}")
+}
+
+pub fn held_commit(key: &str) -> Option<CommitId> {
+    key.strip_prefix(HOLDS)?.split_once('-')?.1.to_owned().try_into().ok()
 }
 
 pub fn rank_claim(rank: u32) -> String {

@@ -359,7 +359,7 @@ impl Manifest {
 
     /// The keys under `objects/` that hold its files and the pieces of their patches.
     pub fn objects(&self) -> impl Iterator<Item = (String, Checksums)> + Send {
-        self.files().flat_map(|(_, stored)| match &stored.at {
+        self.files().chain(self.variants()).flat_map(|(_, stored)| match &stored.at {
             Location::Object(name) => vec![(name.object_key(), stored.sums.clone())],
             Location::Patch(patch) => {
                 patch.pieces.iter().map(|piece| (piece.object.object_key(), piece.sums())).collect()

@@ -89,6 +89,8 @@ pub fn apply<'a>(
             (others.contains(&commit.id), Reason::NewestOfSeries),
             (is(&head.plain) && !is(&head.newest), Reason::StateFile),
             (head.pins.contains(&commit.id), Reason::Pinned),
+            (head.tags.on(&commit.id).next().is_some(), Reason::Tagged),
+            (head.tags.has_left(&commit.id), Reason::BeforeTagged),
             (best.contains(&&commit.id), Reason::Best),
             (spared.contains(&commit.id) && !best.contains(&&commit.id), Reason::Spared),
             (head.restored.as_ref() == Some(&commit.id), Reason::Restored),
@@ -185,6 +187,7 @@ pub mod tests {
             run_files: None,
             shares: false,
             copy_of: None,
+            first_id: None,
             abandoned: None,
             dropped: None,
         }

@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::account::NotSafe;
+use super::commit::Commit;
 use super::digest::Digest;
 use super::evidence::Evidence;
 use super::id::CommitId;
@@ -119,6 +120,12 @@ pub struct Order {
     #[serde(default)]
     pub identities: BTreeMap<RelPath, Digest>,
     pub may_go_plain: bool,
+    /// Set if the shares are to go as their difference from this commit. An order for their full copy follows.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub delta_base: Option<Commit>,
+    /// Each node is to keep hold of its share, as the base of the next delta.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub keeps_shares: bool,
 }
 
 /// Every node reads the whole order. The full fingerprint is compared at the delivery.
@@ -140,7 +147,14 @@ impl Order {
                 }
             }
         }
-        Self { shares, senders, identities: BTreeMap::new(), may_go_plain }
+        Self {
+            shares,
+            senders,
+            identities: BTreeMap::new(),
+            may_go_plain,
+            delta_base: None,
+            keeps_shares: false,
+        }
     }
 
     pub fn accepts(&self, rank: u32, fingerprint: Digest) -> bool {

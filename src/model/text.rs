@@ -21,6 +21,11 @@ pub fn printable(text: &str) -> String {
     })
 }
 
+/// Its start, if it has more than that many bytes.
+pub fn shortened(text: &str, bytes: usize) -> &str {
+    &text[..text.floor_char_boundary(bytes)]
+}
+
 /// The candidate that is spelled most like `word`.
 pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = word.to_lowercase();

@@ -19,7 +19,7 @@ pub async fn of(repo: &Repo, view: &View, is_locked: bool) -> Result<Account> {
         .iter()
         .filter_map(|commit| Some(NotSafe::save(Cause::Unconfirmed, &commit.name, commit.evidence.doubt()?)));
     let is_uploading = is_locked
-        && head.ahead().is_empty()
+        && head.restorable_deltas().is_empty()
         && head.lease.is_some()
         && head.plain == head.newest
         && head.not_safe.is_empty();

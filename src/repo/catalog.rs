@@ -19,13 +19,6 @@ const HEAD_COMMITS: usize = 8;
 /// A full page is about 180 KiB, a twentieth of `limits::INDEX_BYTES`.
 const PAGE_COMMITS: usize = 512;
 
-/// As git abbreviates.
-const SHORTEST_ID: usize = 7;
-
-fn is_abbreviated(id: &CommitId, text: &str) -> bool {
-    text.len() >= SHORTEST_ID && id.as_str().starts_with(text)
-}
-
 #[derive(Clone, Default)]
 pub struct View {
     pub head: Head,
@@ -74,23 +67,31 @@ impl View {
     /// The delta of that name or id, if it has no full copy.
     pub fn delta_named(&self, name: &str) -> Option<&Commit> {
         let mut ahead = self.head.ahead().iter().map(|delta| &delta.commit);
-        ahead.rfind(|commit| commit.name == name || is_abbreviated(&commit.id, name))
+        ahead.rfind(|commit| commit.name == name || commit.has_id(name))
     }
 
-    /// A full commit: by the start of its id or its delta's, or else by a checkpoint's name, of which the run's latest version wins.
+    /// The kept full commit of that version. A save is preferred to a copy that was made from its delta.
+    pub fn of_version(&self, version: &CommitId) -> Option<&Commit> {
+        self.kept().filter(|commit| commit.version() == version).max_by_key(|commit| commit.is_resumable())
+    }
+
+    /// A full commit: by the start of an id, or by a checkpoint's name, of which the run's latest version wins, or else by a tag.
     pub fn resolve(&self, name: &str) -> Result<&Commit> {
         let name = name.trim_end_matches('/');
-        let mut by_id = self
-            .kept()
-            .filter(|commit| commit.copy_of.iter().chain([&commit.id]).any(|id| is_abbreviated(id, name)));
-        let by_id = by_id.next().filter(|_| by_id.next().is_none());
+        let mut with_id = self.kept().filter(|commit| commit.has_id(name));
+        let by_id = with_id.next().filter(|first| with_id.all(|other| other.version() == first.version()));
+        let by_id = by_id.and_then(|first| {
+            self.kept().find(|commit| commit.id.is_abbreviated_as(name)).or(self.of_version(first.version()))
+        });
         let named = self.kept().filter(|commit| commit.name == name);
         let found = match (by_id, name) {
             (None, "last") => self.head.newest.as_ref(),
             (None, "best") if let Some(best) = self.head.best().filter(|best| *best != "best") => {
                 return self.resolve(best);
             }
-            _ => by_id.or(named.max_by_key(|c| (self.head.is_newest(&c.id), c.is_resumable(), c.sequence))),
+            _ => by_id
+                .or(named.max_by_key(|c| (self.head.is_newest(&c.id), c.is_resumable(), c.sequence)))
+                .or(self.head.tags.get(name).map(|tag| &tag.commit)),
         };
         found.ok_or_else(|| {
             if self.delta_named(name).is_some() {

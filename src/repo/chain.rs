@@ -109,6 +109,27 @@ impl<'a, Place: Clone> Navigator<'a, Place> {
         Ok(Recipe { start, patches })
     }
 
+    /// The way from a part of an earlier version, for a file of a full commit. `part_of` finds what an unfinished download
+    /// has left of a version, and its size. `None` unless the patches are smaller than that part.
+    pub async fn head_start(
+        &mut self,
+        path: &RelPath,
+        part_of: impl Fn(&RelPath, Digest) -> Option<(Place, u64)>,
+    ) -> Result<Option<Recipe<Place>>> {
+        let (chain, mut path, mut patches, mut spent) = (self.chain, path.clone(), Vec::new(), 0u64);
+        for delta in chain.deltas.iter().filter(|_| !chain.is_ahead()) {
+            let stored = self.file(&delta.commit, &path, &mut None).await?;
+            let Some(Stored { at: Location::Patch(patch), sums, .. }) = stored else { break };
+            let part = part_of(&patch.base, patch.base_content);
+            (path, spent) = (patch.base.clone(), spent.saturating_add(patch.bytes()));
+            patches.push((patch, sums.size));
+            if let Some((place, bytes)) = part {
+                return Ok((spent < bytes).then_some(Recipe { start: Start::OnDisk(place), patches }));
+            }
+        }
+        Ok(None)
+    }
+
     /// A manifest that is gone or damaged closes one way, and is noted as the `fault`.
     async fn file(
         &mut self,

@@ -3,11 +3,12 @@
 use tokio::time::sleep;
 
 use super::catalog::View;
-use super::finder::{Finder, Latest, Look};
+use super::finder::{Finder, Latest, Look, NO_TAG};
 use super::foreign::{ForeignFinder, ForeignLook};
 use super::foreign_keys::ForeignKeys;
 use super::prefix::Repo;
 use super::source::Source;
+use super::tags;
 use crate::error::{Error, Kind, Result};
 use crate::layout::Checkpoint;
 use crate::model::commit::Commit;
@@ -18,6 +19,21 @@ pub async fn view_with_best(repo: &Repo) -> Result<Option<View>> {
     let Some(mut view) = repo.view().await? else { return Ok(None) };
     view.head.best = repo.integrations.best(&repo.transfer, &view.head).await?;
     Ok(Some(view))
+}
+
+/// What a reader of that tag should install. Fails as `NoCheckpoint` if there is no such tag.
+pub async fn by_tag(repo: &Repo, tag: &str) -> Result<Latest> {
+    let mut finder = Finder::for_reader(repo);
+    loop {
+        match finder.look().await? {
+            Look::Seen(latest) => return Ok(latest),
+            Look::Busy(NO_TAG) => {
+                let head = repo.head().await?.map(|version| version.head).unwrap_or_default();
+                return Err(tags::absent(repo, &head, tag));
+            }
+            Look::Busy(_) => sleep(repo.settings.poll).await,
+        }
+    }
 }
 
 /// What a reader should install for a name, or with none for the newest. It waits for another program's `.lock`.

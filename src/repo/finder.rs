@@ -1,4 +1,4 @@
-//! What a reader should install: head's newest commit, unless another program has written a later
+//! What a reader should install: its tag's commit, or else head's newest, unless another program has written a later
 //! checkpoint. While nothing changes in a prefix of ours, a look is one conditional GET.
 
 use std::collections::BTreeMap;
@@ -10,6 +10,7 @@ use super::prefix::{HeadVersion, Repo};
 use super::source::Source;
 use super::state_files::{self, Judged};
 use crate::error::Result;
+use crate::model::commit::Commit;
 use crate::model::head::{Head, Holder};
 use crate::model::id::CommitId;
 use crate::model::{keys, limits};
@@ -20,6 +21,8 @@ use crate::transfer::Fetched;
 const WIDE_LOOK_EVERY: u64 = 10;
 
 pub const OTHER_RUN: &str = "no publisher with our run id has started there";
+
+pub const NO_TAG: &str = "the tag does not exist";
 
 #[derive(Clone, Default)]
 pub struct Latest {
@@ -34,17 +37,20 @@ pub struct Latest {
     pub has_other_series: bool,
     /// The ids of the latest deltas that have been copied in full, each with its copy's.
     pub full_copies: BTreeMap<CommitId, CommitId>,
+    /// The token of the move that has put the reader's tag on the source.
+    pub tag_move: Option<String>,
 }
 
 #[derive(Clone)]
 pub enum Look {
-    /// Another program is writing, or the markers are another run's; the text says which.
+    /// Another program is writing, the markers are another run's, or the tag is missing; the text says which.
     Busy(&'static str),
     Seen(Latest),
 }
 
 pub struct Finder {
     repo: Repo,
+    tag: Option<String>,
     looks: u64,
     head: Option<HeadVersion>,
     head_changed: Instant,
@@ -59,6 +65,7 @@ impl Finder {
         let (repo, head_changed) = (repo.clone(), Instant::now());
         Self {
             repo,
+            tag: None,
             looks: 0,
             head: None,
             head_changed,
@@ -66,6 +73,11 @@ impl Finder {
             foreign_finder: ForeignFinder::default(),
             foreign: None,
         }
+    }
+
+    /// One that goes by the `tag` setting, which a publisher in the same process must not.
+    pub fn for_reader(repo: &Repo) -> Self {
+        Self { tag: repo.settings.tag.clone(), ..Self::new(repo) }
     }
 
     /// Makes the next look take nothing for granted.
@@ -84,17 +96,20 @@ impl Finder {
 
     async fn look_for_run(&mut self) -> Result<Look> {
         let settings = self.repo.settings.clone();
-        if settings.run_id.is_none() && settings.has_checkpoints() {
+        if settings.run_id.is_none() && settings.has_checkpoints() && self.tag.is_none() {
             return self.look_cheaply().await;
         }
         self.read_head().await?;
         let head = self.head.as_ref().map(|version| &version.head);
         Ok(match head.filter(|head| settings.run_id.is_none() || head.run == settings.run_id) {
-            Some(head) if settings.has_checkpoints() => from_head(head),
+            Some(head) if settings.has_checkpoints() => {
+                self.tag.as_ref().map_or_else(|| from_head(head), |tag| from_tag(head, tag))
+            }
             Some(head) => {
                 Look::Seen(Latest { ready: head.ready, finished: head.finished, ..Latest::default() })
             }
             None if settings.run_id.is_some() => Look::Busy(OTHER_RUN),
+            None if settings.has_checkpoints() => Look::Busy(NO_TAG),
             None => {
                 let finished = self.repo.transfer.stat(keys::FINISHED).await?.is_some();
                 Look::Seen(Latest { finished, ..Latest::default() })
@@ -190,11 +205,9 @@ impl Finder {
                         ready,
                         finished,
                         rewinds,
-                        pins: Vec::new(),
                         best,
                         sequence,
-                        has_other_series: false,
-                        full_copies: BTreeMap::new(),
+                        ..Latest::default()
                     }))
                 }
             };
@@ -204,11 +217,27 @@ impl Finder {
 }
 
 fn from_head(head: &Head) -> Look {
-    let newest = head.ahead().last().map(|delta| &delta.commit).or(head.newest.as_ref());
-    let source = newest.map(|commit| Source::within(head, commit));
-    let full = head.catalog.commits.iter().chain(&head.newest);
+    Look::Seen(latest_in(head, head.followed()))
+}
+
+/// The run has not finished for a follower whose tag has yet to reach its end.
+fn from_tag(head: &Head, name: &str) -> Look {
+    let Some(tag) = head.tags.get(name) else { return Look::Busy(NO_TAG) };
+    let is_last = head.newest.as_ref().is_some_and(|newest| newest.version() == tag.commit.version());
     Look::Seen(Latest {
-        source,
+        ready: head.ready || !is_last,
+        finished: head.finished && is_last,
+        sequence: tag.commit.sequence,
+        has_other_series: false,
+        tag_move: tag.last_move().cloned(),
+        ..latest_in(head, Some(&tag.commit))
+    })
+}
+
+fn latest_in(head: &Head, commit: Option<&Commit>) -> Latest {
+    let full = head.catalog.commits.iter().chain(&head.newest);
+    Latest {
+        source: commit.map(|commit| Source::within(head, commit)),
         ready: head.ready,
         finished: head.finished,
         rewinds: head.rewinds,
@@ -217,5 +246,6 @@ fn from_head(head: &Head) -> Look {
         sequence: head.sequence,
         has_other_series: head.has_other_series,
         full_copies: full.filter_map(|commit| Some((commit.copy_of.clone()?, commit.id.clone()))).collect(),
-    })
+        tag_move: None,
+    }
 }

@@ -48,7 +48,7 @@ pub async fn set(repo: &Repo, name: &str, is_pinned: bool) -> Result<Commit> {
     }
 }
 
-fn pin(repo: &Repo, head: &mut Head, commit: &Commit) -> Result<()> {
+pub fn pin(repo: &Repo, head: &mut Head, commit: &Commit) -> Result<()> {
     if head.pins.len() >= MAX_PINS {
         return Err(Error::new(Kind::Usage, format!("{} already has {MAX_PINS} pins", repo.url()))
             .remedy("unpin one, or keep checkpoints by rule with --keep-every"));
@@ -58,15 +58,15 @@ fn pin(repo: &Repo, head: &mut Head, commit: &Commit) -> Result<()> {
 }
 
 /// Adds the full copy of a delta to the catalog, in the same way. It is pending, so it has no plain key and takes the place of
-/// nothing. `may_add` says whether its objects are sure to be there still.
+/// nothing. `also` makes another change in the same write, or refuses it.
 pub async fn add_beside(
     repo: &Repo,
     manifest: &Arc<Manifest>,
     delta: &Commit,
-    is_pinned: bool,
-    may_add: impl Fn(&Head) -> Result<()>,
+    also: impl Fn(&mut Head, &Commit) -> Result<()>,
 ) -> Result<Commit> {
     let (bytes, commit) = describe(manifest, Standing::Pending, &delta.source).await?;
+    let commit = Commit { created: delta.created, first_id: Some(delta.id.clone()), ..commit };
     #[expect(clippy::disallowed_methods, reason = "the key is the attempt's own")]
     Unfenced::new(&repo.transfer).put(&keys::manifest(&manifest.id), bytes).await?;
     loop {
@@ -75,12 +75,9 @@ pub async fn add_beside(
         if let Some(added) = view.commit(&commit.id) {
             return Ok(added.clone());
         }
-        may_add(&view.head)?;
         (view.head.sequence, view.head.has_pending) = (view.head.sequence.saturating_add(1), true);
-        view.commits.push(Commit { sequence: view.head.sequence, created: delta.created, ..commit.clone() });
-        if is_pinned {
-            pin(repo, &mut view.head, &commit)?;
-        }
+        let added = view.commits.push_mut(Commit { sequence: view.head.sequence, ..commit.clone() });
+        also(&mut view.head, added)?;
         repo.repage(&mut view).await?;
         repo.swap(Some(&version), &mut view.head).await?;
     }

@@ -4,12 +4,11 @@ use std::sync::Arc;
 
 use super::chain::Chain;
 use super::foreign::Foreign;
-use crate::model::commit::Commit;
+use crate::model::commit::{CheckpointLabel, Commit};
 use crate::model::delta::LONGEST_CHAIN;
 use crate::model::head::Head;
 use crate::model::id::CommitId;
 use crate::model::time::Timestamp;
-use crate::vitals::CheckpointLabel;
 
 #[derive(Clone)]
 pub enum Source {
@@ -43,6 +42,11 @@ impl Source {
         }
     }
 
+    /// `None` also for a delta.
+    pub fn full_commit(&self) -> Option<&Commit> {
+        self.commit().filter(|_| !matches!(self, Self::Chained(chain) if chain.is_ahead()))
+    }
+
     pub fn step(&self) -> Option<u64> {
         match self {
             Self::Commit(commit) => commit.step,
@@ -67,9 +71,9 @@ impl Source {
         }
     }
 
-    /// The id that the checkpoint first came under, which for a full copy is its delta's.
-    pub fn first_id(&self) -> &CommitId {
-        self.commit().and_then(|commit| commit.copy_of.as_ref()).unwrap_or(self.id())
+    /// The id that the checkpoint first came under.
+    pub fn version(&self) -> &CommitId {
+        self.commit().map_or(self.id(), Commit::version)
     }
 
     /// The full commit that this delta is ahead of. `None` if the reader `has` that commit or a later one already.
@@ -77,7 +81,11 @@ impl Source {
         let Self::Chained(chain) = self else { return None };
         let later = chain.deltas.iter().take(chain.ahead).map(|delta| &delta.commit.id);
         let is_there = later.chain(&chain.full.copy_of).chain([&chain.full.id]).any(has);
-        (chain.is_ahead() && !is_there).then(|| (&chain.full).into())
+        let deltas = chain.deltas.get(chain.ahead..).unwrap_or_default().to_vec();
+        (chain.is_ahead() && !is_there).then(|| match deltas.is_empty() {
+            true => (&chain.full).into(),
+            false => Self::Chained(Arc::new(Chain { deltas, full: chain.full.clone(), ahead: 0 })),
+        })
     }
 
     /// With head's chain only if the commit is one of its deltas.
@@ -105,6 +113,6 @@ impl From<&Source> for CheckpointLabel {
             Source::Chained(chain) => chain.commit().created,
             Source::Foreign(foreign) => Timestamp::from_nanos(foreign.checkpoint.written().end),
         };
-        Self { name: source.name().into(), step: source.step(), created }
+        Self { version: source.version().clone(), name: source.name().into(), step: source.step(), created }
     }
 }

@@ -1,6 +1,7 @@
 //! One follower. It starts after this process's publishers have restored, so that it never mirrors a
 //! `.finished` that they are about to withdraw.
 
+use std::future::pending;
 use std::sync::Arc;
 
 use tokio::sync::Notify;
@@ -11,7 +12,7 @@ use super::waiting::keep_saying;
 use crate::config::Direction;
 use crate::disk::state_dir::StateDir;
 use crate::error::{Error, Result};
-use crate::follow::{Follower, Progress};
+use crate::follow::{self, Follower, Progress, Reporter, Server};
 use crate::install;
 use crate::repo::Repo;
 
@@ -23,11 +24,32 @@ pub async fn follow(
     state: &Arc<StateDir>,
     observe: impl FnMut(&Progress),
 ) -> Result<()> {
-    tokio::select! {
+    let (server, mut reporter) = (Arc::new(Server::start(repo, state).await?), Reporter::of(repo, &state.id));
+    let reporting = async {
+        match &mut reporter {
+            Some(reporter) => reporter.keep_reporting().await,
+            None => pending().await,
+        }
+    };
+    let serving_last = async {
+        life.publishers_ready().await;
+        if let Some(last) = follow::serve_last(repo, state, &server).await {
+            life.report_ready(index, Some(last.path.into()));
+        }
+        pending().await
+    };
+    let outcome = tokio::select! {
         biased;
-        outcome = follow_to_the_end(life, index, repo, state, observe) => outcome,
+        outcome = Box::pin(follow_to_the_end(life, index, repo, state, &server, observe)) => outcome,
         never = stalls::watch(repo, Direction::Follow) => match never {},
+        never = reporting => match never {},
+        never = serving_last => never,
+    };
+    server.stop().await;
+    if let Some(reporter) = reporter {
+        reporter.leave().await;
     }
+    outcome
 }
 
 async fn follow_to_the_end(
@@ -35,9 +57,10 @@ async fn follow_to_the_end(
     index: usize,
     repo: &Repo,
     state: &Arc<StateDir>,
+    server: &Arc<Server>,
     mut observe: impl FnMut(&Progress),
 ) -> Result<()> {
-    let (mut follower, finished) = (Follower::new(repo, state.clone()), Notify::new());
+    let (mut follower, finished) = (Follower::new(repo, state.clone(), Some(server.clone())), Notify::new());
     let between_polls = Notify::new();
     let report = |progress: &Progress| {
         observe(progress);
@@ -83,11 +106,11 @@ async fn follow_to_the_end(
         None if !follower.is_ready() => Err(repo.no_checkpoint().context("the run has finished")),
         Some(false) => Ok(()),
         None => tokio::select! {
-            hooked = follower.finish_hooks() => hooked,
+            hooked = server.finish() => hooked,
             _ = life.ended() => Ok(()),
         },
         Some(true) => tokio::select! {
-            caught_up = async { follower.catch_up().await.and(follower.finish_hooks().await) } => caught_up,
+            caught_up = async { follower.catch_up().await.and(server.finish().await) } => caught_up,
             late = life.deadline() => Err(uninstalled(late)),
         },
     }

@@ -10,6 +10,7 @@ mod open;
 mod publishing;
 mod rebuild;
 mod stalls;
+mod tagging;
 mod waiting;
 
 pub use control::{Control, ExecArrival};
@@ -22,4 +23,5 @@ pub use open::open;
 pub use open::open_on;
 pub use publishing::publish;
 pub use rebuild::{check_delta, store_delta_whole};
+pub use tagging::{TagTarget, move_tag};
 pub use waiting::keep_saying;

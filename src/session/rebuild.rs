@@ -13,11 +13,11 @@ use crate::install::{self, InstallPlan, Selection};
 use crate::layout::run_files;
 use crate::model::commit::Commit;
 use crate::model::head::Head;
-use crate::model::id;
+use crate::model::id::{self, CommitId};
 use crate::model::keys::{self, Name};
-use crate::model::manifest::{Content, Location, Manifest, Stored};
+use crate::model::manifest::{Content, Entry, Location, Manifest, Stored};
 use crate::repo::{Attempt, Repo, Source, attempt, pins};
-use crate::transfer::Uploader;
+use crate::transfer::{Unfenced, Uploader};
 
 /// The files lie in the folder until it is dropped.
 async fn rebuild(repo: &Repo, head: &Head, delta: &Commit) -> Result<(Scratch, Arc<Manifest>)> {
@@ -45,15 +45,29 @@ pub async fn check_delta(repo: &Repo, head: &Head, delta: &Commit) -> Result<()>
     rebuild(repo, head, delta).await.map(drop)
 }
 
-/// Stores the delta's files whole, as a commit that takes the place of no other. It needs no lease.
-pub async fn store_delta_whole(repo: &Repo, head: &Head, delta: &Commit, is_pinned: bool) -> Result<Commit> {
+/// Stores the delta's files whole, as a commit that takes the place of no other. It needs no lease. `also` changes head in
+/// the write that adds it, as a pin or a tag must.
+pub async fn store_delta_whole(
+    repo: &Repo,
+    head: &Head,
+    delta: &Commit,
+    also: impl Fn(&mut Head, &Commit) -> Result<()>,
+) -> Result<Commit> {
     tracing::info!("{:?} is in the bucket only as a delta; rebuilding it", delta.name);
     let (folder, manifest) = rebuild(repo, head, delta).await?;
     let (mut manifest, mut attempt) = (Manifest::clone(&manifest), Attempt::new(&delta.name, delta.step));
     let blobs = manifest.data_files().map(|(entry, _)| Name::blob_of(&attempt.id, &entry.path).object_key());
     attempt.large = blobs.collect();
+    let variants = move_variants(&mut manifest, &attempt.id);
+    attempt.large.extend(variants.iter().map(|(_, to, _)| to.clone()));
     let sweeps = repo.head().await?.map(|now| now.head.sweeps);
     attempt::announce(repo, &attempt).await?;
+    let copies = variants.into_iter().map(|(from, to, size)| {
+        #[expect(clippy::disallowed_methods, reason = "the key is the attempt's own")]
+        let store = Unfenced::new(&repo.transfer);
+        async move { store.preserve(&from, &to, size).await }
+    });
+    repo.transfer.each(copies.collect::<Vec<_>>()).await?;
     let with_plain_copies = run_files::with_plain_copies(&manifest);
     let uploads = manifest.entries.iter().cloned().map(|mut entry| {
         let (uploader, path) = (Uploader::new(&repo.transfer), entry.path.under(&folder.0));
@@ -80,8 +94,22 @@ pub async fn store_delta_whole(repo: &Repo, head: &Head, delta: &Commit, is_pinn
     let manifest = Manifest { id: attempt.id.clone(), evidence: delta.evidence.clone(), ..manifest };
     let swept =
         || Error::new(Kind::Changed, "a publisher cleaned up the prefix meanwhile").remedy("try again");
-    pins::add_beside(repo, &Arc::new(manifest), delta, is_pinned, |head| {
-        if Some(head.sweeps) == sweeps { Ok(()) } else { Err(swept()) }
+    pins::add_beside(repo, &Arc::new(manifest), delta, |head, commit| {
+        if Some(head.sweeps) == sweeps { also(head, commit) } else { Err(swept()) }
     })
     .await
+}
+
+/// Gives the other nodes' versions of its files objects of that commit, since the delta's are deleted with it. Returns the
+/// key to copy from, the key to copy to and the size of each.
+fn move_variants(manifest: &mut Manifest, id: &CommitId) -> Vec<(String, String, u64)> {
+    let mut copies = Vec::new();
+    for Entry { path, variants, .. } in &mut manifest.entries {
+        for (rank, stored) in variants {
+            let Location::Object(name) = &mut stored.at else { continue };
+            let old = std::mem::replace(name, Name::blob_of(id, path).of_node(*rank));
+            copies.push((old.object_key(), name.object_key(), stored.sums.size));
+        }
+    }
+    copies
 }

@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use super::deltas;
 use super::link::Health;
 use super::trainer::{BEST, EXPORT, Files, LOG, MARKER, Style, export, read_files};
 use super::world::{Facts, World};
+use super::{deltas, tags};
 use crate::error::{Error, Kind};
 use crate::model::commit::{Commit, Standing};
 use crate::model::head::{Head, Page};
@@ -127,7 +127,7 @@ fn check_export(facts: &Facts, style: Style, files: &Files, place: &str) -> Verd
 }
 
 pub fn after_write(world: &World, sender: &str, key: &str, is_late: bool) {
-    if key.starts_with(keys::PROBES) {
+    if [keys::PROBES, keys::FOLLOWER_REPORTS, keys::HOLDS].iter().any(|start| key.starts_with(start)) {
         return;
     }
     let verdict = {
@@ -148,7 +148,8 @@ pub fn after_write(world: &World, sender: &str, key: &str, is_late: bool) {
         let head = if key == keys::HEAD { check_head(world, &mut facts, sender) } else { Ok(()) };
         head.and_then(|()| check_commits(world, &mut facts))
             .and_then(|()| deltas::check_bytes(world, &mut facts))
-            .and_then(|()| was.map_or(Ok(()), |was| deltas::check_chain(&mut facts, &was)))
+            .and_then(|()| was.as_ref().map_or(Ok(()), |was| deltas::check_chain(&mut facts, was)))
+            .and_then(|()| was.as_ref().map_or(Ok(()), |was| tags::check_tags(&mut facts, was, sender)))
             .and_then(|()| {
                 if facts.is_disturbed || key.starts_with(keys::PRIVATE) {
                     Ok(())
@@ -181,7 +182,11 @@ fn check_head(world: &World, facts: &mut Facts, sender: &str) -> Verdict {
     if head.epoch != was.epoch {
         memo.holder = sender.into();
     }
-    let is_same_run = (&head.newest, &head.catalog, &head.deltas) == (&was.newest, &was.catalog, &was.deltas);
+    let is_rebuilt =
+        |commit: &Commit| commit.standing == Standing::Pending && head.tags.on(&commit.id).count() > 0;
+    let has_same_commits = memo.commits.iter().all(|old| commits.contains(old))
+        && commits.iter().all(|new| memo.commits.contains(new) || is_rebuilt(new));
+    let is_same_run = has_same_commits && (&head.newest, &head.deltas) == (&was.newest, &was.deltas);
     ensure(is_same_run || sender == memo.holder && head.epoch == was.epoch, || {
         format!("{sender} changed commits without the lease")
     })?;
@@ -301,11 +306,11 @@ pub fn after_disk_step(world: &World, dir: &Path) -> crate::error::Result<()> {
         let is_untouchable = facts.running_trainers.contains(dir);
         ensure(!is_untouchable, || format!("{dir:?} was changed under a running trainer")).and_then(|()| {
             match world.style {
-                _ if dir != world.worker() => Ok(()),
+                _ if dir != world.worker() && dir != world.tagged_worker() => Ok(()),
                 Style::Snapshot => ensure(!dir.join(keys::FINISHED).exists(), || {
                     "the worker has .finished during an install".into()
                 }),
-                _ => check_worker(world, &facts).map(drop),
+                _ => check_worker(world, &facts, dir).map(drop),
             }
         })
     };
@@ -320,8 +325,8 @@ pub fn after_disk_step(world: &World, dir: &Path) -> crate::error::Result<()> {
     Err(Error::new(Kind::Other, "killed"))
 }
 
-pub fn check_worker(world: &World, facts: &Facts) -> Verdict<Option<usize>> {
-    let files = read_files(&world.worker());
+pub fn check_worker(world: &World, facts: &Facts, dir: &Path) -> Verdict<Option<usize>> {
+    let files = read_files(dir);
     let is_finished = files.contains_key(keys::FINISHED);
     check_export(facts, world.style, &files, "the worker")?;
     check_markers(facts, world.style, &files).map_err(|fault| format!("on the worker {fault}"))?;
@@ -366,7 +371,7 @@ pub fn check_end(world: &World) -> Verdict {
     ensure(has(keys::FINISHED) && has(keys::READY) && !has(keys::LOCK), || {
         "the markers are wrong at the end".into()
     })?;
-    ensure(facts.last.is_some() && check_worker(world, &facts)? == facts.last, || {
+    ensure(facts.last.is_some() && check_worker(world, &facts, &world.worker())? == facts.last, || {
         "the worker lacks the last checkpoint".into()
     })?;
     if facts.has_stragglers {

@@ -9,7 +9,7 @@ use crate::model::head::Head;
 use crate::model::manifest::{Location, Manifest};
 use crate::model::{document, keys};
 
-/// A job with several savers sends no deltas, so only the schedules of a single node must meet these.
+/// What the schedules of a single node must meet.
 pub const EVENTS: &[&str] = &["delta", "piece fetched", "full copy skipped"];
 
 /// For a piece of one frame, as all are here.
@@ -74,7 +74,8 @@ pub fn check_bytes(world: &World, facts: &mut Facts) -> Verdict {
             facts.memo.files.insert(commit.id.clone(), files);
             facts.memo.known.insert(commit.id.clone(), (version, homes));
             facts.memo.delta_epoch = facts.memo.head.epoch;
-            *facts.tally.entry("delta").or_default() += 1;
+            let is_joint = facts.memo.head.team.as_ref().is_some_and(|team| team.savers > 1);
+            *facts.tally.entry(if is_joint { "delta of several nodes" } else { "delta" }).or_default() += 1;
         }
         for (key, bytes) in &facts.memo.known[&commit.id].1 {
             ensure(world.store.peek(key).is_some_and(|now| now == *bytes), || lacks(key))?;

@@ -9,6 +9,7 @@ mod generated;
 mod link;
 mod process;
 mod schedule;
+mod tags;
 mod team;
 mod trainer;
 mod world;

@@ -106,15 +106,19 @@ impl Process {
     }
 
     pub fn follower(world: &Arc<World>) -> Self {
+        Self::follower_in(world, world.worker(), world.settings.clone())
+    }
+
+    pub fn follower_in(world: &Arc<World>, dir: PathBuf, settings: Settings) -> Self {
         let shared = world.clone();
-        Self::spawn(world, "follower", world.settings.clone(), async move |repo, _, _| {
-            let (spec, mut seen) = (spec(&repo, Direction::Follow, &shared.worker()), None);
+        Self::spawn(world, "follower", settings, async move |repo, _, _| {
+            let (spec, mut seen) = (spec(&repo, Direction::Follow, &dir), None);
             let check = |progress: &crate::follow::Progress| {
                 let now =
                     progress.installed.as_ref().map(|manifest| (manifest.id.clone(), progress.finished));
                 if std::mem::replace(&mut seen, now.clone()) != now {
-                    let verdict = checker::check_worker(&shared, &shared.facts.lock());
-                    shared.note(format_args!("the worker has {verdict:?}"));
+                    let verdict = checker::check_worker(&shared, &shared.facts.lock(), &dir);
+                    shared.note(format_args!("{:?} has {verdict:?}", dir.file_name().unwrap()));
                     shared.require(verdict.map(drop));
                 }
             };

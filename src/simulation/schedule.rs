@@ -29,15 +29,15 @@ pub const SECOND: Duration = Duration::from_secs(1);
 pub const RESTART: Duration = Duration::from_millis(20);
 
 pub fn run(seed: u64, reorders: bool) -> Outcome {
-    let create = |root: &Path| {
-        let mut world = create(root, reorders);
-        world.settings.delta = !reorders && fastrand::bool();
-        if world.settings.delta && !one_in(3) {
-            world.part_time = up_to(2500);
-        }
-        world
-    };
-    stage(seed, create, direct)
+    stage(seed, |root| perhaps_with_deltas(create(root, reorders)), direct)
+}
+
+pub fn perhaps_with_deltas(mut world: World) -> World {
+    world.settings.delta = !world.reorders && fastrand::bool();
+    if world.settings.delta && !one_in(3) {
+        world.part_time = up_to(2500);
+    }
+    world
 }
 
 struct SimulatedHost(Arc<World>);
@@ -174,7 +174,7 @@ struct Director {
     follower: Option<Process>,
 }
 
-async fn direct(world: &Arc<World>) {
+pub async fn direct(world: &Arc<World>) {
     let put = async |key: &str, bytes: Vec<u8>| {
         world.store.put(key, Payload::from_bytes(bytes), Condition::Always).await.unwrap()
     };
@@ -324,7 +324,7 @@ pub async fn keep_following(world: &Arc<World>, follower: &mut Option<Process>) 
 }
 
 /// A rollback to a pending commit confirms it, so a user takes only one that is whole.
-fn some_commit(world: &World) -> Option<String> {
+pub fn some_commit(world: &World) -> Option<String> {
     let facts = world.facts.lock();
     fastrand::choice(
         facts

@@ -12,6 +12,7 @@ use tokio::time::Instant;
 use super::checker::Memo;
 use super::trainer::{Save, Style};
 use crate::config::Settings;
+use crate::model::id::CommitId;
 use crate::model::keys;
 use crate::store::memory::Memory;
 
@@ -68,6 +69,8 @@ pub struct Facts {
     pub is_excused: bool,
     /// Only a trainer with run files signals it.
     pub file_events: Arc<Notify>,
+    /// For each process that moves a tag on a condition, the version that it expects the tag to be on.
+    pub expected_tags: BTreeMap<String, Option<CommitId>>,
     pub memo: Memo,
     pub violation: Option<String>,
     pub tally: Tally,
@@ -133,5 +136,10 @@ impl World {
 
     pub fn worker(&self) -> PathBuf {
         self.root.join("worker")
+    }
+
+    /// The directory that follows a tag, in the schedules that have one.
+    pub fn tagged_worker(&self) -> PathBuf {
+        self.root.join("tagged")
     }
 }

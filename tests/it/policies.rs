@@ -27,7 +27,7 @@ fn role(site: &Site, index: usize) -> [(&'static str, String); 3] {
 #[ignore = "needs MinIO and the AWS CLI"]
 fn each_role_works_under_its_least_policy() {
     let site = Site::minio();
-    let [reader, publisher] = [0, 1].map(|index| role(&site, index));
+    let [reader, publisher, reporter] = [0, 1, 2].map(|index| role(&site, index));
     let run = |role: &[(&str, String); 3], line: &str| {
         let mut command = site.command(line);
         command.envs(role.clone());
@@ -37,7 +37,9 @@ fn each_role_works_under_its_least_policy() {
         site.dir("trainer").save_as(number, version, 9 * MIB);
         assert!(!run(&publisher, "publish trainer URL -- true").exits(0).log().contains("WARN"));
     }
-    for line in ["pin URL last", &format!("rollback URL {}", name(1)), "prune URL --grace 0s"] {
+    for line in
+        ["pin URL last", "tag URL prod last", &format!("rollback URL {}", name(1)), "prune URL --grace 0s"]
+    {
         run(&publisher, line).exits(0);
     }
     for line in [
@@ -50,6 +52,10 @@ fn each_role_works_under_its_least_policy() {
     ] {
         run(&reader, line).exits(0);
     }
+    let follower = run(&reporter, "follow URL named --name named --tag prod");
+    run(&reader, "wait URL --for loaded").exits(0);
+    assert!(!follower.terminate().log().contains("WARN"));
+    run(&reporter, "untag URL prod").exits(13).said("s3:PutObject");
     run(&reader, "reset URL").exits(13).said("s3:PutObject");
     run(&publisher, "push trainer s3://bucket/elsewhere").exits(13);
 }

@@ -5,9 +5,13 @@ use std::sync::Arc;
 
 use crate::disk::open_file::OpenFile;
 use crate::disk::state_dir::StateDir;
+use crate::error::Result;
+use crate::model::commit::Commit;
+use crate::model::id::CommitId;
 use crate::model::manifest::{Manifest, Stored};
 use crate::model::path::RelPath;
 use crate::publish::find::pin::Pinned;
+use crate::repo::Repo;
 
 #[derive(Clone)]
 pub struct Base {
@@ -45,5 +49,39 @@ impl Base {
         self.pinned.is_some()
             || state.ledger().content(path, file.stamp()) == Some(stored.sums.identity())
             || file.matches(&stored.sums).unwrap_or(false)
+    }
+}
+
+/// The share that one node of several has sent last, with its manifest in the delta, in the full copy, or in both.
+#[derive(Clone, Default)]
+pub struct LastShare {
+    pinned: Option<Arc<Pinned>>,
+    manifests: Vec<Arc<Manifest>>,
+}
+
+impl LastShare {
+    pub fn note(&mut self, pinned: &Arc<Pinned>, manifest: &Arc<Manifest>) {
+        // A full copy that is tried again takes the place of the try before.
+        let is_same = self.pinned.as_ref().is_some_and(|last| last.fingerprint == pinned.fingerprint);
+        self.manifests.truncate(is_same.into());
+        self.manifests.push(manifest.clone());
+        self.pinned = Some(pinned.clone());
+    }
+
+    /// The manifests that have this same share.
+    pub fn manifests_of(&self, pinned: &Pinned) -> &[Arc<Manifest>] {
+        let is_same = self.pinned.as_ref().is_some_and(|last| last.fingerprint == pinned.fingerprint);
+        if is_same { &self.manifests } else { &[] }
+    }
+
+    /// It reads the whole job's manifest only if that commit is not the one that it has sent.
+    pub async fn as_base(&self, repo: &Repo, commit: &Commit) -> Result<Base> {
+        let own = |id: &CommitId| self.manifests.iter().find(|manifest| manifest.id == *id);
+        let manifest = match own(&commit.id) {
+            Some(manifest) => manifest.clone(),
+            None => repo.delta_manifest(commit).await?,
+        };
+        let pinned = own(&commit.id).or(own(commit.version())).and(self.pinned.clone());
+        Ok(Base { manifest, pinned, was_tried: false })
     }
 }

@@ -11,13 +11,14 @@ use tokio::time::Instant;
 
 use super::base::{Base, Relation};
 use super::plan;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Kind, Result};
 use crate::model::delta::LONGEST_CHAIN;
 use crate::model::digest::Digest;
 use crate::model::head::Head;
 use crate::model::id::CommitId;
 use crate::model::manifest::Manifest;
 use crate::model::{habits, retention, series_id};
+use crate::publish::find::moments::Moment;
 use crate::publish::find::pin::Pinned;
 use crate::publish::find::scans::Scans;
 use crate::publish::send::compare::{self, Verdict};
@@ -26,7 +27,7 @@ use crate::publish::send::run_files::{Purpose, RunFilePlan};
 use crate::publish::send::sender::FileSender;
 use crate::publish::send::write_once;
 use crate::publish::setup::Setup;
-use crate::repo::{Fenced, attempt, commit_delta};
+use crate::repo::{Attempt, Fenced, attempt, commit_delta};
 
 #[derive(Clone)]
 pub struct Deltas {
@@ -58,6 +59,32 @@ pub enum FullUpload {
     After,
     /// A later one has been committed as a delta, and is waiting.
     Overtaken,
+}
+
+/// A delta whose checkpoint is in the store, and whose run files have yet to follow.
+pub struct SentDelta<'a> {
+    pub manifest: Manifest,
+    pub moment: Option<Arc<Moment>>,
+    pub base: &'a Base,
+    pub sender: &'a FileSender,
+    pub attempt: &'a Attempt,
+    pub started: Instant,
+}
+
+impl SentDelta<'_> {
+    /// `None` if the chain has another end than in `seen`.
+    pub async fn commit(self, setup: &Setup, fenced: &Fenced, seen: &Head) -> Result<Option<Arc<Manifest>>> {
+        let (Self { mut manifest, moment, base, sender, attempt, started }, repo) = (self, &setup.repo);
+        let run_files = RunFilePlan::new(setup, moment, Some(base.manifest.clone()), Purpose::Delta).await?;
+        run_files.send(repo, sender, attempt, &mut manifest).await?;
+        repo.integrations.before_commit(&mut manifest);
+        let manifest = Arc::new(manifest);
+        let Some(delta) = commit_delta(fenced, seen, &manifest).await? else { return Ok(None) };
+        repo.transfer.vitals.deltas.add(1);
+        let (bytes, summary) = (ByteSize(delta.stored_bytes), manifest.summary(started.elapsed()));
+        tracing::info!(commit = %manifest.id, "committed {:?} as a delta of {bytes} ({summary})", manifest.name);
+        Ok(Some(manifest))
+    }
 }
 
 impl Deltas {
@@ -226,27 +253,16 @@ impl Deltas {
         attempt::announce(repo, &plan.attempt).await?;
         let committed = async {
             let sender = FileSender::new(&transfer, state);
-            let mut manifest = sender.send(&plan).await?;
-            let moment = self.scans.moment_of(&pinned.checkpoint);
-            let run_files =
-                RunFilePlan::new(&self.setup, moment, Some(base.manifest.clone()), Purpose::Delta).await?;
-            run_files.send(repo, &sender, &plan.attempt, &mut manifest).await?;
-            repo.integrations.before_commit(&mut manifest);
-            let manifest = Arc::new(manifest);
-            Ok::<_, Error>(commit_delta(&self.fenced, seen, &manifest).await?.zip(Some(manifest)))
+            let (manifest, moment) = (sender.send(&plan).await?, self.scans.moment_of(&pinned.checkpoint));
+            let sent = SentDelta { manifest, moment, base, sender: &sender, attempt: &plan.attempt, started };
+            sent.commit(&self.setup, &self.fenced, seen).await
         };
-        let (delta, manifest) = match committed.await {
-            Ok(Some(committed)) => committed,
-            Ok(None) => return Ok(Err("head has moved on".into())),
+        match committed.await {
             Err(error) if error.kind == Kind::LeaseHeld => {
-                return attempt::announce(repo, &plan.attempt).await.and(Err(error));
+                attempt::announce(repo, &plan.attempt).await.and(Err(error))
             }
-            Err(error) => return Err(error),
-        };
-        transfer.vitals.deltas.add(1);
-        let (bytes, summary) = (ByteSize(delta.stored_bytes), manifest.summary(started.elapsed()));
-        tracing::info!(commit = %manifest.id, "committed {:?} as a delta of {bytes} ({summary})", manifest.name);
-        Ok(Ok(manifest))
+            committed => Ok(committed?.ok_or("head has moved on".into())),
+        }
     }
 
     /// The last delta, if it is to get a full copy.

@@ -77,6 +77,11 @@ impl<'a> Counterparts<'a> {
     }
 }
 
+/// Whether the file is worth a patch.
+pub fn is_large(transfer: &Transfer, node: &Node) -> bool {
+    node.stamp.size >= LEAST_PATCHED_BYTES.min(transfer.part_size)
+}
+
 /// The files that need not be sent whole. The inner error says why a delta does not pay.
 pub async fn shortcuts(
     transfer: &Transfer,
@@ -85,22 +90,22 @@ pub async fn shortcuts(
     pinned: &Arc<Pinned>,
 ) -> Result<Result<Shortcuts, String>> {
     let checkpoint = &pinned.checkpoint;
-    let (counterparts, least) =
-        (Counterparts::of(&base.manifest), LEAST_PATCHED_BYTES.min(transfer.part_size));
+    let counterparts = Counterparts::of(&base.manifest);
     let choose = async |files: Vec<&Node>| {
         let choices = files.iter().map(|node| {
-            let counterpart = counterparts.find(&checkpoint.name, &node.path).cloned();
+            let (counterpart, is_large) =
+                (counterparts.find(&checkpoint.name, &node.path).cloned(), is_large(transfer, node));
             let (state, base, pinned, node) =
                 (state.clone(), base.clone(), pinned.clone(), Node::clone(node));
             transfer.compute(patch::WORKING_BYTES, move || match counterpart {
-                Some(old) => choose(&state, &base, &old, &pinned, &node, node.stamp.size >= least),
+                Some(old) => choose(&state, &base, &old, &pinned, &node, is_large),
                 None => Ok(Choice::Whole),
             })
         });
         let choices = transfer.each(choices.collect::<Vec<_>>()).await?;
         Ok(files.into_iter().cloned().zip(choices).collect::<Vec<_>>())
     };
-    let (large, small): (Vec<_>, Vec<_>) = checkpoint.files().partition(|node| node.stamp.size >= least);
+    let (large, small): (Vec<_>, Vec<_>) = checkpoint.files().partition(|node| is_large(transfer, node));
     let mut changed: u64 = small.iter().map(|node| node.stamp.size).sum();
     let (mut choices, mut spared) = (choose(large).await?, 0);
     for (node, choice) in &choices {

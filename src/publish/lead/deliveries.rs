@@ -107,6 +107,9 @@ fn hear(peers: &Peers, offered: &Offered, ordered: Instant, made: &mut BTreeMap<
             }
             Some(Answer::Offers(_) | Answer::Sending)
                 if peers.reports.silence(*rank).min(ordered.elapsed()) < patience => {}
+            // A delta and its full copy are ordered under two calls, of which only one has had offers.
+            None if matches!(peers.reports.message(*rank), Some(Message::Answers(..)))
+                && ordered.elapsed() < patience => {}
             _ => lost.push(*rank),
         }
     }

@@ -69,6 +69,7 @@ impl Leader {
         start: LeaderStart,
     ) -> Self {
         let (fenced, head) = (writer.fenced.clone(), &writer.view().head);
+        let (delta, has_shares) = (setup.settings().delta, setup.settings().has_shares());
         Self {
             _scanner: Scanner::spawn(setup, scans, inspector.continuing(head)),
             concluder: Concluder::new(side::start_uploads(
@@ -81,7 +82,8 @@ impl Leader {
                 scans: scans.clone(),
                 prefix: HeldPrefix::new(writer),
                 peers: Peers::new(setup, scans, start.team.as_ref()),
-                deltas: setup.settings().delta.then(|| Deltas::new(setup, scans, &fenced)),
+                deltas: (delta && !has_shares).then(|| Deltas::new(setup, scans, &fenced)),
+                joint_deltas: (delta && has_shares).then(Default::default),
                 gave_way_for: None,
                 unconfirmed: Unconfirmed::default(),
             },

@@ -7,6 +7,7 @@ mod concluder;
 mod deliveries;
 mod flushes;
 mod full_copy;
+mod joint_delta;
 mod judge;
 pub mod leader;
 mod losses;

@@ -46,7 +46,8 @@ impl Queue {
     /// The names of the checkpoints that a restore would need and that are yet to be committed.
     pub fn on_their_way(&self, saver: &Saver, backlog: &Backlog) -> Vec<String> {
         let (view, ledger) = (saver.prefix.writer.view(), saver.setup.state.ledger());
-        let delta = view.head.ahead().last().map(|last| &last.commit).filter(|last| last.step.is_some());
+        let delta =
+            view.head.restorable_deltas().last().map(|last| &last.commit).filter(|last| last.step.is_some());
         let waiting = saver.scans.waiting().filter(|next| Some(next.fingerprint) != self.saved);
         let current =
             self.pending.iter().chain(&waiting).map(|pinned| &pinned.checkpoint).filter(|current| {

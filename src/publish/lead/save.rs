@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout};
 
+use super::joint_delta::{JointDeltas, JointSave};
 use super::judge::{self, News, Novelty};
 use super::outcome::SaveOutcome;
 use super::peers::Peers;
@@ -44,8 +45,9 @@ pub struct Saver {
     pub scans: Arc<Scans>,
     pub prefix: HeldPrefix,
     pub peers: Peers,
-    /// Set only with `--delta`.
+    /// With `--delta`, the first is set where one node saves, and the second where several do.
     pub deltas: Option<Deltas>,
+    pub joint_deltas: Option<JointDeltas>,
     /// The delta for whose sake an upload was given up. That happens once, or endless rewrites would stop all commits.
     pub gave_way_for: Option<CommitId>,
     pub unconfirmed: Unconfirmed,
@@ -121,7 +123,18 @@ impl Saver {
         if let Some(path) = self.overwrites(&plan, shares, &order).await? {
             return Ok(SaveOutcome::Refused(self.setup.repo.written_once(&path)));
         }
-        let sender = self.sender(save).await?;
+        let joint_delta = match (shares, self.joint_deltas.as_mut().filter(|_| kind == CommitKind::Newest)) {
+            (Shares::Offered(offered), Some(deltas)) => {
+                let moment = self.scans.moment_of(&pinned.checkpoint);
+                let joint = JointSave { pinned, checkpoint, moment, offered, order: &order };
+                match deltas.send(&mut self.peers, &self.prefix.writer.fenced, joint).await? {
+                    ControlFlow::Continue(delta) => delta,
+                    ControlFlow::Break(outcome) => return Ok(outcome),
+                }
+            }
+            _ => None,
+        };
+        let sender = self.sender(Save { delta: save.delta.or(joint_delta.as_ref()), ..save }).await?;
         self.prefix.begin(&plan.attempt, kind).await?;
         let manifest = match Box::pin(self.upload(save, &sender, &plan, shares, &order)).await? {
             ControlFlow::Continue(manifest) => manifest,
@@ -135,7 +148,9 @@ impl Saver {
         if !manifest.evidence.confirms() {
             self.unconfirmed.note(&manifest.id, &pinned.checkpoint);
         }
-        let copy_of = save.delta.map(|delta| delta.id.clone());
+        // Another node may have saved its share anew between two tries.
+        let joint_delta = joint_delta.filter(|delta| delta.has_save_of(&manifest));
+        let copy_of = save.delta.or(joint_delta.as_ref()).map(|delta| delta.id.clone());
         let uploaded = Uploaded {
             is_progress,
             amends,
@@ -144,6 +159,9 @@ impl Saver {
         };
         let manifest = uploaded.manifest.clone();
         Box::pin(self.commit(&pinned.checkpoint, uploaded, sender, started)).await?;
+        if let Some(deltas) = self.joint_deltas.as_mut().filter(|_| kind == CommitKind::Newest) {
+            deltas.last.note(pinned, &manifest);
+        }
         if matches!(kind, CommitKind::Newest | CommitKind::Beside) {
             run_files.remember(&self.setup.state, &manifest).await;
         }
@@ -187,7 +205,8 @@ impl Saver {
     fn plan(&self, Save { pinned, kind, .. }: Save, shares: &Shares, news: News) -> (SendPlan, Order) {
         let (checkpoint, transfer) = (&pinned.checkpoint, &self.setup.repo.transfer);
         let may_go_plain = self.prefix.writer.may_go_plain(&checkpoint.name, checkpoint.step, kind);
-        let order = Order::of(shares.offers(), may_go_plain);
+        let keeps_shares = self.joint_deltas.is_some() && kind == CommitKind::Newest;
+        let order = Order { keeps_shares, ..Order::of(shares.offers(), may_go_plain) };
         let id = shares.call().map_or_else(CommitId::unique, |call| call.id.clone());
         let shortcuts =
             news.unchanged.into_iter().map(|(path, stored)| (path, Route::Unchanged(stored))).collect();
@@ -197,10 +216,8 @@ impl Saver {
         };
         let mut plan =
             SendPlan::new(transfer, pinned, id, Placement::of_full_commit(may_go_plain), shortcuts, is_ours);
-        for (rank, offer) in shares.of_peers() {
-            for (path, size) in offer.files.iter().filter(|(path, _)| order.is_sent_by(*rank, path)) {
-                plan.expect(transfer, path, *size, false);
-            }
+        if let Shares::Offered(offered) = shares {
+            offered.expect_in(&mut plan, &order, transfer);
         }
         (plan, order)
     }

@@ -5,8 +5,10 @@ use std::sync::Arc;
 
 use super::own_share::CallToMake;
 use crate::model::manifest::Manifest;
-use crate::model::share::Offer;
+use crate::model::share::{Offer, Order};
 use crate::model::team::Call;
+use crate::publish::send::plan::SendPlan;
+use crate::transfer::Transfer;
 
 pub enum Shares {
     /// All are ours.
@@ -20,6 +22,17 @@ pub struct Offered {
     pub call: Call,
     /// Each with its node's rank. Ours comes first.
     pub offers: Vec<(u32, Offer)>,
+}
+
+impl Offered {
+    /// Notes in the plan the keys that the other nodes' files may leave behind.
+    pub fn expect_in(&self, plan: &mut SendPlan, order: &Order, transfer: &Transfer) {
+        for (rank, offer) in &self.offers[1..] {
+            for (path, size) in offer.files.iter().filter(|(path, _)| order.is_sent_by(*rank, path)) {
+                plan.expect(transfer, path, *size, false);
+            }
+        }
+    }
 }
 
 impl Shares {

@@ -10,7 +10,7 @@ use tokio::time::{Instant, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-use super::delivery::{Delivered, OrderedUpload};
+use super::delivery::{Delivered, OrderedUpload, SentBefore};
 use super::flushes::{self, MemberFlush, MemberProgress};
 use super::held_share::{self, ShareWatch};
 use super::last_call::LastCall;
@@ -24,7 +24,6 @@ use crate::layout::{Layout, LocalTree, Tree, files, shares};
 use crate::model::commit::{Commit, Standing};
 use crate::model::head::Head;
 use crate::model::id::CommitId;
-use crate::model::manifest::Manifest;
 use crate::model::node::Node;
 use crate::model::series_id::LEARNED;
 use crate::model::share::{Answer, Message};
@@ -64,8 +63,7 @@ pub struct Member {
     share: ShareWatch,
     _note_watch: Option<AbortOnDropHandle<()>>,
     sending: Option<(CommitId, Sending)>,
-    /// What the last upload sent.
-    last_sent: Option<Arc<Manifest>>,
+    sent: SentBefore,
     /// The sender and the start of the last upload, until it is committed.
     uncommitted: Option<(FileSender, Instant)>,
     /// The names of the last checkpoint that was called or committed, of a series in which this node has a part.
@@ -119,7 +117,7 @@ impl Member {
             flushes: Vec::new(),
             share,
             sending: None,
-            last_sent: None,
+            sent: SentBefore::default(),
             uncommitted: None,
             series: None,
             last_call: LastCall::default(),
@@ -381,7 +379,7 @@ impl Member {
         let Some(order) = order.filter(|order| order.accepts(rank, pinned.fingerprint)) else {
             return Ok(Answer::Waiting("its share is not the one that was ordered".into()));
         };
-        let (setup, last_sent) = (self.setup.clone(), self.last_sent.clone());
+        let (setup, sent) = (self.setup.clone(), self.sent.clone());
         let upload = OrderedUpload {
             setup,
             rank,
@@ -390,7 +388,7 @@ impl Member {
             call: call.clone(),
             order,
             head: head.clone(),
-            last_sent,
+            sent,
         };
         let task = AbortOnDropHandle::new(tokio::spawn(upload.run().in_current_span()));
         self.sending = Some((call.id.clone(), Sending::UnderWay(task)));
@@ -399,10 +397,9 @@ impl Member {
 
     fn note_sent(&mut self, sent: Result<Delivered>) {
         let answer = match sent {
-            Ok(Delivered { delivery, manifest, sender, started }) => {
+            Ok(Delivered { delivery, sent, sender, started }) => {
                 self.refusals.succeed();
-                (self.refusal, self.last_sent, self.uncommitted) =
-                    (None, Some(manifest), Some((sender, started)));
+                (self.refusal, self.sent, self.uncommitted) = (None, sent, Some((sender, started)));
                 Answer::Delivered(delivery)
             }
             Err(error) => {

@@ -18,11 +18,14 @@ use crate::model::manifest::{Content, Entry, Manifest, RunFileHabit};
 use crate::model::node::Node;
 use crate::model::share::{Delivery, Order};
 use crate::model::team::Call;
+use crate::publish::delta;
+use crate::publish::delta::base::LastShare;
 use crate::publish::find::pin::Pinned;
 use crate::publish::find::share;
 use crate::publish::send::plan::{Placement, SendPlan, Shortcuts};
 use crate::publish::send::sender::{self, FileSender};
 use crate::publish::setup::Setup;
+use crate::repo::Repo;
 
 pub struct OrderedUpload {
     pub setup: Setup,
@@ -32,42 +35,46 @@ pub struct OrderedUpload {
     pub call: Call,
     pub order: Order,
     pub head: Head,
-    /// What this node sent last. It spares every node the reading of the whole job's manifest.
-    pub last_sent: Option<Arc<Manifest>>,
+    pub sent: SentBefore,
+}
+
+/// What this node has sent last. It spares every node the reading of the whole job's manifest.
+#[derive(Clone, Default)]
+pub struct SentBefore {
+    in_full: Option<Arc<Manifest>>,
+    /// Only if the leader sends deltas.
+    share: LastShare,
 }
 
 pub struct Delivered {
     pub delivery: Delivery,
-    pub manifest: Arc<Manifest>,
+    pub sent: SentBefore,
     pub sender: FileSender,
     pub started: Instant,
 }
 
 impl OrderedUpload {
     pub async fn run(self) -> Result<Delivered> {
-        let Self { setup, rank, pinned, notes, call, order, head, last_sent } = self;
+        let Self { setup, rank, pinned, notes, call, order, head, mut sent } = self;
         let names = held_share::names_in(&setup, &call).unwrap_or_else(|| SaveNames::of(&pinned.checkpoint));
         let Setup { repo, state, .. } = setup;
-        let (transfer, started, mut earlier) = (&repo.transfer, Instant::now(), Vec::new());
-        if let Some(newest) =
-            head.newest.as_ref().filter(|_| sender::may_reuse_blocks(transfer, &pinned.checkpoint))
-        {
-            earlier.extend(match last_sent {
-                None => repo.manifest(newest).await.tolerate(Kind::Damaged)?,
-                last_sent => last_sent,
-            });
-        }
-        let sender = FileSender::resuming(transfer, &state, &call.name, &head, &earlier).await?;
-        drop(earlier);
+        let (transfer, started) = (&repo.transfer, Instant::now());
+        let (sender, placement, shortcuts) = match &order.delta_base {
+            Some(base) => {
+                let base = sent.share.as_base(&repo, base).await?;
+                // The leader has found that the delta pays, so files that gain nothing from a patch go whole.
+                let shortcuts =
+                    delta::plan::shortcuts(transfer, &state, &base, &pinned).await?.unwrap_or_default();
+                (FileSender::new(transfer, &state), Placement::Delta, shortcuts)
+            }
+            None => {
+                let earlier = sent.with_known_blocks(&repo, &head, &pinned).await?;
+                let sender = FileSender::resuming(transfer, &state, &call.name, &head, &earlier).await?;
+                (sender, Placement::of_full_commit(order.may_go_plain), Shortcuts::new())
+            }
+        };
         let is_ours = |node: &Node| order.is_sent_by(rank, &node.path);
-        let plan = SendPlan::new(
-            transfer,
-            &pinned,
-            call.id,
-            Placement::of_full_commit(order.may_go_plain),
-            Shortcuts::new(),
-            is_ours,
-        );
+        let plan = SendPlan::new(transfer, &pinned, call.id, placement, shortcuts, is_ours);
         let twins: Vec<_> = pinned.checkpoint.files().filter(|node| !is_ours(node)).cloned().collect();
         let own_versions = async {
             let identities = pinned.identities(twins.clone(), transfer).await?;
@@ -87,6 +94,15 @@ impl OrderedUpload {
         };
         let (manifest, (own_versions, identities)) = try_join(sender.send(&plan), own_versions).await?;
         share::check_unchanged(&share::written_since_barrier(&state).await?, &names, &pinned.checkpoint)?;
+        let delivery =
+            Delivery { fingerprint: pinned.fingerprint, entries: manifest.entries.clone(), own_versions };
+        let manifest = Arc::new(manifest);
+        if order.keeps_shares {
+            sent.share.note(&pinned, &manifest);
+        }
+        if placement == Placement::Delta {
+            return Ok(Delivered { delivery, sent, sender, started });
+        }
         let stamps: BTreeMap<_, _> =
             pinned.checkpoint.members.iter().map(|node| (&node.path, node.stamp)).collect();
         let mut held = Held::new(&manifest, |path| stamps.get(path).copied());
@@ -102,8 +118,28 @@ impl OrderedUpload {
         let noted = state
             .record(|ledger| ledger.membership.iter_mut().for_each(|own| own.delivered = Some(held.clone())));
         noted.await.unwrap_or_else(|error| tracing::warn!("{error}"));
-        let delivery =
-            Delivery { fingerprint: pinned.fingerprint, entries: manifest.entries.clone(), own_versions };
-        Ok(Delivered { delivery, manifest: Arc::new(manifest), sender, started })
+        Ok(Delivered { delivery, sent: SentBefore { in_full: Some(manifest), ..sent }, sender, started })
+    }
+}
+
+impl SentBefore {
+    /// The manifests whose blocks a full upload may copy inside the store: the newest commit's, and its own delta's.
+    async fn with_known_blocks(
+        &self,
+        repo: &Repo,
+        head: &Head,
+        pinned: &Pinned,
+    ) -> Result<Vec<Arc<Manifest>>> {
+        let Some(newest) =
+            head.newest.as_ref().filter(|_| sender::may_reuse_blocks(&repo.transfer, &pinned.checkpoint))
+        else {
+            return Ok(Vec::new());
+        };
+        let full = match self.in_full.clone() {
+            None => repo.manifest(newest).await.tolerate(Kind::Damaged)?,
+            last => last,
+        };
+        let delta = self.share.manifests_of(pinned).iter().filter(|manifest| head.has_delta(&manifest.id));
+        Ok(full.into_iter().chain(delta.cloned()).collect())
     }
 }

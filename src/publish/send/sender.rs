@@ -170,9 +170,9 @@ impl FileSender {
             let block_size = digest::block_size_for(node.stamp.size, transfer.part_size);
             let before = jobs.len();
             jobs.extend(
-                patch::spans(node.stamp.size, block_size)
-                    .enumerate()
-                    .map(|(number, span)| (pair.clone(), span, block_size, Name::piece(id, index, number))),
+                patch::spans(node.stamp.size, block_size).enumerate().map(|(number, span)| {
+                    (pair.clone(), span, block_size, Name::piece(id, &node.path, number))
+                }),
             );
             files.push((node, patch, block_size, jobs.len() - before));
         }

@@ -43,9 +43,16 @@ async fn begin_generation(setup: &Setup, writer: &mut Writer, place: Place) -> R
     refuse_unknown_work(setup, &writer.view()).await?;
     writer.pruner.record_best(&mut writer.inventory).await?;
     let view = writer.view();
-    let from_delta =
-        Box::pin(restore::last_delta(&view, async |delta| gather(setup, writer, place, Some(delta)).await))
-            .await?;
+    let from_delta = match place.savers {
+        1 => {
+            Box::pin(restore::last_delta(&view, async |delta| {
+                gather(setup, writer, place, Some(delta)).await
+            }))
+            .await?
+        }
+        // `Head::restorable_deltas` gives the reason.
+        _ => None,
+    };
     let is_from_delta = from_delta.is_some();
     let (team, membership) = match (from_delta, &view.head.newest) {
         (Some(gathered), _) => gathered,

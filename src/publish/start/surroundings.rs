@@ -51,7 +51,8 @@ pub async fn bring(
 /// that save.
 pub async fn bring_run_files(setup: &Setup, view: &View) -> Result<()> {
     let ledger = setup.state.ledger();
-    let leading = view.head.ahead().last().map(|delta| &delta.commit).or(view.head.newest.as_ref());
+    let leading =
+        view.head.restorable_deltas().last().map(|delta| &delta.commit).or(view.head.newest.as_ref());
     let mut commits: Vec<_> = leading.into_iter().chain(series::others(&view.commits, &view.head)).collect();
     commits.retain(|commit| {
         commit.run_files.is_some() || leading == Some(commit) && !ledger.run_files.is_empty()

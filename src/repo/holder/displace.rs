@@ -18,22 +18,22 @@ use crate::repo::attempt::{self, Attempt};
 
 pub struct Displaced {
     old: CommitId,
-    was_pinned: bool,
+    was_protected: bool,
     /// The same checkpoint under a new id: with no bytes at plain keys, or with other run files.
     moved: Option<Commit>,
 }
 
 impl Displaced {
     pub fn by_amendment(old: &Commit, amended: Commit) -> Self {
-        Self { old: old.id.clone(), was_pinned: false, moved: Some(amended) }
+        Self { old: old.id.clone(), was_protected: false, moved: Some(amended) }
     }
 
-    /// False if the commit has been pinned since it was judged.
+    /// False if the commit has been pinned or tagged since it was judged.
     pub fn apply(&self, head: &mut Head, commits: &mut Vec<Commit>) -> bool {
         let Some(index) = commits.iter().position(|commit| commit.id == self.old && commit.is_kept()) else {
             return true;
         };
-        if self.moved.is_none() && !self.was_pinned && head.pins.contains(&self.old) {
+        if self.moved.is_none() && !self.was_protected && head.protects(&self.old) {
             return false;
         }
         let old = commits[index].clone();
@@ -46,10 +46,12 @@ impl Displaced {
                     .chain(&mut head.restored)
                     .filter(|id| **id == old.id)
                     .for_each(|id| id.clone_from(&moved.id));
+                head.tags.rename(&old.id, &moved.id);
                 // A commit of another series may need the keys of the newest, which then stays the newest.
                 let is_newest = head.is_newest(&old.id);
                 let Commit { id, manifest_sha256, best, spared, run_files, shares, .. } = moved.clone();
-                let moved = Commit { id, manifest_sha256, best, spared, run_files, shares, ..old };
+                let first_id = Some(old.version().clone());
+                let moved = Commit { id, manifest_sha256, best, spared, run_files, shares, first_id, ..old };
                 if is_newest {
                     head.newest = Some(moved.clone());
                 }
@@ -78,10 +80,8 @@ pub async fn make_way(
     let overwritten: BTreeSet<_> = copies.map(|(entry, _)| key_set::hash(entry.path.as_str())).collect();
     let (own, mut displaced) = (KeySet::of(incoming), Vec::new());
     for commit in view.kept().filter(is_near).collect::<Vec<_>>() {
-        let (is_namesake, was_pinned) = (
-            commit.name == incoming.name && commit.step == incoming.step,
-            view.head.pins.contains(&commit.id),
-        );
+        let (is_namesake, was_protected) =
+            (commit.name == incoming.name && commit.step == incoming.step, view.head.protects(&commit.id));
         // Nothing shows whether the trainer has resumed from it, or has begun anew beside its numbered copy.
         let may_be_ahead = view.head.restored.as_ref() == Some(&commit.id)
             && incoming.habits.later_save.is_some()
@@ -89,7 +89,7 @@ pub async fn make_way(
         let is_replaced = is_save
             && !may_be_ahead
             && is_namesake
-            && !was_pinned
+            && !was_protected
             && commit.is_current()
             && matches!(commit.standing, Standing::Regular | Standing::Damaged | Standing::Pending);
         let mut moved = None;
@@ -112,7 +112,7 @@ pub async fn make_way(
                 );
             }
         }
-        displaced.push(Displaced { old: commit.id.clone(), was_pinned, moved });
+        displaced.push(Displaced { old: commit.id.clone(), was_protected, moved });
     }
     Ok(displaced)
 }
@@ -151,7 +151,7 @@ mod tests {
         let (old, moved) = (commit(1, Some(100)), commit(2, Some(100)));
         let (mut head, mut commits) =
             (Head { newest: Some(old.clone()), ..Head::default() }, vec![old.clone()]);
-        let displaced = Displaced { old: old.id, was_pinned: false, moved: Some(moved.clone()) };
+        let displaced = Displaced { old: old.id, was_protected: false, moved: Some(moved.clone()) };
         assert!(displaced.apply(&mut head, &mut commits));
         let kept: Vec<_> =
             commits.iter().filter(|commit| commit.is_kept()).map(|commit| &commit.id).collect();

@@ -187,6 +187,7 @@ impl Lease {
                 return Ok(false);
             }
             next.head.trim_deltas();
+            next.head.tags.refresh(&next.commits);
             next.head
                 .damaged
                 .retain(|id| next.commits.iter().any(|commit| commit.id == *id && commit.is_kept()));
@@ -217,7 +218,7 @@ impl Lease {
                     let _ = Unfenced::new(&self.repo.transfer).delete_all(superseded).await;
                     return Ok(true);
                 }
-                // A pin, or an earlier write of ours that landed late.
+                // A pin or a tag, or an earlier write of ours that landed late.
                 Some(now)
                     if now.head.epoch == self.epoch
                         && now.head.lease.as_ref().is_some_and(|h| h.id == self.holder.id) =>

@@ -65,6 +65,7 @@ pub async fn describe(
                 .chain(manifest.variants())
                 .any(|(entry, stored)| entry.shared && stored.key(&entry.path).is_some()),
         copy_of: None,
+        first_id: None,
         abandoned: None,
         dropped: None,
     };

@@ -17,6 +17,7 @@ use crate::model::manifest::Entry;
 use crate::model::policy::Policy;
 use crate::model::time::{Timestamp, spoken};
 use crate::model::{keys, retention};
+use crate::repo::holds::HoldWatch;
 
 /// How many commits are deleted in one go. That takes a few seconds, so a new rule on a long run does not hold up the
 /// next upload.
@@ -24,6 +25,9 @@ const PURGE_BATCH: usize = 32;
 
 /// Added to the wait, for grace periods that began a moment after it did.
 const SLACK: Duration = Duration::from_secs(1);
+
+/// How often a commit that a reader holds is looked at again. Each look is a listing.
+const BETWEEN_LOOKS_AT_HOLDS: Duration = Duration::from_secs(10);
 
 fn unkept(policy: &Policy, commits: &[Commit], head: &Head) -> BTreeSet<CommitId> {
     let verdicts = retention::apply(policy, commits, head, Timestamp::now()).into_iter();
@@ -36,11 +40,15 @@ pub struct BucketPruner {
     dropped_at: BTreeMap<CommitId, Instant>,
     /// The commits that we dropped for their age, and of which no key has been deleted yet.
     untouched: BTreeSet<CommitId>,
+    holds: HoldWatch,
+    /// When each was last seen to be held by a reader.
+    held_at: BTreeMap<CommitId, Instant>,
 }
 
 impl BucketPruner {
     pub(super) fn new(fenced: &Fenced) -> Self {
-        Self { fenced: fenced.clone(), dropped_at: BTreeMap::new(), untouched: BTreeSet::new() }
+        let (dropped_at, untouched, holds, held_at) = Default::default();
+        Self { fenced: fenced.clone(), dropped_at, untouched, holds, held_at }
     }
 
     /// Drops the commits that retention does not keep. It does nothing while the plain keys are in doubt.
@@ -122,7 +130,9 @@ impl BucketPruner {
             let watched = self.dropped_at.entry(commit.id.clone()).or_insert_with(Instant::now).elapsed();
             let left =
                 grace.saturating_sub(watched.max(commit.dropped.map_or(Duration::ZERO, Timestamp::age)));
-            (commit, left)
+            let held =
+                self.held_at.get(&commit.id).map(|at| BETWEEN_LOOKS_AT_HOLDS.saturating_sub(at.elapsed()));
+            (commit, left.max(held.unwrap_or_default()))
         };
         dropped.into_iter().map(left).collect()
     }
@@ -152,6 +162,11 @@ impl BucketPruner {
         self.purge_deltas().await?;
         if self.next_purge(inventory) == Some(Duration::ZERO) {
             self.record_best(inventory).await?;
+        }
+        if self.graces(inventory).iter().any(|(_, left)| left.is_zero()) {
+            let (held, lapsed) = self.holds.look(&self.fenced.repo).await?;
+            self.held_at = held.into_iter().map(|id| (id, Instant::now())).collect();
+            self.fenced.delete_all(lapsed).await?;
         }
         let due = self.graces(inventory).into_iter().filter(|(_, left)| left.is_zero());
         let due: Vec<_> = due.map(|(commit, _)| commit).take(PURGE_BATCH).collect();

@@ -99,7 +99,7 @@ async fn go_back(
         true
     });
     if !moved.await? {
-        return Err(Error::new(Kind::Changed, "a commit was pinned while it was being replaced"));
+        return Err(Error::new(Kind::Changed, "a commit was pinned or tagged while it was being replaced"));
     }
     withdraw_markers(writer).await?;
     writer.recover().await

@@ -16,6 +16,7 @@ const EVENTS: &[&str] = &[
     "saved again",
     "share restored",
     "lead moved",
+    "delta of several nodes",
 ];
 
 #[test]

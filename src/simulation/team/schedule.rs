@@ -19,8 +19,13 @@ use crate::simulation::world::{Outcome, World, one_in, up_to};
 use crate::store::{Condition, Payload, Store};
 
 pub fn run(seed: u64) -> Outcome {
-    let create =
-        |root: &_| World { style: Style::Folder, is_foreign: false, ..schedule::create(root, false) };
+    let create = |root: &_| {
+        schedule::perhaps_with_deltas(World {
+            style: Style::Folder,
+            is_foreign: false,
+            ..schedule::create(root, false)
+        })
+    };
     schedule::stage(seed, create, direct)
 }
 

@@ -2,13 +2,16 @@
 //! inherited from the environment but PATH.
 
 pub mod cluster;
+pub mod engine;
 mod fuse;
+pub mod model;
 pub mod namespaces;
 pub mod nodes;
 mod process;
 pub mod proxy;
 pub mod saves;
 pub mod servers;
+pub mod small_disk;
 pub mod trainer;
 pub mod weights;
 
