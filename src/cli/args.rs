@@ -241,23 +241,25 @@ fn groups_of(command: &str) -> &'static [Group] {
     use Group::*;
     match command {
         "publish" => &[
-            Directory, Layout, Publishing, Nodes, Files, Markers, Writing, Retention, Store, Transfer,
+            Directory, Layout, Publishing, Nodes, Files, Markers, Writing, Retention, Alarm, Store, Transfer,
             Daemon, Command,
         ],
         "follow" => &[
-            Directory, Layout, Files, Markers, Choosing, Installing, Following, Retention, Store, Transfer,
-            Daemon, Command,
+            Directory, Layout, Files, Markers, Choosing, Installing, Following, Retention, Alarm, Store,
+            Transfer, Daemon, Command,
         ],
         "run" | "check" => &[
             Directory, Layout, Publishing, Nodes, Files, Markers, Writing, Choosing, Installing, Following,
-            Retention, Store, Transfer, Daemon, Command,
+            Retention, Alarm, Store, Transfer, Daemon, Command,
         ],
-        "push" => &[Directory, Layout, Publishing, Files, Markers, Writing, Retention, Store, Transfer],
+        "push" => {
+            &[Directory, Layout, Publishing, Files, Markers, Writing, Retention, Alarm, Store, Transfer]
+        }
         "pull" => &[Directory, Layout, Files, Markers, Choosing, Installing, Retention, Store, Transfer],
         "flush" => &[Directory],
         "exec" => &[Directory, Command],
         "completions" | "man" | "copy-self" => &[],
-        "explain" => &[Directory, Layout, Publishing, Files, Markers],
+        "explain" => &[Directory, Layout, Publishing, Files, Markers, Alarm],
         "wait" => &[Directory, Layout, Markers, Choosing, Store],
         "ls" => &[Layout, Retention, Store],
         "verify" => &[Layout, Store, Transfer],

@@ -39,6 +39,7 @@ pub enum Group {
     Choosing,
     Installing,
     Following,
+    Alarm,
     Store,
     Transfer,
     /// These settings apply to the whole daemon, and not to one sync.
@@ -133,7 +134,7 @@ settings! {
         |text| duration(text, ZERO)?;
     Publishing scan: Duration [TIME] = "5s", "How often to scan the directory when no file event arrives",
         |text| duration(text, MILLISECOND)?;
-    Publishing alarm_after: Duration [TIME] = "1m", "How long the newest checkpoint may stay incomplete, or a request unanswered, before the alarm goes off",
+    Alarm alarm_after: Duration [TIME] = "1m", "How long the newest checkpoint may stay incomplete, a request unanswered, or a server unreachable at first, before the alarm goes off",
         |text| duration(text, MILLISECOND)?;
     Publishing delta: bool = "false", "Commit each checkpoint first as its difference from the one before, for followers; the full files come after",
         |text| switch(text)?;

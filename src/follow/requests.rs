@@ -12,7 +12,7 @@ use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 
 use crate::config::Settings;
@@ -27,6 +27,8 @@ use crate::model::text;
 const TOKEN_VARIABLE: &str = "CKPT_SYNC_HOOK_TOKEN";
 /// nginx takes no longer header.
 const TOKEN_BYTES: u64 = 8192;
+/// All but what RFC 3986 calls unreserved.
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 /// Enough of a refusal to show its cause.
 const SHOWN_BYTES: usize = 400;
 
@@ -115,8 +117,7 @@ impl HookRequests {
     /// Fails as `Unreachable` if no connection was made, as `Refused` on an answer, and otherwise as `TimedOut`, since the
     /// server may then have acted on it.
     async fn send(&self, request: &HookRequest, installed: &Installed, token: Option<&str>) -> Result<()> {
-        let url =
-            fill(&request.url, installed, |text| utf8_percent_encode(text, NON_ALPHANUMERIC).to_string());
+        let url = fill(&request.url, installed, |text| utf8_percent_encode(text, RESERVED).to_string());
         // The query may hold a token.
         let place = url.split('?').next().unwrap_or_default();
         let fail = |kind, cause: &(dyn std::error::Error + 'static)| {

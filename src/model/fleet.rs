@@ -110,7 +110,9 @@ impl FleetMember {
     /// A follower of a tag must have exactly that checkpoint, and with no goal its tag's. One that follows the newest may
     /// have gone on to a later one.
     pub fn has_loaded(&self, head: &Head, goal: Option<Goal>) -> bool {
-        let Some(loaded) = self.report.loaded.as_ref().filter(|_| self.age < SILENT_AFTER) else {
+        let Some(loaded) =
+            self.report.loaded.as_ref().filter(|_| self.age < SILENT_AFTER && !self.report.has_left)
+        else {
             return false;
         };
         // Without a head, it follows another program's checkpoints.

@@ -28,11 +28,6 @@ use crate::store::memory::Memory;
 use crate::transfer::Budget;
 use world::{Outcome, Tally};
 
-/// An unoptimised build has large frames, and a schedule polls all its processes on one stack.
-fn thread() -> std::thread::Builder {
-    std::thread::Builder::new().stack_size(16 << 20)
-}
-
 fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |text| text.parse().unwrap())
 }
@@ -74,8 +69,7 @@ fn run_all(run: impl Fn(u64) -> Outcome + Sync, usual: u64, events: &[&str]) {
         }
     };
     std::thread::scope(|scope| {
-        (0..std::thread::available_parallelism().unwrap().get())
-            .for_each(|_| drop(thread().spawn_scoped(scope, work).unwrap()))
+        (0..std::thread::available_parallelism().unwrap().get()).for_each(|_| drop(scope.spawn(work)))
     });
     let (total, failures) = (total.into_inner(), failures.into_inner());
     assert!(failures.is_empty(), "these seeds failed: {failures:?}");

@@ -102,9 +102,17 @@ fn record_panics() {
 /// Plays one schedule in a world of its own.
 pub fn stage(
     seed: u64,
-    create: impl FnOnce(&Path) -> World,
-    direct: impl AsyncFnOnce(&Arc<World>),
+    create: impl FnOnce(&Path) -> World + Send,
+    direct: impl AsyncFnOnce(&Arc<World>) + Send,
 ) -> Outcome {
+    // An unoptimised build has large frames, and a schedule polls all its processes on one stack.
+    let thread = std::thread::Builder::new().stack_size(16 << 20);
+    std::thread::scope(|scope| {
+        thread.spawn_scoped(scope, || play(seed, create, direct)).unwrap().join().unwrap()
+    })
+}
+
+fn play(seed: u64, create: impl FnOnce(&Path) -> World, direct: impl AsyncFnOnce(&Arc<World>)) -> Outcome {
     record_panics();
     fastrand::seed(seed);
     // Where there is a file system in memory, the syncs cost nothing.

@@ -54,23 +54,25 @@ fn each_node_patches_its_own_shard_and_followers_need_no_full_copy() {
 fn a_job_that_dies_between_a_delta_and_its_full_copy_resumes_as_one_and_goes_on_with_deltas() {
     let site = Site::in_process();
     let nodes = site.start_nodes::<NODES>("--delta --stall-timeout 5m");
-    save(&site, 1);
-    site.await_step(1);
+    for step in 1..=2 {
+        save(&site, step);
+        site.await_step(step);
+    }
     let _follower = site.start("follow URL worker").ready();
     site.proxy().spoil(Fault::Silence, |seen| seen.is("PUT", ".safetensors"));
-    save(&site, 2);
-    eventually("the follower has it", || has(&site, "worker", 2));
+    save(&site, 3);
+    eventually("the follower has it", || has(&site, "worker", 3));
     drop(nodes);
     site.proxy().heal();
     (0..NODES).for_each(|rank| std::fs::remove_dir_all(site.node(rank as u32).0).unwrap());
     let nodes = site.start_nodes::<NODES>("--delta");
     assert!(
         (0..NODES)
-            .all(|rank| has(&site, &format!("node{rank}"), 1) && !site.node(rank as u32).has("checkpoint-2"))
+            .all(|rank| has(&site, &format!("node{rank}"), 2) && !site.node(rank as u32).has("checkpoint-3"))
     );
-    eventually("the follower goes back", || !site.dir("worker").has("checkpoint-2"));
-    save(&site, 3);
-    site.await_step(3);
-    nodes[0].said("committed \"checkpoint-3\" as a delta");
-    eventually("the follower has it", || has(&site, "worker", 3));
+    eventually("the follower goes back", || !site.dir("worker").has("checkpoint-3"));
+    save(&site, 4);
+    site.await_step(4);
+    nodes[0].said("committed \"checkpoint-4\" as a delta");
+    eventually("the follower has it", || has(&site, "worker", 4));
 }

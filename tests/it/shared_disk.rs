@@ -6,7 +6,7 @@ use std::io::Write;
 use crate::harness::proxy::{Fault, Gate};
 use crate::harness::small_disk::SmallDisk;
 use crate::harness::trainer::content;
-use crate::harness::{Dir, MIB, Process, Site, eventually, name, saves};
+use crate::harness::{MIB, Site, eventually, name, saves};
 
 #[test]
 #[ignore = "needs user and mount namespaces"]

@@ -150,7 +150,6 @@ fn a_save_that_is_only_a_delta_is_stored_whole_for_its_tag() {
     site.run("tag URL prod last").said("rebuilding");
     drop(publisher);
     site.proxy().heal();
-    site.run("unlock URL --force");
     site.run("rollback URL checkpoint-1");
     site.run("prune URL --keep 1 --grace 0s");
     site.run("pull URL worker --tag prod");

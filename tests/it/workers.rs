@@ -1,76 +1,81 @@
 //! Followers that must stay up: on a slow link, on a small disk, with the store down, and beside a server of another user.
 
-use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::SeqCst;
-
-use parking_lot::Mutex;
-
 use crate::harness::engine::{Engine, Product};
 use crate::harness::model::{self, SHARDS, step_in};
 use crate::harness::proxy::{Fault, Gate};
 use crate::harness::small_disk::SmallDisk;
 use crate::harness::{MIB, Process, Site, eventually};
 
-/// Lets the follower's downloads of weights through one at a time, and has the trainer save and prune before each. Returns once the follower is ready.
-fn outrun(site: &Site, publisher: &Process, follower_flags: &str, may_write: bool) -> Process {
-    let (held, asked) = (Arc::new(Mutex::new(Vec::new())), Arc::new(AtomicUsize::new(0)));
-    let (gates, count) = (held.clone(), asked.clone());
-    site.proxy().rule(move |seen| match () {
-        () if seen.is_write() && seen.key.contains("followers/") && !may_write => {
-            Fault::Answer(403, "AccessDenied")
-        }
-        () if seen.is("GET", ".safetensors") => {
-            count.fetch_add(1, SeqCst);
-            Fault::Hold(gates.lock().push_mut(Gate::new()).clone())
-        }
-        () => Fault::None,
-    });
-    let follower =
-        site.start(&format!("follow URL worker --link current --stall-timeout 5m {follower_flags}"));
-    for step in 2..10 {
-        eventually("it downloads or is ready", || {
-            !held.lock().is_empty() || follower.log().contains("INFO ready")
+/// A trainer that keeps one checkpoint, and a follower whose first download it has outrun: one shard came, and the other was pruned.
+struct Outrun {
+    site: Site,
+    _publisher: Process,
+    follower: Process,
+    /// While it is closed, the follower's later downloads of weights stand still.
+    later: Gate,
+}
+
+impl Outrun {
+    fn begin(publisher_flags: &str, holds: Fault) -> Self {
+        let (site, first, later) = (Site::in_process(), Gate::new(), Gate::new());
+        let _publisher =
+            site.start(&format!("publish trainer URL --keep 1 --grace 0s {publisher_flags}")).ready();
+        model::save(&site.dir("trainer"), 1);
+        site.await_step(1);
+        let gates = (first.clone(), later.clone());
+        site.proxy().rule(move |seen| match () {
+            () if seen.is_write() && seen.key.contains("followers/") => holds.clone(),
+            () if seen.is("GET", &format!("checkpoint-1/{}", SHARDS[1])) => Fault::Hold(gates.0.clone()),
+            () if seen.is("GET", ".safetensors") && !seen.key.contains("checkpoint-1/") => {
+                Fault::Hold(gates.1.clone())
+            }
+            () => Fault::None,
         });
-        if follower.log().contains("INFO ready") {
-            site.proxy().heal();
-            held.lock().iter().for_each(Gate::cancel);
-            site.await_model("worker", step - 1);
-            return follower;
-        }
-        // One shard of the first try gets through in time.
-        if step == 2 {
-            eventually("both shards are asked for", || asked.load(SeqCst) == 2);
-            held.lock().remove(0).cancel();
-            eventually("one is staged", || {
-                site.dir("worker").all_files().iter().any(|file| {
-                    std::fs::read(file)
-                        .is_ok_and(|bytes| (0..2).any(|index| bytes == model::shard(index, 1, model::SMALL)))
-                })
-            });
-        }
-        model::save(&site.dir("trainer"), step);
-        eventually("the one before is dropped", || site.steps() == [step] && site.status()["step"] == step);
-        publisher.await_log(&format!("committed \"checkpoint-{step}\""));
-        let is_held = || !site.keys(".ckpt-sync/followers/hold-").is_empty();
-        eventually("it is deleted, unless it is held", || {
-            is_held() || !site.has(&format!("checkpoint-{}/{}", step - 1, SHARDS[0]))
-        });
-        held.lock().drain(..).for_each(|gate| gate.cancel());
+        let follower = site.start("follow URL worker --link current --stall-timeout 5m");
+        let is_first_shard =
+            |file| std::fs::read(file).is_ok_and(|bytes| bytes == model::shard(0, 1, model::SMALL));
+        eventually("one shard is staged", || site.dir("worker").all_files().into_iter().any(is_first_shard));
+        let outrun = Self { site, _publisher, follower, later };
+        outrun.save(2);
+        outrun.await_deleted(1);
+        first.cancel();
+        outrun.site.proxy().await_request(|seen| seen.is("GET", &format!("checkpoint-2/{}", SHARDS[1])));
+        outrun
     }
-    follower.await_log("the trainer has stopped outrunning it");
-    follower
+
+    fn save(&self, step: u64) {
+        model::save(&self.site.dir("trainer"), step);
+        self.site.await_step(step);
+    }
+
+    #[track_caller]
+    fn await_deleted(&self, step: u64) {
+        eventually(&format!("step {step} is deleted"), || {
+            self.site.keys(&format!("checkpoint-{step}/")).is_empty()
+        });
+    }
 }
 
 #[test]
 fn a_follower_that_the_trainer_outruns_holds_a_commit_until_it_has_it() {
-    let site = Site::in_process();
-    site.push_models([1]);
-    let publisher = site.start("publish trainer URL --keep 1 --grace 0s").ready();
-    let _follower = outrun(&site, &publisher, "", true);
-    eventually("no hold is left, and nothing that it held", || {
-        site.keys(".ckpt-sync/followers/").is_empty() && site.keys("checkpoint-").len() == 4
-    });
+    let run = Outrun::begin("", Fault::None);
+    eventually("it holds the commit", || !run.site.keys(".ckpt-sync/followers/hold-").is_empty());
+    run.save(3);
+    run.save(4);
+    run.await_deleted(3);
+    run.later.cancel();
+    run.follower.await_log("installed \"checkpoint-2\"");
+    run.site.await_model("worker", 4);
+    run.await_deleted(2);
+    eventually("no hold is left", || run.site.keys(".ckpt-sync/followers/").is_empty());
+}
+
+#[test]
+fn one_that_may_not_hold_patches_what_it_has_and_downloads_only_the_rest() {
+    let run = Outrun::begin("--delta", Fault::Answer(403, "AccessDenied"));
+    run.later.cancel();
+    run.site.await_model("worker", 2);
+    assert_eq!(run.site.proxy().count(|seen| seen.is("GET", SHARDS[0])), 1);
 }
 
 #[test]
@@ -191,5 +196,5 @@ fn a_server_under_another_user_can_be_given_read_access() {
     assert!(!can(NOBODY, "touch worker/current/new || echo >>worker/current/config.json"));
     site.run("pull URL open --link current --read-access everyone");
     assert!(reads(NOBODY - 1, "open"));
-    site.fails("pull URL other --read-access no-such-group", 2).said("no-such-group");
+    site.fails("pull URL other --read-access no-such-group", 2).said("a group that this machine knows");
 }

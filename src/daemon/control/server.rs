@@ -31,19 +31,19 @@ fn bind(state: &StateDir) -> io::Result<UnixListener> {
     Ok(listener)
 }
 
-pub struct Server {
+pub struct ControlServer {
     _task: AbortOnDropHandle<()>,
     state: Arc<StateDir>,
 }
 
-impl Drop for Server {
+impl Drop for ControlServer {
     fn drop(&mut self) {
         // A socket would trip tools that archive the directory.
         let _ = fs::remove_file(self.state.path.join(SOCKET));
     }
 }
 
-pub fn serve(control: Arc<Control>) -> Server {
+pub fn serve(control: Arc<Control>) -> ControlServer {
     let state = control.state.clone();
     let warn = |cause: &io::Error| {
         tracing::warn!(
@@ -67,7 +67,7 @@ pub fn serve(control: Arc<Control>) -> Server {
             }
         }
     };
-    Server { _task: AbortOnDropHandle::new(tokio::spawn(task.in_current_span())), state }
+    ControlServer { _task: AbortOnDropHandle::new(tokio::spawn(task.in_current_span())), state }
 }
 
 async fn answer(mut line: Line, control: Arc<Control>) -> io::Result<()> {

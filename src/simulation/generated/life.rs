@@ -84,7 +84,7 @@ pub fn run_with_run_files(seed: u64) -> Outcome {
     stage(seed, 1, || Truth::new(Routine::draw(seed, 1).with_run_files(), Some(RunState::default())))
 }
 
-fn stage(seed: u64, nodes: u32, draw: impl Fn() -> Truth) -> Outcome {
+fn stage(seed: u64, nodes: u32, draw: impl Fn() -> Truth + Sync) -> Outcome {
     let create = |root: &Path| World {
         settings: Settings::standard(&[]),
         is_checked: false,

@@ -27,8 +27,7 @@ fn so_is_one_at_a_rare_timing() {
         233, 458, 667, 797, 1047, 1178, 1266, 1307, 1375, 1884, 2196, 2287, 2307, 2362, 2528, 2649, 2711,
         3148, 3511, 3556, 3699, 4166, 6869, 6941, 7818, 8301, 8376, 9070, 9805,
     ];
-    let all = move || seeds.map(|seed| life::run_with_run_files(seed).violation);
-    assert_eq!(super::thread().spawn(all).unwrap().join().unwrap(), seeds.map(|_| None));
+    assert_eq!(seeds.map(|seed| life::run_with_run_files(seed).violation), seeds.map(|_| None));
 }
 
 /// Each has a draft, a pointer, a note or an export that only a rare timing leaves between two saves.
