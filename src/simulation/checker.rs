@@ -32,7 +32,7 @@ pub struct Memo {
     pub files: BTreeMap<CommitId, Files>,
     /// Of the lease under which the latest delta was committed.
     pub delta_epoch: u64,
-    /// The newest commit as each generation of a multi-node job began.
+    /// The newest commit as each generation of a multi-node job began; where one node saves, that may be a delta.
     pub bases: BTreeMap<String, Option<Commit>>,
 }
 
@@ -177,13 +177,15 @@ fn check_head(world: &World, facts: &mut Facts, sender: &str) -> Verdict {
     }
     let was = std::mem::replace(&mut memo.head, head.clone());
     if let Some(team) = &head.team {
-        memo.bases.entry(team.generation.clone()).or_insert(head.newest.clone());
+        let delta = head.followed().filter(|followed| {
+            team.savers == 1 && team.restore.as_ref().is_some_and(|restore| restore.id == followed.id)
+        });
+        memo.bases.entry(team.generation.clone()).or_insert(delta.or(head.newest.as_ref()).cloned());
     }
     if head.epoch != was.epoch {
         memo.holder = sender.into();
     }
-    let is_rebuilt =
-        |commit: &Commit| commit.standing == Standing::Pending && head.tags.on(&commit.id).count() > 0;
+    let is_rebuilt = |commit: &Commit| commit.standing == Standing::Pending && commit.first_id.is_some();
     let has_same_commits = memo.commits.iter().all(|old| commits.contains(old))
         && commits.iter().all(|new| memo.commits.contains(new) || is_rebuilt(new));
     let is_same_run = has_same_commits && (&head.newest, &head.deltas) == (&was.newest, &was.deltas);

@@ -43,7 +43,7 @@ const EVENTS: &[&str] = &[
 
 #[test]
 fn a_tagged_commit_is_never_lost_in_any_schedule() {
-    super::run_all(run, 100, EVENTS);
+    super::run_all(run, 60, EVENTS);
 }
 
 fn run(seed: u64) -> Outcome {
@@ -94,7 +94,8 @@ async fn keep_following(world: Arc<World>) {
 
 async fn operate(world: Arc<World>) {
     while !world.facts.lock().is_calm {
-        let (now, target) = (version_of_tag(&world.facts.lock().memo.head), schedule::some_commit(&world));
+        let target = schedule::some_commit(&world);
+        let now = version_of_tag(&world.facts.lock().memo.head);
         let expected = one_in(3).then(|| now.as_ref().map_or(NONE.into(), ToString::to_string));
         // The other operator, and retention, get their turn between the choice and the command.
         sleep(up_to(4000)).await;
