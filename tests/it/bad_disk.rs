@@ -64,7 +64,7 @@ fn a_follower_with_a_full_disk_keeps_what_it_has_and_catches_up() {
     disk.write("ballast", vec![0; 6 * MIB]);
     trainer.save_as(2, "first", 4 * MIB);
     site.run("push trainer URL");
-    follower.await_log("the disk is full").said(&name(2));
+    follower.await_log("needs 4.0 MiB").said(&name(2));
     assert_eq!((worker.current(), worker.names().len()), (Some((1, "first".into())), 4));
     disk.remove("ballast");
     worker.await_checkpoint(2);

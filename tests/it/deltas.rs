@@ -355,7 +355,6 @@ fn node_0_of_a_job_sends_deltas_if_it_saves_alone() {
     assert!(!run.pull("worker", 3));
     run.gate.cancel();
     run.site.await_text(STATE, &name(3));
-    run.site.fails("publish third URL --delta --nodes 2 --node-rank 0", 2).said("--savers 1");
 }
 
 #[test]

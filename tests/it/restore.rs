@@ -145,7 +145,9 @@ fn after_a_reset_the_run_starts_from_nothing_and_can_still_go_back() {
         (site.steps(), worker.version(1), site.plain()),
         (vec![1], Ok("anew".into()), Some((1, "anew".into())))
     );
-    site.fails(&format!("rollback URL {old}"), 10);
+    // That version has been stored anew to free its name, and still answers to its first id.
+    site.run(&format!("rollback URL {old}"));
+    assert_eq!(site.plain(), Some((1, "first".into())));
     site.run(&format!("rollback URL {}", name(2)));
     assert_eq!(site.plain(), Some((2, "first".into())));
     assert_eq!(site.run("verify URL --json").json()["commits"].as_array().unwrap().len(), 3);

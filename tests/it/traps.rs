@@ -182,8 +182,9 @@ fn after_a_rollback_later_steps_are_moved_aside_and_never_uploaded_again() {
     eventually("the worker goes back", || worker.names().len() == 4);
     for dir in [&trainer, &worker] {
         assert_eq!((dir.current(), dir.names().len()), (Some((40, "first".into())), 4));
-        assert!([45, 50].iter().all(|number| dir.aside().contains(&format!("{}.index", name(*number)))));
     }
+    assert!([45, 50].iter().all(|number| trainer.aside().contains(&format!("{}.index", name(*number)))));
+    assert_eq!(worker.aside(), [""; 0]);
     trainer.save_as(50, "second", 1000);
     site.run("flush trainer");
     assert_eq!((site.steps(), site.plain()), (vec![50, 40], Some((50, "second".into()))));
