@@ -29,9 +29,10 @@ fn requests_come_in_the_promised_order(site: Site) {
         (method, key) => Some(format!("{method} {key}")),
     };
     let writes: Vec<_> = site.proxy().take().into_iter().filter(Seen::is_write).collect();
-    let mut stages: Vec<String> = writes.iter().filter_map(stage).collect();
-    stages.dedup();
     let head = "PUT .ckpt-sync/head";
+    // A scan that meets the save half written notes that in head.
+    let mut stages: Vec<String> = writes.iter().filter_map(stage).skip_while(|stage| stage == head).collect();
+    stages.dedup();
     assert_eq!(
         stages,
         [
