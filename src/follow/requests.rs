@@ -29,6 +29,8 @@ const TOKEN_VARIABLE: &str = "CKPT_SYNC_HOOK_TOKEN";
 const TOKEN_BYTES: u64 = 8192;
 /// All but what RFC 3986 calls unreserved.
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+/// Where SGLang, vLLM and FastAPI put the cause of a refusal.
+const MESSAGE_FIELDS: [&str; 3] = ["/message", "/error/message", "/detail"];
 /// Enough of a refusal to show its cause.
 const SHOWN_BYTES: usize = 400;
 
@@ -161,7 +163,8 @@ impl HookRequests {
             Some((field, value)) => format!("without {field:?}: {value}"),
             None => return Ok(()),
         };
-        let body = String::from_utf8_lossy(&body);
+        let message = MESSAGE_FIELDS.iter().find_map(|field| said.pointer(field)?.as_str());
+        let body = message.map_or_else(|| String::from_utf8_lossy(&body), Into::into);
         let body = token.map_or(body.to_string(), |token| body.replace(token, "[the token]"));
         let error = Error::new(
             Kind::Refused,
