@@ -66,8 +66,9 @@ pub struct Readings {
 
 impl Readings {
     /// Why the alarm is on, if it is.
-    pub fn any_alarm(&self) -> Option<&String> {
-        self.load_failure.as_ref().or(self.alarm.as_ref()).or(self.stall.as_ref())
+    pub fn any_alarm(&self) -> Option<String> {
+        let causes = self.alarm.as_ref().or(self.stall.as_ref()).into_iter().chain(&self.load_failure);
+        causes.cloned().reduce(|first, second| format!("{first}; also, {second}"))
     }
 }
 

@@ -12,14 +12,22 @@ use crate::model::fleet::{FleetMember, FollowerState, GONE_AFTER, Goal};
 use crate::model::text::MOST_NAMED;
 use crate::model::time::spoken;
 use crate::repo::fleet::FleetReader;
-use crate::repo::{HeadVersion, Repo, View};
+use crate::repo::{HeadVersion, Repo, View, tags};
 
 /// What is amiss with it, in words.
 fn condition(view: &View, member: &FleetMember) -> String {
     let report = &member.report;
-    let label =
-        |label: &Option<CheckpointLabel>| label.as_ref().map_or("nothing".into(), |label| label.name.clone());
-    let wanted = match (member.target(&view.head), &report.tag) {
+    let target = member.target(&view.head);
+    let label = |label: &Option<CheckpointLabel>| match label {
+        Some(own)
+            if target.is_some_and(|target| target.name == own.name && *target.version() != own.version) =>
+        {
+            format!("another version of {}", own.name)
+        }
+        Some(own) => own.name.clone(),
+        None => "nothing since its start".into(),
+    };
+    let wanted = match (target, &report.tag) {
         (Some(target), Some(tag)) => format!("{tag} is on {}", target.name),
         (Some(target), None) => format!("the newest is {}", target.name),
         (None, Some(tag)) => format!("there is no tag {tag}"),
@@ -34,6 +42,9 @@ fn condition(view: &View, member: &FleetMember) -> String {
             format!("{} is the name of more than one follower; give each a --name of its own", report.name)
         }
         (_, Some(alarm)) => format!("{} {has}: {alarm}", report.name),
+        (_, None) if report.is_loading => {
+            format!("{} {has}, and is waiting for its server; {wanted}", report.name)
+        }
         (_, None) => format!("{} {has}; {wanted}", report.name),
     }
 }
@@ -135,6 +146,7 @@ impl LoadWait {
         };
         let goal = self.goal.as_ref().map(Goal::Committed).or(self.name.as_deref().map(Goal::Named));
         let mut members = self.reader.look(repo).await?;
+        let reporting = members.iter().filter(|member| member.is_expected()).count();
         members.retain(|member| match (&repo.settings.tag, &member.report.tag) {
             (Some(wanted), own) => own.as_ref() == Some(wanted),
             (None, Some(_)) if self.name.is_some() => member
@@ -144,13 +156,23 @@ impl LoadWait {
             (None, _) => true,
         });
         let (loaded, mut lacking): (Vec<_>, Vec<_>) = members.into_iter().partition(|member| {
-            member.has_loaded(head, goal.filter(|_| self.name.is_some() || member.report.tag.is_none()))
+            let (is_tagged, own) = (member.report.tag.is_some(), member.report.loaded.as_ref());
+            let is_abandoned =
+                own.and_then(|own| view.of_version(&own.version)).is_some_and(|own| own.abandoned.is_some());
+            (is_tagged || !is_abandoned)
+                && member.has_loaded(head, goal.filter(|_| self.name.is_some() || !is_tagged))
         });
         let gone: Vec<_> =
             lacking.extract_if(.., |member| !member.is_expected()).filter(FleetMember::is_silent).collect();
         let needed = self.count.map_or((loaded.len() + lacking.len()).max(1), |count| count as usize);
-        let why = match &lacking[..] {
-            [] => "no other follower reports; one does if it has a --name and may write to the prefix".into(),
+        let why = match (&lacking[..], &repo.settings.tag) {
+            ([], Some(tag)) if head.tags.get(tag).is_none() => tags::absent(repo, head, tag).to_string(),
+            ([], _) if reporting > loaded.len() => {
+                "the others follow another tag or checkpoint, as `ckpt-sync status` shows".into()
+            }
+            ([], _) => {
+                "no other follower reports; one does if it has a --name and may write to the prefix".into()
+            }
             _ => Vec::from_iter(lacking.iter().take(MOST_NAMED).map(|member| condition(view, member)))
                 .join("; "),
         };

@@ -47,6 +47,11 @@ impl HookRequest {
         name.parse().map_err(|_| format!("{name:?} is no HTTP method"))
     }
 
+    pub fn names_checkpoint(&self) -> bool {
+        let text = format!("{}{}", self.url, self.body.as_ref().unwrap_or(&Value::Null));
+        FIELDS.iter().any(|field| text.contains(&format!("{{{field}}}")))
+    }
+
     fn check(&self) -> Result<(), String> {
         let filled =
             FIELDS.iter().fold(self.url.clone(), |url, field| url.replace(&format!("{{{field}}}"), "0"));

@@ -96,7 +96,7 @@ impl Probe {
         let finished = if readings.finished { ", finished" } else { "" };
         let alarm = self
             .stuck()
-            .or(readings.any_alarm().cloned())
+            .or(readings.any_alarm())
             .map(|alarm| format!("ALARM: {alarm}; "))
             .unwrap_or_default();
         format!("{alarm}{state}{loaded}{moving}{finished}")

@@ -152,7 +152,14 @@ pub struct HeldPath {
     pub outside: bool,
 }
 
+/// Under a link, one commit may lie in two folders.
+pub type HeldId = (CommitId, String);
+
 impl Held {
+    pub fn id(&self) -> HeldId {
+        (self.commit.clone(), self.name.clone())
+    }
+
     /// The name patterns of its parts, and of all that it has in the folder of its name.
     pub fn lines_beside(&self) -> BTreeSet<String> {
         let folder = |path| Path::parent(Path::new(path));

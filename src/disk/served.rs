@@ -39,7 +39,7 @@ pub struct Served {
     pub installed: Option<(Installed, bool)>,
     /// The last one whose hooks have succeeded.
     pub loaded: Option<Installed>,
-    /// One that the server may have loaded since: it was started on it, or its hook was cut off.
+    /// One that the server may have loaded since: it was started on it, or its hook was cut off or failed after the load.
     pub unanswered: Option<Installed>,
 }
 

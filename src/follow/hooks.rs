@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::command;
-use super::requests::HookRequests;
+use super::requests::{HookRequests, Reach};
 use crate::config::Settings;
 use crate::disk::served::{Installed, ServedFile};
 use crate::error::{Error, Kind, Result, log_error};
@@ -56,6 +56,8 @@ struct Tries {
     has_run_command: bool,
     /// The server has been asked to resume, and has not.
     may_be_paused: bool,
+    /// The server has taken the checkpoint in some try, though a later request has failed.
+    is_taken: bool,
     pauses: Backoff,
     pauses_for_refusal: Backoff,
     since_last_install: u32,
@@ -114,17 +116,18 @@ impl HookRunner {
     }
 
     async fn try_once(&self, tries: &mut Tries) -> Result<()> {
-        let (installed, mut is_begun) = (tries.of.clone(), false);
+        let (installed, mut reach) = (tries.of.clone(), Reach::Unsent);
         self.served.record(|served| _ = served.unanswered.get_or_insert_with(|| installed.clone())).await;
-        let told = self.stop.run_until_cancelled(self.tell(tries, &mut is_begun)).await;
+        let told = self.stop.run_until_cancelled(self.tell(tries, &mut reach)).await;
         let told = told.unwrap_or_else(|| Err(Error::new(Kind::TimedOut, "we have been told to stop")));
-        let resumed = match self.requests.as_ref().filter(|_| is_begun || tries.may_be_paused) {
+        let resumed = match self.requests.as_ref().filter(|_| reach > Reach::Unsent || tries.may_be_paused) {
             Some(requests) => self.limited(UNTIL_RESUMED.run(|| requests.send_always(&installed))).await,
             None => Ok(()),
         };
-        tries.may_be_paused = resumed.is_err();
+        (tries.may_be_paused, tries.is_taken) = (resumed.is_err(), tries.is_taken || reach == Reach::Taken);
         let recorded = self.served.record(|served| match (&told, &resumed) {
             (Ok(()), Ok(())) => (served.loaded, served.unanswered) = (Some(installed.clone()), None),
+            _ if tries.is_taken => served.unanswered = Some(installed.clone()),
             // With no hook that has succeeded, the server has what it was started on.
             (Err(error), Ok(())) if error.kind != Kind::TimedOut && served.loaded.is_some() => {
                 served.unanswered.take_if(|unanswered| *unanswered == installed);
@@ -145,13 +148,13 @@ impl HookRunner {
         outcome.inspect(|()| tracing::info!("the hook for {:?} has succeeded", installed.name))
     }
 
-    async fn tell(&self, tries: &mut Tries, is_begun: &mut bool) -> Result<()> {
+    async fn tell(&self, tries: &mut Tries, reach: &mut Reach) -> Result<()> {
         if let Some(line) = self.settings.hook_command.as_ref().filter(|_| !tries.has_run_command) {
             self.limited(command::run(line, &tries.of)).await?;
             tries.has_run_command = true;
         }
         match &self.requests {
-            Some(requests) => self.limited(requests.send_usual(&tries.of, is_begun)).await,
+            Some(requests) => self.limited(requests.send_usual(&tries.of, reach)).await,
             None => Ok(()),
         }
     }
@@ -196,6 +199,7 @@ impl Tries {
             of: installed,
             has_run_command: false,
             may_be_paused: false,
+            is_taken: false,
             pauses: Backoff::default(),
             pauses_for_refusal: Backoff::up_to(LONGEST_PAUSE_FOR_REFUSAL),
             since_last_install: 0,

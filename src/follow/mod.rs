@@ -7,6 +7,7 @@ mod gate;
 mod hooks;
 mod offline;
 mod pull;
+mod recall;
 mod report;
 mod requests;
 mod room;
@@ -16,6 +17,7 @@ mod setbacks;
 use std::sync::Arc;
 
 use bytesize::ByteSize;
+use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::disk::ledger::Held;
@@ -368,28 +370,32 @@ impl Follower {
         Ok(())
     }
 
-    async fn stage(&self, source: &Source, latest: &Latest) -> Result<Verified> {
-        let make_room = async |name: String, needed| match self.room_maker(latest) {
-            Some(room) => room.make(&name, needed).await,
-            None => Ok(()),
+    /// `None` if the tag leaves the checkpoint meanwhile.
+    async fn stage(&self, source: &Source, latest: &Latest) -> Result<Option<Verified>> {
+        let has_room = Notify::new();
+        let make_room = async |name: String, needed| {
+            let made = match self.room_maker(latest) {
+                Some(room) => room.make(&name, needed).await,
+                None => Ok(()),
+            };
+            made.inspect(|()| has_room.notify_one())
         };
-        let staged =
-            Box::pin(install::stage_making_room(&self.repo, &self.state, source, &self.selection, make_room));
+        let recalled = async {
+            // A deletion that is cut off would go on under the next install.
+            has_room.notified().await;
+            recall::watch(&self.repo, source.into(), self.setbacks.was_recalled).await
+        };
+        let staged = Box::pin(async {
+            tokio::select! {
+                biased;
+                staged = install::stage_making_room(&self.repo, &self.state, source, &self.selection, make_room) => staged.map(Some),
+                () = recalled, if self.server.is_some() && self.repo.settings.tag.is_some() => Ok(None),
+            }
+        });
         match source.full_commit().filter(|_| self.setbacks.is_slow) {
             Some(commit) => holds::holding(&self.repo, &self.state.id, &commit.id, staged).await,
             None => staged.await,
         }
-    }
-
-    /// Whether the tag has been taken back from that checkpoint, which no server is then to get. One that has gone on to a
-    /// later one has not, or a slow follower of a busy tag would never install any.
-    async fn is_recalled(&mut self, staged: &CheckpointLabel) -> Result<bool> {
-        let Look::Seen(Latest { source: Some(now), .. }) = self.finder.look().await? else { return Ok(true) };
-        let (now, installed) =
-            (CheckpointLabel::from(&now), self.repo.transfer.vitals.readings().installed.clone());
-        Ok(now.version != staged.version
-            && (now.created < staged.created
-                || installed.is_some_and(|installed| installed.version == now.version)))
     }
 
     /// Returns the names of the checkpoints that are to stay, once no hook reads one that the commit is written over.
@@ -417,13 +423,11 @@ impl Follower {
         vitals.readings().newest = Some(label.clone());
         vitals.note_waiting();
         let verified = self.stage(source, latest).await?;
-        // This takes the place of the polls that the download has held up.
-        if self.repo.settings.tag.is_some()
-            && started.elapsed() > self.repo.settings.poll
-            && self.is_recalled(&label).await?
-        {
-            return Err(Error::new(Kind::Changed, "the tag has gone back"));
-        }
+        self.setbacks.was_recalled = verified.is_none();
+        let Some(verified) = verified else {
+            tracing::info!("giving up the download of {:?}, which the tag has left", label.name);
+            return Err(Error::new(Kind::Changed, "the tag has moved"));
+        };
         let (manifest, downloaded) = (verified.manifest.clone(), verified.downloaded_bytes);
         let is_amendment = |installed: &Arc<Manifest>| {
             installed.has_save_of(&manifest) && installed.run_files_digest() != manifest.run_files_digest()

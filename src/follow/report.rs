@@ -44,7 +44,7 @@ impl Reporter {
             installed: readings.installed.clone(),
             loaded: readings.loaded.clone(),
             is_loading: readings.is_loading,
-            alarm: readings.any_alarm().map(|alarm| shortened(alarm, ALARM_BYTES).into()),
+            alarm: readings.any_alarm().map(|alarm| shortened(&alarm, ALARM_BYTES).into()),
             ..FollowerReport::default()
         }
     }

@@ -41,6 +41,15 @@ pub struct HookRequests {
     token_file: Option<PathBuf>,
 }
 
+/// How far the requests for one install have got.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Reach {
+    Unsent,
+    Begun,
+    /// One that names the checkpoint has succeeded, so the server may have it whatever follows.
+    Taken,
+}
+
 /// The value of each of `FIELDS`.
 pub fn fields(installed: &Installed) -> impl Iterator<Item = (&'static str, String)> {
     let step = installed.label.step.map(|step| step.to_string()).unwrap_or_default();
@@ -95,13 +104,17 @@ impl HookRequests {
         Ok(Some(token.into()))
     }
 
-    /// Sends those that are not `always`, up to the first that fails. `is_begun` is set unless nothing has been sent.
-    pub async fn send_usual(&self, installed: &Installed, is_begun: &mut bool) -> Result<()> {
+    /// Sends those that are not `always`, up to the first that fails. `reach` stays true if it is cut off.
+    pub async fn send_usual(&self, installed: &Installed, reach: &mut Reach) -> Result<()> {
         let token = self.token().await?;
         for request in self.requests.iter().filter(|request| !request.always) {
-            let was_begun = std::mem::replace(is_begun, true);
+            let before = std::mem::replace(reach, Reach::Begun.max(*reach));
             let sent = self.send(request, installed, token.as_deref()).await;
-            *is_begun = was_begun || !sent.as_ref().is_err_and(|error| error.kind == Kind::Unreachable);
+            match &sent {
+                Ok(()) if request.names_checkpoint() => *reach = Reach::Taken,
+                Err(error) if error.kind == Kind::Unreachable => *reach = before,
+                _ => {}
+            }
             sent?;
         }
         Ok(())
@@ -160,7 +173,7 @@ impl HookRequests {
             .find(|(field, value)| said.get(field) != Some(&fill_json(value, installed)));
         let answer = match unmet {
             _ if !status.is_success() => status.to_string(),
-            Some((field, value)) => format!("without {field:?}: {value}"),
+            Some((field, value)) => format!("without {field:?}: {}", fill_json(value, installed)),
             None => return Ok(()),
         };
         let message = MESSAGE_FIELDS.iter().find_map(|field| said.pointer(field)?.as_str());

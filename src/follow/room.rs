@@ -88,9 +88,7 @@ impl RoomMaker<'_> {
             return Ok(Some(left));
         }
         tracing::info!("deleting {:?} from the directory, to make room for {name:?}", held.name);
-        install::delete_checkpoints(self.state, vec![held.commit.clone()])
-            .await
-            .map(|()| Some(Duration::ZERO))
+        install::delete_checkpoints(self.state, vec![held.id()]).await.map(|()| Some(Duration::ZERO))
     }
 
     /// Deletes the last install if the server has not taken it, and that frees what is `lacking`.

@@ -21,6 +21,8 @@ pub struct Setbacks {
     outrun: u32,
     /// One has been at some time, so each full copy is held in the store while we fetch it.
     pub is_slow: bool,
+    /// The last download was given up because the tag had moved.
+    pub was_recalled: bool,
     /// Patching a full copy takes the room of two.
     pub lacks_room: bool,
 }

@@ -124,12 +124,12 @@ impl Verified {
             .filter(|held| !is_companion && !is_apart(held) && (is_later(held) || is_replaced(held)))
         {
             if plan.in_use.contains(&held.name) && !is_replaced(held) && !is_unsure(held) {
-                lingering.push(held.commit.clone());
+                lingering.push(held.id());
                 continue;
             }
             let is_abandoned = is_later(held) || held.step.is_some() && self.manifest.step.is_none();
             if is_abandoned { &mut later } else { &mut replaced }.extend(held.paths_and_folders());
-            gone.push(held.commit.clone());
+            gone.push(held.id());
         }
         if plan.spare != Spare::Edited {
             // An earlier commit may hold this directory's own `.git`, which a later one lacks without having deleted it.
@@ -140,9 +140,10 @@ impl Verified {
             [&mut later, &mut replaced].into_iter().for_each(|paths| paths.retain(|path| !is_private(path)));
         }
         // A snapshot that numbered checkpoints follow may hold those of another series too.
-        let beside = ledger.held.iter().filter(|held| {
-            held.step.is_some() && !gone.contains(&held.commit) && self.manifest.step.is_some()
-        });
+        let beside = ledger
+            .held
+            .iter()
+            .filter(|held| held.step.is_some() && !gone.contains(&held.id()) && self.manifest.step.is_some());
         for path in beside.filter(|held| is_apart(held)).flat_map(|held| held.paths.keys()) {
             replaced.remove(path);
         }
@@ -158,11 +159,11 @@ impl Verified {
         state
             .record(|ledger| {
                 ledger.run_files.retain(|path, _| !held.paths.contains_key(path));
-                ledger.held.retain(|earlier| !gone.contains(&earlier.commit));
+                ledger.held.retain(|earlier| !gone.contains(&earlier.id()));
                 ledger
                     .held
                     .iter_mut()
-                    .for_each(|earlier| earlier.is_abandoned |= lingering.contains(&earlier.commit));
+                    .for_each(|earlier| earlier.is_abandoned |= lingering.contains(&earlier.id()));
                 if is_companion {
                     ledger.hold_beside(held)
                 } else {

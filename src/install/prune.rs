@@ -12,11 +12,10 @@ use tokio::time::Instant;
 use super::folder::Folder;
 use super::link;
 use crate::config::Settings;
-use crate::disk::ledger::{Held, Ledger};
+use crate::disk::ledger::{Held, HeldId, Ledger};
 use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, scan};
 use crate::error::Result;
-use crate::model::id::CommitId;
 use crate::model::policy::{DEFAULT_GRACE, Policy};
 use crate::model::series_id;
 use crate::repo::Latest;
@@ -28,7 +27,7 @@ pub struct DirectoryPruner {
     policy: Policy,
     grace: Duration,
     is_linked: bool,
-    unkept_since: BTreeMap<CommitId, Instant>,
+    unkept_since: BTreeMap<HeldId, Instant>,
 }
 
 /// Whether the bucket's pins, or the trainer, mark it as worth keeping.
@@ -39,7 +38,7 @@ fn is_valued(held: &Held, latest: &Latest) -> bool {
 
 /// How long ago the checkpoint after it was installed.
 fn replaced_for(ledger: &Ledger, held: &Held) -> Duration {
-    let next = ledger.held.iter().skip_while(|other| other.commit != held.commit).nth(1);
+    let next = ledger.held.iter().skip_while(|other| other.id() != held.id()).nth(1);
     next.map_or(Duration::ZERO, |next| next.since.age())
 }
 
@@ -89,13 +88,14 @@ impl DirectoryPruner {
         }
         for newest_first in series.values_mut() {
             // Earlier ones that came late are still earlier.
-            newest_first
-                .sort_by_key(|held| std::cmp::Reverse((ledger.continues_from(&held.commit), held.step)));
+            newest_first.sort_by_key(|held| {
+                std::cmp::Reverse((ledger.held.last().map(Held::id) == Some(held.id()), held.step))
+            });
         }
         series.into_values().collect()
     }
 
-    fn due(&mut self, ledger: &Ledger, stays: impl Fn(&Held) -> bool) -> Vec<CommitId> {
+    fn due(&mut self, ledger: &Ledger, stays: impl Fn(&Held) -> bool) -> Vec<HeldId> {
         let keep = self.policy.keep.unwrap_or(DEFAULT_KEEP);
         let (earlier, mut due) = (std::mem::take(&mut self.unkept_since), Vec::new());
         let mut unkept = Vec::new();
@@ -112,24 +112,24 @@ impl DirectoryPruner {
             ledger.held.iter().filter(|held| held.is_abandoned).map(|held| (held, abandoned_for(held))),
         );
         for (held, unkept_for) in unkept.into_iter().filter(|(held, _)| !stays(held)) {
-            let since = earlier.get(&held.commit).copied().unwrap_or_else(Instant::now);
-            self.unkept_since.insert(held.commit.clone(), since);
+            let since = earlier.get(&held.id()).copied().unwrap_or_else(Instant::now);
+            self.unkept_since.insert(held.id(), since);
             if since.elapsed().max(unkept_for) >= self.grace {
-                due.push(held.commit.clone());
+                due.push(held.id());
             }
         }
         due
     }
 }
 
-pub async fn delete_checkpoints(state: &Arc<StateDir>, commits: Vec<CommitId>) -> Result<()> {
-    if commits.is_empty() {
+pub async fn delete_checkpoints(state: &Arc<StateDir>, ids: Vec<HeldId>) -> Result<()> {
+    if ids.is_empty() {
         return Ok(());
     }
-    let (mut folder, ledger, doomed) = (Folder::of(state), state.ledger(), commits.clone());
+    let (mut folder, ledger, doomed) = (Folder::of(state), state.ledger(), ids.clone());
     blocking(move || {
         let (doomed, staying): (Vec<_>, Vec<_>) =
-            ledger.held.iter().partition(|held| doomed.contains(&held.commit));
+            ledger.held.iter().partition(|held| doomed.contains(&held.id()));
         let shared: BTreeSet<_> = staying.iter().flat_map(|held| held.paths.keys()).collect();
         for held in doomed {
             let mut paths: Vec<_> =
@@ -148,14 +148,14 @@ pub async fn delete_checkpoints(state: &Arc<StateDir>, commits: Vec<CommitId>) -
         folder.sync()
     })
     .await?;
-    state.record(|ledger| ledger.held.retain(|held| !commits.contains(&held.commit))).await
+    state.record(|ledger| ledger.held.retain(|held| !ids.contains(&held.id()))).await
 }
 
 /// Makes the directory continue from an earlier checkpoint that it holds, and deletes the one that it continued from. A
 /// state file that names that one goes with it, until the next install brings another.
 pub async fn go_back_to(state: &Arc<StateDir>, earlier: &Held, link: Option<PathBuf>) -> Result<()> {
     let Some(last) = state.ledger().held.last().cloned() else { return Ok(()) };
-    let (owner, name, states) = (state.clone(), earlier.name.clone(), last.paths);
+    let (owner, name, id, states) = (state.clone(), earlier.name.clone(), last.id(), last.paths);
     blocking(move || {
         let mut folder = Folder::of(&owner);
         let mut naming_it = states.iter().filter(|(_, known)| known.state && known.outside);
@@ -169,5 +169,5 @@ pub async fn go_back_to(state: &Arc<StateDir>, earlier: &Held, link: Option<Path
         ledger.continue_from(Held { is_abandoned: false, ..earlier.clone() });
     });
     recorded.await?;
-    delete_checkpoints(state, vec![last.commit]).await
+    delete_checkpoints(state, vec![id]).await
 }

@@ -58,7 +58,10 @@ impl Renaming {
 
 /// Whether the directory has a folder of that name with other bytes, which a server may be reading.
 fn is_taken(manifest: &Manifest, ledger: &Ledger) -> bool {
-    let Some(held) = ledger.held.iter().find(|held| held.name == manifest.name) else { return false };
+    let Some(held) = ledger.held.iter().find(|held| held.name == manifest.name && !held.is(&manifest.id))
+    else {
+        return false;
+    };
     let entries = manifest.by_path();
     let mut files =
         held.paths.iter().filter(|(path, known)| path.is_inside(&held.name) && known.content.is_some());

@@ -115,7 +115,6 @@ impl FleetMember {
         else {
             return false;
         };
-        // Without a head, it follows another program's checkpoints.
         let is_withdrawn = |newest: &Commit| {
             loaded.step > newest.step
                 || loaded.step.is_some() && loaded.name == newest.name && loaded.version != *newest.version()
@@ -127,7 +126,8 @@ impl FleetMember {
                 self.is_current(head) && loaded.version == *goal.version()
             }
             (Some(_), Some(Goal::Named(_))) | (None, None) => false,
-            (None, Some(_)) if head.followed().is_some_and(is_withdrawn) => false,
+            // With no commit and no reset, it follows another program's checkpoints.
+            (None, Some(_)) if head.followed().map_or(head.rewinds > 0, is_withdrawn) => false,
             (None, Some(Goal::Committed(goal))) => {
                 loaded.version == *goal.version()
                     || goal.is_current() && self.is_current(head)

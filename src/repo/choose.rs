@@ -21,6 +21,11 @@ pub async fn view_with_best(repo: &Repo) -> Result<Option<View>> {
     Ok(Some(view))
 }
 
+pub fn no_best(repo: &Repo) -> Error {
+    Error::new(Kind::NoCheckpoint, format!("the trainer at {} names no checkpoint as its best", repo.url()))
+        .remedy("have it track a metric, or choose a name from `ckpt-sync ls`")
+}
+
 /// What a reader of that tag should install. Fails as `NoCheckpoint` if there is no such tag.
 pub async fn by_tag(repo: &Repo, tag: &str) -> Result<Latest> {
     let mut finder = Finder::for_reader(repo);
@@ -72,11 +77,7 @@ pub async fn by_name(repo: &Repo, name: Option<&str>) -> Result<Latest> {
             return Err(repo.no_checkpoint());
         }
         Ok(commit) => Source::within(&view.head, commit),
-        Err(_) if name == "best" => {
-            let message = format!("the trainer at {} names no checkpoint as its best", repo.url());
-            return Err(Error::new(Kind::NoCheckpoint, message)
-                .remedy("have it track a metric, or choose a name from `ckpt-sync ls`"));
-        }
+        Err(_) if name == "best" => return Err(no_best(repo)),
         Err(absent) => match of_the_run(repo, &view, name).await? {
             Some(source) => source,
             None if word == "last" => {

@@ -60,26 +60,28 @@ pub struct ReportWriter {
 }
 
 impl ReportWriter {
-    /// Says whether another follower has written under the same name since our last write.
+    /// Says whether another follower has written under the same name since our last write. Each write is conditional, so that one
+    /// which lands late cannot bring back an old report.
     pub async fn write(&mut self, repo: &Repo, report: &FollowerReport) -> Result<bool> {
-        let (key, mut is_name_shared) = (keys::follower_report(&report.name), false);
-        if let Some(etag) = &self.etag {
-            let swapped = repo.transfer.swap(&key, document::encode(report)?, Some(etag)).await;
+        let (key, mut report) = (keys::follower_report(&report.name), report.clone());
+        let mut old = match &self.etag {
+            Some(etag) => Some(etag.clone()),
+            None => repo.transfer.stat(&key).await?.map(|listed| listed.etag),
+        };
+        loop {
+            let swapped = repo.transfer.swap(&key, document::encode(&report)?, old.as_ref()).await;
             if let Some(etag) = swapped.tolerate(Kind::Conflict).tolerate(Kind::Missing)?.flatten() {
                 self.etag = Some(etag);
-                return Ok(false);
+                return Ok(report.is_name_shared);
             }
-            is_name_shared = read(repo, &key)
-                .await?
-                .is_some_and(|other| other.directory != report.directory && !other.has_left);
+            old = repo.transfer.stat(&key).await?.map(|listed| listed.etag);
+            let is_anothers = |other: FollowerReport| other.directory != report.directory && !other.has_left;
+            report.is_name_shared |= self.etag.is_some() && read(repo, &key).await?.is_some_and(is_anothers);
             // The name is that follower's from now on.
-            if is_name_shared && report.has_left {
+            if report.is_name_shared && report.has_left {
                 return Ok(false);
             }
         }
-        let bytes = document::encode(&FollowerReport { is_name_shared, ..report.clone() })?;
-        self.etag = Some(unfenced(repo).put(&key, bytes).await?);
-        Ok(is_name_shared)
     }
 }
 
@@ -88,10 +90,6 @@ pub async fn delete_forgotten(repo: &Repo) -> Result<()> {
     let listing = repo.transfer.list(keys::FOLLOWER_REPORTS).await?;
     let forgotten =
         listing.into_iter().filter(|listed| age(listed) >= FORGOTTEN_AFTER).map(|listed| listed.key);
-    unfenced(repo).delete_all(fastrand::choose_multiple(forgotten, MOST_DELETED)).await
-}
-
-#[expect(clippy::disallowed_methods, reason = "no commit rests on a report")]
-fn unfenced(repo: &Repo) -> Unfenced {
-    Unfenced::new(&repo.transfer)
+    #[expect(clippy::disallowed_methods, reason = "no commit rests on a report")]
+    Unfenced::new(&repo.transfer).delete_all(fastrand::choose_multiple(forgotten, MOST_DELETED)).await
 }

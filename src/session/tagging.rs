@@ -27,6 +27,13 @@ pub async fn move_tag(
 ) -> Result<(Commit, Option<Commit>)> {
     let mut view = choose::view_with_best(repo).await?.ok_or_else(|| repo.no_checkpoint())?;
     let before = view.head.tags.get(name).map(|tag| tag.commit.clone());
+    if before.is_none() && view.kept().chain(view.head.followed()).any(|commit| commit.name == name) {
+        return Err(Error::new(
+            Kind::Usage,
+            format!("{name:?} is the name of a checkpoint, so it cannot be a tag's"),
+        )
+        .remedy("give the tag first and the checkpoint second"));
+    }
     TagChange::new(name, expected).check(&view.head)?;
     let wanted = choose_commit(repo, &view, name, target)?.clone();
     let change = match target {
@@ -51,7 +58,7 @@ pub async fn move_tag(
 fn choose_commit<'v>(repo: &Repo, view: &'v View, name: &str, target: TagTarget) -> Result<&'v Commit> {
     match target {
         TagTarget::Named("last") => view.head.followed().ok_or_else(|| repo.no_checkpoint()),
-        TagTarget::Named("best") if let Some(best) = view.head.best() => view.resolve_any(best),
+        TagTarget::Named("best") => view.resolve_any(view.head.best().ok_or_else(|| choose::no_best(repo))?),
         TagTarget::Named(checkpoint) => view.resolve_any(checkpoint),
         TagTarget::Previous => {
             let tag = view.head.tags.get(name).ok_or_else(|| tags::absent(repo, &view.head, name))?;

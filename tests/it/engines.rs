@@ -134,7 +134,7 @@ fn a_list_of_requests_reloads_an_engine_that_we_do_not_know() {
         "sidecar.yaml",
         format!("syncs:\n- follow: worker\n  url: {}\n  reload: {requests}\n", site.url),
     );
-    let follower = site.start("run");
+    let follower = site.start("run --keep 1 --grace 0s");
     follower.await_log("has succeeded");
     assert_eq!(
         engine.inside().requests,
@@ -142,6 +142,14 @@ fn a_list_of_requests_reloads_an_engine_that_we_do_not_know() {
     );
     site.push_models([2]);
     follower.await_log("without \"new_version\": \"v1\"");
+    // The engine has taken that one before the request that failed, so it stays.
+    engine.inside().refuses = vec![3, 4];
+    for step in 3..=4 {
+        site.push_models([step]);
+        follower.await_log(&format!("the hook for \"checkpoint-{step}\" failed"));
+    }
+    eventually("the one between is pruned", || !site.dir("worker").has("checkpoint-3"));
+    assert_eq!(step_in(&site.dir("worker").path("checkpoint-2")), Some(2));
 }
 
 #[test]

@@ -90,6 +90,23 @@ fn a_named_follower_that_may_not_write_still_follows_and_says_so_once() {
 }
 
 #[test]
+fn weights_that_a_reset_has_abandoned_do_not_count_as_loaded() {
+    let (site, engine) = (Site::directory(), Engine::start(Product::Sglang));
+    site.push_models([5]);
+    let _follower = site.start(&format!("follow URL worker --name worker {}", engine.flag()));
+    site.run("wait URL --for loaded:checkpoint-1");
+    site.fails("wait URL --for loaded --tag prod --timeout 0s", 14).said("has no tag \"prod\"");
+    site.run("reset URL");
+    site.fails("wait URL --for loaded:checkpoint-1 --timeout 1s", 14).said("nothing is committed");
+    engine.inside().refuses = vec![6];
+    model::save(&site.dir("anew"), 6);
+    site.run("push anew URL");
+    site.fails("wait URL --for loaded:checkpoint-1 --timeout 1s", 14);
+    engine.inside().refuses.clear();
+    site.run("wait URL --for loaded:checkpoint-1");
+}
+
+#[test]
 fn two_followers_with_one_name_are_found_out() {
     let site = Site::directory();
     site.push_models([1]);

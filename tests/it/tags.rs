@@ -56,6 +56,8 @@ fn a_move_is_made_only_if_the_tag_is_where_it_is_expected() {
     assert_eq!(moves(&site, "prod"), [2, 3, 2, 1]);
     site.fails("tag URL canary --back", 10).said("no earlier checkpoint");
     site.fails("tag URL prod checkpoint-9", 10);
+    site.fails("tag URL prod best", 10).said("names no checkpoint as its best");
+    site.fails("tag URL checkpoint-1 prod", 2).said("give the tag first");
     site.fails("pull URL worker --tag prd", 10).said("did you mean \"prod\"");
     assert!(!site.dir("").has("worker"));
     for name in ["last", "a/b", &"x".repeat(300)] {
@@ -157,10 +159,60 @@ fn a_save_that_is_only_a_delta_is_stored_whole_for_its_tag() {
 }
 
 #[test]
+fn a_delta_that_was_stored_for_a_tag_keeps_no_plain_key_of_another_commit_alive() {
+    let (site, gate) = (Site::in_process(), Gate::new());
+    site.push_models([1]);
+    site.proxy().spoil(Fault::Hold(gate.clone()), |seen| seen.is("PUT", ".safetensors"));
+    let publisher = site.start("publish trainer URL --delta --stall-timeout 5m").ready();
+    model::save(&site.dir("trainer"), 2);
+    publisher.await_log("as a delta");
+    site.run("tag URL prod last");
+    gate.cancel();
+    site.await_step(2);
+    publisher.terminate();
+    site.run("rollback URL checkpoint-1");
+    site.run("prune URL --keep-abandoned 0s --grace 0s");
+    assert_eq!(site.keys("checkpoint-2/"), [""; 0]);
+    site.run("pull URL worker --tag prod");
+    assert_eq!(step_in(&site.dir("worker").path("checkpoint-2")), Some(2));
+}
+
+#[test]
 fn a_checkpoint_that_has_lost_a_file_gets_no_tag() {
     let site = Site::directory();
     site.push_models(1..=2);
     site.delete(&format!("checkpoint-1/{}", model::SHARDS[1]));
     site.fails("tag URL prod checkpoint-1", 12).said("cannot tag");
     assert_eq!(site.run("tag URL --json").json(), json!({ "tags": [] }));
+}
+
+#[test]
+fn a_download_is_given_up_when_its_tag_moves_but_a_slow_follower_still_gets_on() {
+    let site = Site::in_process();
+    site.push_models(1..=5);
+    site.run("tag URL prod checkpoint-2");
+    let follower = site.start("follow URL worker --tag prod --link current --stall-timeout 5m").ready();
+    let gate = Gate::new();
+    site.proxy().spoil(Fault::Hold(gate.clone()), |seen| {
+        seen.is("GET", ".safetensors") && !seen.key.contains("checkpoint-1/")
+    });
+    let promote = |step| {
+        site.proxy().take();
+        site.run(&format!("tag URL prod checkpoint-{step}"));
+        site.proxy().await_request(|seen| seen.is("GET", &format!("checkpoint-{step}/{}", model::SHARDS[0])));
+    };
+    promote(5);
+    promote(4);
+    site.run("tag URL prod checkpoint-1");
+    site.await_model("worker", 1);
+    promote(3);
+    promote(4);
+    site.run("tag URL prod checkpoint-5");
+    site.proxy().take();
+    eventually("it has polled", || site.proxy().count(|seen| seen.is("GET", "head")) > 3);
+    gate.cancel();
+    follower.await_log("installed \"checkpoint-5\"");
+    let log = follower.log();
+    let installed: Vec<_> = log.split("installed \"checkpoint-").skip(1).map(|rest| &rest[..1]).collect();
+    assert_eq!(installed, ["2", "1", "4", "5"]);
 }

@@ -4,7 +4,7 @@ use crate::harness::engine::{Engine, Product};
 use crate::harness::model::{self, SHARDS, step_in};
 use crate::harness::proxy::{Fault, Gate};
 use crate::harness::small_disk::SmallDisk;
-use crate::harness::{MIB, Process, Site, eventually};
+use crate::harness::{MIB, Process, Site, eventually, name};
 
 /// A trainer that keeps one checkpoint, and a follower whose first download it has outrun: one shard came, and the other was pruned.
 struct Outrun {
@@ -197,4 +197,28 @@ fn a_server_under_another_user_can_be_given_read_access() {
     site.run("pull URL open --link current --read-access everyone");
     assert!(reads(NOBODY - 1, "open"));
     site.fails("pull URL other --read-access no-such-group", 2).said("a group that this machine knows");
+}
+
+#[test]
+fn a_restart_with_other_flags_keeps_the_folder_that_the_link_leads_to() {
+    let site = Site::directory();
+    let worker = site.dir("worker");
+    site.push([1]);
+    site.run("follow URL worker -- true");
+    let follower = site.start("follow URL worker --link current --grace 0s").ready();
+    eventually("the loose files are gone", || !worker.has(&format!("{}.index", name(1))));
+    follower.terminate();
+    site.run("follow URL worker --link current --grace 0s --exclude *.meta -- true");
+    assert!(worker.has(&format!("current/{}.index", name(1))));
+
+    let site = Site::directory();
+    site.push_models([1]);
+    for flags in ["", "--exclude config.json", ""] {
+        site.run(&format!("follow URL worker --link current --grace 0s {flags} -- true"));
+        assert_eq!(
+            std::fs::read_link(site.dir("worker").path("current")).unwrap().to_str(),
+            Some("checkpoint-1")
+        );
+    }
+    site.await_model("worker", 1);
 }

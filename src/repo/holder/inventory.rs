@@ -85,7 +85,15 @@ impl Inventory {
         keys.retain(|key| !self.found.contains(key));
         for owner in owners {
             let key_set = self.key_set(owner).await?;
-            keys.retain(|key| !key_set.all.contains(&key_set::hash(key)));
+            // One with no plain keys only names them, for the day that it is confirmed.
+            let owned = |key: &str| {
+                if owner.has_plain_keys() || key.starts_with(keys::PRIVATE) {
+                    &key_set.all
+                } else {
+                    &key_set.sole
+                }
+            };
+            keys.retain(|key| !owned(key).contains(&key_set::hash(key)));
         }
         Ok(keys)
     }
