@@ -3,11 +3,11 @@
 
 mod command;
 mod deltas;
+mod download;
 mod gate;
 mod hooks;
 mod offline;
 mod pull;
-mod recall;
 mod report;
 mod requests;
 mod room;
@@ -17,24 +17,23 @@ mod setbacks;
 use std::sync::Arc;
 
 use bytesize::ByteSize;
-use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::disk::ledger::Held;
 use crate::disk::served::Installed;
 use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, durable};
 use crate::error::{Error, Kind, Result, log_error};
-use crate::install::{self, Audience, DirectoryPruner, InstallPlan, Selection, Spare, Verified};
+use crate::install::{self, Audience, DirectoryPruner, InstallPlan, Selection, Spare};
 use crate::model::commit::CheckpointLabel;
 use crate::model::digest::Digest;
 use crate::model::id::CommitId;
 use crate::model::manifest::Manifest;
 use crate::model::{keys, series};
-use crate::repo::{Finder, Latest, Look, NO_TAG, OTHER_RUN, Repo, Source, holds};
+use crate::repo::{Finder, Latest, Look, NO_TAG, OTHER_RUN, Repo, Source};
 use crate::retry::{Backoff, UNTIL_REACHED};
 use crate::side::handshake::Listener;
 use crate::side::{Inbox, OnConflict};
+use download::Download;
 use gate::{Gate, Passage};
 pub use offline::serve_last;
 pub use pull::{pull, pull_side_files};
@@ -370,59 +369,15 @@ impl Follower {
         Ok(())
     }
 
-    /// `None` if the tag leaves the checkpoint meanwhile.
-    async fn stage(&self, source: &Source, latest: &Latest) -> Result<Option<Verified>> {
-        let has_room = Notify::new();
-        let make_room = async |name: String, needed| {
-            let made = match self.room_maker(latest) {
-                Some(room) => room.make(&name, needed).await,
-                None => Ok(()),
-            };
-            made.inspect(|()| has_room.notify_one())
-        };
-        let recalled = async {
-            // A deletion that is cut off would go on under the next install.
-            has_room.notified().await;
-            recall::watch(&self.repo, source.into(), self.setbacks.was_recalled).await
-        };
-        let staged = Box::pin(async {
-            tokio::select! {
-                biased;
-                staged = install::stage_making_room(&self.repo, &self.state, source, &self.selection, make_room) => staged.map(Some),
-                () = recalled, if self.server.is_some() && self.repo.settings.tag.is_some() => Ok(None),
-            }
-        });
-        match source.full_commit().filter(|_| self.setbacks.is_slow) {
-            Some(commit) => holds::holding(&self.repo, &self.state.id, &commit.id, staged).await,
-            None => staged.await,
-        }
-    }
-
-    /// Returns the names of the checkpoints that are to stay, once no hook reads one that the commit is written over.
-    async fn make_way(&self, manifest: &Manifest, label: &CheckpointLabel) -> Vec<String> {
-        let Some(server) = &self.server else { return Vec::new() };
-        let ledger = self.state.ledger();
-        if server.last_announced().is_none_or(|(last, _)| last.label.version != label.version) {
-            let is_overwritten =
-                |held: &&Held| held.name == manifest.name || held.step.is_none() || manifest.step.is_none();
-            server
-                .release(&Vec::from_iter(
-                    ledger.held.iter().filter(is_overwritten).map(|held| held.name.clone()),
-                ))
-                .await;
-        }
-        // A reader that has just followed the link gets its grace period.
-        let linked = ledger.held.last().filter(|_| self.repo.settings.link.is_some());
-        server.in_use().into_iter().chain(linked.map(|held| held.name.clone())).collect()
-    }
-
     /// `before` is the commit that the directory is known to hold whole.
     async fn install(&mut self, source: &Source, before: Option<CommitId>, latest: &Latest) -> Result<()> {
         let (vitals, started) = (self.repo.transfer.vitals.clone(), Instant::now());
         let label = CheckpointLabel::from(source);
         vitals.readings().newest = Some(label.clone());
         vitals.note_waiting();
-        let verified = self.stage(source, latest).await?;
+        let Self { repo, state, selection, setbacks, .. } = &*self;
+        let verified =
+            Download { repo, state, selection, setbacks, room: self.room_maker(latest) }.run(source).await?;
         self.setbacks.was_recalled = verified.is_none();
         let Some(verified) = verified else {
             tracing::info!("giving up the download of {:?}, which the tag has left", label.name);
@@ -446,11 +401,18 @@ impl Follower {
             (vitals.readings().waiting_since, self.progress.installed) = (None, Some(manifest));
             return Ok(());
         }
+        let ledger = self.state.ledger();
+        if let Some(server) = &self.server {
+            server.make_way(&ledger, &manifest, &label).await;
+        }
+        // A reader that has just followed the link gets its grace period.
+        let linked =
+            ledger.held.last().filter(|_| self.repo.settings.link.is_some() && self.server.is_some());
         let plan = InstallPlan {
             spare: self.spare,
             keeps_twins: self.repo.settings.all,
             link: self.repo.settings.link.clone(),
-            in_use: self.make_way(&manifest, &label).await,
+            in_use: self.in_use().into_iter().chain(linked.map(|held| held.name.clone())).collect(),
             ..InstallPlan::default()
         };
         verified.install(&self.state, plan).await?;

@@ -14,9 +14,12 @@ use tracing::Instrument;
 use super::hooks::{HookRunner, Turns};
 use super::requests::HookRequests;
 use crate::disk::blocking;
+use crate::disk::ledger::{Held, Ledger};
 use crate::disk::served::{Installed, ServedFile, Subscription};
 use crate::disk::state_dir::StateDir;
 use crate::error::{Error, Kind, Result};
+use crate::model::commit::CheckpointLabel;
+use crate::model::manifest::Manifest;
 use crate::repo::Repo;
 use crate::vitals::Vitals;
 
@@ -98,9 +101,13 @@ impl Server {
         known.map(|installed| installed.name.clone()).chain(turns.running.clone()).collect()
     }
 
-    /// Returns once no hook reads the checkpoints of these names, and none will before the next announcement.
-    pub async fn release(&self, names: &[String]) {
-        let Some(turns) = &self.turns else { return };
+    /// Returns once no hook reads a checkpoint that this one is written over, and none will before the next announcement.
+    pub async fn make_way(&self, ledger: &Ledger, incoming: &Manifest, label: &CheckpointLabel) {
+        let is_new = self.last_announced().is_none_or(|(last, _)| last.label.version != label.version);
+        let Some(turns) = self.turns.as_ref().filter(|_| is_new) else { return };
+        let is_overwritten =
+            |held: &&Held| held.name == incoming.name || held.step.is_none() || incoming.step.is_none();
+        let names: Vec<_> = ledger.held.iter().filter(is_overwritten).map(|held| held.name.clone()).collect();
         turns.send_modify(|turns| {
             turns.is_due &= turns.wanted.take_if(|wanted| names.contains(&wanted.name)).is_none()
         });
