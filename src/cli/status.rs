@@ -113,8 +113,9 @@ async fn look(repo: &Repo, followers: &mut FleetReader) -> Result<(Value, Vec<St
     let not_safe =
         if foreign.is_empty() { account::of(repo, &view, lock.is_some()).await? } else { Account::default() };
     let (fleet, fleet_rows) = fleet::describe(&view, followers.look(repo).await?);
+    let (tags, tag_rows) = tags::checked(repo, &view).await?;
     let value = json!({
-        "tags": Vec::from_iter(head.tags.iter().map(|(name, tag)| tags::describe(&view, name, tag))),
+        "tags": tags,
         "fleet": fleet,
         "nodes": nodes,
         "safe": newest.is_some() && alarm.is_none() && not_safe.is_empty(),
@@ -223,9 +224,7 @@ async fn look(repo: &Repo, followers: &mut FleetReader) -> Result<(Value, Vec<St
         .chain(not_safe.items.iter().map(|item| ("not safe", item.why.clone())))
         .chain(delta)
         .chain(team.map(|(team, missing)| ("nodes", describe_team(team, &missing))))
-        .chain(head.tags.iter().map(|(name, tag)| {
-            ("tag", format!("{name} is on {}", output::name_and_id(&output::commit(&tag.commit))))
-        }))
+        .chain(tag_rows)
         .chain(fleet_rows);
     Ok((value, output::table(rows.map(|(label, text)| [format!("{label}:"), text]).collect())))
 }

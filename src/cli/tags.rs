@@ -4,20 +4,44 @@ use serde_json::{Value, json};
 
 use super::once::{limited, persist};
 use super::output;
-use crate::error::Result;
+use crate::error::{Kind, Result};
 use crate::model::tag::{Tag, TagMove};
 use crate::repo::tags::{self, TagChange};
-use crate::repo::{Repo, View};
+use crate::repo::{Repo, View, verify};
 use crate::session::{self, TagTarget};
 
 async fn view(repo: &Repo) -> Result<View> {
     persist(repo, async || repo.view().await?.ok_or_else(|| repo.no_checkpoint())).await
 }
 
-pub fn describe(view: &View, name: &str, tag: &Tag) -> Value {
+fn describe(view: &View, name: &str, tag: &Tag) -> Value {
     let describe_move =
         |made: &TagMove| json!({ "to": output::label(view, &made.to), "at": made.at, "host": made.host });
     json!({ "tag": name, "commit": output::commit(&tag.commit), "moves": Vec::from_iter(tag.moves.iter().map(describe_move)) })
+}
+
+/// The JSON of `status`, and its rows. They say which tags are on a commit that has lost a file.
+pub async fn checked(repo: &Repo, view: &View) -> Result<(Vec<Value>, Vec<(&'static str, String)>)> {
+    let checks = view.head.tags.iter().map(|(_, tag)| {
+        let (repo, commit) = (repo.clone(), tag.commit.clone());
+        async move {
+            match verify::presence(&repo, &commit).await {
+                Err(fault) if fault.kind == Kind::Damaged => Ok(Some(fault.message().to_string())),
+                present => present.map(|()| None),
+            }
+        }
+    });
+    let faults = repo.transfer.each(checks.collect::<Vec<_>>()).await?;
+    let each = view.head.tags.iter().zip(faults).map(|((name, tag), fault)| {
+        let fault =
+            fault.or(view.head.damaged.contains(&tag.commit.id).then(|| "it has failed `verify`".into()));
+        let (mut value, place) =
+            (describe(view, name, tag), output::name_and_id(&output::commit(&tag.commit)));
+        let damage = fault.as_ref().map(|fault| format!(", which is DAMAGED: {fault}")).unwrap_or_default();
+        value["damage"] = fault.into();
+        (value, ("tag", format!("{name} is on {place}{damage}")))
+    });
+    Ok(each.unzip())
 }
 
 pub async fn list(repo: &Repo) -> Result<u8> {

@@ -331,6 +331,11 @@ impl Settings {
         self.node_timeout.unwrap_or(Duration::from_secs(60))
     }
 
+    /// A link or a tag leads to one checkpoint, so each install follows the one before, whatever their names.
+    pub fn is_one_series(&self) -> bool {
+        self.link.is_some() || self.tag.is_some()
+    }
+
     pub fn has_checkpoints(&self) -> bool {
         self.layout != LayoutChoice::None
     }

@@ -213,6 +213,13 @@ impl Held {
         self.commit == *id || self.full.as_ref() == Some(id)
     }
 
+    /// Whether its files are those of the manifest's checkpoint, and no others.
+    pub fn has_files_of(&self, manifest: &Manifest) -> bool {
+        let own = self.paths.iter().filter_map(|(path, known)| Some((path, known.content?)));
+        let saved = manifest.saved().filter(|entry| entry.file().is_some());
+        saved.map(|entry| (&entry.path, entry.identity())).collect::<BTreeMap<_, _>>() == own.collect()
+    }
+
     /// Its paths, and the folders of its own that no entry of its manifest names, as under `--link`.
     pub fn paths_and_folders(&self) -> BTreeSet<RelPath> {
         let folders = self.paths.keys().flat_map(RelPath::ancestors);
@@ -220,6 +227,12 @@ impl Held {
             .filter(|folder| folder.is_at_or_inside(&self.name))
             .chain(self.paths.keys().cloned())
             .collect()
+    }
+
+    /// The folders that it lies in, such as that of its run.
+    pub fn outer_folders(&self) -> BTreeSet<RelPath> {
+        let folders = self.paths.keys().flat_map(RelPath::ancestors);
+        folders.filter(|folder| !folder.is_at_or_inside(&self.name)).collect()
     }
 
     /// Its files, as they were when we knew their bytes.

@@ -13,6 +13,8 @@ use crate::model::document;
 use crate::model::id::CommitId;
 
 const FILE: &str = "served.json";
+/// The first, the one that is being asked for, and the one before that.
+const MOST_UNANSWERED: usize = 3;
 
 /// A checkpoint as the hooks are told of it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -39,8 +41,20 @@ pub struct Served {
     pub installed: Option<(Installed, bool)>,
     /// The last one whose hooks have succeeded.
     pub loaded: Option<Installed>,
-    /// One that the server may have loaded since: it was started on it, or its hook was cut off or failed after the load.
-    pub unanswered: Option<Installed>,
+    /// Those that the server may have loaded since, oldest first: it was started on one, or a hook was cut off or failed after the load.
+    pub unanswered: Vec<Installed>,
+}
+
+impl Served {
+    /// Says whether it was among them before. A server that never answers must not fill the disk, so only the first and the latest stay.
+    pub fn note_unanswered(&mut self, installed: &Installed) -> bool {
+        let was_known = self.unanswered.iter().any(|known| known.name == installed.name);
+        self.unanswered.extend((!was_known).then(|| installed.clone()));
+        if self.unanswered.len() > MOST_UNANSWERED {
+            self.unanswered.remove(1);
+        }
+        was_known
+    }
 }
 
 #[derive(Clone)]

@@ -56,8 +56,6 @@ struct Tries {
     has_run_command: bool,
     /// The server has been asked to resume, and has not.
     may_be_paused: bool,
-    /// The server has taken the checkpoint in some try, though a later request has failed.
-    is_taken: bool,
     pauses: Backoff,
     pauses_for_refusal: Backoff,
     since_last_install: u32,
@@ -68,7 +66,7 @@ struct Tries {
 impl HookRunner {
     pub async fn run(self) -> Result<()> {
         // The last run may have been killed while the server was paused, and the next install may be far off.
-        if let Some((requests, cut_off)) = self.requests.as_ref().zip(self.served.get().unanswered) {
+        if let Some((requests, cut_off)) = self.requests.as_ref().zip(self.served.get().unanswered.pop()) {
             let _ = timeout(self.settings.hook_timeout, requests.send_always(&cut_off)).await;
         }
         let (mut changes, mut tries) = (self.turns.subscribe(), None::<Tries>);
@@ -117,20 +115,25 @@ impl HookRunner {
 
     async fn try_once(&self, tries: &mut Tries) -> Result<()> {
         let (installed, mut reach) = (tries.of.clone(), Reach::Unsent);
-        self.served.record(|served| _ = served.unanswered.get_or_insert_with(|| installed.clone())).await;
+        let mut may_have_it = false;
+        self.served.record(|served| may_have_it = served.note_unanswered(&installed)).await;
         let told = self.stop.run_until_cancelled(self.tell(tries, &mut reach)).await;
         let told = told.unwrap_or_else(|| Err(Error::new(Kind::TimedOut, "we have been told to stop")));
         let resumed = match self.requests.as_ref().filter(|_| reach > Reach::Unsent || tries.may_be_paused) {
             Some(requests) => self.limited(UNTIL_RESUMED.run(|| requests.send_always(&installed))).await,
             None => Ok(()),
         };
-        (tries.may_be_paused, tries.is_taken) = (resumed.is_err(), tries.is_taken || reach == Reach::Taken);
+        tries.may_be_paused = resumed.is_err();
         let recorded = self.served.record(|served| match (&told, &resumed) {
-            (Ok(()), Ok(())) => (served.loaded, served.unanswered) = (Some(installed.clone()), None),
-            _ if tries.is_taken => served.unanswered = Some(installed.clone()),
+            (Ok(()), Ok(())) => (served.loaded, served.unanswered) = (Some(installed.clone()), Vec::new()),
+            _ if reach == Reach::Taken => served.unanswered = vec![installed.clone()],
             // With no hook that has succeeded, the server has what it was started on.
-            (Err(error), Ok(())) if error.kind != Kind::TimedOut && served.loaded.is_some() => {
-                served.unanswered.take_if(|unanswered| *unanswered == installed);
+            (Err(error), Ok(()))
+                if error.kind != Kind::TimedOut
+                    && !may_have_it
+                    && (served.loaded.is_some() || served.unanswered.len() > 1) =>
+            {
+                served.unanswered.pop();
             }
             _ => {}
         });
@@ -199,7 +202,7 @@ impl Tries {
             of: installed,
             has_run_command: false,
             may_be_paused: false,
-            is_taken: false,
+
             pauses: Backoff::default(),
             pauses_for_refusal: Backoff::up_to(LONGEST_PAUSE_FOR_REFUSAL),
             since_last_install: 0,

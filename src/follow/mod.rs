@@ -412,6 +412,7 @@ impl Follower {
             spare: self.spare,
             keeps_twins: self.repo.settings.all,
             link: self.repo.settings.link.clone(),
+            is_one_series: self.repo.settings.is_one_series(),
             in_use: self.in_use().into_iter().chain(linked.map(|held| held.name.clone())).collect(),
             ..InstallPlan::default()
         };

@@ -125,8 +125,10 @@ impl Server {
             let served = self.served.get();
             let may_have_it = served.loaded.iter().chain(&served.unanswered).any(|own| own.name == name);
             earlier = served
-                .loaded
-                .or(served.unanswered)
+                .unanswered
+                .last()
+                .cloned()
+                .or(served.loaded)
                 .filter(|own| is_whole(own) && !may_have_it && turns.running.is_none());
             if earlier.is_some() {
                 (turns.wanted, turns.is_due) = (None, false);

@@ -26,6 +26,8 @@ pub struct InstallPlan {
     pub keeps_twins: bool,
     /// A symlink to point at it, before anything that the link may have led to is taken away.
     pub link: Option<PathBuf>,
+    /// As `Settings::is_one_series` says.
+    pub is_one_series: bool,
     /// More to move aside, once the state file no longer names it.
     pub aside: Vec<RelPath>,
     pub expendable: Expendable,
@@ -79,12 +81,19 @@ impl Verified {
     pub async fn install(self, state: &Arc<StateDir>, plan: InstallPlan) -> Result<()> {
         // If this is cut off, the directory must count as a mixture from its first change on.
         let earlier = state.ledger();
+        // A follower installs its checkpoint again at each start, and that puts no other version under its marker.
+        let is_again = plan.spare == Spare::Edited
+            && earlier
+                .held
+                .iter()
+                .any(|held| held.name == self.manifest.name && held.has_files_of(&self.manifest));
+        let changing = self.manifest.saved().filter(|entry| !(is_again && (entry.state || entry.marker)));
         state
             .record(|ledger| {
                 if ledger.installing.is_empty() {
                     ledger.installing_since = Some(time::now_nanos());
                 }
-                ledger.installing.extend(self.manifest.saved().map(|entry| entry.path.clone()));
+                ledger.installing.extend(changing.map(|entry| entry.path.clone()));
             })
             .await?;
         self.place_run_files(state, plan.spare).await?.install_save(state, plan, earlier).await
@@ -115,9 +124,8 @@ impl Verified {
         };
         let (mut later, mut replaced) = (BTreeSet::new(), BTreeSet::new());
         let (mut gone, mut lingering) = (Vec::new(), Vec::new());
-        // Under a link, a commit may be named for its id.
         let is_apart =
-            |held: &Held| plan.link.is_none() && series_id::are_apart(held.series(), self.manifest.series());
+            |held: &Held| !plan.is_one_series && series_id::are_apart(held.series(), self.manifest.series());
         for held in ledger
             .held
             .iter()
@@ -129,6 +137,9 @@ impl Verified {
             }
             let is_abandoned = is_later(held) || held.step.is_some() && self.manifest.step.is_none();
             if is_abandoned { &mut later } else { &mut replaced }.extend(held.paths_and_folders());
+            if plan.spare == Spare::Edited {
+                later.extend(held.outer_folders());
+            }
             gone.push(held.id());
         }
         if plan.spare != Spare::Edited {

@@ -27,6 +27,7 @@ pub struct DirectoryPruner {
     policy: Policy,
     grace: Duration,
     is_linked: bool,
+    is_one_series: bool,
     unkept_since: BTreeMap<HeldId, Instant>,
 }
 
@@ -50,6 +51,7 @@ impl DirectoryPruner {
             policy,
             grace: settings.grace.unwrap_or(DEFAULT_GRACE),
             is_linked: settings.link.is_some(),
+            is_one_series: settings.is_one_series(),
             unkept_since: BTreeMap::new(),
         }
     }
@@ -83,8 +85,7 @@ impl DirectoryPruner {
         let numbers = series_id::numbered(ledger.held.iter().map(Held::series));
         let mut series = BTreeMap::<_, Vec<&Held>>::new();
         for (held, number) in ledger.held.iter().zip(numbers).rev().filter(|(held, _)| !held.is_abandoned) {
-            // Under a link, a commit may be named for its id.
-            series.entry(number.filter(|_| !self.is_linked)).or_default().push(held);
+            series.entry(number.filter(|_| !self.is_one_series)).or_default().push(held);
         }
         for newest_first in series.values_mut() {
             // Earlier ones that came late are still earlier.
@@ -143,6 +144,7 @@ pub async fn delete_checkpoints(state: &Arc<StateDir>, ids: Vec<HeldId>) -> Resu
                     folder.remove(&path)?;
                 }
             }
+            held.outer_folders().iter().rev().try_for_each(|outer| folder.remove_if_empty(outer))?;
             tracing::debug!("deleted {:?} from the directory", held.name);
         }
         folder.sync()

@@ -56,7 +56,7 @@ impl Renaming {
     }
 }
 
-/// Whether the directory has a folder of that name with other bytes, which a server may be reading.
+/// Whether the directory has a folder of that name with other files, which a server may be reading.
 fn is_taken(manifest: &Manifest, ledger: &Ledger) -> bool {
     let Some(held) = ledger.held.iter().find(|held| held.name == manifest.name && !held.is(&manifest.id))
     else {
@@ -66,6 +66,7 @@ fn is_taken(manifest: &Manifest, ledger: &Ledger) -> bool {
     let mut files =
         held.paths.iter().filter(|(path, known)| path.is_inside(&held.name) && known.content.is_some());
     files.any(|(path, known)| entries.get(path).map(|entry| entry.identity()) != known.content)
+        || entries.keys().any(|path| path.is_inside(&held.name) && !held.paths.contains_key(*path))
 }
 
 fn is_chosen(include: &Patterns, exclude: &Patterns, path: &RelPath) -> bool {

@@ -20,6 +20,8 @@ pub const FORGOTTEN_AFTER: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct FollowerReport {
+    /// New with each change, so that an ETag never comes back.
+    pub token: String,
     pub name: String,
     /// The id of its directory, which tells two followers with one name apart.
     pub directory: String,

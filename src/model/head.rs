@@ -99,6 +99,12 @@ impl Head {
         if is_new { NEWEST_FORMAT } else { FIRST_FORMAT }
     }
 
+    /// Moves a commit's pin and tags to another that has the same checkpoint.
+    pub fn pass_on_marks(&mut self, old: &CommitId, new: &CommitId) {
+        self.pins.iter_mut().filter(|id| *id == old).for_each(|id| id.clone_from(new));
+        self.tags.rename(old, new);
+    }
+
     /// Whether a pin or a tag keeps the commit.
     pub fn protects(&self, id: &CommitId) -> bool {
         self.pins.contains(id) || self.tags.on(id).next().is_some() || self.tags.has_left(id)

@@ -7,7 +7,7 @@ use super::prefix::Repo;
 use crate::error::{Kind, Result, Tolerate};
 use crate::model::fleet::{FORGOTTEN_AFTER, FleetMember, FollowerReport};
 use crate::model::time::Timestamp;
-use crate::model::{document, keys};
+use crate::model::{document, id, keys};
 use crate::store::{Etag, Listed};
 use crate::transfer::Unfenced;
 
@@ -57,13 +57,18 @@ impl FleetReader {
 pub struct ReportWriter {
     /// What our last write gave the key.
     etag: Option<Etag>,
+    /// A heartbeat has the same bytes as the report before it, so that readers need not read it.
+    last: FollowerReport,
 }
 
 impl ReportWriter {
     /// Says whether another follower has written under the same name since our last write. Each write is conditional, so that one
     /// which lands late cannot bring back an old report.
     pub async fn write(&mut self, repo: &Repo, report: &FollowerReport) -> Result<bool> {
-        let (key, mut report) = (keys::follower_report(&report.name), report.clone());
+        if self.last != (FollowerReport { token: self.last.token.clone(), ..report.clone() }) {
+            self.last = FollowerReport { token: id::token(), ..report.clone() };
+        }
+        let (key, mut report) = (keys::follower_report(&report.name), self.last.clone());
         let mut old = match &self.etag {
             Some(etag) => Some(etag.clone()),
             None => repo.transfer.stat(&key).await?.map(|listed| listed.etag),

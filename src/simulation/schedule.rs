@@ -380,7 +380,8 @@ pub async fn prune_and_check(world: &Arc<World>) {
         writer.prune(Duration::from_secs(3600)).await?;
         writer.sweep().await
     });
-    let pruned = prune.terminate().await;
+    // It waits for a dead follower's hold to lapse.
+    let pruned = prune.terminate_within(300 * SECOND).await;
     world.require(if matches!(pruned, Some(Ok(()))) {
         checker::check_end(world)
     } else {

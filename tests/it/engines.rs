@@ -158,7 +158,11 @@ fn no_folder_changes_under_an_engine_when_its_name_is_saved_again_or_the_run_goe
     site.push_models(1..=2);
     let follower = follow(&site, &engine, "--grace 0s");
     engine.await_serving(2);
-    engine.inside().refuses = vec![1, 7];
+    engine.inside().refuses = vec![1, 2, 7];
+    site.dir("trainer").write("checkpoint-2/extra.safetensors", model::shard(2, 0, 100));
+    site.run("push trainer URL");
+    eventually("it is installed", || site.dir("worker").has("current/extra.safetensors"));
+    assert!(!site.dir("worker").has("checkpoint-2/extra.safetensors"));
     model::save_as(&site.dir("trainer"), "checkpoint-2", 7, model::SMALL);
     site.run("push trainer URL");
     site.await_model("worker", 7);
@@ -171,4 +175,39 @@ fn no_folder_changes_under_an_engine_when_its_name_is_saved_again_or_the_run_goe
     let folders =
         || site.dir("worker").names().into_iter().filter(|name| !name.contains('/')).collect::<Vec<_>>();
     eventually("the others are gone", || folders() == ["checkpoint-1", "current"]);
+}
+
+#[test]
+fn a_load_that_outlasts_its_timeout_may_have_ended_so_its_folder_stays() {
+    let site = Site::directory();
+    site.dir("").write("hook", "case $CKPT_SYNC_INSTALLED_STEP in 1) ;; 2|3) sleep 100;; *) false; esac");
+    site.dir("").set_mode("hook", 0o755);
+    let follower =
+        site.start("follow URL worker --keep 1 --grace 0s --hook-command ./hook --hook-timeout 1s");
+    for step in 1..=5 {
+        site.push_models([step]);
+        follower.await_log(&format!("the hook for \"checkpoint-{step}\""));
+    }
+    eventually("the refused one is pruned", || !site.dir("worker").has("checkpoint-4"));
+    assert!(
+        (1..=3).all(|step| step_in(&site.dir("worker").path(&format!("checkpoint-{step}"))) == Some(step))
+    );
+}
+
+#[test]
+fn a_follower_that_is_killed_as_it_starts_still_keeps_the_engines_folder() {
+    let (site, engine) = (Site::directory(), Engine::start(Product::Sglang));
+    site.push_models([1]);
+    follow(&site, &engine, "").await_log("has succeeded");
+    let is_installing = || site.dir("worker").text(".ckpt-sync/state.json").contains("installing_since");
+    eventually("a kill meets its install", || {
+        let follower = follow(&site, &engine, "");
+        while !is_installing() && !follower.log().contains("INFO ready") {}
+        drop(follower);
+        is_installing()
+    });
+    engine.inside().refuses = vec![2];
+    site.push_models([2]);
+    follow(&site, &engine, "").await_log("the hook for \"checkpoint-2\" failed");
+    assert_eq!(step_in(&site.dir("worker").path("checkpoint-1")), Some(1));
 }

@@ -216,3 +216,54 @@ fn a_download_is_given_up_when_its_tag_moves_but_a_slow_follower_still_gets_on()
     let installed: Vec<_> = log.split("installed \"checkpoint-").skip(1).map(|rest| &rest[..1]).collect();
     assert_eq!(installed, ["2", "1", "4", "5"]);
 }
+
+#[test]
+fn a_tag_passes_to_the_repair_of_its_commit_and_keeps_what_is_left_of_one_with_no_repair() {
+    let site = Site::directory();
+    site.push_models(1..=2);
+    site.run("tag URL prod checkpoint-2");
+    let damage = || site.status()["tags"][0]["damage"].clone();
+    site.delete(&format!("checkpoint-2/{}", model::SHARDS[1]));
+    assert!(damage().is_string() && site.run("status URL").out().contains("DAMAGED"));
+    site.run("push trainer URL");
+    site.run("prune URL --grace 0s");
+    site.run("pull URL repaired --tag prod");
+    assert_eq!((step_in(&site.dir("repaired").path("checkpoint-2")), damage()), (Some(2), Value::Null));
+
+    site.push_models([3]);
+    site.run("tag URL prod checkpoint-3");
+    site.run("rollback URL checkpoint-1");
+    site.delete(&format!("checkpoint-3/{}", model::SHARDS[1]));
+    model::save_as(&site.dir("other"), "checkpoint-3", 7, model::SMALL);
+    site.run("push other URL");
+    site.run("prune URL --grace 0s");
+    site.run(&format!("pull URL rest --tag prod --exclude {}", model::SHARDS[1]));
+    assert!(
+        site.dir("rest").read(&format!("checkpoint-3/{}", model::SHARDS[0]))
+            == Some(model::shard(0, 3, model::SMALL))
+    );
+    assert!(damage().is_string());
+}
+
+#[test]
+fn a_tag_that_moves_from_run_to_run_leaves_nothing_behind() {
+    let site = Site::directory();
+    let names = ["run-a/checkpoint-2", "run-b/checkpoint-3", "run-c/checkpoint-1"];
+    names
+        .iter()
+        .zip(1..)
+        .for_each(|(name, step)| model::save_as(&site.dir("trainer"), name, step, model::SMALL));
+    site.run("push trainer URL");
+    let _followers =
+        [("plain", String::new()), ("linked", format!("--link {}", site.dir("current").0.display()))].map(
+            |(dir, link)| site.start(&format!("follow URL {dir} --tag prod --keep 1 --grace 0s {link}")),
+        );
+    for (name, step) in names.iter().zip(1..) {
+        site.run(&format!("tag URL prod {name}"));
+        for dir in ["plain", "linked"].map(|dir| site.dir(dir)) {
+            eventually("it has that one alone", || {
+                step_in(&dir.path(name)) == Some(step) && dir.names().len() == 6
+            });
+        }
+    }
+}

@@ -155,6 +155,7 @@ impl Saver {
             is_progress,
             amends,
             copy_of,
+            repairs: self.same_checkpoint(&manifest),
             ..Uploaded::new(self.setup.settings(), Arc::new(manifest), kind)
         };
         let manifest = uploaded.manifest.clone();
@@ -166,6 +167,14 @@ impl Saver {
             run_files.remember(&self.setup.state, &manifest).await;
         }
         Ok(SaveOutcome::Done)
+    }
+
+    /// The commit that this directory has had with the very same files. It is sent again only if that commit is damaged.
+    fn same_checkpoint(&self, manifest: &Manifest) -> Option<Commit> {
+        let (view, ledger) = (self.prefix.writer.view(), self.setup.state.ledger());
+        let held =
+            ledger.held.iter().find(|held| held.name == manifest.name && held.has_files_of(manifest))?;
+        view.kept().find(|commit| held.is(&commit.id)).cloned()
     }
 
     async fn run_files(&self, Save { pinned, kind, .. }: Save<'_>) -> Result<RunFilePlan> {

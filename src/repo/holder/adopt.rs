@@ -98,21 +98,15 @@ async fn adopt(writer: &mut Writer, foreign: &Foreign, manifest: Manifest) -> Re
             attempt::announce(&writer.fenced.repo, &attempt).await?;
             Arc::new(Manifest { id: attempt.id, ..manifest })
         }
-        false => displace::move_to_objects(&writer.fenced, manifest).await?,
+        false => displace::move_to_objects(&writer.fenced, manifest, displace::Losses::Refused).await?,
     };
     let mut commit = manifests::store(&writer.fenced, &manifest, Standing::Adopted).await?;
     commit.source = "adopted".into();
-    let entered = commit::enter(
-        (&writer.fenced, &mut writer.inventory),
-        &manifest,
-        &commit,
-        CommitKind::Newest,
-        |head| {
-            (head.surveyed, head.found) = (true, found.clone());
-            (head.ready, head.finished) =
-                (foreign.listing.has(keys::READY), foreign.listing.has(keys::FINISHED));
-        },
-    );
+    let uploaded = commit::Uploaded::new(&writer.fenced.repo.settings, manifest, CommitKind::Newest);
+    let entered = commit::enter((&writer.fenced, &mut writer.inventory), &uploaded, &commit, |head| {
+        (head.surveyed, head.found) = (true, found.clone());
+        (head.ready, head.finished) = (foreign.listing.has(keys::READY), foreign.listing.has(keys::FINISHED));
+    });
     entered.await?;
     tracing::info!(commit = %commit.id, "adopted {:?}, which another program wrote", commit.name);
     Ok(())

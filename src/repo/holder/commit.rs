@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::displace::Arrival;
 use super::fenced::Fenced;
 use super::inventory::Inventory;
 use super::kind::CommitKind;
@@ -25,12 +26,14 @@ pub struct Uploaded {
     pub copy_of: Option<CommitId>,
     /// The version before it, if that has the same weights.
     pub amends: Option<CommitId>,
+    /// The commit that has the same checkpoint and has been damaged. Its pins and tags pass to this one.
+    pub repairs: Option<Commit>,
 }
 
 impl Uploaded {
     pub fn new(settings: &Settings, manifest: Arc<Manifest>, kind: CommitKind) -> Self {
         let ready = settings.ready_when == ReadyWhen::FirstCommit;
-        Self { manifest, kind, is_progress: true, ready, copy_of: None, amends: None }
+        Self { manifest, kind, is_progress: true, ready, copy_of: None, amends: None, repairs: None }
     }
 
     pub(super) fn set_markers(&self, head: &mut Head) {
@@ -42,20 +45,21 @@ impl Uploaded {
 /// Adds a commit to the catalog in the same write that displaces those in its way.
 pub(super) async fn enter(
     (fenced, inventory): (&Fenced, &mut Inventory),
-    manifest: &Manifest,
+    Uploaded { manifest, kind, repairs, .. }: &Uploaded,
     commit: &Commit,
-    kind: CommitKind,
     also: impl Fn(&mut Head),
 ) -> Result<Commit> {
+    let (kind, repaired) = (*kind, repairs.as_ref().map(|old| &old.id));
     loop {
         let displaced = match kind.has_plain_keys() {
-            true => displace::make_way(fenced, inventory, manifest, true).await?,
+            true => displace::make_way(fenced, inventory, manifest, Arrival::Save { repaired }).await?,
             false => Vec::new(),
         };
         let entered = fenced.update_if(|head, commits| {
             if commits.iter().any(|other| other.id == commit.id) {
                 return true;
             }
+            repaired.into_iter().for_each(|old| head.pass_on_marks(old, &commit.id));
             if !displaced.iter().all(|displaced| displaced.apply(head, commits)) {
                 return false;
             }
@@ -81,9 +85,11 @@ pub(super) async fn confirm(
     let Uploaded { manifest, kind, .. } = confirmed;
     let is_pending =
         fenced.view().commit(&manifest.id).is_some_and(|commit| commit.standing == Standing::Pending);
+    let arrival =
+        if *kind == CommitKind::Backlog { Arrival::Return } else { Arrival::Save { repaired: None } };
     loop {
         let displaced = match is_pending && kind.has_plain_keys() {
-            true => displace::make_way(fenced, inventory, manifest, *kind != CommitKind::Backlog).await?,
+            true => displace::make_way(fenced, inventory, manifest, arrival).await?,
             false => Vec::new(),
         };
         let entered = fenced.update_if(|head, commits| {

@@ -41,12 +41,8 @@ impl Displaced {
         head.retire(old.step);
         match &self.moved {
             Some(moved) => {
-                head.pins
-                    .iter_mut()
-                    .chain(&mut head.restored)
-                    .filter(|id| **id == old.id)
-                    .for_each(|id| id.clone_from(&moved.id));
-                head.tags.rename(&old.id, &moved.id);
+                head.restored.iter_mut().filter(|id| **id == old.id).for_each(|id| id.clone_from(&moved.id));
+                head.pass_on_marks(&old.id, &moved.id);
                 // A commit of another series may need the keys of the newest, which then stays the newest.
                 let is_newest = head.is_newest(&old.id);
                 let Commit { id, manifest_sha256, best, spared, run_files, shares, .. } = moved.clone();
@@ -63,13 +59,24 @@ impl Displaced {
     }
 }
 
-/// `is_save` is false when the run goes back to `incoming`, which then replaces nothing.
+#[derive(Clone, Copy)]
+pub enum Arrival<'a> {
+    /// It replaces the version of its name, unless a pin or a tag keeps that. The commit that it has `repaired` passes those on.
+    Save { repaired: Option<&'a CommitId> },
+    /// The run goes back to it, so it replaces nothing.
+    Return,
+}
+
 pub async fn make_way(
     fenced: &Fenced,
     inventory: &mut Inventory,
     incoming: &Manifest,
-    is_save: bool,
+    arrival: Arrival<'_>,
 ) -> Result<Vec<Displaced>> {
+    let (is_save, repaired) = match arrival {
+        Arrival::Save { repaired } => (true, repaired),
+        Arrival::Return => (false, None),
+    };
     let view = fenced.view();
     let is_near = |commit: &&Commit| {
         commit.id != incoming.id
@@ -80,8 +87,10 @@ pub async fn make_way(
     let overwritten: BTreeSet<_> = copies.map(|(entry, _)| key_set::hash(entry.path.as_str())).collect();
     let (own, mut displaced) = (KeySet::of(incoming), Vec::new());
     for commit in view.kept().filter(is_near).collect::<Vec<_>>() {
-        let (is_namesake, was_protected) =
-            (commit.name == incoming.name && commit.step == incoming.step, view.head.protects(&commit.id));
+        let (is_namesake, was_protected) = (
+            commit.name == incoming.name && commit.step == incoming.step,
+            view.head.protects(&commit.id) && repaired != Some(&commit.id),
+        );
         // Nothing shows whether the trainer has resumed from it, or has begun anew beside its numbered copy.
         let may_be_ahead = view.head.restored.as_ref() == Some(&commit.id)
             && incoming.habits.later_save.is_some()
@@ -103,7 +112,14 @@ pub async fn make_way(
             if !is_in_the_way {
                 continue;
             }
-            moved = relocate(fenced, inventory, commit).await.tolerate(Kind::Damaged)?;
+            moved = relocate(
+                fenced,
+                inventory,
+                commit,
+                if was_protected { Losses::Accepted } else { Losses::Refused },
+            )
+            .await
+            .tolerate(Kind::Damaged)?;
             if moved.is_none() {
                 tracing::warn!(
                     "dropping the damaged commit {} of {:?}, whose keys are needed",
@@ -117,13 +133,25 @@ pub async fn make_way(
     Ok(displaced)
 }
 
-async fn relocate(fenced: &Fenced, inventory: &Inventory, commit: &Commit) -> Result<Commit> {
+/// What to do about a file that is no longer at its plain key.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Losses {
+    Refused,
+    /// The commit stays damaged, and keeps its other files.
+    Accepted,
+}
+
+async fn relocate(fenced: &Fenced, inventory: &Inventory, commit: &Commit, losses: Losses) -> Result<Commit> {
     let manifest = Manifest::clone(&*inventory.manifest(commit).await?);
-    manifests::store(fenced, &move_to_objects(fenced, manifest).await?, commit.standing).await
+    manifests::store(fenced, &move_to_objects(fenced, manifest, losses).await?, commit.standing).await
 }
 
 /// Gives the manifest a new id, and each file that lives at its plain key an object of its own.
-pub async fn move_to_objects(fenced: &Fenced, mut manifest: Manifest) -> Result<Arc<Manifest>> {
+pub async fn move_to_objects(
+    fenced: &Fenced,
+    mut manifest: Manifest,
+    losses: Losses,
+) -> Result<Arc<Manifest>> {
     let (mut attempt, mut copies) = (Attempt::new(&manifest.name, manifest.step), Vec::new());
     for (index, entry) in manifest.entries.iter_mut().enumerate() {
         if let Content::File(stored) = &mut entry.content
@@ -132,7 +160,12 @@ pub async fn move_to_objects(fenced: &Fenced, mut manifest: Manifest) -> Result<
             let (name, sums) = (attempt.blob(index), stored.sums.clone());
             let (fenced, from, to) = (fenced.clone(), entry.path.clone(), name.object_key());
             attempt.large.push(to.clone());
-            copies.push(async move { fenced.preserve(from.as_str(), &to, sums.size).await });
+            copies.push(async move {
+                match fenced.preserve(from.as_str(), &to, sums.size).await {
+                    Err(error) if error.kind == Kind::Damaged && losses == Losses::Accepted => Ok(()),
+                    preserved => preserved.map(drop),
+                }
+            });
             (stored.at, stored.copied) = (Location::Object(name), true);
         }
     }

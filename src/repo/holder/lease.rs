@@ -231,7 +231,10 @@ impl Lease {
                     self.lost.cancel();
                 }
                 None => {
-                    tracing::warn!("{} was deleted; writing it again", self.repo.url().place(keys::HEAD));
+                    tracing::warn!(
+                        "{} was deleted; writing it again as we last saw it, without any pin or tag that was set since",
+                        self.repo.url().place(keys::HEAD)
+                    );
                     (*version, self.notes.lock().was_emptied) = (None, true);
                 }
             }

@@ -87,7 +87,9 @@ async fn go_back(
     change: impl Fn(&mut Head, &mut Vec<Commit>),
 ) -> Result<()> {
     let manifest = writer.inventory.manifest(target).await?;
-    let displaced = displace::make_way(&writer.fenced, &mut writer.inventory, &manifest, false).await?;
+    let displaced =
+        displace::make_way(&writer.fenced, &mut writer.inventory, &manifest, displace::Arrival::Return)
+            .await?;
     writer.plain_keys.lock.raise().await?;
     let moved = writer.fenced.update_if(|head, commits| {
         if !displaced.iter().all(|displaced| displaced.apply(head, commits)) {

@@ -206,9 +206,10 @@ impl Writer {
 
     /// Swaps head. `conclude` must follow, and after an error `recover`.
     pub async fn commit(&mut self, uploaded: &Uploaded) -> Result<Commit> {
-        let Uploaded { manifest, kind, copy_of, amends, .. } = uploaded;
+        let Uploaded { manifest, kind, copy_of, amends, repairs, .. } = uploaded;
         let stored = manifests::store(&self.fenced, manifest, kind.standing()).await?;
-        let commit = Commit { copy_of: copy_of.clone(), amends: amends.clone(), ..stored };
+        let first_id = repairs.as_ref().filter(|_| copy_of.is_none()).map(|old| old.version().clone());
+        let commit = Commit { copy_of: copy_of.clone(), amends: amends.clone(), first_id, ..stored };
         if kind.has_plain_keys() {
             self.fenced.lease.note_sent(&manifest.name);
         }
@@ -216,7 +217,7 @@ impl Writer {
             head.team.iter_mut().for_each(|team| team.call = None);
             uploaded.set_markers(head);
         };
-        commit::enter((&self.fenced, &mut self.inventory), manifest, &commit, *kind, also).await
+        commit::enter((&self.fenced, &mut self.inventory), uploaded, &commit, also).await
     }
 
     /// Swaps head to give a commit this manifest, which has the same checkpoint. `conclude` must follow.
