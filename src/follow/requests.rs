@@ -43,7 +43,7 @@ pub struct HookRequests {
 
 /// How far the requests for one install have got.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Reach {
+pub enum Headway {
     Unsent,
     Begun,
     /// One that names the checkpoint has succeeded, so the server may have it whatever follows.
@@ -104,15 +104,15 @@ impl HookRequests {
         Ok(Some(token.into()))
     }
 
-    /// Sends those that are not `always`, up to the first that fails. `reach` stays true if it is cut off.
-    pub async fn send_usual(&self, installed: &Installed, reach: &mut Reach) -> Result<()> {
+    /// Sends those that are not `always`, up to the first that fails. `headway` stays true if it is cut off.
+    pub async fn send_usual(&self, installed: &Installed, headway: &mut Headway) -> Result<()> {
         let token = self.token().await?;
         for request in self.requests.iter().filter(|request| !request.always) {
-            let before = std::mem::replace(reach, Reach::Begun.max(*reach));
+            let before = std::mem::replace(headway, Headway::Begun.max(*headway));
             let sent = self.send(request, installed, token.as_deref()).await;
             match &sent {
-                Ok(()) if request.names_checkpoint() => *reach = Reach::Taken,
-                Err(error) if error.kind == Kind::Unreachable => *reach = before,
+                Ok(()) if request.names_checkpoint() => *headway = Headway::Taken,
+                Err(error) if error.kind == Kind::Unreachable => *headway = before,
                 _ => {}
             }
             sent?;

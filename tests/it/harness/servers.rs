@@ -1,14 +1,20 @@
 //! S3 servers on loopback, each with one empty bucket. All the tests of a run share one MinIO, which takes seconds to start.
 
+use std::collections::HashMap;
 use std::net::{SocketAddr, TcpListener};
 use std::process::{Child, Command, Stdio};
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use aws_sdk_s3::config::{BehaviorVersion, Credentials, Region, RequestChecksumCalculation};
+use hyper::body::Incoming;
+use hyper::service::{Service, service_fn};
+use hyper::{Method, Request};
 use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
+use tokio::sync::RwLock;
 
 pub const ACCESS_KEY: &str = "test-access-key";
 pub const SECRET_KEY: &str = "test-secret-key-never-logged";
@@ -35,7 +41,22 @@ impl Server {
         let mut builder =
             s3s::service::S3ServiceBuilder::new(s3s_fs::FileSystem::new(server.data.path()).unwrap());
         builder.set_auth(s3s::auth::SimpleAuth::from_single(ACCESS_KEY, SECRET_KEY));
-        let service = builder.build();
+        let (s3, locks) = (builder.build(), Arc::new(Mutex::new(HashMap::<String, Arc<RwLock<()>>>::new())));
+        // s3s-fs stores a file and its ETag one after the other, so a read beside a write could get old bytes under the new ETag.
+        let service = service_fn(move |request: Request<Incoming>| {
+            let (s3, lock) =
+                (s3.clone(), locks.lock().entry(request.uri().path().into()).or_default().clone());
+            async move {
+                let replaces_key = request.method() == Method::PUT
+                    && !request.uri().query().is_some_and(|query| query.contains("uploadId"));
+                let _guards = if replaces_key {
+                    (Some(lock.write().await), None)
+                } else {
+                    (None, Some(lock.read().await))
+                };
+                Service::call(&s3, request).await
+            }
+        });
         server.runtime.spawn(async move {
             let listener = tokio::net::TcpListener::from_std(listener).unwrap();
             while let Ok((stream, _)) = listener.accept().await {
