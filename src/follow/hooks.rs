@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::command;
-use super::requests::{Headway, HookRequests};
+use super::requests::{HookRequests, TryProgress};
 use crate::config::Settings;
 use crate::disk::served::{Installed, ServedFile};
 use crate::error::{Error, Kind, Result, log_error};
@@ -114,20 +114,20 @@ impl HookRunner {
     }
 
     async fn try_once(&self, tries: &mut Tries) -> Result<()> {
-        let (installed, mut headway) = (tries.of.clone(), Headway::Unsent);
+        let (installed, mut progress) = (tries.of.clone(), TryProgress::Unsent);
         let mut may_have_it = false;
         self.served.record(|served| may_have_it = served.note_unanswered(&installed)).await;
-        let told = self.stop.run_until_cancelled(self.tell(tries, &mut headway)).await;
+        let told = self.stop.run_until_cancelled(self.tell(tries, &mut progress)).await;
         let told = told.unwrap_or_else(|| Err(Error::new(Kind::TimedOut, "we have been told to stop")));
         let resumed =
-            match self.requests.as_ref().filter(|_| headway > Headway::Unsent || tries.may_be_paused) {
+            match self.requests.as_ref().filter(|_| progress > TryProgress::Unsent || tries.may_be_paused) {
                 Some(requests) => self.limited(UNTIL_RESUMED.run(|| requests.send_always(&installed))).await,
                 None => Ok(()),
             };
         tries.may_be_paused = resumed.is_err();
         let recorded = self.served.record(|served| match (&told, &resumed) {
             (Ok(()), Ok(())) => (served.loaded, served.unanswered) = (Some(installed.clone()), Vec::new()),
-            _ if headway == Headway::Taken => served.unanswered = vec![installed.clone()],
+            _ if progress == TryProgress::Taken => served.unanswered = vec![installed.clone()],
             // With no hook that has succeeded, the server has what it was started on.
             (Err(error), Ok(()))
                 if error.kind != Kind::TimedOut
@@ -152,13 +152,13 @@ impl HookRunner {
         outcome.inspect(|()| tracing::info!("the hook for {:?} has succeeded", installed.name))
     }
 
-    async fn tell(&self, tries: &mut Tries, headway: &mut Headway) -> Result<()> {
+    async fn tell(&self, tries: &mut Tries, progress: &mut TryProgress) -> Result<()> {
         if let Some(line) = self.settings.hook_command.as_ref().filter(|_| !tries.has_run_command) {
             self.limited(command::run(line, &tries.of)).await?;
             tries.has_run_command = true;
         }
         match &self.requests {
-            Some(requests) => self.limited(requests.send_usual(&tries.of, headway)).await,
+            Some(requests) => self.limited(requests.send_usual(&tries.of, progress)).await,
             None => Ok(()),
         }
     }

@@ -41,9 +41,9 @@ pub struct HookRequests {
     token_file: Option<PathBuf>,
 }
 
-/// How far the requests for one install have got.
+/// How far the requests of one try have got.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Headway {
+pub enum TryProgress {
     Unsent,
     Begun,
     /// One that names the checkpoint has succeeded, so the server may have it whatever follows.
@@ -104,15 +104,15 @@ impl HookRequests {
         Ok(Some(token.into()))
     }
 
-    /// Sends those that are not `always`, up to the first that fails. `headway` stays true if it is cut off.
-    pub async fn send_usual(&self, installed: &Installed, headway: &mut Headway) -> Result<()> {
+    /// Sends those that are not `always`, up to the first that fails. `progress` is right even if this is cut off.
+    pub async fn send_usual(&self, installed: &Installed, progress: &mut TryProgress) -> Result<()> {
         let token = self.token().await?;
         for request in self.requests.iter().filter(|request| !request.always) {
-            let before = std::mem::replace(headway, Headway::Begun.max(*headway));
+            let before = std::mem::replace(progress, TryProgress::Begun.max(*progress));
             let sent = self.send(request, installed, token.as_deref()).await;
             match &sent {
-                Ok(()) if request.names_checkpoint() => *headway = Headway::Taken,
-                Err(error) if error.kind == Kind::Unreachable => *headway = before,
+                Ok(()) if request.names_checkpoint() => *progress = TryProgress::Taken,
+                Err(error) if error.kind == Kind::Unreachable => *progress = before,
                 _ => {}
             }
             sent?;
