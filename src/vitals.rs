@@ -1,5 +1,5 @@
-//! How one sync is doing, for metrics, health checks, systemd and a follower's report. The pipelines only write here, and nothing that they
-//! decide rests on it.
+//! How one sync is doing, for metrics, health checks, systemd and a follower's report. No commit rests on it. A follower's
+//! tasks also learn here what it has installed and loaded, and whether its alarm is on.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
