@@ -1,10 +1,13 @@
 //! `tag` and `untag`. They take no lease, so they work beside a running publisher, and showing tags needs only read access.
 
+use std::collections::BTreeMap;
+
 use serde_json::{Value, json};
 
 use super::once::{limited, persist};
 use super::output;
 use crate::error::{Kind, Result};
+use crate::model::commit::Commit;
 use crate::model::tag::{Tag, TagMove};
 use crate::repo::tags::{self, TagChange};
 use crate::repo::{Repo, View, verify};
@@ -22,19 +25,25 @@ fn describe(view: &View, name: &str, tag: &Tag) -> Value {
 
 /// The JSON of `status`, and its rows. They say which tags are on a commit that has lost a file.
 pub async fn checked(repo: &Repo, view: &View) -> Result<(Vec<Value>, Vec<(&'static str, String)>)> {
-    let checks = view.head.tags.iter().map(|(_, tag)| {
-        let (repo, commit) = (repo.clone(), tag.commit.clone());
+    let commits: BTreeMap<_, _> =
+        view.head.tags.iter().map(|(_, tag)| (&tag.commit.id, &tag.commit)).collect();
+    let checks = commits.values().map(|commit| {
+        let (repo, commit) = (repo.clone(), Commit::clone(commit));
         async move {
             match verify::presence(&repo, &commit).await {
-                Err(fault) if fault.kind == Kind::Damaged => Ok(Some(fault.message().to_string())),
+                Err(fault) if fault.kind == Kind::Damaged => {
+                    Ok(Some((commit.id, fault.message().to_string())))
+                }
                 present => present.map(|()| None),
             }
         }
     });
-    let faults = repo.transfer.each(checks.collect::<Vec<_>>()).await?;
-    let each = view.head.tags.iter().zip(faults).map(|((name, tag), fault)| {
+    let faults: BTreeMap<_, _> =
+        repo.transfer.each(checks.collect::<Vec<_>>()).await?.into_iter().flatten().collect();
+    let each = view.head.tags.iter().map(|(name, tag)| {
+        let has_failed = view.head.damaged.contains(&tag.commit.id);
         let fault =
-            fault.or(view.head.damaged.contains(&tag.commit.id).then(|| "it has failed `verify`".into()));
+            faults.get(&tag.commit.id).cloned().or(has_failed.then(|| "it has failed `verify`".into()));
         let (mut value, place) =
             (describe(view, name, tag), output::name_and_id(&output::commit(&tag.commit)));
         let damage = fault.as_ref().map(|fault| format!(", which is DAMAGED: {fault}")).unwrap_or_default();
