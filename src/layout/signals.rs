@@ -11,6 +11,7 @@ use crate::config::description::Description;
 use crate::error::Result;
 use crate::formats;
 use crate::model::node::Node;
+use crate::model::text::shortened;
 use crate::model::{limits, text};
 
 pub fn own_fault(unit: &Unit, description: &Description) -> Option<String> {
@@ -128,11 +129,7 @@ impl<'a> Pointer<'a> {
     pub fn trouble(&self) -> Option<String> {
         let written = self.written.trim();
         let node = self.node.filter(|_| self.named.is_none() && !written.is_empty())?;
-        Some(format!(
-            "{:?} names {:?}, which is not here",
-            node.path,
-            &written[..written.floor_char_boundary(200)]
-        ))
+        Some(format!("{:?} names {:?}, which is not here", node.path, shortened(written, 200)))
     }
 
     /// The file as it must be to name this unit, with no path in it.

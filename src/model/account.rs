@@ -3,6 +3,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::text::shortened;
+
 /// With these two bounds the account takes at most about 6 KiB of head.
 const RECORDED_ITEMS: usize = 8;
 const RECORDED_BYTES: usize = 600;
@@ -121,7 +123,7 @@ impl Account {
 
     /// As head keeps it.
     pub fn abridged(&self) -> Self {
-        let cut = |text: &String| text[..text.floor_char_boundary(RECORDED_BYTES)].to_owned();
+        let cut = |text: &String| shortened(text, RECORDED_BYTES).to_owned();
         let items = self.items.iter().take(RECORDED_ITEMS);
         let items: Vec<_> =
             items.map(|item| NotSafe::new(item.cause, &cut(&item.name), cut(&item.why))).collect();

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::digest::Digest;
 use super::keys::Name;
+use super::text::shortened;
 use crate::error::{Error, Kind, Result};
 
 pub const FIRST_FORMAT: u32 = 1;
@@ -69,7 +70,7 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8], place: &str) -> Result<T> {
     let bytes = bytes.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(bytes);
     let malformed = |cause: serde_json::Error| {
         let cause = cause.to_string();
-        damaged(place, &cause[..cause.floor_char_boundary(400)])
+        damaged(place, shortened(&cause, 400))
     };
     let FormatField { format } = serde_json::from_slice(bytes).map_err(malformed)?;
     if format <= NEWEST_FORMAT && has_broken_seal(bytes) {

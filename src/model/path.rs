@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::limits;
+use super::text::shortened;
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String")]
@@ -25,7 +26,7 @@ impl RelPath {
         } else {
             return Ok(Self(text));
         };
-        Err(format!("the path {:?} {fault}", &text[..text.floor_char_boundary(200)]))
+        Err(format!("the path {:?} {fault}", shortened(&text, 200)))
     }
 
     pub fn as_str(&self) -> &str {

@@ -21,6 +21,7 @@ use crate::model::head::Head;
 use crate::model::id::CommitId;
 use crate::model::share::{Answer, Message, Offer};
 use crate::model::team::{Ranks, Team};
+use crate::model::text::shortened;
 use crate::publish::find::pin::Pinned;
 use crate::publish::find::scans::Scans;
 use crate::publish::job;
@@ -135,8 +136,7 @@ impl Peers {
             SaveOutcome::Refused(error) => Some(error.to_string()),
             _ => None,
         };
-        self.refused =
-            why.map(|why| (current.name.clone(), why[..why.floor_char_boundary(REASON_BYTES)].into()));
+        self.refused = why.map(|why| (current.name.clone(), shortened(&why, REASON_BYTES).into()));
         // An earlier save no longer has the files that each save writes over.
         let may_fall_back = self.refused.is_some()
             && !self.savers.is_empty()

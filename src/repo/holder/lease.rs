@@ -21,6 +21,7 @@ use crate::model::keys;
 use crate::model::policy::Policy;
 use crate::model::series;
 use crate::model::team::Ranks;
+use crate::model::text::shortened;
 use crate::model::time::{Timestamp, spoken};
 use crate::repo::catalog::View;
 use crate::repo::prefix::{HeadVersion, Repo};
@@ -257,7 +258,7 @@ impl Lease {
 
     pub fn note_alarm(&self, alarm: Option<&str>) {
         self.repo.transfer.vitals.readings().alarm = alarm.map(String::from);
-        self.notes.lock().alarm = alarm.map(|text| text[..text.floor_char_boundary(600)].into());
+        self.notes.lock().alarm = alarm.map(|text| shortened(text, 600).into());
     }
 
     pub fn note_account(&self, account: &Account) {
