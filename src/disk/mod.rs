@@ -22,6 +22,7 @@ pub mod timeline;
 pub mod watch;
 pub mod watched;
 pub mod withheld;
+pub mod write_order;
 pub mod writers;
 
 use tokio::runtime::{Handle, RuntimeFlavor};

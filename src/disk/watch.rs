@@ -1,18 +1,46 @@
-//! File events as hints that a scan is worthwhile. Nothing depends on one arriving.
+//! File events, as hints that a scan is worthwhile and as a record of the order of writes. All works without them.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use notify::{Config, Event, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
+use notify::event::{AccessKind, AccessMode, ModifyKind, RenameMode};
+use notify::{
+    Config, Event, EventKind, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher, WatcherKind,
+};
+use parking_lot::Mutex;
 use tokio::sync::Notify;
+
+use super::write_order::WriteOrder;
 
 pub struct Hints {
     dir: PathBuf,
     ignored: PathBuf,
     arrived: Arc<Notify>,
-    watcher: Option<RecommendedWatcher>,
+    pub writes: WriteEvents,
     watched_inode: Option<u64>,
+}
+
+/// The default one is told of no write.
+#[derive(Clone, Default)]
+pub struct WriteEvents {
+    watcher: Arc<Mutex<Option<RecommendedWatcher>>>,
+    order: Arc<Mutex<Arc<WriteOrder>>>,
+}
+
+impl WriteEvents {
+    /// It has every write that the kernel has told of by the time of the call.
+    pub fn order(&self) -> Arc<WriteOrder> {
+        // Only inotify tells when a file is closed.
+        let mut watcher = self.watcher.lock();
+        let Some(watcher) = watcher.as_mut().filter(|_| RecommendedWatcher::kind() == WatcherKind::Inotify)
+        else {
+            return Arc::default();
+        };
+        // An update reads the kernel's queue, and hands over those events before it answers the next.
+        let is_drained = (0..2).all(|_| watcher.update_paths(Vec::new()).is_ok());
+        if is_drained { self.order.lock().clone() } else { Arc::default() }
+    }
 }
 
 impl Hints {
@@ -21,7 +49,7 @@ impl Hints {
             dir: dir.into(),
             ignored: ignored.into(),
             arrived: Arc::default(),
-            watcher: None,
+            writes: WriteEvents::default(),
             watched_inode: None,
         }
     }
@@ -32,8 +60,11 @@ impl Hints {
         if inode == self.watched_inode && !replaced {
             return;
         }
+        if self.writes.watcher.lock().take().is_some() {
+            Arc::make_mut(&mut self.writes.order.lock()).note_loss();
+        }
         self.watched_inode = inode;
-        self.watcher = self
+        *self.writes.watcher.lock() = self
             .watch()
             .inspect_err(|cause| {
                 tracing::warn!(
@@ -45,13 +76,21 @@ impl Hints {
     }
 
     fn watch(&self) -> notify::Result<RecommendedWatcher> {
-        let (arrived, ignored) = (self.arrived.clone(), self.ignored.clone());
+        let (arrived, order) = (self.arrived.clone(), self.writes.order.clone());
+        let (dir, ignored) = (self.dir.clone(), self.ignored.clone());
         let on_event = move |event: notify::Result<Event>| {
-            let is_ours =
-                |event: Event| !event.paths.is_empty() && event.paths.iter().all(|p| p.starts_with(&ignored));
-            if !event.is_ok_and(is_ours) {
-                arrived.notify_one();
+            match event.ok().filter(|event| !event.need_rescan()) {
+                Some(event)
+                    if !event.paths.is_empty() && event.paths.iter().all(|p| p.starts_with(&ignored)) =>
+                {
+                    return;
+                }
+                Some(event) => {
+                    written_file(&event, &dir).inspect(|path| Arc::make_mut(&mut order.lock()).add(path));
+                }
+                None => Arc::make_mut(&mut order.lock()).note_loss(),
             }
+            arrived.notify_one();
         };
         // Opens would make our own reads wake us, and writes come by the thousand during a save.
         let kinds = (EventKindMask::CORE | EventKindMask::ACCESS_CLOSE) - EventKindMask::MODIFY_DATA;
@@ -63,5 +102,36 @@ impl Hints {
 
     pub async fn next(&self) {
         self.arrived.notified().await;
+    }
+}
+
+/// The file in `dir` whose write the event ends.
+fn written_file<'a>(event: &'a Event, dir: &Path) -> Option<&'a str> {
+    let ends_write = matches!(
+        event.kind,
+        EventKind::Access(AccessKind::Close(AccessMode::Write))
+            | EventKind::Modify(ModifyKind::Name(RenameMode::To))
+    );
+    event.paths.first().filter(|_| ends_write)?.strip_prefix(dir).ok()?.to_str()
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_order_has_each_write_as_soon_as_it_is_made() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut hints = Hints::new(dir.path(), &dir.path().join("ours"));
+        hints.follow_directory(false);
+        for round in 1..=200 {
+            std::fs::write(dir.path().join("in_place"), "x").unwrap();
+            std::fs::write(dir.path().join("draft"), "x").unwrap();
+            std::fs::rename(dir.path().join("draft"), dir.path().join("renamed")).unwrap();
+            std::fs::read(dir.path().join("renamed")).unwrap();
+            let order = hints.writes.order();
+            let count = |path| order.by_path().within(path, 0..order.end()).unwrap().len();
+            assert_eq!(["in_place", "renamed"].map(count), [round; 2]);
+        }
     }
 }

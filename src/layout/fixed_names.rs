@@ -12,15 +12,16 @@ use super::names::family;
 use super::rewrites::Rewrites;
 use super::structure::{ESCAPE, Flaw};
 use super::weigh::{self, LONG_REST};
-use super::writes::{FileWrite, Wholeness};
+use super::writes::{FileWrite, ToldWrites, Wholeness};
 use super::{contradictions, files, names, next_save, numbers, pointers};
 use crate::config::LayoutChoice;
 use crate::disk::ledger::Held;
-use crate::error::Result;
+use crate::error::{Kind, Result};
 use crate::formats::Shape;
 use crate::model::evidence::Evidence;
 use crate::model::habits::{COUNTER_KEYS, Counters, FileKind, FileRole, Makeup};
 use crate::model::node::Node;
+use crate::model::path::RelPath;
 use crate::model::series_id::is_export;
 use crate::model::start::StartKind;
 use crate::model::time;
@@ -253,12 +254,12 @@ async fn note_writes(context: SurveyContext<'_>, run: &str, files: &[RunFile<'_>
         });
         files.iter().copied().filter(|(node, ..)| rewrites.is_news(node)).collect()
     };
-    let open =
-        context.tree.open_for_writing(news.iter().map(|(node, ..)| node.path.clone()).collect()).await?;
+    let mut told = told_writes(context, run, files, &news).await?;
     let mut writes = Vec::new();
     for (node, is_weights, step) in news {
+        let told = told.remove(&node.path).unwrap_or_default();
         let wholeness = match &context.facts(node).await?.shape {
-            _ if open.contains(&node.path) => Wholeness::UnderWay,
+            _ if told.is_open => Wholeness::UnderWay,
             _ if !context.rules.checks_formats => Wholeness::Closed,
             Shape::Torn(_) | Shape::Blank => Wholeness::UnderWay,
             Shape::Whole => Wholeness::Checked,
@@ -284,6 +285,7 @@ async fn note_writes(context: SurveyContext<'_>, run: &str, files: &[RunFile<'_>
             is_watched,
             was_committed: known.is_some(),
             committed_ns,
+            told,
         });
     }
     let present = files.iter().map(|(node, ..)| &node.path).collect();
@@ -293,9 +295,41 @@ async fn note_writes(context: SurveyContext<'_>, run: &str, files: &[RunFile<'_>
         let has_it = |held: &Held| held.paths.get(path).is_some_and(|known| known.stamp.is_same_write(stamp));
         context.ledger.held.iter().any(|held| held.evidence.confirms() && has_it(held))
     });
-    let is_open = writes.iter().any(|write| write.is_weights && open.contains(&write.node.path));
+    let is_open = writes.iter().any(|write| write.is_weights && write.told.is_open);
     rewrites.note(writes, &present);
     Ok(is_open)
+}
+
+/// What the kernel tells of the `news` among the `files`. Fails as `Changed` if that has gone past what was listed.
+async fn told_writes<'a>(
+    context: SurveyContext<'_>,
+    run: &str,
+    files: &[RunFile<'a>],
+    news: &[RunFile<'a>],
+) -> Result<BTreeMap<&'a RelPath, ToldWrites>> {
+    let has_weights = news.iter().any(|(_, is_weights, _)| *is_weights);
+    let order = async || if has_weights { context.tree.write_order().await } else { Ok(Default::default()) };
+    // The close of a file that is found open comes after the first of these, and that of any other before the second.
+    let open_place = order().await?.end();
+    let open =
+        context.tree.open_for_writing(news.iter().map(|(node, ..)| node.path.clone()).collect()).await?;
+    let order = order().await?;
+    let (places, mut told) = (order.by_path(), BTreeMap::new());
+    for (node, is_weights, _) in if has_weights { files } else { news } {
+        let is_open = open.contains(&node.path);
+        let place = if is_open { open_place } else { order.end() };
+        let noted = context.memory.lock().rewrites.get(run).map_or(0, |known| known.place_of(&node.path));
+        let ended = places.within(node.path.as_str(), noted..place).filter(|_| *is_weights);
+        // Whoever goes on to upload the file reports any other failure.
+        if ended.as_ref().is_some_and(|ended| !ended.is_empty())
+            && let Err(error) = context.tree.read_range(node, 0..0).await
+            && error.kind == Kind::Changed
+        {
+            return Err(error);
+        }
+        told.insert(&node.path, ToldWrites { is_open, place, ended });
+    }
+    Ok(told)
 }
 
 /// The saves before this watch, as the last commit of them has them.

@@ -23,6 +23,7 @@ mod lightning;
 mod likeness;
 mod lines;
 mod memory;
+mod missed_saves;
 mod names;
 mod next_save;
 mod notes;

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::names::family;
 use super::numbers;
-use super::writes::{LEAST_LAP_NS, PAUSE_NS, Wholeness, Written};
+use super::writes::{LEAST_LAP_NS, PAUSE_NS, Wholeness, Written, is_far_nearer};
 use crate::model::habits::{FileRole, Makeup};
 use crate::model::path::RelPath;
 
@@ -164,8 +164,4 @@ impl NoteWrites {
         );
         opening.max_by_key(|note| (note.is_usual, note.written.at_ns))
     }
-}
-
-fn is_far_nearer(near_ns: i64, far_ns: i64) -> bool {
-    near_ns < far_ns / 4
 }

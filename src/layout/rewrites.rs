@@ -4,11 +4,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::likeness::{self, REMEMBERED_SAVES};
+use super::missed_saves::MissedSaves;
 use super::names::family;
 use super::notes::{self, LatestSave, NoteWrites, OpeningNote};
 use super::numbers;
 use super::seen::Stamps;
-use super::writes::{FileWrite, LEAST_LAP_NS, PAUSE_NS, Wholeness, Written};
+use super::writes::{FileWrite, PAUSE_NS, Wholeness, Written, is_far_nearer};
 use crate::model::habits::{FileKind, FileRole, Makeup};
 use crate::model::node::{Node, Stamp};
 use crate::model::path::RelPath;
@@ -68,6 +69,11 @@ impl Rewrites {
         self.is_committed = self.weights.iter().all(|(path, written)| is_confirmed(path, written.stamp));
     }
 
+    /// The place in the order of writes at which the file was last noted.
+    pub fn place_of(&self, path: &RelPath) -> u64 {
+        self.seen.get(path).map_or(0, |(seen, _)| seen.place)
+    }
+
     /// Takes in all that one look has found. `present` are the paths that it has listed.
     pub fn note(&mut self, mut writes: Vec<FileWrite>, present: &BTreeSet<&RelPath>) {
         writes.sort_by_key(|write| write.node.written_ns);
@@ -82,7 +88,9 @@ impl Rewrites {
             self.notes.add(&write.node.path, written.clone(), weights_ns);
             self.seen.insert(write.node.path.clone(), (written, false));
         }
-        let mut previous = None::<Written>;
+        let finished = self.weights.iter().filter(|(_, written)| written.wholeness != Wholeness::UnderWay);
+        let missed = MissedSaves::replay(finished.map(|(path, _)| path), &weights);
+        let mut earlier = Vec::new();
         for write in weights {
             let (path, written) = (&write.node.path, self.describe(&write));
             let from =
@@ -95,14 +103,20 @@ impl Rewrites {
                     .insert(path.clone(), Written { step: written.step, stamp: written.stamp, ..draft });
             }
             if from.is_none() {
-                if previous.as_ref().is_some_and(|previous| has_lapped(&written, previous)) {
+                let repeats =
+                    self.weights.get(path).is_some_and(|last| last.wholeness != Wholeness::UnderWay);
+                // What we saw of a save is no model for the next if it has written more.
+                if missed.is_ahead((path, &written), &earlier, self.before.first())
+                    || repeats && missed.follows_half_seen_save(path)
+                {
                     self.weights.clear();
                 } else {
                     self.end_save_before(path, &written);
                 }
                 let is_new = self.weights.get(path).map_or(written.is_new, |begun| begun.is_new);
                 self.weights.insert(path.clone(), Written { is_new, ..written.clone() });
-                previous = written.before_ns.map(|_| written.clone()).or(previous);
+                self.is_committed = false;
+                earlier.push((path, written.clone()));
             }
             self.seen.insert(path.clone(), (written, true));
         }
@@ -121,6 +135,7 @@ impl Rewrites {
             && (notes::usual_role(&self.before, &write.node.path).is_some() || may_have_been_committed);
         let is_new = earlier.is_none() && !write.was_committed && !is_usual_note;
         Written {
+            place: write.told.place.max(self.place_of(&write.node.path)),
             step: write.step,
             is_watched: write.is_watched,
             before_ns,
@@ -263,13 +278,16 @@ impl Rewrites {
         {
             longest = longest.max((pair[0].1.at_ns - pair[1].1.at_ns, pair[0].1.at_ns));
         }
-        // Where a save opens with a new name each time, the next has opened before it writes any file again.
+        // Where a save opens with a new name each time, the next has opened before it writes any file again. A
+        // name that comes right after the other files is rather that of a rank which was the last to finish.
         let opening = by_time.last().map(|(path, _)| family(path.as_str())).filter(|opening| opening != kind);
         let repeated_ns =
             by_time.iter().find(|(path, _)| family(path.as_str()) == kind).map(|(_, last)| last.at_ns);
         let reopens = |(path, written): &&(&RelPath, &Written)| {
             written.is_new
-                && repeated_ns.is_some_and(|at| at < written.at_ns)
+                && repeated_ns.is_some_and(|at| {
+                    at < written.at_ns && !is_far_nearer(written.at_ns - at, next.at_ns - written.at_ns)
+                })
                 && Some(family(path.as_str())) == opening
         };
         let next_ns = by_time.iter().rfind(reopens).map_or(longest.1, |(_, written)| written.at_ns);
@@ -341,10 +359,90 @@ fn has_number(path: &RelPath) -> bool {
     numbers::read("", path.as_str()).is_some()
 }
 
-/// Whether a whole save has passed between two looks, so that this file is a save ahead of the one before it. Two ranks
-/// that only finish in another order are much closer in time.
-fn has_lapped(written: &Written, previous: &Written) -> bool {
-    let Some((own_ns, other_ns)) = written.before_ns.zip(previous.before_ns) else { return false };
-    let usual_ns = other_ns.saturating_sub(own_ns).saturating_mul(2).max(LEAST_LAP_NS);
-    own_ns < other_ns && written.at_ns - previous.at_ns > usual_ns.min((previous.at_ns - other_ns) / 4)
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::layout::writes::ToldWrites;
+    use crate::model::node::NodeKind;
+
+    /// A trainer that writes each file in place, a millisecond after the last, and saves every 50. A file's size is the number of its save.
+    #[derive(Default)]
+    struct WatchedTrainer {
+        files: BTreeMap<&'static str, Node>,
+        open: Option<&'static str>,
+        closed: Vec<&'static str>,
+        rewrites: Rewrites,
+    }
+
+    impl WatchedTrainer {
+        fn write(&mut self, name: &'static str, save: u64, mut is_seen: impl FnMut() -> bool) {
+            let (at_ns, inode) = ((self.closed.len() as i64 + save as i64 * 50) * 1_000_000, 1);
+            let stamp = Stamp { inode, size: save, mtime_ns: at_ns, ctime_ns: at_ns };
+            self.files.insert(name, Node::new(RelPath::new(name).unwrap(), NodeKind::File, 0, stamp));
+            self.open = Some(name);
+            is_seen().then(|| self.look());
+            self.closed.extend(self.open.take());
+            is_seen().then(|| self.look());
+        }
+
+        /// Returns the number of files in the latest save, which must all be of one.
+        fn look(&mut self) -> usize {
+            let news = self.files.iter().filter(|(_, node)| self.rewrites.is_news(node));
+            let writes = news.map(|(name, node)| {
+                let (is_open, place) = (self.open == Some(name), self.closed.len() as u64);
+                let ended = (self.rewrites.place_of(&node.path)..place)
+                    .filter(|at| self.closed[*at as usize] == *name);
+                FileWrite {
+                    node,
+                    is_weights: true,
+                    step: None,
+                    wholeness: if is_open { Wholeness::UnderWay } else { Wholeness::Checked },
+                    is_watched: true,
+                    was_committed: false,
+                    committed_ns: None,
+                    told: ToldWrites { is_open, place, ended: Some(ended.collect()) },
+                }
+            });
+            let writes: Vec<_> = writes.collect();
+            self.rewrites.note_commits(|_, _| false);
+            self.rewrites.note(writes, &self.files.values().map(|node| &node.path).collect());
+            let saves: BTreeSet<_> =
+                self.rewrites.weights.values().map(|written| written.stamp.size).collect();
+            assert_eq!(saves.len(), 1, "files of the saves {saves:?} pass for one");
+            self.rewrites.weights.len()
+        }
+    }
+
+    #[test]
+    fn however_many_writes_a_look_misses_it_finds_the_files_of_one_save() {
+        for seed in 0..2000 {
+            let (mut random, mut trainer) = (fastrand::Rng::with_seed(seed), WatchedTrainer::default());
+            let names = &["model.pt", "optimizer.pt", "critic.pt", "actor.pt"][..random.usize(2..=4)];
+            let writes_to_a_look = random.u8(1..12);
+            println!("seed {seed}");
+            for (save, name) in (1..=6).flat_map(|save| names.iter().map(move |name| (save, name))) {
+                trainer.write(name, save, || random.u8(..writes_to_a_look) == 0);
+            }
+            assert_eq!(trainer.look(), names.len());
+            let is_short = |save: &Makeup| save.is_whole && save.files() < names.len() as u64;
+            assert!(
+                !trainer.rewrites.before.iter().any(is_short),
+                "a part of a save is learned as a whole one"
+            );
+        }
+    }
+
+    #[test]
+    fn ranks_may_finish_in_any_order_and_between_any_two_looks() {
+        for seed in 0..500 {
+            let (mut random, mut trainer) = (fastrand::Rng::with_seed(seed), WatchedTrainer::default());
+            let mut names = ["rng_0.pt", "rng_1.pt", "snapshot.pt"];
+            println!("seed {seed}");
+            for save in 1..=4 {
+                random.shuffle(&mut names);
+                names.iter().for_each(|name| trainer.write(name, save, || random.u8(..4) == 0));
+                assert_eq!(trainer.look(), names.len());
+            }
+        }
+    }
 }

@@ -9,6 +9,8 @@ use async_trait::async_trait;
 
 use crate::disk::open_file::OpenFile;
 use crate::disk::state_dir::StateDir;
+use crate::disk::watch::WriteEvents;
+use crate::disk::write_order::WriteOrder;
 use crate::disk::{blocking, writers};
 use crate::error::{Error, Kind, Result};
 use crate::model::limits;
@@ -29,6 +31,11 @@ pub trait Tree: Send + Sync {
     /// Those of the files that some process has open for writing, as far as that can be seen.
     async fn open_for_writing(&self, _paths: Vec<RelPath>) -> Result<BTreeSet<RelPath>> {
         Ok(BTreeSet::new())
+    }
+
+    /// The writes that have been finished by now, which may be more than the listing shows.
+    async fn write_order(&self) -> Result<Arc<WriteOrder>> {
+        Ok(Arc::default())
     }
 
     /// All that lies in the folder, at any depth. "" is the top.
@@ -96,24 +103,37 @@ impl Tree for Subtree<'_> {
     async fn open_for_writing(&self, paths: Vec<RelPath>) -> Result<BTreeSet<RelPath>> {
         self.whole.open_for_writing(paths).await
     }
+
+    async fn write_order(&self) -> Result<Arc<WriteOrder>> {
+        self.whole.write_order().await
+    }
 }
 
 pub struct LocalTree {
     root: PathBuf,
     nodes: Vec<Node>,
+    events: WriteEvents,
 }
 
 impl LocalTree {
     pub fn without(&self, is_left_out: impl Fn(&Node) -> bool) -> Self {
         Self {
             root: self.root.clone(),
+            events: self.events.clone(),
             nodes: self.nodes.iter().filter(|node| !is_left_out(node)).cloned().collect(),
         }
     }
 
     pub async fn scan(state: &Arc<StateDir>) -> Result<Self> {
         let state = state.clone();
-        blocking(move || Ok(Self { nodes: state.scan()?, root: state.dir.clone() })).await
+        blocking(move || {
+            Ok(Self { nodes: state.scan()?, root: state.dir.clone(), events: WriteEvents::default() })
+        })
+        .await
+    }
+
+    pub fn with_events(self, events: &WriteEvents) -> Self {
+        Self { events: events.clone(), ..self }
     }
 }
 
@@ -136,6 +156,11 @@ impl Tree for LocalTree {
             Ok(paths.into_iter().filter(|path| writers::is_open_for_writing(&path.under(&root))).collect())
         })
         .await
+    }
+
+    async fn write_order(&self) -> Result<Arc<WriteOrder>> {
+        let events = self.events.clone();
+        blocking(move || Ok(events.order())).await
     }
 
     async fn read_range(&self, node: &Node, range: Range<u64>) -> Result<Vec<u8>> {

@@ -29,6 +29,17 @@ pub struct FileWrite<'a> {
     pub was_committed: bool,
     /// When that one was written, unless the user may have put this one in its place.
     pub committed_ns: Option<i64>,
+    pub told: ToldWrites,
+}
+
+/// What the kernel tells of the writes to one file.
+#[derive(Default)]
+pub struct ToldWrites {
+    pub is_open: bool,
+    /// How far the order of writes had got when the file was looked at.
+    pub place: u64,
+    /// The places of those that have ended since the version that was noted last, unless some may be forgotten.
+    pub ended: Option<Vec<u64>>,
 }
 
 #[derive(Clone)]
@@ -41,11 +52,26 @@ pub struct Written {
     /// When the version before it was written.
     pub before_ns: Option<i64>,
     pub is_new: bool,
+    /// How far the order of writes had got when it was noted.
+    pub place: u64,
 }
 
 impl Written {
     pub fn of(node: &Node, wholeness: Wholeness) -> Self {
         let (stamp, at_ns) = (node.stamp, node.written_ns);
-        Self { stamp, at_ns, step: None, wholeness, is_watched: false, before_ns: None, is_new: false }
+        Self {
+            stamp,
+            at_ns,
+            step: None,
+            wholeness,
+            is_watched: false,
+            before_ns: None,
+            is_new: false,
+            place: 0,
+        }
     }
+}
+
+pub fn is_far_nearer(near_ns: i64, far_ns: i64) -> bool {
+    near_ns < far_ns / 4
 }

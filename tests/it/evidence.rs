@@ -1,7 +1,7 @@
 //! Trainers that no description knows, through the binary and with no flag about their layout.
 
 use crate::harness::weights::torch;
-use crate::harness::{Site, eventually};
+use crate::harness::{Process, Site, eventually};
 
 /// A site with a whole torch file for each step, which a script saves with `put`.
 fn site() -> Site {
@@ -68,6 +68,39 @@ fn half_a_save_does_not_count_whatever_the_exit_code_even_on_a_node_that_saw_no_
         assert!(!site.has(".finished"));
         let expected: Vec<_> = paths.split(' ').map(|path| path.replace("{}", "2") + "=2").collect();
         assert_eq!(restored(&site), expected);
+    }
+}
+
+/// A script whose writes the publisher finds all at once, as it would on a busy machine. It ends with a flush.
+fn unseen(writes: &str) -> String {
+    format!("kill -STOP $(cat publisher); {writes}kill -CONT $(cat publisher); $BINARY flush trainer; ")
+}
+
+fn publish_with_its_id_noted(site: &Site, script: &str) -> Process {
+    let run =
+        site.start(&format!("publish trainer URL -- until [ -s publisher ]; do sleep 0.01; done; {script}"));
+    site.dir(".").write("publisher", run.id().to_string());
+    run
+}
+
+#[test]
+fn files_of_several_ranks_that_one_look_finds_are_one_save() {
+    let (site, ranks) = (site(), "rng_0.pt rng_1.pt snapshot.pt");
+    site.fails(&format!("publish trainer URL -- {}exit 1", saves(ranks, [1, 2])), 1);
+    lose_node(&site);
+    publish_with_its_id_noted(&site, &(unseen(&put(ranks, 3)) + "exit 1")).exits(1);
+    assert_eq!(restored(&site), ["rng_0.pt=3", "rng_1.pt=3", "snapshot.pt=3"]);
+}
+
+#[test]
+fn files_of_two_saves_that_one_look_finds_are_not_one() {
+    for (rest, step) in [(String::new(), 2), (put("optimizer.pt", 4), 4)] {
+        let site = site();
+        // The pause makes the time between the last two saves look like a pause within one.
+        let start = saves(FIXED, [1, 2]) + "sleep 2; ";
+        let ahead = unseen(&(put(FIXED, 3) + &put("model.pt", 4)));
+        publish_with_its_id_noted(&site, &format!("{start}{ahead}{rest}exit 1")).exits(1);
+        assert_eq!(restored(&site), [format!("model.pt={step}"), format!("optimizer.pt={step}")]);
     }
 }
 

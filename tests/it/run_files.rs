@@ -11,6 +11,9 @@ on_each_server!(every_reader_gets_the_cursor_of_its_checkpoint);
 
 const CURSOR: &str = "data_cursor.json";
 
+/// A version that is gone before any look cannot be recorded, and a look on a busy machine can be half a second late.
+const SURE_TO_BE_SEEN: Duration = Duration::from_millis(2500);
+
 fn cursor(step: u64) -> String {
     format!("{{\"step\": {step}}}")
 }
@@ -204,23 +207,24 @@ fn a_rollback_leaves_a_later_config_and_a_deleted_stop_file_as_they_are() {
 
 #[test]
 fn what_each_node_writes_at_every_step_is_that_of_the_save() {
-    let site = Site::directory();
-    let nodes = site.start_nodes::<2>("");
-    for step in 1..=14 {
-        for rank in [1, 0] {
+    // The first node has gone on to later steps by the time that the other lets the save be committed.
+    for ranks in [[0, 1], [1, 0]] {
+        let site = Site::directory();
+        let nodes = site.start_nodes::<2>("");
+        for (rank, step) in ranks.into_iter().flat_map(|rank| (3..=12).map(move |step| (rank, step))) {
             site.node(rank).write(CURSOR, cursor(step * 10 + u64::from(rank)));
             site.node(rank).write(&format!("loader_{rank}.json"), cursor(step));
             if step % 5 == 0 {
                 site.save_share(rank, step, 1);
             }
+            std::thread::sleep(if step == 10 { SURE_TO_BE_SEEN } else { Duration::from_millis(200) });
         }
-        std::thread::sleep(Duration::from_millis(300));
+        site.await_step(10);
+        drop(nodes.map(Process::terminate));
+        assert_eq!(site.pulled().text("loader_1.json"), cursor(10));
+        let _nodes = site.start_nodes::<2>("--attempt 2");
+        assert_eq!([0, 1].map(|rank| site.node(rank).text(CURSOR)), [cursor(100), cursor(101)]);
     }
-    site.await_step(10);
-    drop(nodes.map(Process::terminate));
-    assert_eq!(site.pulled().text("loader_1.json"), cursor(10));
-    let _nodes = site.start_nodes::<2>("--attempt 2");
-    assert_eq!([0, 1].map(|rank| site.node(rank).text(CURSOR)), [cursor(100), cursor(101)]);
 }
 
 #[test]
@@ -233,7 +237,7 @@ fn a_file_that_is_rewritten_at_every_step_comes_back_beside_fixed_names() {
         if step % 10 == 0 && step < 40 {
             trainer.write("ckpt.pt", torch(step));
         }
-        std::thread::sleep(Duration::from_millis(200));
+        std::thread::sleep(if step == 30 { SURE_TO_BE_SEEN } else { Duration::from_millis(200) });
     }
     drop(publisher);
     let pulled = site.pulled();

@@ -7,6 +7,7 @@ use super::completeness::{self, Circumstances, Observed, Readiness};
 use crate::config::{Settings, SideFiles};
 use crate::disk::ledger::Ledger;
 use crate::disk::state_dir::StateDir;
+use crate::disk::watch::WriteEvents;
 use crate::disk::{blocking, writers};
 use crate::error::Result;
 use crate::install::Selection;
@@ -25,6 +26,7 @@ pub struct Inspector {
     pub state: Arc<StateDir>,
     pub settings: Arc<Settings>,
     pub rules: Rules,
+    pub events: WriteEvents,
     memory: Arc<SurveyMemory>,
 }
 
@@ -46,7 +48,7 @@ impl Inspector {
         let by_ledger = Rules::by_ledger(&settings, before);
         let rules =
             Rules { insist: is_once, is_vouched: is_once, is_once, since_ns, start, last_stop, ..by_ledger };
-        Self { state: state.clone(), settings, rules, memory: Arc::default() }
+        Self { state: state.clone(), settings, rules, events: WriteEvents::default(), memory: Arc::default() }
     }
 
     /// Makes it expect checkpoints like the newest commit.
@@ -57,8 +59,11 @@ impl Inspector {
 
     /// A checkpoint that only has yet to stand still counts as complete here, so that no earlier one takes its place.
     pub async fn look(&self, trainer: TrainerFacts) -> Result<Inspected> {
-        let (tree, ledger, state) =
-            (LocalTree::scan(&self.state).await?, self.state.ledger(), self.state.clone());
+        let (tree, ledger, state) = (
+            LocalTree::scan(&self.state).await?.with_events(&self.events),
+            self.state.ledger(),
+            self.state.clone(),
+        );
         let seen = match trainer.state {
             TrainerState::Unknown => TrainerSeen::Unknown,
             TrainerState::Running => TrainerSeen::Running,

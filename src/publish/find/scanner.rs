@@ -88,6 +88,7 @@ impl Scanner {
     async fn run(mut self) {
         let state = self.setup.state.clone();
         self.hints = self.setup.file_events.then(|| disk::in_place(|| Hints::new(&state.dir, &state.path)));
+        self.inspector.events = self.hints.as_ref().map(|hints| hints.writes.clone()).unwrap_or_default();
         let other_events = host::current().file_events();
         loop {
             let (started, mut pause) = (Instant::now(), self.setup.settings().scan);

@@ -76,6 +76,10 @@ impl Process {
         names.filter(|name| name.ends_with("(deleted)")).collect()
     }
 
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill(Pid::from_raw(self.child.id() as i32), signal).unwrap();
     }
