@@ -1,4 +1,4 @@
-//! File events, as hints that a scan is worthwhile and as a record of the order of writes. All works without them.
+//! File events, as hints that a scan is worthwhile and as a record of the order of writes. Everything works without them.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -21,7 +21,7 @@ pub struct Hints {
     watched_inode: Option<u64>,
 }
 
-/// The default one is told of no write.
+/// Gives the order of writes that a watch has recorded. The default has no watch, and so an empty order.
 #[derive(Clone, Default)]
 pub struct WriteEvents {
     watcher: Arc<Mutex<Option<RecommendedWatcher>>>,

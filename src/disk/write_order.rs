@@ -1,5 +1,5 @@
-//! The order in which the files of a directory were written, as file events have told it. It may lack any write, but
-//! never has one that was not made. It does no I/O.
+//! The order in which the files of a directory were written, as file events have told it. It may lack any write, and
+//! has a file that was opened for writing and left as it was. It does no I/O.
 
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;

@@ -2,6 +2,9 @@
 //! confirmed while some are of one save and some of the next.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use tokio::time::Instant;
 
 use super::checkpoint::Checkpoint;
 use super::context::{LastStop, SurveyContext};
@@ -28,6 +31,8 @@ use crate::model::time;
 
 /// A torn file that is this much older than whole weights is a leftover, and no part of their save.
 const LEFTOVER_NS: i64 = 60_000_000_000;
+/// A file that is appended to all the time must not fail every look.
+const LEAST_TIME_BETWEEN_RELISTINGS: Duration = Duration::from_secs(1);
 
 /// The newest numbered save, which the fixed names go with.
 pub struct Beside<'a> {
@@ -300,7 +305,7 @@ async fn note_writes(context: SurveyContext<'_>, run: &str, files: &[RunFile<'_>
     Ok(is_open)
 }
 
-/// What the kernel tells of the `news` among the `files`. Fails as `Changed` if that has gone past what was listed.
+/// What the kernel tells of the `news` among the `files`. Fails as `Changed` if one was written again after the listing.
 async fn told_writes<'a>(
     context: SurveyContext<'_>,
     run: &str,
@@ -309,7 +314,7 @@ async fn told_writes<'a>(
 ) -> Result<BTreeMap<&'a RelPath, ToldWrites>> {
     let has_weights = news.iter().any(|(_, is_weights, _)| *is_weights);
     let order = async || if has_weights { context.tree.write_order().await } else { Ok(Default::default()) };
-    // The close of a file that is found open comes after the first of these, and that of any other before the second.
+    // The close of a file that is found open comes after the order that is taken first, and any other is in the second.
     let open_place = order().await?.end();
     let open =
         context.tree.open_for_writing(news.iter().map(|(node, ..)| node.path.clone()).collect()).await?;
@@ -317,15 +322,20 @@ async fn told_writes<'a>(
     let (places, mut told) = (order.by_path(), BTreeMap::new());
     for (node, is_weights, _) in if has_weights { files } else { news } {
         let is_open = open.contains(&node.path);
-        let place = if is_open { open_place } else { order.end() };
         let noted = context.memory.lock().rewrites.get(run).map_or(0, |known| known.place_of(&node.path));
-        let ended = places.within(node.path.as_str(), noted..place).filter(|_| *is_weights);
+        let mut place = if is_open { open_place } else { order.end() };
+        let mut ended = places.within(node.path.as_str(), noted..place).filter(|_| *is_weights);
         // Whoever goes on to upload the file reports any other failure.
         if ended.as_ref().is_some_and(|ended| !ended.is_empty())
             && let Err(error) = context.tree.read_range(node, 0..0).await
             && error.kind == Kind::Changed
         {
-            return Err(error);
+            let relisted = &mut context.memory.lock().relisted;
+            if relisted.is_none_or(|at| at.elapsed() >= LEAST_TIME_BETWEEN_RELISTINGS) {
+                *relisted = Some(Instant::now());
+                return Err(error);
+            }
+            (place, ended) = (noted, None);
         }
         told.insert(&node.path, ToldWrites { is_open, place, ended });
     }

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
+use tokio::time::Instant;
 
 use super::ever_changing::EverChanging;
 use super::names::family;
@@ -51,6 +52,8 @@ pub(super) struct Recalled {
     pub running_data: BTreeSet<String>,
     /// By the folder of a run.
     pub rewrites: HashMap<String, Rewrites>,
+    /// When a look last failed because the order of writes had gone past its listing.
+    pub relisted: Option<Instant>,
     pub ever_changing: HashMap<String, EverChanging>,
     /// By the name of a checkpoint.
     pub rests: HashMap<String, Rest>,

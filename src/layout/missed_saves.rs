@@ -1,6 +1,8 @@
-//! Tells whether the files that one look finds are of several saves. File events show it, since they can be cut into saves
-//! as a look after each write would have done. Without them only the files' times can. It does no I/O.
+//! Tells whether the files that one look finds are of several saves. File events can show it, when they are cut into saves
+//! as a look after each of them would have done. A trainer may also open a file twice in one save, so events alone
+//! never decide against the files' times. It does no I/O.
 
+use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::names::family;
@@ -8,16 +10,27 @@ use super::writes::{FileWrite, LEAST_LAP_NS, Written};
 use crate::model::habits::Makeup;
 use crate::model::path::RelPath;
 
+/// The place in the order of writes of one that has yet to end.
+const STILL_OPEN: u64 = u64::MAX;
+
+/// Whether a file is a save ahead of one that was written before it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Ahead {
+    No,
+    /// It was opened before and after the other, and no earlier save shows which of the two comes first.
+    Perhaps,
+    ByEvents,
+    ByTimesAlone,
+}
+
 #[derive(Default)]
 pub struct MissedSaves<'a> {
     /// How many saves have begun since the last look, by the time of each file's present version.
     saves_begun: BTreeMap<&'a RelPath, usize>,
+    repeated: BTreeSet<&'a RelPath>,
     /// The save of the last look has written a version that we never saw.
     has_unseen_end: bool,
 }
-
-/// The place in the order of writes of one that has yet to end.
-const STILL_OPEN: u64 = u64::MAX;
 
 impl<'a> MissedSaves<'a> {
     /// `finished` are the files that the latest save had closed at the last look, and `writes` the new versions, oldest first.
@@ -29,7 +42,7 @@ impl<'a> MissedSaves<'a> {
             order.extend(places.map(|place| (place, &write.node.path)));
         }
         order.sort_by_key(|(place, _)| *place);
-        // A file that is written twice in a row may as well have been opened twice in one save.
+        // A file that is closed twice in a row may have been reopened, or have ended one save and begun the next.
         let is_ambiguous = order.windows(2).any(|pair| pair[0].1 == pair[1].1);
         if is_ambiguous || order.iter().all(|(place, _)| *place == STILL_OPEN) {
             return Self::default();
@@ -40,26 +53,44 @@ impl<'a> MissedSaves<'a> {
                 (begun, finished) = (begun + 1, BTreeSet::new());
             }
             finished.insert(path);
-            missed.has_unseen_end |= missed.saves_begun.insert(path, begun) == Some(0);
+            if let Some(earlier) = missed.saves_begun.insert(path, begun) {
+                missed.has_unseen_end |= earlier == 0;
+                missed.repeated.insert(path);
+            }
         }
         missed
     }
 
-    /// Whether the file is a save ahead of the `earlier` ones of this look. `model` is the save before.
+    /// `others` are the files that this look has put in the latest save so far, and `previous` the last one that it has
+    /// found written anew. `before` are the earlier saves.
     pub fn is_ahead(
         &self,
         (path, written): (&RelPath, &Written),
-        earlier: &[(&RelPath, Written)],
-        model: Option<&Makeup>,
-    ) -> bool {
-        let Some((other, _)) = earlier.last() else { return false };
-        let Some((own_save, other_save)) = self.saves_begun.get(path).zip(self.saves_begun.get(other)) else {
-            return seems_ahead(written, earlier);
+        (others, previous): (&[&RelPath], Option<&Written>),
+        before: &[Makeup],
+    ) -> Ahead {
+        let own_save = self.saves_begun.get(path);
+        let is_written_once = own_save.is_some() && !self.repeated.contains(path);
+        let is_earlier =
+            |other: &&&RelPath| self.saves_begun.get(**other).is_some_and(|save| Some(save) < own_save);
+        let mut earlier = others.iter().take_while(is_earlier).peekable();
+        if !is_written_once && previous.is_some_and(|previous| seems_ahead(written, previous)) {
+            return if earlier.peek().is_some() { Ahead::ByEvents } else { Ahead::ByTimesAlone };
+        }
+        let by_usual_order = |other: &&RelPath| {
+            let (own, other) = (family(path.as_str()), family(other.as_str()));
+            let both = before.iter().find_map(|save| save.kinds.get(&own).zip(save.kinds.get(&other)));
+            match both.map(|(own, other)| own.after_ms.cmp(&other.after_ms)) {
+                Some(Ordering::Less) => Ahead::ByEvents,
+                Some(Ordering::Greater) => Ahead::No,
+                Some(Ordering::Equal) | None => Ahead::Perhaps,
+            }
         };
-        // A trainer may make a file before the others, and fill it after them.
-        let after_ms = |path: &RelPath| Some(model?.kinds.get(&family(path.as_str()))?.after_ms);
-        let comes_later = after_ms(path).zip(after_ms(other)).is_some_and(|(own, other)| own > other);
-        own_save > other_save && !comes_later
+        earlier.map(by_usual_order).max().unwrap_or(Ahead::No)
+    }
+
+    pub fn are_of_one_save(&self, path: &RelPath, other: &RelPath) -> bool {
+        self.saves_begun.get(path) == self.saves_begun.get(other)
     }
 
     /// Whether the file comes after a save of which we saw only a part.
@@ -69,10 +100,8 @@ impl<'a> MissedSaves<'a> {
 }
 
 /// Two ranks that only finish in another order than before are much closer in time than two saves.
-fn seems_ahead(written: &Written, earlier: &[(&RelPath, Written)]) -> bool {
-    let Some(own_ns) = written.before_ns else { return false };
-    let mut rewritten = earlier.iter().filter_map(|(_, other)| Some((other, other.before_ns?)));
-    let Some((previous, other_ns)) = rewritten.next_back() else { return false };
+fn seems_ahead(written: &Written, previous: &Written) -> bool {
+    let Some((own_ns, other_ns)) = written.before_ns.zip(previous.before_ns) else { return false };
     let usual_ns = other_ns.saturating_sub(own_ns).saturating_mul(2).max(LEAST_LAP_NS);
     own_ns < other_ns && written.at_ns - previous.at_ns > usual_ns.min((previous.at_ns - other_ns) / 4)
 }

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::likeness::{self, REMEMBERED_SAVES};
-use super::missed_saves::MissedSaves;
+use super::missed_saves::{Ahead, MissedSaves};
 use super::names::family;
 use super::notes::{self, LatestSave, NoteWrites, OpeningNote};
 use super::numbers;
@@ -88,9 +88,8 @@ impl Rewrites {
             self.notes.add(&write.node.path, written.clone(), weights_ns);
             self.seen.insert(write.node.path.clone(), (written, false));
         }
-        let finished = self.weights.iter().filter(|(_, written)| written.wholeness != Wholeness::UnderWay);
-        let missed = MissedSaves::replay(finished.map(|(path, _)| path), &weights);
-        let mut earlier = Vec::new();
+        let missed = MissedSaves::replay(self.finished(), &weights);
+        let (mut others, mut previous) = (Vec::<&RelPath>::new(), None::<Written>);
         for write in weights {
             let (path, written) = (&write.node.path, self.describe(&write));
             let from =
@@ -105,23 +104,43 @@ impl Rewrites {
             if from.is_none() {
                 let repeats =
                     self.weights.get(path).is_some_and(|last| last.wholeness != Wholeness::UnderWay);
-                // What we saw of a save is no model for the next if it has written more.
-                if missed.is_ahead((path, &written), &earlier, self.before.first())
-                    || repeats && missed.follows_half_seen_save(path)
-                {
+                let ahead = missed.is_ahead((path, &written), (&others, previous.as_ref()), &self.before);
+                if ahead == Ahead::ByTimesAlone {
                     self.weights.clear();
+                } else if ahead == Ahead::ByEvents || repeats && missed.follows_half_seen_save(path) {
+                    // A save that we saw only a part of must not become the model for the next.
+                    let is_kept =
+                        |other: &RelPath| others.contains(&other) && missed.are_of_one_save(other, path);
+                    let kept = self.weights.extract_if(.., |other, _| is_kept(other)).collect();
+                    self.begin_save(kept);
                 } else {
                     self.end_save_before(path, &written);
                 }
-                let is_new = self.weights.get(path).map_or(written.is_new, |begun| begun.is_new);
-                self.weights.insert(path.clone(), Written { is_new, ..written.clone() });
+                if others.first().is_some_and(|other| !self.weights.contains_key(*other)) {
+                    others.clear();
+                }
+                let begun = self.weights.get(path);
+                let is_new = begun.map_or(written.is_new, |begun| begun.is_new);
+                let may_be_ahead = ahead == Ahead::Perhaps && !others.is_empty()
+                    || begun.is_some_and(|begun| begun.may_be_ahead);
+                self.weights.insert(path.clone(), Written { is_new, may_be_ahead, ..written.clone() });
                 self.is_committed = false;
-                earlier.push((path, written.clone()));
+                others.push(path);
+                previous = written.before_ns.map(|_| written.clone()).or(previous);
             }
             self.seen.insert(path.clone(), (written, true));
         }
         self.seen.retain(|path, _| present.contains(path) || self.weights.contains_key(path));
         self.notes.forget_all_but(present);
+    }
+
+    /// The weights that the trainer's latest save has closed. Those that may be ahead are taken to be so.
+    fn finished(&self) -> impl Iterator<Item = &RelPath> {
+        let has_any_ahead = self.weights.values().any(|written| written.may_be_ahead);
+        let counts = move |written: &Written| {
+            written.wholeness != Wholeness::UnderWay && written.may_be_ahead == has_any_ahead
+        };
+        self.weights.iter().filter(move |(_, written)| counts(written)).map(|(path, _)| path)
     }
 
     fn describe(&self, write: &FileWrite) -> Written {
@@ -236,7 +255,11 @@ impl Rewrites {
         let later = self.notes.take_those_of_next(latest, next_ns);
         let mut makeup = self.makeup(|_| true);
         let is_closed = self.weights.values().all(|written| written.wholeness != Wholeness::UnderWay);
-        let was_watched = has_gone_on && is_closed && self.weights.values().all(|written| written.is_watched);
+        let lacks_start = begun.values().any(|written| written.may_be_ahead);
+        let was_watched = has_gone_on
+            && is_closed
+            && !lacks_start
+            && self.weights.values().all(|written| written.is_watched);
         makeup.is_whole = std::mem::take(&mut self.is_committed)
             || was_watched
             || likeness::compare(&makeup, &Vec::from_iter(&self.before), false).is_confirmed();
@@ -249,11 +272,17 @@ impl Rewrites {
         }
         self.before.insert(0, makeup);
         self.before.truncate(REMEMBERED);
-        (self.weights, self.notes) = (begun, later);
+        self.notes = later;
+        self.begin_save(begun);
     }
 
-    /// The last weights may be the first of the next save, if we began to watch in the middle of it, or if the trainer has
-    /// begun to write them only now. The longest rest is then the one between the two saves.
+    fn begin_save(&mut self, first_weights: BTreeMap<RelPath, Written>) {
+        self.weights = first_weights;
+        self.weights.values_mut().for_each(|written| written.may_be_ahead = false);
+    }
+
+    /// The last weights may be the first of the next save, if we began to watch in the middle of it, if a look came late, or
+    /// if the trainer has begun to write them only now. The longest rest is then the one between the two saves.
     fn take_start_of_next(&mut self, kind: &str, next: &Written) -> BTreeMap<RelPath, Written> {
         let model = self.before.first().filter(|model| model.is_whole);
         // A save may do without a numbered file, and the next begin with one.
@@ -265,6 +294,7 @@ impl Rewrites {
         };
         let may_move = |path: &RelPath, written: &Written| {
             !written.is_watched && model.is_none()
+                || written.may_be_ahead
                 || (written.step.is_some() || written.is_new && has_number(path)) && may_open(path)
                 || written.is_new
                     && model.is_some_and(|model| !model.kinds.contains_key(&family(path.as_str())))
@@ -406,9 +436,12 @@ mod tests {
             let writes: Vec<_> = writes.collect();
             self.rewrites.note_commits(|_, _| false);
             self.rewrites.note(writes, &self.files.values().map(|node| &node.path).collect());
-            let saves: BTreeSet<_> =
-                self.rewrites.weights.values().map(|written| written.stamp.size).collect();
-            assert_eq!(saves.len(), 1, "files of the saves {saves:?} pass for one");
+            let weights = || self.rewrites.weights.values();
+            let saves: BTreeSet<_> = weights().map(|written| written.stamp.size).collect();
+            assert!(
+                saves.len() == 1 || weights().any(|written| written.may_be_ahead),
+                "saves {saves:?} pass for one"
+            );
             self.rewrites.weights.len()
         }
     }
@@ -429,6 +462,24 @@ mod tests {
                 !trainer.rewrites.before.iter().any(is_short),
                 "a part of a save is learned as a whole one"
             );
+        }
+    }
+
+    #[test]
+    fn a_file_may_be_opened_once_more_anywhere_in_each_save() {
+        for seed in 0..2000 {
+            let (mut random, mut trainer) = (fastrand::Rng::with_seed(seed), WatchedTrainer::default());
+            let names = ["model.pt", "optimizer.pt", "critic.pt"];
+            let (reopened, turn) = (names[random.usize(..3)], random.usize(..=3));
+            println!("seed {seed}");
+            for save in 1..=4 {
+                for index in 0..=names.len() {
+                    trainer.closed.extend((index == turn).then_some(reopened));
+                    names.get(index).inspect(|name| trainer.write(name, save, || random.u8(..6) == 0));
+                }
+                assert_eq!(trainer.look(), names.len());
+            }
+            assert!(trainer.rewrites.before.iter().all(|save| save.is_whole && save.files() == 3));
         }
     }
 

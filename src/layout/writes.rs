@@ -52,6 +52,8 @@ pub struct Written {
     /// When the version before it was written.
     pub before_ns: Option<i64>,
     pub is_new: bool,
+    /// It may be of a later save than the weights before it.
+    pub may_be_ahead: bool,
     /// How far the order of writes had got when it was noted.
     pub place: u64,
 }
@@ -67,6 +69,7 @@ impl Written {
             is_watched: false,
             before_ns: None,
             is_new: false,
+            may_be_ahead: false,
             place: 0,
         }
     }
