@@ -1,6 +1,6 @@
 //! Tells whether the files that one look finds are of several saves. File events can show it, when they are cut into saves
-//! as a look after each of them would have done. A trainer may also open a file twice in one save, so events alone
-//! never decide against the files' times. It does no I/O.
+//! as a look after each of them would have done. A trainer may also open a file twice in one save, so the events count
+//! only where they agree with the order of the saves before. It does no I/O.
 
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
@@ -66,25 +66,26 @@ impl<'a> MissedSaves<'a> {
     pub fn is_ahead(
         &self,
         (path, written): (&RelPath, &Written),
-        (others, previous): (&[&RelPath], Option<&Written>),
+        (others, previous): (&[&RelPath], Option<&(&RelPath, Written)>),
         before: &[Makeup],
     ) -> Ahead {
         let own_save = self.saves_begun.get(path);
-        let is_written_once = own_save.is_some() && !self.repeated.contains(path);
         let is_earlier =
             |other: &&&RelPath| self.saves_begun.get(**other).is_some_and(|save| Some(save) < own_save);
         let mut earlier = others.iter().take_while(is_earlier).peekable();
-        if !is_written_once && previous.is_some_and(|previous| seems_ahead(written, previous)) {
+        // The times mislead if the versions that we last saw of the two files were of different saves.
+        let is_in_turn = |other: &RelPath| {
+            let comes_later = usual_order(before, path, other).is_none_or(Ordering::is_gt);
+            own_save.is_some()
+                && (!self.repeated.contains(path) || self.are_of_one_save(path, other) && comes_later)
+        };
+        if previous.is_some_and(|(other, previous)| seems_ahead(written, previous) && !is_in_turn(other)) {
             return if earlier.peek().is_some() { Ahead::ByEvents } else { Ahead::ByTimesAlone };
         }
-        let by_usual_order = |other: &&RelPath| {
-            let (own, other) = (family(path.as_str()), family(other.as_str()));
-            let both = before.iter().find_map(|save| save.kinds.get(&own).zip(save.kinds.get(&other)));
-            match both.map(|(own, other)| own.after_ms.cmp(&other.after_ms)) {
-                Some(Ordering::Less) => Ahead::ByEvents,
-                Some(Ordering::Greater) => Ahead::No,
-                Some(Ordering::Equal) | None => Ahead::Perhaps,
-            }
+        let by_usual_order = |other: &&RelPath| match usual_order(before, path, other) {
+            Some(Ordering::Less) => Ahead::ByEvents,
+            Some(Ordering::Greater) => Ahead::No,
+            Some(Ordering::Equal) | None => Ahead::Perhaps,
         };
         earlier.map(by_usual_order).max().unwrap_or(Ahead::No)
     }
@@ -97,6 +98,12 @@ impl<'a> MissedSaves<'a> {
     pub fn follows_half_seen_save(&self, path: &RelPath) -> bool {
         self.has_unseen_end && self.saves_begun.get(path).is_some_and(|begun| *begun > 0)
     }
+}
+
+/// When the one file was written, against the other, in the latest of the saves that had both.
+fn usual_order(saves: &[Makeup], path: &RelPath, other: &RelPath) -> Option<Ordering> {
+    let (own, other) = (family(path.as_str()), family(other.as_str()));
+    saves.iter().find_map(|save| Some(save.kinds.get(&own)?.after_ms.cmp(&save.kinds.get(&other)?.after_ms)))
 }
 
 /// Two ranks that only finish in another order than before are much closer in time than two saves.

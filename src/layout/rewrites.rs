@@ -89,7 +89,7 @@ impl Rewrites {
             self.seen.insert(write.node.path.clone(), (written, false));
         }
         let missed = MissedSaves::replay(self.finished(), &weights);
-        let (mut others, mut previous) = (Vec::<&RelPath>::new(), None::<Written>);
+        let (mut others, mut previous) = (Vec::<&RelPath>::new(), None);
         for write in weights {
             let (path, written) = (&write.node.path, self.describe(&write));
             let from =
@@ -126,7 +126,7 @@ impl Rewrites {
                 self.weights.insert(path.clone(), Written { is_new, may_be_ahead, ..written.clone() });
                 self.is_committed = false;
                 others.push(path);
-                previous = written.before_ns.map(|_| written.clone()).or(previous);
+                previous = written.before_ns.map(|_| (path, written.clone())).or(previous);
             }
             self.seen.insert(path.clone(), (written, true));
         }
@@ -395,19 +395,22 @@ mod tests {
     use crate::layout::writes::ToldWrites;
     use crate::model::node::NodeKind;
 
-    /// A trainer that writes each file in place, a millisecond after the last, and saves every 50. A file's size is the number of its save.
+    /// A trainer that writes each file in place. A file's size is the number of its save.
     #[derive(Default)]
     struct WatchedTrainer {
         files: BTreeMap<&'static str, Node>,
+        now_ns: i64,
         open: Option<&'static str>,
         closed: Vec<&'static str>,
         rewrites: Rewrites,
     }
 
     impl WatchedTrainer {
-        fn write(&mut self, name: &'static str, save: u64, mut is_seen: impl FnMut() -> bool) {
-            let (at_ns, inode) = ((self.closed.len() as i64 + save as i64 * 50) * 1_000_000, 1);
-            let stamp = Stamp { inode, size: save, mtime_ns: at_ns, ctime_ns: at_ns };
+        fn write(&mut self, name: &'static str, save: u64, writes_to_a_look: u8, random: &mut fastrand::Rng) {
+            let is_new_save = self.files.values().all(|node| node.stamp.size < save);
+            self.now_ns += random.i64(if is_new_save { 500..600 } else { 1..100 }) * 1_000_000;
+            let stamp = Stamp { inode: 1, size: save, mtime_ns: self.now_ns, ctime_ns: self.now_ns };
+            let mut is_seen = || random.u8(..writes_to_a_look) == 0;
             self.files.insert(name, Node::new(RelPath::new(name).unwrap(), NodeKind::File, 0, stamp));
             self.open = Some(name);
             is_seen().then(|| self.look());
@@ -454,7 +457,7 @@ mod tests {
             let writes_to_a_look = random.u8(1..12);
             println!("seed {seed}");
             for (save, name) in (1..=6).flat_map(|save| names.iter().map(move |name| (save, name))) {
-                trainer.write(name, save, || random.u8(..writes_to_a_look) == 0);
+                trainer.write(name, save, writes_to_a_look, &mut random);
             }
             assert_eq!(trainer.look(), names.len());
             let is_short = |save: &Makeup| save.is_whole && save.files() < names.len() as u64;
@@ -475,7 +478,7 @@ mod tests {
             for save in 1..=4 {
                 for index in 0..=names.len() {
                     trainer.closed.extend((index == turn).then_some(reopened));
-                    names.get(index).inspect(|name| trainer.write(name, save, || random.u8(..6) == 0));
+                    names.get(index).inspect(|name| trainer.write(name, save, 6, &mut random));
                 }
                 assert_eq!(trainer.look(), names.len());
             }
@@ -491,7 +494,7 @@ mod tests {
             println!("seed {seed}");
             for save in 1..=4 {
                 random.shuffle(&mut names);
-                names.iter().for_each(|name| trainer.write(name, save, || random.u8(..4) == 0));
+                names.iter().for_each(|name| trainer.write(name, save, 4, &mut random));
                 assert_eq!(trainer.look(), names.len());
             }
         }
