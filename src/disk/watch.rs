@@ -115,7 +115,8 @@ fn written_file<'a>(event: &'a Event, dir: &Path) -> Option<&'a str> {
     event.paths.first().filter(|_| ends_write)?.strip_prefix(dir).ok()?.to_str()
 }
 
-#[cfg(all(test, target_os = "linux"))]
+#[cfg(test)]
+#[cfg(target_os = "linux")]
 mod tests {
     use super::*;
 
