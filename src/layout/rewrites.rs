@@ -102,20 +102,8 @@ impl Rewrites {
                     .insert(path.clone(), Written { step: written.step, stamp: written.stamp, ..draft });
             }
             if from.is_none() {
-                let repeats =
-                    self.weights.get(path).is_some_and(|last| last.wholeness != Wholeness::UnderWay);
                 let ahead = missed.is_ahead((path, &written), (&others, previous.as_ref()), &self.before);
-                if ahead == Ahead::ByTimesAlone {
-                    self.weights.clear();
-                } else if ahead == Ahead::ByEvents || repeats && missed.follows_half_seen_save(path) {
-                    // A save that we saw only a part of must not become the model for the next.
-                    let is_kept =
-                        |other: &RelPath| others.contains(&other) && missed.are_of_one_save(other, path);
-                    let kept = self.weights.extract_if(.., |other, _| is_kept(other)).collect();
-                    self.begin_save(kept);
-                } else {
-                    self.end_save_before(path, &written);
-                }
+                self.cut_before((path, &written), ahead, &missed, &others);
                 if others.first().is_some_and(|other| !self.weights.contains_key(*other)) {
                     others.clear();
                 }
@@ -132,6 +120,27 @@ impl Rewrites {
         }
         self.seen.retain(|path, _| present.contains(path) || self.weights.contains_key(path));
         self.notes.forget_all_but(present);
+    }
+
+    /// Begins another save if this write is of one. `others` are the files that this look has put in the latest so far.
+    fn cut_before(
+        &mut self,
+        (path, written): (&RelPath, &Written),
+        ahead: Ahead,
+        missed: &MissedSaves,
+        others: &[&RelPath],
+    ) {
+        let repeats = self.weights.get(path).is_some_and(|last| last.wholeness != Wholeness::UnderWay);
+        if ahead == Ahead::ByTimesAlone {
+            self.weights.clear();
+        } else if ahead == Ahead::ByEvents || repeats && missed.follows_half_seen_save(path) {
+            // A save that we saw only a part of must not become the model for the next.
+            let is_kept = |other: &RelPath| missed.are_of_one_save(other, path) && others.contains(&other);
+            let kept = self.weights.extract_if(.., |other, _| is_kept(other)).collect();
+            self.begin_save(kept);
+        } else {
+            self.end_save_before(path, written);
+        }
     }
 
     /// The weights that the trainer's latest save has closed. Those that may be ahead are taken to be so.
