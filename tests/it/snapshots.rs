@@ -115,8 +115,9 @@ fn small_files_that_never_rest_do_not_hold_back_the_weights() {
     let site = Site::directory();
     let trainer = site.dir("trainer");
     let _publisher = site.start("publish trainer URL --settle 1s").ready();
-    let chatter =
-        || ["log.txt", "loss.png"].iter().for_each(|name| trainer.write(name, fastrand::u64(..).to_string()));
+    // All versions have one length, since a log that gets shorter has its earlier lines kept in a further file.
+    let line = || format!("{:020}", fastrand::u64(..));
+    let chatter = || ["log.txt", "loss.png"].iter().for_each(|name| trainer.write(name, line()));
     chatter();
     trainer.write("ckpt.pt", torch(1));
     eventually("the weights are committed", || {
