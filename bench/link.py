@@ -15,6 +15,7 @@ MB = 1_000_000
 # What a late wake-up may make up for, so that the link reaches its rate.
 BURST_SECONDS = 0.01
 REQUEST_LINE = re.compile(rb"(GET|PUT|POST|HEAD|DELETE) /")
+BILLED_AS_WRITE = re.compile(rb"(PUT|POST) /|GET /\S*[?&](list-type|uploads)")
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ SHAPES = {
     "far": Shape(1.5 * MB, 125 * MB, 0.1),
     "home": Shape(inf, 2.5 * MB, 0.04),
     "loopback": Shape(inf, inf, 0),
+    # Only to count round trips by.
+    "moon": Shape(inf, inf, 0.5),
 }
 
 
@@ -48,6 +51,8 @@ class Pace:
 @dataclass
 class Traffic:
     requests: int = 0
+    # PUT, POST and listings, which S3 bills at twelve times the price of a read.
+    writes: int = 0
     up: int = 0
     down: int = 0
 
@@ -100,6 +105,7 @@ class Link:
                     time.sleep(wait)
                 with self.lock:
                     self.traffic.requests += is_request
+                    self.traffic.writes += is_request and BILLED_AS_WRITE.match(data) is not None
                     self.traffic.up += len(data) * is_up
                     self.traffic.down += len(data) * (not is_up)
                 sink.sendall(data)

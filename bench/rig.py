@@ -37,6 +37,7 @@ class Rig:
         """With no link, the commands talk to MinIO itself."""
         address = f"127.0.0.1:{self.links[link].port if link else self.port}"
         return {
+            **{k: v for k, v in os.environ.items() if k.startswith(("TUNE_", "MALLOC", "LD_PRE"))},  # TEMPORARY
             "PATH": os.environ["PATH"],
             "HOME": str(self.home),
             "AWS_ACCESS_KEY_ID": KEY,
@@ -93,10 +94,14 @@ class Rig:
                 process.terminate()
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return int(free.getsockname()[1])
+
+
 @contextlib.contextmanager
 def start(binary: Path, parent: Path) -> Iterator[Rig]:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     with tempfile.TemporaryDirectory(dir=parent) as home:
         environment = {
             "PATH": os.environ["PATH"],

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import cache
 import deltas
 import rig
 import scenarios
@@ -17,8 +18,8 @@ from link import SHAPES
 from results import Row, medians, number, plot, tables
 from workloads import WORKLOADS
 
-SCENARIOS = {**scenarios.SCENARIOS, "delta": deltas.delta}
-SECTIONS = [*SHAPES, *SCENARIOS]
+SCENARIOS = {**scenarios.SCENARIOS, "cache": cache.cache, "delta": deltas.delta}
+SECTIONS = [*(shape for shape in SHAPES if shape != "moon"), *SCENARIOS]
 
 
 def measure(site: rig.Rig, section: str, options: argparse.Namespace) -> Iterator[Row]:
@@ -44,7 +45,7 @@ def main() -> None:
     parser.add_argument("--scratch", type=Path, default=tempfile.gettempdir(), help="on a disk with 35 GB free")
     parser.add_argument("--plot", type=Path, metavar="FILE")
     options = parser.parse_args()
-    needed = [str(options.binary), "minio", "s5cmd", "aws", "rclone", "mc", "time"]
+    needed = [str(options.binary), "minio", "s5cmd", "aws", "rclone", "mc", "time", "nginx"]
     if missing := [program for program in needed if not shutil.which(program)]:
         raise SystemExit(f"error: cannot run {', '.join(missing)}. To fix: install them as docs/performance.md says")
 

@@ -30,14 +30,14 @@ def await_step(folders: list[Path], step: int) -> None:
 
 @contextlib.contextmanager
 def job(
-    rig: Rig, followers: int, link: str | None, flags: Sequence[str] = ()
+    rig: Rig, followers: int, link: str | None, flags: Sequence[str] = (), follower_flags: Sequence[str] = ()
 ) -> Iterator[tuple[Path, str, list[Path], list[int]]]:
     """A trainer's folder, its URL, its workers' folders, and the daemons' ids, once step 1 has arrived."""
     trainer, workers = SMALL.save(rig.folder()), [rig.folder() for _ in range(followers)]
     with rig.bucket() as bucket, contextlib.ExitStack() as stack:
         url = f"s3://{bucket}/run"
         ids = [stack.enter_context(rig.daemon(["publish", trainer, url, *flags], link))]
-        ids += [stack.enter_context(rig.daemon(["follow", url, worker], link)) for worker in workers]
+        ids += [stack.enter_context(rig.daemon(["follow", url, worker, *follower_flags], link)) for worker in workers]
         await_step(workers, 1)
         yield trainer, url, workers, ids
     for folder in trainer, *workers:
@@ -62,9 +62,8 @@ def commit(rig: Rig, scale: float) -> Iterator[Row]:
 
 
 def latency(rig: Rig, scale: float) -> Iterator[Row]:
-    workload = Workload(1, 64 * MB).scaled(scale)
-    for followers in 1, 16:
-        with job(rig, followers, "s3") as (trainer, _, workers, _):
+    for workload in Workload(1, 64 * MB).scaled(scale), WORKLOADS["8 x 128 MB"].scaled(scale):
+        with job(rig, 1, "s3") as (trainer, _, workers, _):
             for step in range(2, 5):
                 workload.write(trainer, step)
                 os.sync()
@@ -74,11 +73,28 @@ def latency(rig: Rig, scale: float) -> Iterator[Row]:
                 workload.seal(trainer, step)
                 await_step(workers, step)
                 wall = time.monotonic() - started
-                at_link_speed = (1 + followers) * workload.size / SHAPES["s3"].total_rate
-                for worker in workers:
-                    workload.check(trainer, worker, step)
-                case = f"save to install, {workload.size / MB:g} MB, {followers} following"
-                yield Row("latency", case, TOOL, {"wall_seconds": wall, "at_link_speed": at_link_speed})
+                workload.check(trainer, workers[0], step)
+                figures = {"wall_seconds": wall, "transfers": wall * SHAPES["s3"].total_rate / workload.size}
+                yield Row("latency", f"save to install, {workload.files} x {workload.file_bytes / MB:g} MB", TOOL, figures)
+
+
+def round_trips(rig: Rig, _: float) -> Iterator[Row]:
+    """On a link that has only a long delay. The one round trip of the data itself is not counted."""
+    tool, workload, trainer = ckpt_sync(rig), Workload(1, 12 * MB), rig.folder()
+    with rig.bucket() as bucket:
+        for step, case in enumerate(["the first push", "a later push"], 1):
+            workload.save(trainer, step)
+            for name, command in (case, tool.up(trainer, bucket)), ("pull", tool.down(rig.folder(), bucket)):
+                trips = rig.run(command, "moon").wall_seconds // SHAPES["moon"].first_byte_seconds - 1
+                yield Row("round_trips", name, TOOL, {"in_series": trips})
+
+
+def writes(rig: Rig, scale: float) -> Iterator[Row]:
+    workload = Workload(1, 2000 * MB).scaled(scale)
+    source = workload.save(rig.folder())
+    figures = round_trip(rig, ckpt_sync(rig), workload, source, "s3")["up"]
+    shutil.rmtree(source)
+    yield Row("writes", f"push of {workload.size / MB:,g} MB", TOOL, figures)
 
 
 def cpu_seconds(process: int) -> float:
@@ -91,19 +107,23 @@ def peak_mib(process: int) -> float:
 
 
 def idle(rig: Rig, scale: float) -> Iterator[Row]:
-    workload, seconds = Workload(1, 256 * MB).scaled(scale), 20 * scale
-    with job(rig, 1, None) as (trainer, _, workers, ids):
-        workload.save(trainer, 2)
-        await_step(workers, 2)
-        time.sleep(seconds)
-        before = [cpu_seconds(process) for process in ids]
-        time.sleep(seconds)
-        for role, process, used in zip(["publisher", "follower"], ids, before, strict=True):
-            pages = Path(f"/proc/{process}/statm").read_text().split()[1:3]
-            resident, program = (int(count) * os.sysconf("SC_PAGE_SIZE") / 2**20 for count in pages)
-            core_percent = 100 * (cpu_seconds(process) - used) / seconds
-            figures = {"resident_mib": resident, "of_that_code": program, "core_percent": core_percent}
-            yield Row("idle", f"a {role}, after {workload.size / MB:g} MB", TOOL, figures)
+    """The second wait is long enough for a scan of many files to come round."""
+    for whole, seconds in (Workload(1, 256 * MB), 20 * scale), (Workload(50_000, 2000), 120 * scale):
+        workload = whole.scaled(scale)
+        with job(rig, 1, None) as (trainer, _, workers, ids):
+            workload.save(trainer, 2)
+            await_step(workers, 2)
+            time.sleep(20 * scale)
+            before = [cpu_seconds(process) for process in ids]
+            time.sleep(seconds)
+            for role, process, used in zip(["publisher", "follower"], ids, before, strict=True):
+                pages = int(Path(f"/proc/{process}/statm").read_text().split()[1])
+                figures = {
+                    "peak_mib": peak_mib(process),
+                    "resident_mib": pages * os.sysconf("SC_PAGE_SIZE") / 2**20,
+                    "core_percent": 100 * (cpu_seconds(process) - used) / seconds,
+                }
+                yield Row("idle", f"a {role}, after {workload.files:,} x {workload.file_bytes:,} B", TOOL, figures)
 
 
 def growth(rig: Rig, scale: float) -> Iterator[Row]:
@@ -116,27 +136,31 @@ def growth(rig: Rig, scale: float) -> Iterator[Row]:
 
 
 def history(rig: Rig, scale: float) -> Iterator[Row]:
-    """The trainer keeps one checkpoint, and the bucket all."""
-    trainer, link, sample = rig.folder(), rig.links["loopback"], 20
-    with rig.bucket() as bucket, rig.daemon(["publish", trainer, f"s3://{bucket}/run"], "loopback") as process:
-        rig.run([rig.binary, "wait", trainer, "--for=ready", "--timeout=1m"], None)
-
-        def save(steps: range) -> None:
-            for step in steps:
-                SMALL.save(trainer, step)
-                rig.run([rig.binary, "flush", trainer], None)
-                for old in trainer.glob(f"ckpt-{step - 1}.*"):
-                    old.unlink()
-
-        next_step = 1
-        for kept in round(100 * scale), round(1000 * scale):
-            save(range(next_step, kept))
-            next_step = max(next_step, kept) + sample
+    """The trainer keeps one checkpoint. The sample spans all the sizes that a page of the catalog goes through."""
+    link, sample, many = rig.links["loopback"], 64, round(1000 * scale)
+    for kept, flags in (10, ["--keep=10"]), (many, [f"--keep={many}"]), (0, []), (many, []):
+        trainer = rig.folder()
+        with (
+            rig.bucket() as bucket,
+            rig.daemon(["publish", trainer, f"s3://{bucket}/run", "--grace=0s", *flags], "loopback") as process,
+        ):
+            rig.run([rig.binary, "wait", trainer, "--for=ready", "--timeout=1m"], None)
+            save_each(rig, trainer, range(1, kept + 2))
             link.take()
-            used = cpu_seconds(process)
-            save(range(next_step - sample, next_step))
-            totals = {"cpu_seconds": cpu_seconds(process) - used, **asdict(link.take())}
-            yield Row("history", f"one commit after {kept:,}", TOOL, {n: v / sample for n, v in totals.items()})
+            started, used = time.monotonic(), cpu_seconds(process)
+            save_each(rig, trainer, range(kept + 2, kept + 2 + sample))
+            seconds = {"wall_seconds": time.monotonic() - started, "cpu_seconds": cpu_seconds(process) - used}
+            totals = {**seconds, **asdict(link.take())}
+        case = f"one commit with {flags[0]}" if flags else f"one commit of those after {kept:,}, all kept"
+        yield Row("history", case, TOOL, {name: total / sample for name, total in totals.items()})
+
+
+def save_each(rig: Rig, trainer: Path, steps: range) -> None:
+    for step in steps:
+        SMALL.save(trainer, step)
+        rig.run([rig.binary, "flush", trainer], None)
+        for old in trainer.glob(f"ckpt-{step - 1}.*"):
+            old.unlink()
 
 
 def reuse(rig: Rig, scale: float) -> Iterator[Row]:
@@ -161,5 +185,5 @@ def reuse(rig: Rig, scale: float) -> Iterator[Row]:
 
 
 SCENARIOS: dict[str, Callable[[Rig, float], Iterator[Row]]] = {
-    scenario.__name__: scenario for scenario in (commit, latency, idle, growth, history, reuse)
+    scenario.__name__: scenario for scenario in (commit, latency, round_trips, writes, idle, growth, history, reuse)
 }

@@ -32,7 +32,8 @@ def round_trip(rig: Rig, tool: Tool, workload: Workload, source: Path, link: str
                 os.sync()
                 figures[direction]["with_sync"] = figures[direction]["wall_seconds"] + time.monotonic() - started
             if link:
-                figures[direction]["requests"] = rig.links[link].take().requests
+                traffic = rig.links[link].take()
+                figures[direction] |= {"requests": traffic.requests, "writes": traffic.writes}
     workload.check(source, copy)
     shutil.rmtree(copy)
     shutil.rmtree(source / ".ckpt-sync", ignore_errors=True)
@@ -53,7 +54,7 @@ def compare(rig: Rig, link: str, name: str, workload: Workload, tools: str, roun
             if is_bare and turn == 0:
                 # Only a relay can count them, and its time is not the bare link's.
                 for direction, counted in round_trip(rig, tool, workload, source, link).items():
-                    figures[direction]["requests"] = counted["requests"]
+                    figures[direction] |= {name: counted[name] for name in ("requests", "writes")}
             for direction, measured in figures.items():
                 if not is_bare:
                     measured["link_percent"] = 100 * workload.size / measured["wall_seconds"] / SHAPES[link].total_rate

@@ -55,3 +55,7 @@ mod simulation;
 #[cfg(test)]
 #[path = "../tests/it/harness/weights.rs"]
 mod weights;
+
+pub(crate) fn tune(name: &str, default: f64) -> f64 {
+    std::env::var(format!("TUNE_{name}")).ok().and_then(|text| text.parse().ok()).unwrap_or(default)
+}

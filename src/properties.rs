@@ -40,7 +40,7 @@ fn stays_inside(path: &Path) -> bool {
 
 fn head() -> Head {
     let commits = vec![commit(1, Some(100)), commit(2, None)];
-    Head { newest: commits.last().cloned(), catalog: Page { commits, earlier: None }, ..Head::default() }
+    Head { newest: commits.last().cloned(), catalog: Page { commits, ..Page::default() }, ..Head::default() }
 }
 
 fn manifest() -> Manifest {

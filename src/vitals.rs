@@ -78,6 +78,9 @@ pub struct Vitals {
     pub retries: Count,
     pub uploaded_bytes: Count,
     pub downloaded_bytes: Count,
+    /// Those of the downloaded bytes that came through the cache, and the blocks that it failed to give.
+    pub cached_bytes: Count,
+    pub cache_failures: Count,
     /// Taken from an earlier checkpoint, and so not moved.
     pub reused_bytes: Count,
     /// Committed or installed.

@@ -17,7 +17,8 @@ use super::reload::Reload;
 use super::url::StoreUrl;
 use super::values::{
     address, choice, count, duration, endpoint, exit_codes, header, json, label, layout, link,
-    number_or_auto, read_access, run_id, signal, size, storage_class, switch, tag_name, web_address,
+    number_or_auto, read_access, run_id, server_address, signal, size, storage_class, switch, tag_name,
+    web_address,
 };
 use crate::error::Result;
 use crate::model::keys;
@@ -266,8 +267,10 @@ settings! {
     Store stall_timeout: Duration [TIME] = "30s", "How long a request may make no progress before it is sent again",
         |text| duration(text, 100 * MILLISECOND)?;
 
-    Transfer part_size: u64 [SIZE] = "5MiB", "The size of a part; it grows where a file would need more than 10,000",
-        |text| size(text, MIN_PART_BYTES..=MAX_PART_BYTES)?;
+    Transfer part_size: Option<u64> [SIZE], "The size of a part; it grows where a file would need more than 10,000 [default: 5 to 65 MiB, by the checkpoint's size and the link's speed]",
+        |text| Some(size(text, MIN_PART_BYTES..=MAX_PART_BYTES)?);
+    Transfer cache: Option<hyper::Uri> [URL], "Download checkpoints through the HTTP cache at this address, so that a fleet reads them from the bucket once",
+        |text| Some(server_address(text)?);
     Transfer memory: u64 [SIZE] = "96MiB", "The budget for transfer buffers, shared by all syncs; at most a quarter of a container's limit",
         |text| size(text, 2 * MIB..=1024 * 1024 * MIB)?;
     Transfer concurrency: usize [N] = "256", "The most transfers in flight, shared by all syncs; below that, the link decides",

@@ -136,6 +136,14 @@ pub fn web_address(text: &str) -> Result<hyper::Uri, String> {
     uri.ok_or_else(|| "expected an address such as http://localhost:8000/reload".into())
 }
 
+pub fn server_address(text: &str) -> Result<hyper::Uri, String> {
+    let is_bare = |uri: &hyper::Uri| uri.path() == "/" && uri.query().is_none();
+    web_address(text)
+        .ok()
+        .filter(is_bare)
+        .ok_or_else(|| "expected an address with no path, such as http://cache:8080".into())
+}
+
 pub fn json(text: &str) -> Result<serde_json::Value, String> {
     serde_json::from_str(text)
         .map_err(|cause| format!(r#"expected JSON such as {{"model_path": "{{path}}"}}: {cause}"#))

@@ -25,13 +25,15 @@ type ReadCount = fn(&Vitals) -> u64;
 type ReadGauge = fn(&Readings) -> Option<f64>;
 
 #[rustfmt::skip]
-const COUNTERS: [(&str, &str, ReadCount); 9] = [
+const COUNTERS: [(&str, &str, ReadCount); 11] = [
     ("checkpoints", "Checkpoints committed or installed.", |v| v.checkpoints.get()),
     ("deltas", "Checkpoints committed as a delta.", |v| v.deltas.get()),
     ("failed_hooks", "Tries of a follower's hooks that have failed.", |v| v.failed_loads.get()),
     ("skipped_checkpoints", "Checkpoints passed over for a newer one, or lost to a rewrite.", |v| v.skipped.get()),
     ("uploaded_bytes", "Bytes of files sent to the store.", |v| v.uploaded_bytes.get()),
     ("downloaded_bytes", "Bytes of files fetched from the store.", |v| v.downloaded_bytes.get()),
+    ("cached_bytes", "Those of the downloaded bytes that came through the cache.", |v| v.cached_bytes.get()),
+    ("cache_failures", "Blocks that came from the store because the cache failed.", |v| v.cache_failures.get()),
     ("reused_bytes", "Bytes of files taken from an earlier checkpoint.", |v| v.reused_bytes.get()),
     ("requests", "Requests to the store, with retries.", |v| v.requests.get()),
     ("retries", "Requests that failed in a way that may pass.", |v| v.retries.get()),

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use super::access::Readers;
 use super::{scan, writers};
 use crate::error::{Error, IoContext, Kind, Result};
-use crate::model::digest::{self, Digest, Hasher};
+use crate::model::digest::{self, BlockHasher, Digest, Hasher};
 use crate::model::manifest::Checksums;
 use crate::model::node::Stamp;
 
@@ -24,6 +24,10 @@ pub const CHUNK_BYTES: u64 = 256 * 1024;
 
 /// Enough of a log's end to tell a rewrite from an append, and all of a status file that is rewritten at every step.
 const LOG_END_BYTES: u64 = 64 * 1024;
+
+/// The shards of one model may share their header and their padding, so a sample takes a page from each of several places.
+const SAMPLES: u64 = 8;
+const SAMPLE_BYTES: u64 = 4096;
 
 #[derive(Clone)]
 enum Descriptor {
@@ -215,6 +219,28 @@ impl OpenFile {
         hash_range(range, |chunk, offset| self.read_into(offset, chunk))
     }
 
+    /// The hash of the range, and that of each of its blocks.
+    pub fn hash_with_blocks(&self, range: Range<u64>, block_size: u64) -> Result<(Digest, Vec<Digest>)> {
+        if range.end - range.start <= block_size {
+            return self.hash(range).map(|sha256| (sha256, vec![sha256]));
+        }
+        let mut blocks = BlockHasher::new(block_size);
+        let whole =
+            hash_range(range, |chunk, offset| self.read_into(offset, chunk).map(|()| blocks.update(chunk)))?;
+        Ok((whole, blocks.finish()))
+    }
+
+    /// Equal for two files with the same bytes, and seldom for others. It reads little.
+    pub fn sample(&self) -> Result<Digest> {
+        let mut hasher = Hasher::default();
+        hasher.update(self.size().to_le_bytes());
+        for stretch in digest::blocks(self.size(), self.size().div_ceil(SAMPLES).max(1)) {
+            hasher
+                .update(self.read(stretch.end.saturating_sub(SAMPLE_BYTES).max(stretch.start)..stretch.end)?);
+        }
+        Ok(hasher.finish())
+    }
+
     /// In hex, as S3 gives it for a part.
     pub fn md5(&self, range: Range<u64>) -> Result<String> {
         let mut hasher = Md5::new();
@@ -251,7 +277,7 @@ fn read_chunks(range: Range<u64>, mut read: impl FnMut(&mut [u8], u64) -> Result
     offsets.try_for_each(|offset| read(&mut buffer[..CHUNK_BYTES.min(range.end - offset) as usize], offset))
 }
 
-pub fn hash_range(range: Range<u64>, read: impl Fn(&mut [u8], u64) -> Result<()>) -> Result<Digest> {
+pub fn hash_range(range: Range<u64>, mut read: impl FnMut(&mut [u8], u64) -> Result<()>) -> Result<Digest> {
     let mut hasher = Hasher::default();
     read_chunks(range, |chunk, offset| read(chunk, offset).map(|()| hasher.update(chunk)))?;
     Ok(hasher.finish())

@@ -23,11 +23,12 @@ use crate::disk::served::Installed;
 use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, durable};
 use crate::error::{Error, Kind, Result, log_error};
-use crate::install::{self, Audience, DirectoryPruner, InstallPlan, Selection, Spare};
+use crate::install::{self, Audience, DirectoryPruner, InstallPlan, Prefetch, Selection, Spare};
 use crate::model::commit::CheckpointLabel;
 use crate::model::digest::Digest;
 use crate::model::id::CommitId;
 use crate::model::manifest::Manifest;
+use crate::model::progress::Uploading;
 use crate::model::{keys, series};
 use crate::repo::{Finder, Latest, Look, NO_TAG, OTHER_RUN, Repo, Source};
 use crate::retry::{Backoff, UNTIL_REACHED};
@@ -85,6 +86,7 @@ pub struct Follower {
     damage: Option<Error>,
     setbacks: Setbacks,
     busy: Option<&'static str>,
+    prefetch: Option<Prefetch>,
 }
 
 impl Follower {
@@ -106,6 +108,7 @@ impl Follower {
             damage: None,
             setbacks: Setbacks::default(),
             busy: None,
+            prefetch: None,
         }
     }
 
@@ -207,6 +210,8 @@ impl Follower {
             tracing::warn!("{:?} was made anew; installing again", self.state.dir);
             self.forget_install();
             self.state.side.paths().iter().for_each(|path| self.state.side.forget(path));
+            // Only a round that is asked for lists the files that have not changed.
+            self.gate.iter().for_each(|gate| _ = gate.rounds.ask());
         }
         loop {
             let Some(latest) = self.look().await? else { return Ok(()) };
@@ -262,7 +267,21 @@ impl Follower {
             Err(_) => {}
         }
         let in_use = self.in_use();
-        outcome.and(self.pruner.prune(&self.state, latest, &in_use).await)
+        outcome.and(self.pruner.prune(&self.state, latest, &in_use).await)?;
+        self.fetch_ahead(latest.uploading.as_ref()).await;
+        Ok(())
+    }
+
+    async fn fetch_ahead(&mut self, uploading: Option<&Uploading>) {
+        let goes_on = |prefetch: &mut Prefetch| uploading.is_some_and(|uploading| prefetch.hear(uploading));
+        if let Some(ended) = self.prefetch.take_if(|prefetch| !goes_on(prefetch)) {
+            ended.discard().await;
+        }
+        if let Some(uploading) =
+            uploading.filter(|_| self.prefetch.is_none() && self.repo.settings.has_checkpoints())
+        {
+            self.prefetch = Some(Prefetch::start(&self.repo, &self.state, &self.selection, uploading));
+        }
     }
 
     fn in_use(&self) -> Vec<String> {
@@ -377,7 +396,10 @@ impl Follower {
         vitals.note_waiting();
         let Self { repo, state, selection, setbacks, .. } = &*self;
         let verified =
-            Download { repo, state, selection, setbacks, room: self.room_maker(latest) }.run(source).await?;
+            Download { repo, state, selection, setbacks, room: self.room_maker(latest) }.run(source).await;
+        // It has run beside the download, so that no block on its way was lost.
+        self.prefetch = None;
+        let verified = verified?;
         self.setbacks.was_recalled = verified.is_none();
         let Some(verified) = verified else {
             tracing::info!("giving up the download of {:?}, which the tag has left", label.name);

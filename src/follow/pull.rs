@@ -3,6 +3,8 @@
 
 use std::sync::Arc;
 
+use futures::future::{Either, select};
+
 use super::Follower;
 use crate::config::SyncSpec;
 use crate::disk::ledger::Held;
@@ -35,7 +37,16 @@ pub async fn pull(repo: &Repo, name: Option<&str>, spec: &SyncSpec) -> Result<Ar
         selection,
         ..Follower::new(repo, Arc::new(StateDir::open(spec)?), None)
     };
-    while let Err(error) = follower.bring(&latest).await {
+    // A handshake comes before the side files that go with it, so those cannot be listed ahead.
+    let list = async {
+        if repo.settings.handshake.is_empty() { Inbox::list(repo).await.ok().flatten() } else { None }
+    };
+    let (mut brought, mut listing) = match select(Box::pin(follower.bring(&latest)), Box::pin(list)).await {
+        Either::Left((Err(error), _)) => (Err(error), None),
+        Either::Left((brought, list)) => (brought, list.await),
+        Either::Right((listing, bring)) => (bring.await, listing),
+    };
+    while let Err(error) = brought {
         if !matches!(error.kind, Kind::Damaged | Kind::Changed) {
             return Err(error);
         }
@@ -50,6 +61,7 @@ pub async fn pull(repo: &Repo, name: Option<&str>, spec: &SyncSpec) -> Result<Ar
         if wants_newest {
             latest = follower.full_before(&latest).unwrap_or(latest);
         }
+        (brought, listing) = (follower.bring(&latest).await, None);
     }
     let is_earlier = name.or(tag).is_some()
         && choose::by_name(repo, None).await.tolerate(Kind::NoCheckpoint)?.is_none_or(|newest| {
@@ -58,7 +70,7 @@ pub async fn pull(repo: &Repo, name: Option<&str>, spec: &SyncSpec) -> Result<Ar
     let installed =
         follower.progress.installed.iter().filter(|_| is_earlier).flat_map(|manifest| &manifest.entries);
     let Brought { damage, .. } =
-        bring_side_files(repo, &follower.state, installed.map(|entry| entry.mtime_ns).max()).await?;
+        bring_side_files(repo, &follower.state, listing, installed.map(|entry| entry.mtime_ns).max()).await?;
     follower.mark(&latest, true).await?;
     if repo.settings.keep.is_some() {
         DirectoryPruner::new(&repo.settings).prune(&follower.state, &latest, &[]).await?;
@@ -92,13 +104,22 @@ pub async fn pull_side_files(repo: &Repo, spec: &SyncSpec) -> Result<usize> {
             Error::new(Kind::NoCheckpoint, format!("{} holds no file", repo.url())).remedy("check the URL")
         );
     }
-    let Brought { files, damage } = bring_side_files(repo, &Arc::new(StateDir::open(spec)?), None).await?;
+    let Brought { files, damage } =
+        bring_side_files(repo, &Arc::new(StateDir::open(spec)?), None, None).await?;
     damage.map_or(Ok(files), Err)
 }
 
-async fn bring_side_files(repo: &Repo, state: &Arc<StateDir>, until_ns: Option<i64>) -> Result<Brought> {
+async fn bring_side_files(
+    repo: &Repo,
+    state: &Arc<StateDir>,
+    listing: Option<Listing>,
+    until_ns: Option<i64>,
+) -> Result<Brought> {
     Listener::wait(repo, state).await?;
     let mut inbox = Inbox::new(repo, state, OnConflict::KeepLater);
     inbox.until_ns = until_ns;
-    inbox.bring().await
+    match listing {
+        Some(listing) => inbox.bring_from(listing).await,
+        None => inbox.bring().await,
+    }
 }

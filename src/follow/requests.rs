@@ -3,15 +3,11 @@
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use bytes::Bytes;
-use http_body_util::{BodyExt, Full, Limited};
+use http_body_util::{BodyExt, Limited};
 use hyper::header::{AUTHORIZATION, CONTENT_TYPE};
 use hyper::{Request, StatusCode};
-use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::client::legacy::Client;
-use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::TokioExecutor;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 
@@ -22,6 +18,7 @@ use crate::disk::served::Installed;
 use crate::error::{Error, IoContext, Kind, Result};
 use crate::model::limits::MIB;
 use crate::model::text;
+use crate::store::web::{self, WebClient};
 
 /// It is no setting, since a flag would show it to every user of the machine.
 const TOKEN_VARIABLE: &str = "CKPT_SYNC_HOOK_TOKEN";
@@ -35,7 +32,7 @@ const MESSAGE_FIELDS: [&str; 3] = ["/message", "/error/message", "/detail"];
 const SHOWN_BYTES: usize = 400;
 
 pub struct HookRequests {
-    client: Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
+    client: WebClient,
     requests: Vec<HookRequest>,
     if_missing: Option<String>,
     token_file: Option<PathBuf>,
@@ -75,7 +72,8 @@ impl HookRequests {
         if requests.is_empty() {
             return Ok(None);
         }
-        let client = client(requests.iter().any(|request| request.url.starts_with("https:")))?;
+        let needs_tls = requests.iter().any(|request| request.url.starts_with("https:"));
+        let client = web::client(needs_tls, Duration::ZERO)?;
         let all = Self {
             client,
             requests,
@@ -201,29 +199,6 @@ fn read_token(file: &Path) -> Result<String> {
         error.with_kind(Kind::Usage).remedy("give --hook-token-file a file that we may read")
     })?;
     Ok(text::decode(&bytes).unwrap_or_default())
-}
-
-/// A machine with no CA certificates can still reach a server over plain HTTP.
-fn client(needs_tls: bool) -> Result<Client<HttpsConnector<HttpConnector>, Full<Bytes>>> {
-    let refuse = |cause: &dyn std::fmt::Display| {
-        Error::new(Kind::Usage, format!("cannot set up TLS for the hooks: {cause}"))
-            .remedy("install CA certificates, or set SSL_CERT_FILE")
-    };
-    #[expect(
-        deprecated,
-        reason = "the S3 client uses ring too, and the alternative needs a C toolchain's long build"
-    )]
-    let (builder, ring) = (HttpsConnectorBuilder::new(), rustls::crypto::ring::default_provider());
-    let builder = if needs_tls {
-        builder.with_provider_and_native_roots(ring).map_err(|cause| refuse(&cause))?
-    } else {
-        let tls =
-            rustls::ClientConfig::builder_with_provider(ring.into()).with_safe_default_protocol_versions();
-        let tls = tls.map_err(|cause| refuse(&cause))?.with_root_certificates(rustls::RootCertStore::empty());
-        builder.with_tls_config(tls.with_no_client_auth())
-    };
-    let connector = builder.https_or_http().enable_http1().build();
-    Ok(Client::builder(TokioExecutor::new()).pool_max_idle_per_host(0).build(connector))
 }
 
 fn fill(template: &str, installed: &Installed, quote: impl Fn(&str) -> String) -> String {

@@ -1,7 +1,7 @@
 //! Fills one file in staging, by download or by patching. Either way each block has matched its SHA-256, and the file is
 //! synced, before it counts.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -30,7 +30,8 @@ pub struct Fetch {
 
 /// Leaves nothing else in staging, and returns how many bytes it needed from the store.
 pub async fn fetch_all(downloader: &Downloader, staging: &Staging, mut fetches: Vec<Fetch>) -> Result<u64> {
-    staging.keep_only(fetches.iter().flat_map(Fetch::files).collect()).await?;
+    let repeats = take_repeats(downloader, &mut fetches);
+    staging.keep_only(fetches.iter().chain(&repeats).flat_map(Fetch::files).collect()).await?;
     let bytes = fetches.iter().map(Fetch::bytes).fold(0, u64::saturating_add);
     downloader.transfer().meter.plan(bytes);
     // All pieces come first, since they are small and the first to be pruned.
@@ -42,12 +43,29 @@ pub async fn fetch_all(downloader: &Downloader, staging: &Staging, mut fetches: 
             Box::pin(fetch.take_head_start(downloader)).await?;
         }
     }
-    let shared = downloader.clone();
-    downloader
-        .transfer()
-        .each(fetches.into_iter().map(move |fetch| fetch.run(shared.clone())))
-        .await
-        .map(|_| bytes)
+    for fetches in [fetches, repeats] {
+        let shared = downloader.clone();
+        downloader.transfer().each(fetches.into_iter().map(move |fetch| fetch.run(shared.clone()))).await?;
+    }
+    Ok(bytes)
+}
+
+/// Takes out the large files that have the bytes of an earlier one, and has each of them copied from that.
+fn take_repeats(downloader: &Downloader, fetches: &mut Vec<Fetch>) -> Vec<Fetch> {
+    let mut firsts = HashMap::<_, PathBuf>::new();
+    let is_repeat = |fetch: &mut Fetch| {
+        if !downloader.transfer().is_worth_reusing(fetch.sums.size) {
+            return false;
+        }
+        let Some(first) = firsts.get(&fetch.sums.identity()) else {
+            firsts.insert(fetch.sums.identity(), fetch.file());
+            return false;
+        };
+        (fetch.recipe, fetch.head_start) =
+            (Recipe { start: Start::OnDisk(first.clone()), patches: Vec::new() }, None);
+        true
+    };
+    fetches.extract_if(.., is_repeat).collect()
 }
 
 fn pieces(recipe: &Recipe<PathBuf>) -> impl Iterator<Item = &Piece> + Send {
@@ -122,7 +140,7 @@ impl Fetch {
         blocking(move || std::fs::remove_file(&part).if_present("delete", &part).map(drop)).await
     }
 
-    async fn run(self, downloader: Downloader) -> Result<()> {
+    pub async fn run(self, downloader: Downloader) -> Result<()> {
         let sink = self.staging.open(self.file(), self.sums.size).await?;
         let filled = match &self.recipe.start {
             Start::InStore(path, stored) if !self.is_patched() => {

@@ -17,6 +17,7 @@ use crate::disk::state_dir::StateDir;
 use crate::disk::{self, blocking, scan};
 use crate::error::{Error, Kind, Result};
 use crate::model::digest::Digest;
+use crate::model::id::CommitId;
 use crate::model::manifest::{Entry, Location, Manifest, Stored};
 use crate::model::node::Stamp;
 use crate::model::path::RelPath;
@@ -58,7 +59,7 @@ pub async fn stage_making_room(
 ) -> Result<Verified> {
     let manifest = async {
         match source {
-            Source::Commit(commit) => repo.manifest(commit).await,
+            Source::Commit(commit) => repo.shared_manifest(commit).await,
             Source::Chained(chain) if chain.is_ahead() => repo.delta_manifest(chain.commit()).await,
             Source::Chained(chain) => repo.manifest(&chain.full).await,
             Source::Foreign(foreign) => {
@@ -67,7 +68,7 @@ pub async fn stage_making_room(
         }
     };
     let (whole, known_blocks) =
-        try_join(manifest, async { Ok(known_blocks(repo, state, source).await) }).await?;
+        try_join(manifest, async { Ok(known_blocks(repo, state, source.id()).await) }).await?;
     let chain = if let Source::Chained(chain) = source { Some((chain, whole.clone())) } else { None };
     let (manifest, renaming) = selection.apply(whole, source.version(), &state.ledger())?;
     let (manifest, beside) = heed_directory(state, manifest, selection).await?;
@@ -140,10 +141,10 @@ async fn untouched_files(state: &Arc<StateDir>) -> Result<HashMap<Digest, PathBu
     .await
 }
 
-/// The blocks of the checkpoint that the directory continues from.
-async fn known_blocks(repo: &Repo, state: &StateDir, source: &Source) -> KnownBlocks<PathBuf> {
+/// The blocks of the checkpoint that the directory continues from, unless that is the `wanted` one.
+pub(super) async fn known_blocks(repo: &Repo, state: &StateDir, wanted: &CommitId) -> KnownBlocks<PathBuf> {
     let (ledger, mut known_blocks) = (state.ledger(), KnownBlocks::default());
-    let Some(base) = ledger.held.last().filter(|base| base.commit != *source.id()) else {
+    let Some(base) = ledger.held.last().filter(|base| base.commit != *wanted) else {
         return known_blocks;
     };
     let large = base.paths.iter().filter(|(_, known)| repo.transfer.is_worth_reusing(known.stamp.size));

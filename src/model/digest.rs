@@ -57,7 +57,37 @@ impl Hasher {
     }
 }
 
-/// A block is also a part of a multipart upload, so it grows in whole MiB to fit S3's part count.
+/// Hashes bytes block by block, whatever portions they come in.
+pub struct BlockHasher {
+    block_size: u64,
+    open: (Hasher, u64),
+    sums: Vec<Digest>,
+}
+
+impl BlockHasher {
+    pub fn new(block_size: u64) -> Self {
+        Self { block_size, open: Default::default(), sums: Vec::new() }
+    }
+
+    pub fn update(&mut self, mut bytes: &[u8]) {
+        while !bytes.is_empty() {
+            let (own, rest) =
+                bytes.split_at((self.block_size - self.open.1).min(bytes.len() as u64) as usize);
+            self.open.0.update(own);
+            (self.open.1, bytes) = (self.open.1 + own.len() as u64, rest);
+            if self.open.1 == self.block_size {
+                self.sums.push(std::mem::take(&mut self.open).0.finish());
+            }
+        }
+    }
+
+    pub fn finish(mut self) -> Vec<Digest> {
+        self.sums.extend((self.open.1 > 0).then(|| self.open.0.finish()));
+        self.sums
+    }
+}
+
+/// A block may be a part of a multipart upload by itself, so it grows in whole MiB to fit S3's part count.
 pub fn block_size_for(size: u64, preferred: u64) -> u64 {
     let least = size.div_ceil(limits::PARTS);
     if least <= preferred { preferred } else { least.next_multiple_of(limits::MIB) }

@@ -12,6 +12,7 @@ use super::document::{FIRST_FORMAT, Link, NEWEST_FORMAT};
 use super::id::CommitId;
 use super::path::RelPath;
 use super::policy::{DEFAULT_GRACE, Policy};
+use super::progress::Uploading;
 use super::tag::Tags;
 use super::team::Team;
 use super::time::Timestamp;
@@ -162,6 +163,8 @@ pub struct Holder {
     pub renewed: Timestamp,
     /// Why work is not reaching the bucket, if it is not.
     pub alarm: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub uploading: Option<Uploading>,
 }
 
 /// Commits in sequence order, and the page that holds those before them.
@@ -169,6 +172,9 @@ pub struct Holder {
 pub struct Page {
     pub commits: Vec<Commit>,
     pub earlier: Option<Link>,
+    /// Some of the pages before that one, so that a reader can ask for them all at once.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub before_that: Vec<Link>,
 }
 
 impl std::fmt::Display for Holder {

@@ -21,6 +21,7 @@ pub const HEAD: &str = ".ckpt-sync/head";
 pub const OBJECTS: &str = ".ckpt-sync/objects/";
 pub const ATTEMPTS: &str = ".ckpt-sync/attempts/";
 pub const SIDE: &str = ".ckpt-sync/side/";
+pub const SIDE_CHANGES: &str = ".ckpt-sync/side/changes.json";
 pub const PROBES: &str = ".ckpt-sync/probes/";
 pub const REPORTS: &str = ".ckpt-sync/nodes/node-";
 pub const RANKS: &str = ".ckpt-sync/ranks/rank-";
@@ -56,6 +57,10 @@ impl Name {
 
     pub fn order(commit: &CommitId) -> Self {
         Self(format!("blob-{commit}-order"))
+    }
+
+    pub fn sent_list(commit: &CommitId, number: u32) -> Self {
+        Self(format!("blob-{commit}-sent-{number}"))
     }
 
     pub fn unique(purpose: &'static str) -> Self {

@@ -147,6 +147,11 @@ impl Checksums {
         digest::blocks(self.size, self.block_size)
     }
 
+    pub fn cover_size(&self) -> bool {
+        (1..=limits::MAX_PART_BYTES).contains(&self.block_size)
+            && self.size.div_ceil(self.block_size) == self.sha256.len() as u64
+    }
+
     /// Equal for two files only if their bytes are equal.
     pub fn identity(&self) -> Digest {
         let mut hasher = Hasher::default();
@@ -248,9 +253,7 @@ impl Entry {
                 Err("is a link that leads out of the directory")
             }
             Content::File(Stored { sums, at, .. }) => {
-                if !(1..=limits::MAX_PART_BYTES).contains(&sums.block_size)
-                    || sums.size.div_ceil(sums.block_size) != sums.sha256.len() as u64
-                {
+                if !sums.cover_size() {
                     return Err("has checksums that do not cover its size");
                 }
                 match at {

@@ -3,7 +3,6 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::limits;
 use super::manifest::Checksums;
 use super::node::{Node, NodeKind, Stamp};
 use super::path::RelPath;
@@ -35,10 +34,6 @@ impl Record {
     }
 
     pub fn speaks_for(&self, etag: &str, size: u64) -> bool {
-        let Checksums { block_size, sha256, .. } = &self.sums;
-        self.etag == etag
-            && self.sums.size == size
-            && (1..=limits::MAX_PART_BYTES).contains(block_size)
-            && size.div_ceil(*block_size) == sha256.len() as u64
+        self.etag == etag && self.sums.size == size && self.sums.cover_size()
     }
 }

@@ -7,11 +7,11 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 use super::frame::{Decoder, HEADER_BYTES, Header};
-use super::{BlockHasher, FRAME_BYTES, frames, read_file_padded, read_padded};
+use super::{FRAME_BYTES, frames, read_file_padded, read_padded};
 use crate::disk::open_file::OpenFile;
 use crate::disk::sink::Sink;
 use crate::error::{Error, Kind, Result};
-use crate::model::digest::Digest;
+use crate::model::digest::{BlockHasher, Digest};
 
 /// One patch.
 pub struct PatchFiles {

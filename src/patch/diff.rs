@@ -6,11 +6,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::frame::{Encoder, HEADER_BYTES};
-use super::{BlockHasher, frames, read_file_padded};
+use super::{frames, read_file_padded};
 use crate::disk::access::Readers;
 use crate::disk::open_file::OpenFile;
 use crate::error::{Error, Kind, Result};
-use crate::model::digest::Digest;
+use crate::model::digest::{BlockHasher, Digest};
 
 /// The samples come to a megabyte in all, taken from about as many places as a model has layers.
 const SAMPLES: u64 = 64;

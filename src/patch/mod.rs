@@ -11,7 +11,7 @@ use std::ops::Range;
 
 use crate::disk::open_file::OpenFile;
 use crate::error::Result;
-use crate::model::digest::{self, Digest, Hasher};
+use crate::model::digest;
 use crate::model::limits::MIB;
 pub use apply::{PatchFiles, PatchStack};
 pub use diff::Pair;
@@ -52,34 +52,4 @@ fn read_padded(
 
 fn read_file_padded(file: &OpenFile, offset: i128, buffer: &mut [u8]) -> Result<()> {
     read_padded(file.size(), offset, buffer, |offset, buffer| file.read_into(offset, buffer))
-}
-
-/// Hashes a span block by block, whatever portions it comes in.
-struct BlockHasher {
-    block_size: u64,
-    open: (Hasher, u64),
-    sums: Vec<Digest>,
-}
-
-impl BlockHasher {
-    fn new(block_size: u64) -> Self {
-        Self { block_size, open: Default::default(), sums: Vec::new() }
-    }
-
-    fn update(&mut self, mut bytes: &[u8]) {
-        while !bytes.is_empty() {
-            let (own, rest) =
-                bytes.split_at((self.block_size - self.open.1).min(bytes.len() as u64) as usize);
-            self.open.0.update(own);
-            (self.open.1, bytes) = (self.open.1 + own.len() as u64, rest);
-            if self.open.1 == self.block_size {
-                self.sums.push(std::mem::take(&mut self.open).0.finish());
-            }
-        }
-    }
-
-    fn finish(mut self) -> Vec<Digest> {
-        self.sums.extend((self.open.1 > 0).then(|| self.open.0.finish()));
-        self.sums
-    }
 }

@@ -10,6 +10,7 @@ use tempfile::TempDir;
 use super::*;
 use crate::disk::sink::Sink;
 use crate::error::Kind;
+use crate::model::digest::Digest;
 use crate::properties::seeded;
 use crate::weights::{noise, nudge, tensors};
 

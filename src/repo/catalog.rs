@@ -4,7 +4,9 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use super::prefix::Repo;
+use futures::future::{join, join_all};
+
+use super::prefix::{HeadVersion, Repo};
 use crate::error::{Error, Kind, Result};
 use crate::model::account::{Cause, NotSafe};
 use crate::model::commit::Commit;
@@ -18,6 +20,10 @@ use crate::model::{limits, retention, series, series_id, text};
 const HEAD_COMMITS: usize = 8;
 /// A full page is about 180 KiB, a twentieth of `limits::INDEX_BYTES`.
 const PAGE_COMMITS: usize = 512;
+/// A page grows until it has this many, which is about as many bytes as the rest of a commit's writes.
+const SHORT_PAGE_COMMITS: usize = 24;
+/// How many earlier pages each one names, which covers some 5,000 commits.
+const LINKED_PAGES: usize = 32;
 
 #[derive(Clone, Default)]
 pub struct View {
@@ -166,43 +172,58 @@ impl View {
 impl Repo {
     /// Head and its commits, for a reader. `None` if there is no head.
     pub async fn view(&self) -> Result<Option<View>> {
-        let mut view = View::default();
+        self.view_from(None, &View::default()).await
+    }
+
+    /// Like `view`, from a `head` that has just been read, and with no request for the pages that are `known`.
+    pub async fn view_from(&self, mut head: Option<HeadVersion>, known: &View) -> Result<Option<View>> {
+        let mut damaged: Option<View> = None;
         loop {
-            let Some(version) = self.head().await? else { return Ok(None) };
+            let head = if head.is_some() { head.take() } else { self.head().await? };
+            let Some(version) = head else { return Ok(None) };
             // The holder deletes a page once head has left it, which is no damage.
-            if view.gap.is_some() && version.head.catalog == view.head.catalog {
-                return Ok(Some(view));
+            if damaged.as_ref().is_some_and(|view| version.head.catalog == view.head.catalog) {
+                return Ok(damaged);
             }
-            view = self.view_of(version.head, &view).await?;
+            let view = self.view_of(version.head, damaged.as_ref().unwrap_or(known)).await?;
             if view.gap.is_none() {
                 return Ok(Some(view));
             }
+            damaged = Some(view);
         }
     }
 
     pub async fn view_of(&self, head: Head, known: &View) -> Result<View> {
         let (mut pages, mut gap, mut next) = (Vec::new(), None, head.catalog.earlier.clone());
+        let (mut at_hand, mut further) = (known.pages.clone(), Vec::new());
         while let Some(link) = next.take() {
-            let page = match known.pages.iter().find(|(cached, _)| *cached == link) {
-                Some((_, page)) => Ok(page.clone()),
-                None => self
-                    .read_document(&link.name.document_key(), Some(link.sha256), limits::INDEX_BYTES)
-                    .await
-                    .map(Arc::new),
+            let find = |pages: &[(Link, Arc<Page>)], link: &Link| {
+                pages.iter().find(|(known, _)| known == link).cloned()
             };
-            match page {
-                Ok(page) => {
-                    next.clone_from(&page.earlier);
-                    pages.push((link, page));
+            if find(&at_hand, &link).is_none() {
+                further.retain(|other| find(&at_hand, other).is_none());
+                let others = join_all(further.iter().take(LINKED_PAGES).map(|link| self.page(link)));
+                match Box::pin(join(self.page(&link), others)).await {
+                    (Ok(page), others) => at_hand.extend(others.into_iter().flatten().chain([page])),
+                    (Err(error), _) if error.kind == Kind::Damaged => gap = Some(error),
+                    (Err(error), _) => return Err(error),
                 }
-                Err(error) if error.kind == Kind::Damaged => gap = Some(error),
-                Err(error) => return Err(error),
+            }
+            if let Some((link, page)) = find(&at_hand, &link) {
+                (next, further) = (page.earlier.clone(), page.before_that.clone());
+                pages.push((link, page));
             }
         }
         pages.reverse();
         let commits =
             pages.iter().flat_map(|(_, page)| &page.commits).chain(&head.catalog.commits).cloned().collect();
         Ok(View { head, commits, gap, pages })
+    }
+
+    async fn page(&self, link: &Link) -> Result<(Link, Arc<Page>)> {
+        let page =
+            self.read_document(&link.name.document_key(), Some(link.sha256), limits::INDEX_BYTES).await?;
+        Ok((link.clone(), Arc::new(page)))
     }
 
     /// Writes the pages that `view.commits` now needs, and points `view.head` at them.
@@ -217,17 +238,38 @@ impl Repo {
         view.pages.truncate(intact);
         let last_link = |view: &View| view.pages.last().map(|(link, _)| link.clone()).or(chain_end.clone());
         if view.commits.len() - paged > HEAD_COMMITS {
-            if let Some((_, page)) = view.pages.pop_if(|(_, page)| page.commits.len() < PAGE_COMMITS) {
-                paged -= page.commits.len();
-            }
+            let sizes: Vec<_> = view.pages.iter().map(|(_, page)| page.commits.len()).collect();
+            view.pages.truncate(pages_that_stay(&sizes));
+            paged = sizes[..view.pages.len()].iter().sum();
             let spilled = view.commits[paged..view.commits.len() - HEAD_COMMITS / 2].to_vec();
             for commits in spilled.chunks(PAGE_COMMITS) {
-                let page = Page { commits: commits.to_vec(), earlier: last_link(view) };
+                let before_that =
+                    view.pages.iter().rev().skip(1).take(LINKED_PAGES).map(|(link, _)| link.clone());
+                let page = Page {
+                    commits: commits.to_vec(),
+                    earlier: last_link(view),
+                    before_that: before_that.collect(),
+                };
                 view.pages.push((self.write_linked("page", &page).await?, Arc::new(page)));
             }
             paged += spilled.len();
         }
-        view.head.catalog = Page { commits: view.commits[paged..].to_vec(), earlier: last_link(view) };
+        view.head.catalog = Page {
+            commits: view.commits[paged..].to_vec(),
+            earlier: last_link(view),
+            before_that: Vec::new(),
+        };
         Ok(())
+    }
+}
+
+/// How many pages of these sizes stay as they are when commits move out of head. The last is written again only while it
+/// is short, and the short ones are joined once they fill a page. So a commit is written a few times, however many follow.
+fn pages_that_stay(sizes: &[usize]) -> usize {
+    let full = sizes.iter().rposition(|size| *size >= PAGE_COMMITS).map_or(0, |last| last + 1);
+    match sizes.last() {
+        _ if sizes[full..].iter().sum::<usize>() >= PAGE_COMMITS => full,
+        Some(last) if *last < SHORT_PAGE_COMMITS => sizes.len() - 1,
+        _ => sizes.len(),
     }
 }

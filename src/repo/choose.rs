@@ -45,7 +45,12 @@ pub async fn by_tag(repo: &Repo, tag: &str) -> Result<Latest> {
 pub async fn by_name(repo: &Repo, name: Option<&str>) -> Result<Latest> {
     let (mut finder, mut is_announced) = (Finder::new(repo), false);
     let latest = loop {
-        match finder.look().await? {
+        let look = if name.is_none() && !is_announced {
+            finder.look_with_manifest().await
+        } else {
+            finder.look().await
+        };
+        match look? {
             Look::Seen(latest) => break latest,
             Look::Busy(why) if !std::mem::replace(&mut is_announced, true) => {
                 tracing::info!("waiting for {}: {why}", repo.url())

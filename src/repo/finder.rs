@@ -2,9 +2,12 @@
 //! checkpoint. While nothing changes in a prefix of ours, a look is one conditional GET.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
+use futures::future::{OptionFuture, join};
 use tokio::time::Instant;
 
+use super::catalog::View;
 use super::foreign::{ForeignFinder, ForeignLook};
 use super::prefix::{HeadVersion, Repo};
 use super::source::Source;
@@ -13,6 +16,8 @@ use crate::error::Result;
 use crate::model::commit::Commit;
 use crate::model::head::{Head, Holder};
 use crate::model::id::CommitId;
+use crate::model::manifest::Manifest;
+use crate::model::progress::Uploading;
 use crate::model::{keys, limits};
 use crate::transfer::Fetched;
 
@@ -39,6 +44,10 @@ pub struct Latest {
     pub full_copies: BTreeMap<CommitId, CommitId>,
     /// The token of the move that has put the reader's tag on the source.
     pub tag_move: Option<String>,
+    /// The upload that is to become the newest commit.
+    pub uploading: Option<Uploading>,
+    /// The newest commit's, if it has been read. While it is here, an install need not read it again.
+    pub _manifest: Option<Arc<Manifest>>,
 }
 
 #[derive(Clone)]
@@ -54,6 +63,8 @@ pub struct Finder {
     looks: u64,
     head: Option<HeadVersion>,
     head_changed: Instant,
+    /// Head has been read for the look that is beginning.
+    is_head_fresh: bool,
     judged: Judged,
     foreign_finder: ForeignFinder,
     /// The last answer, while head is not what it rests on.
@@ -69,6 +80,7 @@ impl Finder {
             looks: 0,
             head: None,
             head_changed,
+            is_head_fresh: false,
             judged: Judged::new(),
             foreign_finder: ForeignFinder::default(),
             foreign: None,
@@ -86,12 +98,27 @@ impl Finder {
     }
 
     pub async fn look(&mut self) -> Result<Look> {
-        let look = self.look_for_run().await;
+        let look = Box::pin(self.look_for_run()).await;
         match look {
             Ok(_) => self.looks += 1,
             Err(_) => self.forget(),
         }
         look
+    }
+
+    /// For a reader that is about to install the newest commit. Its manifest is read beside the look's other requests.
+    pub async fn look_with_manifest(&mut self) -> Result<Look> {
+        self.read_head().await?;
+        self.is_head_fresh = true;
+        let (repo, newest) =
+            (self.repo.clone(), self.head.as_ref().and_then(|version| version.head.newest.clone()));
+        let manifest = OptionFuture::from(newest.as_ref().map(|newest| repo.shared_manifest(newest)));
+        Ok(match Box::pin(join(self.look(), manifest)).await {
+            (Ok(Look::Seen(latest)), Some(Ok(manifest))) => {
+                Look::Seen(Latest { _manifest: Some(manifest), ..latest })
+            }
+            (look, _) => look?,
+        })
     }
 
     async fn look_for_run(&mut self) -> Result<Look> {
@@ -167,6 +194,9 @@ impl Finder {
 
     /// Says whether head has changed.
     async fn read_head(&mut self) -> Result<bool> {
+        if std::mem::take(&mut self.is_head_fresh) {
+            return Ok(true);
+        }
         let now = self.repo.head_since(self.head.as_ref()).await?;
         let has_changed =
             now.as_ref().map(|version| &version.etag) != self.head.as_ref().map(|version| &version.etag);
@@ -177,9 +207,15 @@ impl Finder {
     }
 
     async fn look_closely(&mut self) -> Result<Look> {
+        let mut known = self.head.clone().filter(|_| self.looks == 0);
         loop {
-            let view = self.repo.view().await?.filter(|view| view.head.surveyed);
+            let view =
+                self.repo.view_from(known.take(), &View::default()).await?.filter(|view| view.head.surveyed);
             let look = self.foreign_finder.look(&self.repo, view.as_ref()).await;
+            if let (Ok(ForeignLook::Nothing(_)), Some(view), 0) = (&look, &view, self.looks) {
+                self.foreign = None;
+                return Ok(from_head(&view.head));
+            }
             self.read_head().await?;
             let head = self.head.as_ref().map(|version| &version.head).filter(|head| head.surveyed);
             let progress = |head: &Head| (head.sequence, head.rewinds);
@@ -230,6 +266,7 @@ fn from_tag(head: &Head, name: &str) -> Look {
         sequence: tag.commit.sequence,
         has_other_series: false,
         tag_move: tag.last_move().cloned(),
+        uploading: None,
         ..latest_in(head, Some(&tag.commit))
     })
 }
@@ -247,5 +284,7 @@ fn latest_in(head: &Head, commit: Option<&Commit>) -> Latest {
         has_other_series: head.has_other_series,
         full_copies: full.filter_map(|commit| Some((commit.copy_of.clone()?, commit.id.clone()))).collect(),
         tag_move: None,
+        uploading: head.lease.as_ref().and_then(|holder| holder.uploading.clone()),
+        _manifest: None,
     }
 }

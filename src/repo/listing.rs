@@ -23,12 +23,16 @@ pub struct Listing {
     pub objects: BTreeMap<String, Listed>,
     /// The keys that have a side file's record.
     pub recorded: Vec<Listed>,
+    pub has_head: bool,
+    /// How many keys it took the store to list, ours too.
+    pub length: usize,
     nodes: Vec<Node>,
 }
 
 impl Listing {
     pub async fn take(transfer: &Transfer) -> Result<Self> {
         let all = transfer.list("").await?;
+        let (has_head, length) = (all.iter().any(|listed| listed.key == keys::HEAD), all.len());
         let nested_head = format!("/{}", keys::HEAD);
         let other_runs: Vec<_> = all
             .iter()
@@ -52,6 +56,8 @@ impl Listing {
             nodes: objects.values().filter_map(Self::node_of).collect(),
             objects,
             recorded,
+            has_head,
+            length,
         })
     }
 
@@ -71,7 +77,7 @@ impl Listing {
         let nodes: Vec<_> = self.nodes.iter().filter(|node| !is_left_out(&node.path)).cloned().collect();
         let listed = nodes.iter().filter_map(|node| self.objects.get_key_value(node.path.as_str()));
         let objects = listed.map(|(key, listed)| (key.clone(), listed.clone())).collect();
-        Self { transfer: self.transfer.clone(), objects, recorded: Vec::new(), nodes }
+        Self { transfer: self.transfer.clone(), objects, recorded: Vec::new(), nodes, ..*self }
     }
 
     pub fn has(&self, key: &str) -> bool {

@@ -20,6 +20,7 @@ mod prefix;
 pub mod probe;
 mod rank;
 pub mod reports;
+mod side_changes;
 pub mod side_records;
 mod source;
 mod state_files;
@@ -31,10 +32,13 @@ pub use attempt::Attempt;
 pub use catalog::View;
 pub use chain::{Navigator, Recipe, Start};
 pub use finder::{Finder, Latest, Look, NO_TAG, OTHER_RUN};
-pub use holder::{Claim, CommitKind, Fenced, SideKeys, Uploaded, Writer, adopt, commit_delta, rewind};
+pub use holder::{
+    Claim, CommitKind, Dropping, Fenced, Findings, SideKeys, Uploaded, Writer, adopt, commit_delta, rewind,
+};
 pub use integrations::Integrations;
 pub use listing::Listing;
 pub use prefix::{HeadVersion, Repo};
 pub use rank::RankClaim;
 pub use reports::Reports;
+pub use side_changes::SideChangesVersion;
 pub use source::Source;

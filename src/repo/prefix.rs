@@ -1,6 +1,6 @@
 //! One prefix, as anyone may read it: head, manifests and the other documents.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use serde::Serialize;
@@ -20,6 +20,7 @@ use crate::model::keys::{self, Name};
 use crate::model::limits;
 use crate::model::manifest::{Location, Manifest};
 use crate::model::path::RelPath;
+use crate::model::progress::SentList;
 use crate::retry::Retry;
 use crate::store::Etag;
 use crate::transfer::{Fetched, READS, Transfer, Unfenced};
@@ -34,12 +35,20 @@ pub struct Repo {
     pub integrations: Arc<dyn Integrations>,
     /// The prefix's own `.lock`, and then the one at `lock_url`.
     pub(super) lock_keys: Vec<Arc<LockKey>>,
+    /// Locked while one is read, so that two readers make one request.
+    last_manifest: Arc<tokio::sync::Mutex<Weak<Manifest>>>,
 }
 
 impl Repo {
     pub fn new(transfer: Transfer, settings: &Settings, integrations: Arc<dyn Integrations>) -> Self {
         let lock_keys = vec![LockKey::new(transfer.clone())];
-        Self { transfer, settings: Arc::new(settings.clone()), integrations, lock_keys }
+        Self {
+            transfer,
+            settings: Arc::new(settings.clone()),
+            integrations,
+            lock_keys,
+            last_manifest: Arc::default(),
+        }
     }
 
     /// Has the `.lock` of that prefix cover this one too.
@@ -124,6 +133,16 @@ impl Repo {
         Ok(manifest)
     }
 
+    /// Like `manifest`, with no request while the last one that this gave is still in use. So it does not show that the
+    /// store still has it.
+    pub async fn shared_manifest(&self, commit: &Commit) -> Result<Arc<Manifest>> {
+        let mut last = self.last_manifest.lock().await;
+        match last.upgrade().filter(|last| last.id == commit.id && last.evidence == commit.evidence) {
+            Some(known) => Ok(known),
+            None => self.manifest(commit).await.inspect(|manifest| *last = Arc::downgrade(manifest)),
+        }
+    }
+
     /// The manifest of a commit that may be a delta.
     pub async fn delta_manifest(&self, commit: &Commit) -> Result<Arc<Manifest>> {
         let key = keys::manifest(&commit.id);
@@ -135,6 +154,13 @@ impl Repo {
             if is_as_listed { manifest.validate() } else { Err("it describes another commit".into()) };
         verdict.map_err(|fault| damaged(&self.url().place(&key), &fault))?;
         Ok(Arc::new(Manifest { evidence: commit.evidence.clone(), ..manifest }))
+    }
+
+    /// `None` if it is gone, as it is once its upload has ended.
+    pub async fn sent_list(&self, key: &str) -> Result<Option<SentList>> {
+        let Some(bytes) = self.transfer.read(key, limits::MANIFEST_BYTES).await? else { return Ok(None) };
+        let place = self.url().place(key);
+        blocking(move || document::decode_sealed(&bytes, &place)).await.map(Some)
     }
 
     /// No hash covers it, so it serves only as a hint.

@@ -3,6 +3,8 @@
 
 use std::time::Duration;
 
+use futures::future::join;
+
 use super::prefix::{REREAD, Repo};
 use crate::error::{Error, Kind, Result, Tolerate};
 use crate::model::time::Timestamp;
@@ -15,48 +17,80 @@ const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
 
 /// Writes, reads and deletes one key of its own.
 pub async fn run(repo: &Repo) -> Result<()> {
-    let key = format!("{}probe-{}", keys::PROBES, id::token());
-    let outcome = try_conditions(repo, &key).await;
-    if outcome.as_ref().is_err_and(|error| error.kind == Kind::Unreachable) {
-        return outcome;
-    }
-    outcome.and(store(repo).delete(&key).await)
+    let probe = Probe::begin(repo).await?;
+    probe.finish().await?;
+    probe.delete().await
 }
 
-async fn try_conditions(repo: &Repo, key: &str) -> Result<()> {
-    let first = match write_expecting_success(repo, key, "first", None).await {
-        // A proxy that strips the header also breaks the signature, which reads as wrong credentials.
-        Err(error) if error.kind == Kind::Refused && store(repo).put(key, "plain").await.is_ok() => {
-            return Err(unfit(
-                repo,
-                &format!("takes a plain write and refuses a conditional one ({})", error.message()),
-            ));
+/// A test in two round trips, so that other requests can go beside each. A step that finds a fault deletes the key.
+pub struct Probe {
+    repo: Repo,
+    key: String,
+    etag: Etag,
+    /// Whether the store has already refused to create a key that exists.
+    pub has_refused_create: bool,
+}
+
+impl Probe {
+    /// Creates the key twice at once, so one of the two should be refused.
+    pub async fn begin(repo: &Repo) -> Result<Self> {
+        let key = format!("{}probe-{}", keys::PROBES, id::token());
+        let create = async || repo.transfer.swap(&key, "first", None).await.tolerate(Kind::Conflict);
+        let created = async {
+            let (one, other) = join(create(), create()).await;
+            let etags = match one.and_then(|one| Ok([one, other?])) {
+                // A proxy that strips the header also breaks the signature, which reads as wrong credentials.
+                Err(error) if error.kind == Kind::Refused && store(repo).put(&key, "plain").await.is_ok() => {
+                    let fault =
+                        format!("takes a plain write and refuses a conditional one ({})", error.message());
+                    return Err(unfit(repo, &fault));
+                }
+                etags => etags?,
+            };
+            let has_refused_create = etags.contains(&None);
+            let etag = expect_written(repo, &key, "first", etags.into_iter().flatten().next()).await?;
+            Ok(Self { repo: repo.clone(), key: key.clone(), etag, has_refused_create })
+        };
+        clean_up_after_fault(repo, &key, created.await).await
+    }
+
+    pub async fn finish(&self) -> Result<()> {
+        let Self { repo, key, etag, has_refused_create } = self;
+        if repo.settings.single_writer {
+            return Ok(());
         }
-        written => written?,
-    };
-    if repo.settings.single_writer {
-        return Ok(());
+        let tested = async {
+            if !has_refused_create
+                && repo.transfer.swap(key, "wrong", None).await.tolerate(Kind::Conflict)?.is_some()
+            {
+                return Err(unfit(repo, "ignores If-None-Match"));
+            }
+            let (refuses, replaced) =
+                join(repo.transfer.refuses_unknown_etag(key), repo.transfer.swap(key, "second", Some(etag)))
+                    .await;
+            if !refuses? {
+                return Err(unfit(repo, "ignores If-Match"));
+            }
+            expect_written(repo, key, "second", replaced.tolerate(Kind::Conflict)?).await.map(drop)
+        };
+        clean_up_after_fault(repo, key, tested.await).await
     }
-    let is_refused = async |old| {
-        Ok::<_, Error>(repo.transfer.swap(key, "wrong", old).await.tolerate(Kind::Conflict)?.is_none())
-    };
-    if !is_refused(None).await? {
-        return Err(unfit(repo, "ignores If-None-Match"));
+
+    pub async fn delete(self) -> Result<()> {
+        store(&self.repo).delete(&self.key).await
     }
-    write_expecting_success(repo, key, "second", Some(&first)).await?;
-    if !is_refused(Some(&first)).await? {
-        return Err(unfit(repo, "ignores If-Match"));
-    }
-    Ok(())
 }
 
-async fn write_expecting_success(
-    repo: &Repo,
-    key: &str,
-    text: &'static str,
-    old: Option<&Etag>,
-) -> Result<Etag> {
-    if let Some(etag) = repo.transfer.swap(key, text, old).await.tolerate(Kind::Conflict)? {
+async fn clean_up_after_fault<T>(repo: &Repo, key: &str, outcome: Result<T>) -> Result<T> {
+    if outcome.as_ref().is_err_and(|error| error.kind != Kind::Unreachable) {
+        let _ = store(repo).delete(key).await;
+    }
+    outcome
+}
+
+/// `written` is the ETag that the write of `text` gave, unless it was refused.
+async fn expect_written(repo: &Repo, key: &str, text: &'static str, written: Option<Etag>) -> Result<Etag> {
+    if let Some(etag) = written {
         return Ok(etag);
     }
     // The write may have lost to its own first try.
@@ -77,11 +111,17 @@ fn unfit(repo: &Repo, fault: &str) -> Error {
             .remedy("use a store and proxy that honour conditional writes, or pass --single-writer if nothing else writes this prefix")
 }
 
-pub async fn sweep(repo: &Repo) -> Result<()> {
+/// The keys of the probes that crashes have left.
+pub async fn abandoned(repo: &Repo) -> Result<Vec<String>> {
     let probes = repo.transfer.list(keys::PROBES).await?.into_iter();
     let old = probes.filter(|probe| Timestamp::from_nanos(probe.modified_ns).age() > ABANDONED_AFTER);
-    store(repo).delete_all(old.map(|probe| probe.key).collect()).await
+    Ok(old.map(|probe| probe.key).collect())
 }
+
+pub async fn sweep(repo: &Repo) -> Result<()> {
+    store(repo).delete_all(abandoned(repo).await?).await
+}
+
 #[expect(clippy::disallowed_methods, reason = "a probe's key is its own")]
 fn store(repo: &Repo) -> Unfenced {
     Unfenced::new(&repo.transfer)

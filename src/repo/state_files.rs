@@ -39,7 +39,7 @@ pub async fn are_ours(repo: &Repo, head: &Head, judged: &mut Judged) -> Result<b
             Some(Fetched::Absent) => drop(judged.insert(key, None)),
             Some(Fetched::Found(bytes, etag)) => {
                 let manifest = match &head.newest {
-                    Some(newest) => repo.manifest(newest).await.tolerate(Kind::Damaged)?,
+                    Some(newest) => repo.shared_manifest(newest).await.tolerate(Kind::Damaged)?,
                     None => None,
                 };
                 is_ours &=

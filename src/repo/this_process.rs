@@ -11,5 +11,13 @@ pub fn host() -> String {
 
 pub fn holder(id: &str, ttl: Duration) -> Holder {
     let (pid, ttl_ms) = (std::process::id(), ttl.as_millis() as u64);
-    Holder { id: id.into(), host: host(), pid, ttl_ms, renewed: Timestamp::now(), alarm: None }
+    Holder {
+        id: id.into(),
+        host: host(),
+        pid,
+        ttl_ms,
+        renewed: Timestamp::now(),
+        alarm: None,
+        uploading: None,
+    }
 }

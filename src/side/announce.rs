@@ -97,6 +97,7 @@ impl SideTask for Announcer {
                 return Ok(vec![why]);
             }
         }
+        side_keys.tell_followers().await?;
         state.side.save().await;
         tracing::info!("the handshake {marker:?} is up");
         Ok(Vec::new())

@@ -36,7 +36,7 @@ impl Claims {
     ) -> Result<ReservedPaths> {
         if self.newest.as_ref().is_none_or(|known| !view.head.is_newest(&known.id)) {
             self.newest = match &view.head.newest {
-                Some(newest) => repo.manifest(newest).await.tolerate(Kind::Damaged)?,
+                Some(newest) => repo.shared_manifest(newest).await.tolerate(Kind::Damaged)?,
                 None => None,
             };
         }

@@ -1,11 +1,11 @@
 //! Installs the side files that have changed in the bucket. Of keys that we did not write it takes only notes
 //! and logs, and never a part of a checkpoint. A file that is in the way is moved aside, not lost.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 
+use super::candidates::{Candidate, Candidates, OtherWriter};
 use super::claims::{Claims, RunFileClaim};
 use super::handshake::Listener;
 use super::receive::ObjectVersion;
@@ -15,11 +15,10 @@ use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, scan, writers};
 use crate::error::{Error, Kind, Result, log_error};
 use crate::install::{self, Selection};
-use crate::layout::{Layout, ReservedPaths, Tree, files, run_files};
-use crate::model::keys;
+use crate::layout::{Layout, ReservedPaths, files, run_files};
 use crate::model::node::Node;
 use crate::model::path::RelPath;
-use crate::repo::{Listing, Repo};
+use crate::repo::{Listing, Repo, View};
 use crate::retry::Retry;
 use crate::store::Listed;
 
@@ -47,18 +46,15 @@ pub struct Inbox {
     state: Arc<StateDir>,
     on_conflict: OnConflict,
     claims: Claims,
+    candidates: Candidates,
+    /// Kept for its pages.
+    view: View,
     /// After the first round, a file that a worker has deleted comes again only once it has changed.
     is_first: bool,
     /// The end of the save that the directory is to be as of, if that is not the newest. Of later files only logs come.
     pub until_ns: Option<i64>,
     /// The directory has kept its checkpoint, so a file that has been deleted from it was meant to go.
     pub heeds_deletions: bool,
-}
-
-struct Wanted {
-    node: Node,
-    listed: Listed,
-    is_recorded: bool,
 }
 
 impl Inbox {
@@ -68,6 +64,8 @@ impl Inbox {
             state: state.clone(),
             on_conflict,
             claims: Claims::default(),
+            candidates: Candidates::default(),
+            view: View::default(),
             is_first: true,
             until_ns: None,
             heeds_deletions: false,
@@ -86,15 +84,28 @@ impl Inbox {
     }
 
     pub async fn bring(&mut self) -> Result<Brought> {
-        self.bring_through(self.repo.clone()).await
+        match Self::list(&self.repo).await? {
+            Some(listing) => self.bring_from(listing).await,
+            None => Ok(Brought::default()),
+        }
     }
 
-    async fn bring_through(&mut self, repo: Repo) -> Result<Brought> {
-        if repo.settings.side_files != SideFiles::Mirror {
-            return Ok(Brought::default());
+    /// `None` if no side file is to come down.
+    pub async fn list(repo: &Repo) -> Result<Option<Listing>> {
+        if repo.settings.side_files == SideFiles::Mirror {
+            Listing::take(&repo.transfer).await.map(Some)
+        } else {
+            Ok(None)
         }
-        let wanted = self.wanted(&Listing::take(&repo.transfer).await?).await?;
-        let mut brought = Brought { files: wanted.len(), damage: None };
+    }
+
+    pub async fn bring_from(&mut self, listing: Listing) -> Result<Brought> {
+        self.candidates.take(&self.repo, &listing, None);
+        drop(listing);
+        self.fetch_candidates(self.repo.clone()).await
+    }
+
+    async fn fetch_candidates(&mut self, repo: Repo) -> Result<Brought> {
         let fetcher = Fetcher {
             repo,
             state: self.state.clone(),
@@ -103,12 +114,20 @@ impl Inbox {
             until_ns: self.until_ns,
             heeds_deletions: self.heeds_deletions,
         };
+        let wanted = self.wanted().await?;
+        let mut brought = Brought { files: wanted.len(), damage: None };
+        if wanted.iter().any(|wanted| !wanted.is_recorded)
+            && self.candidates.other_writer == OtherWriter::Unseen
+        {
+            self.candidates.other_writer = OtherWriter::Seen;
+        }
         let fetches = wanted.into_iter().map(|wanted| {
             let fetched = fetcher.clone().fetch(wanted);
             async { Ok(fetched.await) }
         });
         let outcomes = fetcher.repo.transfer.each(fetches).await?;
         self.state.side.save().await;
+        self.candidates.open.retain(|_, open| !fetcher.is_current(&open.node.path, &open.listed));
         let mut installed = 0;
         for outcome in outcomes {
             match outcome {
@@ -125,7 +144,7 @@ impl Inbox {
         Ok(brought)
     }
 
-    async fn wanted(&mut self, listing: &Listing) -> Result<Vec<Wanted>> {
+    async fn wanted(&mut self) -> Result<Vec<Candidate>> {
         let (settings, state, ledger) = (self.repo.settings.clone(), self.state.clone(), self.state.ledger());
         let (selection, has_checkpoints) = (Selection::of(&settings), settings.has_checkpoints());
         let mut reserved = ReservedPaths::default();
@@ -138,38 +157,20 @@ impl Inbox {
                 || state.signals().any(|signal| signal == path)
                 || settings.link.as_ref().is_some_and(|link| full.starts_with(state.dir.join(link)))
         };
-        let beside_weights: BTreeSet<_> =
-            files::weights(listing.nodes()).flat_map(|node| node.path.ancestors()).collect();
-        let may_be_foreign = |node: &Node| {
-            let is_in_checkpoint =
-                node.path.ancestors().last().is_some_and(|folder| beside_weights.contains(&folder));
-            !has_checkpoints
-                || ledger.held.last().is_some_and(|held| held.step.is_some())
-                    && !files::holds_more_than_notes([node])
-                    && !is_in_checkpoint
+        let takes_others = !has_checkpoints || ledger.held.last().is_some_and(|held| held.step.is_some());
+        let is_wanted = |Candidate { node, is_recorded, .. }: &&Candidate| {
+            (*is_recorded || takes_others)
+                && selection.wants(&node.path)
+                && !is_ours(&node.path)
+                && !ledger.run_files.contains_key(&node.path)
+                && !reserved.holds(&node.path)
         };
-        let recorded = listing.recorded.iter().map(|listed| (listed, true));
-        let mut wanted = Vec::new();
-        for (listed, is_recorded) in recorded.chain(listing.objects.values().map(|listed| (listed, false))) {
-            let is_wanted = |node: &Node| {
-                files::may_travel_alone(node)
-                    && keys::can_be_plain(&node.path, 0)
-                    && (is_recorded || may_be_foreign(node))
-                    && selection.wants(&node.path)
-                    && !is_ours(&node.path)
-                    && !ledger.run_files.contains_key(&node.path)
-                    && !reserved.holds(&node.path)
-            };
-            wanted.extend(Listing::node_of(listed).filter(is_wanted).map(|node| Wanted {
-                node,
-                listed: listed.clone(),
-                is_recorded,
-            }));
-        }
+        let mut wanted: Vec<_> = self.candidates.open.values().filter(is_wanted).cloned().collect();
         if wanted.is_empty() {
             return Ok(wanted);
         }
-        let view = self.repo.view().await?.unwrap_or_default();
+        self.view = self.repo.view_from(None, &self.view).await?.unwrap_or_default();
+        let view = &self.view;
         // With no checkpoint beside them, weights or a numbered folder would be taken for one.
         let is_bare = has_checkpoints && view.head.newest.is_none();
         let suspected = if is_bare && ledger.held.is_empty() {
@@ -178,7 +179,7 @@ impl Inbox {
             ReservedPaths::default()
         };
         let claim = if has_checkpoints { RunFileClaim::All } else { RunFileClaim::None };
-        let reserved = self.claims.add_to(suspected, &self.repo, &view, claim).await?;
+        let reserved = self.claims.add_to(suspected, &self.repo, view, claim).await?;
         // A snapshot has all of the trainer's state, and a later note would not match it.
         let takes_only_logs = has_checkpoints
             && self.on_conflict == OnConflict::KeepLater
@@ -187,7 +188,7 @@ impl Inbox {
             && self.on_conflict == OnConflict::TakeBucket
             && settings.run_id.is_some()
             && settings.run_id != view.head.run;
-        wanted.retain(|Wanted { node, .. }| {
+        wanted.retain(|Candidate { node, .. }| {
             !(is_other_run
                 || reserved.holds(&node.path)
                 || is_bare && files::is_weights(node)
@@ -208,7 +209,9 @@ impl SideTask for Inbox {
         if !is_awaited {
             repo.transfer = repo.transfer.modest();
         }
-        self.bring_through(repo).await.map(|_| Vec::new())
+        let installed = self.state.ledger().held.last().map(|held| held.commit.clone());
+        self.candidates.update(&repo, installed, is_awaited).await?;
+        self.fetch_candidates(repo).await.map(|_| Vec::new())
     }
 }
 
@@ -224,7 +227,7 @@ struct Fetcher {
 
 impl Fetcher {
     /// Says whether it installed the file.
-    async fn fetch(self, Wanted { node, listed, is_recorded }: Wanted) -> Result<bool> {
+    async fn fetch(self, Candidate { node, listed, is_recorded }: Candidate) -> Result<bool> {
         if !listed.etag.is_empty() && self.is_current(&node.path, &listed) {
             return Ok(false);
         }

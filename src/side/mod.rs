@@ -2,6 +2,7 @@
 //! plain key, with no lock and no commit, and none ever takes a path that a checkpoint may have.
 
 pub mod announce;
+mod candidates;
 mod capture;
 mod claims;
 pub mod handshake;

@@ -171,6 +171,7 @@ impl SideTask for SharedOutbox {
 
 impl Outbox {
     async fn send(&mut self, is_awaited: bool) -> RoundOutcome {
+        self.sender.keys.tell_followers().await?;
         let (mut sender, mut changed) = (self.sender.clone(), self.changed_files().await?);
         self.note_suspects(&changed, is_awaited).await;
         let view = match &sender.keys.fenced {
@@ -218,6 +219,8 @@ impl Outbox {
             async { Ok(sent.await) }
         });
         let outcomes = sender.keys.repo.transfer.each(sends).await?;
+        // Before the ledger, so that after a crash in between the files are recorded and told of again.
+        sender.keys.tell_followers().await?;
         sender.state.side.save().await;
         let sent = outcomes.iter().filter(|outcome| matches!(outcome, Ok(None))).count();
         if is_awaited && sent > 0 {

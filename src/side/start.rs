@@ -52,6 +52,7 @@ pub async fn send_alone(
     };
     let sends: Vec<_> = nodes.into_iter().map(|node| sender.clone().send(node)).collect();
     let left_out = repo.transfer.each(sends).await?.into_iter().flatten().collect();
+    sender.keys.tell_followers().await?;
     state.side.save().await;
     Ok(left_out)
 }

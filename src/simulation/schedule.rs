@@ -145,7 +145,7 @@ pub fn create(root: &Path, reorders: bool) -> World {
         lease_ttl: TTL,
         poll: SECOND,
         stall_timeout: 3 * SECOND,
-        part_size: 400,
+        part_size: Some(400),
         side_interval: 3 * SECOND,
         ..Settings::standard(&[])
     };
@@ -154,7 +154,7 @@ pub fn create(root: &Path, reorders: bool) -> World {
     settings.keep = (!one_in(3)).then(|| fastrand::usize(1..4));
     settings.keep_abandoned = one_in(2).then_some(Duration::ZERO);
     if reorders {
-        settings.part_size = 5000;
+        settings.part_size = Some(5000);
     }
     World {
         root: root.into(),

@@ -74,6 +74,7 @@ async fn an_absent_key_is_missing(store: &dyn Store) {
 async fn conditions_hold(store: &dyn Store) {
     let first = put(store, "swap", b"1", Condition::Absent).await.unwrap();
     assert_eq!(put(store, "swap", b"x", Condition::Absent).await.unwrap_err().kind, Kind::Conflict);
+    assert_eq!(put(store, "swap", b"x", Condition::Impossible).await.unwrap_err().kind, Kind::Conflict);
     put(store, "swap", b"2", Condition::Matches(first.clone())).await.unwrap();
     assert_eq!(put(store, "swap", b"x", Condition::Matches(first)).await.unwrap_err().kind, Kind::Conflict);
     assert_eq!(get(store, "swap", Read::default()).await.unwrap(), b"2");

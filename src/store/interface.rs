@@ -1,12 +1,14 @@
 //! The `Store` trait, and the values that its calls take and give.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use async_trait::async_trait;
 
 use super::payload::{Body, Payload};
 use crate::disk::access::Readers;
 use crate::error::{Error, Kind, Result};
+use crate::model::digest::Digest;
 
 /// An ETag without its quotes.
 pub type Etag = String;
@@ -16,6 +18,8 @@ pub enum Condition {
     Always,
     Absent,
     Matches(Etag),
+    /// An ETag that no object has, to test a store with.
+    Impossible,
 }
 
 impl Condition {
@@ -27,6 +31,7 @@ impl Condition {
             Self::Matches(etag) if current != Some(etag) => {
                 Err(Error::new(Kind::Conflict, format!("{place} has been replaced")))
             }
+            Self::Impossible => Err(Error::new(Kind::Conflict, format!("{place} has another ETag"))),
             _ => Ok(()),
         }
     }
@@ -122,6 +127,12 @@ pub trait Store: Send + Sync {
     async fn abort_upload(&self, upload: &MultipartUpload) -> Result<()>;
     /// The unfinished uploads to exactly this key.
     async fn uploads(&self, key: &str) -> Result<Vec<MultipartUpload>>;
+
+    /// An address at which anyone may read the object for that long. It has `content` in its query, so that a cache can
+    /// tell one version of the key from another. `None` if the store has no such addresses.
+    async fn signed_address(&self, _key: &str, _content: Digest, _valid: Duration) -> Result<Option<String>> {
+        Ok(None)
+    }
 
     /// Whether each object has readers of its own.
     fn keeps_modes(&self) -> bool {

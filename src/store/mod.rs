@@ -9,13 +9,14 @@ pub mod interface;
 pub mod memory;
 mod payload;
 mod s3;
+pub mod web;
 
 use std::sync::Arc;
 
 use crate::config::{Settings, StoreUrl};
 use crate::error::Result;
 pub use interface::{Condition, Etag, Listed, MultipartUpload, Origin, Part, Read, Store};
-pub use payload::{ByteCount, Payload};
+pub use payload::{Body, ByteCount, Payload};
 
 pub async fn open(url: &StoreUrl, settings: &Settings) -> Result<Arc<dyn Store>> {
     Ok(match url {

@@ -57,24 +57,17 @@ impl Payload {
         }
     }
 
-    /// Reads the range once, to hash it. One that fits a chunk is kept, and not read again.
-    pub async fn from_file(file: Arc<OpenFile>, range: Range<u64>) -> Result<Self> {
-        let (start, size) = (range.start, range.end - range.start);
-        let readers = file.readers;
-        blocking(move || {
-            if size <= CHUNK_BYTES {
-                return Ok(Self { readers, ..Self::from_bytes(file.read(range)?) });
-            }
-            let sha256 = file.hash(range)?;
-            Ok(Self {
-                source: PayloadBytes::File { file, start },
-                size,
-                sha256,
-                readers,
-                moved: ByteCount::default(),
-            })
-        })
-        .await
+    /// Reads the range once, to hash it and each of its blocks. One that fits a chunk is kept, and not read again. It blocks.
+    pub fn from_file(file: Arc<OpenFile>, range: Range<u64>, block_size: u64) -> Result<(Self, Vec<Digest>)> {
+        let (start, size, readers) = (range.start, range.end - range.start, file.readers);
+        if size <= CHUNK_BYTES.min(block_size) {
+            let payload = Self { readers, ..Self::from_bytes(file.read(range)?) };
+            let blocks = Vec::from_iter((size > 0).then_some(payload.sha256));
+            return Ok((payload, blocks));
+        }
+        let (sha256, blocks) = file.hash_with_blocks(range, block_size)?;
+        let source = PayloadBytes::File { file, start };
+        Ok((Self { source, size, sha256, readers, moved: ByteCount::default() }, blocks))
     }
 
     pub fn reporting_to(&self, moved: ByteCount) -> Self {

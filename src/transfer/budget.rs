@@ -1,6 +1,8 @@
 //! The queue that all transfers of one sync wait in, for a place in the window and for memory. It is first come first
 //! served, but for deltas. Each sync has a window of its own, since each may have another store.
 
+use std::convert::Infallible;
+use std::future::pending;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,14 +10,15 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use super::pacer::{Pacer, Priority};
 use super::pool::Pool;
-use super::window::{Crowd, Way, Window};
+use super::window::{Crowd, FIRST, Way, Window};
 use crate::config::Settings;
 use crate::disk::descriptors;
 use crate::disk::open_file::CHUNK_BYTES;
+use crate::store::ByteCount;
 
 /// A streamed body holds about this much, however long it is: a chunk at the disk, and the HTTP
 /// client's buffer of up to 408 KiB.
@@ -39,6 +42,9 @@ const CALM_TIME: Duration = Duration::from_secs(5);
 /// The requests that were under way together are throttled together, and count as one.
 const BETWEEN_HALVINGS: Duration = Duration::from_secs(1);
 
+/// Half the time that one connection to S3 takes for a block.
+const BETWEEN_SAMPLES: Duration = Duration::from_millis(25);
+
 pub struct Budget {
     memory: Pool,
     concurrency: Pool,
@@ -50,6 +56,8 @@ pub struct Budget {
     places: Arc<Semaphore>,
     /// The window, and how many places exist now. After it shrinks, places are dropped as they are given back.
     window: Mutex<(Window, usize)>,
+    /// Each transfer that has no place in the window, since it is among the last, holds a clone.
+    beyond_window: Arc<()>,
     /// How many transfers have begun and not ended.
     running: AtomicUsize,
     starts: Pacer,
@@ -65,8 +73,18 @@ pub(super) struct Permit {
     priority: Priority,
     place: Option<OwnedSemaphorePermit>,
     _others: [Option<OwnedSemaphorePermit>; 3],
-    /// When it began, and the window then.
-    since: Option<(Instant, usize)>,
+    beyond_window: Option<Arc<()>>,
+    begun: Option<Begun>,
+}
+
+#[derive(Clone, Copy)]
+struct Begun {
+    way: Way,
+    bytes: u64,
+    /// Transfers are compared by the time that they take for a block, however many they have.
+    block_size: u64,
+    at: Instant,
+    window: usize,
 }
 
 impl Budget {
@@ -92,6 +110,7 @@ impl Budget {
                 urgent: semaphore(URGENT_PLACES.min(settings.concurrency).min(most_jobs)),
                 places: semaphore(size),
                 window: Mutex::new((window, size)),
+                beyond_window: Arc::default(),
                 running: AtomicUsize::new(0),
                 starts: Pacer::default(),
                 cap: cap.clone(),
@@ -144,25 +163,79 @@ impl Budget {
             },
         };
         let slot = self.concurrency.take(place.is_some().into()).await;
-        let memory = self.memory.take(bytes.saturating_mul(2).min(STREAM_BYTES) / UNIT).await;
-        Permit { budget: self.clone(), priority, place, _others: [own, slot, memory], since: None }
+        let memory = self.take_memory(bytes).await;
+        Permit {
+            budget: self.clone(),
+            priority,
+            place,
+            _others: [own, slot, memory],
+            beyond_window: None,
+            begun: None,
+        }
+    }
+
+    /// Like `take`, for a transfer that only so many `more` follow. The last ones start together, whatever the window.
+    /// They then end together, and the link is full until they do.
+    pub(super) async fn take_near_end(
+        self: &Arc<Self>,
+        bytes: u64,
+        priority: Priority,
+        more: usize,
+    ) -> Permit {
+        let window = self.window();
+        let last_round = (window as f64 * crate::tune("LAST", 0.4)) as usize;
+        let is_among_last = more + Arc::strong_count(&self.beyond_window) <= last_round;
+        if priority != Priority::Usual || window <= FIRST || self.is_slowed() || !is_among_last {
+            return self.take(bytes, priority).await;
+        }
+        let beyond_window = Some(self.beyond_window.clone());
+        let _others = [None, self.concurrency.take(1).await, self.take_memory(bytes).await];
+        Permit { budget: self.clone(), priority, place: None, _others, beyond_window, begun: None }
+    }
+
+    async fn take_memory(&self, bytes: u64) -> Option<OwnedSemaphorePermit> {
+        self.memory.take(bytes.saturating_mul(2).min(STREAM_BYTES) / UNIT).await
+    }
+
+    /// The most bytes that one request should send, if the link has shown its pace or `bandwidth` sets one. A part
+    /// goes at the link's full speed, so under a cap it has one second's bytes at most.
+    pub(super) fn quick_bytes(&self, block_size: u64) -> Option<u64> {
+        let measured = self.window.lock().0.bytes_in_good_time(Way::Up, block_size);
+        measured.into_iter().chain(self.cap.as_ref().map(|(rate, _)| *rate)).min()
+    }
+
+    fn learn(&self, way: Way, bytes: u64, took: Duration, window_then: usize) {
+        // The time of a throttled transfer tells nothing of the link.
+        if self.is_slowed() {
+            return;
+        }
+        let (window, places) = &mut *self.window.lock();
+        // Places come back in bursts, and are not taken again at once.
+        let was_full = self.running.load(Relaxed) * 4 >= window_then;
+        window.learn(way, bytes, took, Crowd { window: window_then, was_full });
+        let new = window.size().saturating_sub(*places);
+        self.places.add_permits(new);
+        *places += new;
     }
 }
 
 impl Permit {
     /// Waits for its turn on the link. No request is open meanwhile, so none stalls.
-    pub async fn begin(&mut self, way: Way, bytes: u64) {
-        let budget = &self.budget;
+    pub async fn begin(&mut self, way: Way, bytes: u64, block_size: u64) {
+        let (budget, block_size) = (&self.budget, block_size.min(bytes));
         // Parts that start together end together, and the link would idle while the store syncs them all.
-        if bytes > CHUNK_BYTES && self.since.is_none() {
-            budget
-                .starts
-                .pass(self.priority, || {
-                    budget.window.lock().0.spacing(way, bytes, budget.running.load(Relaxed))
-                })
-                .await;
+        if bytes > CHUNK_BYTES && self.begun.is_none() && self.beyond_window.is_none() {
+            let spacing = || {
+                let of_block = budget.window.lock().0.spacing(way, block_size, budget.running.load(Relaxed));
+                of_block.mul_f64(bytes as f64 / block_size as f64 * crate::tune("SPACE", 1.0))
+            };
+            budget.starts.pass(self.priority, spacing).await;
         }
-        if self.since.replace((Instant::now(), budget.window())).is_none() {
+        if self
+            .begun
+            .replace(Begun { way, bytes, block_size, at: Instant::now(), window: budget.window() })
+            .is_none()
+        {
             budget.running.fetch_add(1, Relaxed);
         }
         if let Some((rate, cap)) = &budget.cap {
@@ -170,23 +243,44 @@ impl Permit {
         }
     }
 
+    /// Reports the blocks of a long transfer as they cross the link, so that the window need not wait for its end. The
+    /// first one is left out, since the kernel's buffers may take all of it at once.
+    pub async fn report_blocks(&self, moved: &ByteCount) -> Infallible {
+        let Some(Begun { way, block_size, .. }) =
+            self.begun.filter(|begun| begun.bytes > 2 * begun.block_size)
+        else {
+            return pending().await;
+        };
+        let mut last: Option<(u64, Instant, usize)> = None;
+        loop {
+            sleep(BETWEEN_SAMPLES).await;
+            let gained = moved.bytes() - last.map_or(0, |(bytes, ..)| bytes);
+            if gained >= block_size {
+                let crowd = self.budget.running.load(Relaxed).min(self.budget.window());
+                if let Some((_, since, crowd)) = last.replace((moved.bytes(), Instant::now(), crowd)) {
+                    self.budget.learn(
+                        way,
+                        block_size,
+                        since.elapsed().mul_f64(block_size as f64 / gained as f64),
+                        crowd,
+                    );
+                }
+            }
+        }
+    }
+
     /// Reports a transfer that has crossed the link, so that the window can adapt.
-    pub fn end(self, way: Way, bytes: u64) {
-        // The time of a throttled transfer tells nothing of the link.
-        let Some((since, size)) = self.since.filter(|_| !self.budget.is_slowed()) else { return };
-        let (window, places) = &mut *self.budget.window.lock();
-        // Places come back in bursts, and are not taken again at once.
-        let was_full = self.budget.running.load(Relaxed) * 4 >= size;
-        window.learn(way, bytes, since.elapsed(), Crowd { window: size, was_full });
-        let new = window.size().saturating_sub(*places);
-        self.budget.places.add_permits(new);
-        *places += new;
+    pub fn end(self) {
+        if let Some(Begun { way, bytes, block_size, at, window }) = self.begun {
+            let share = if bytes > block_size { block_size as f64 / bytes as f64 } else { 1.0 };
+            self.budget.learn(way, block_size, at.elapsed().mul_f64(share), window);
+        }
     }
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        self.budget.running.fetch_sub(self.since.is_some().into(), Relaxed);
+        self.budget.running.fetch_sub(self.begun.is_some().into(), Relaxed);
         let (window, places) = &mut *self.budget.window.lock();
         if let Some(place) = self.place.take_if(|_| *places > window.size()) {
             place.forget();
@@ -198,7 +292,7 @@ impl Drop for Permit {
 #[cfg(test)]
 mod tests {
     use futures::future::join_all;
-    use tokio::time::{sleep, timeout};
+    use tokio::time::timeout;
 
     use super::*;
     use crate::model::limits::MIB;
@@ -208,10 +302,10 @@ mod tests {
         let (budget, started) = (Budget::new(&settings), Instant::now());
         let transfer = async |_| {
             let mut permit = budget.take(5 * MIB, Priority::Usual).await;
-            permit.begin(Way::Down, 5 * MIB).await;
+            permit.begin(Way::Down, 5 * MIB, 5 * MIB).await;
             let running = budget.running.load(Relaxed);
             sleep(Duration::from_secs(1)).await;
-            permit.end(Way::Down, 5 * MIB);
+            permit.end();
             running
         };
         (join_all((0..transfers).map(transfer)).await.into_iter().max().unwrap(), started.elapsed())
@@ -222,7 +316,7 @@ mod tests {
         let (budget, started) =
             (Budget::new(&Settings { bandwidth: Some(5 * MIB), ..Settings::standard(&[]) }), Instant::now());
         let send = async |bytes, priority| {
-            budget.take(bytes, priority).await.begin(Way::Up, bytes).await;
+            budget.take(bytes, priority).await.begin(Way::Up, bytes, bytes).await;
             started.elapsed().as_secs()
         };
         let parts = join_all((0..30).map(|_| send(5 * MIB, Priority::Usual)));

@@ -8,10 +8,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::TryStreamExt;
+use tokio::time::{Instant, timeout};
 
 use super::attempts::Watchdog;
 use super::budget::Permit;
-use super::handle::Transfer;
+use super::cache::CachedObject;
+use super::handle::{FileOrder, Transfer};
 use super::known_blocks::KnownBlocks;
 use super::window::Way;
 use crate::disk::blocking;
@@ -21,7 +23,9 @@ use crate::error::{Error, Kind, Result, Tolerate};
 use crate::model::digest::{self, Digest, Hasher};
 use crate::model::document::damaged;
 use crate::model::manifest::Checksums;
-use crate::store::{Listed, Read};
+use crate::model::time::spoken;
+use crate::retry::Retry;
+use crate::store::{Body, Listed, Read};
 
 /// Bytes count as damaged once they have read wrong this often.
 pub const READS: usize = 3;
@@ -39,12 +43,14 @@ struct Block {
     range: Range<u64>,
     expected: Option<Digest>,
     sink: Option<Arc<Sink>>,
+    cached: Option<Arc<CachedObject>>,
 }
 
 #[derive(Clone)]
 pub struct Downloader {
     transfer: Transfer,
     on_disk: Arc<KnownBlocks<PathBuf>>,
+    order: FileOrder,
 }
 
 impl Downloader {
@@ -53,7 +59,7 @@ impl Downloader {
     }
 
     pub fn reusing(transfer: &Transfer, on_disk: KnownBlocks<PathBuf>) -> Self {
-        Self { transfer: transfer.clone(), on_disk: Arc::new(on_disk) }
+        Self { transfer: transfer.clone(), on_disk: Arc::new(on_disk), order: FileOrder::default() }
     }
 
     pub fn transfer(&self) -> &Transfer {
@@ -70,18 +76,36 @@ impl Downloader {
         let (size, block_size, digests) = match expected {
             Expected::Checksums(sums) => (sums.size, sums.block_size, sums.sha256.as_slice()),
             Expected::Size(size) => {
-                (size, digest::block_size_for(size, self.transfer.part_size), [].as_slice())
+                (size, digest::block_size_for(size, self.transfer.block_size), [].as_slice())
             }
         };
         let key: Arc<str> = key.into();
+        // With no sink, the point is to check what the store itself has.
+        let cached = match expected {
+            Expected::Checksums(sums) if sink.is_some() && self.transfer.cache.is_some() => {
+                Some(Arc::new(CachedObject::new(sums.identity())))
+            }
+            _ => None,
+        };
         let block = |index: usize, range, permit| {
             let expected = digests.get(index).copied();
             self.clone().receive(
-                Block { key: key.clone(), object_size: size, range, expected, sink: sink.clone() },
+                Block {
+                    key: key.clone(),
+                    object_size: size,
+                    range,
+                    expected,
+                    sink: sink.clone(),
+                    cached: cached.clone(),
+                },
                 permit,
             )
         };
-        Ok(Checksums { size, block_size, sha256: self.transfer.each_block(size, block_size, block).await? })
+        Ok(Checksums {
+            size,
+            block_size,
+            sha256: self.transfer.each_block((size, block_size), &self.order, block).await?,
+        })
     }
 
     /// The file's checksums, if the object has the same bytes.
@@ -89,7 +113,8 @@ impl Downloader {
         if object.size != file.size() {
             return Ok(None);
         }
-        let (file, block_size) = (file.clone(), digest::block_size_for(file.size(), self.transfer.part_size));
+        let (file, block_size) =
+            (file.clone(), digest::block_size_for(file.size(), self.transfer.block_size));
         let sums = blocking(move || file.checksums(block_size)).await?;
         self.download(&object.key, Expected::Checksums(&sums), None).await.tolerate(Kind::Damaged)
     }
@@ -97,7 +122,8 @@ impl Downloader {
     /// Whether the sink has the block by now: from an earlier try, or from an earlier checkpoint's file.
     async fn find_on_disk(&self, block: &Block) -> Result<bool> {
         let Some((sink, expected)) = block.sink.clone().zip(block.expected) else { return Ok(false) };
-        let (range, donor) = (block.range.clone(), self.on_disk.find(block.range.start, expected));
+        let (range, donor) =
+            (block.range.clone(), self.on_disk.find(block.range.start, 0, &[expected]).cloned());
         if donor.is_none() && !sink.may_hold(&range) {
             return Ok(false);
         }
@@ -127,15 +153,54 @@ impl Downloader {
             self.transfer.meter.advance(bytes);
             return Ok(expected);
         }
-        for _ in 0..READS {
-            permit.begin(Way::Down, bytes).await;
+        permit.begin(Way::Down, bytes, bytes).await;
+        let (asked, from_cache) = (Instant::now(), Box::pin(self.read_from_cache(&block)).await);
+        let wasted = asked.elapsed();
+        let digest = match &from_cache {
+            Ok(Some(digest)) => *digest,
+            _ => self.read_from_store(&block, &mut permit).await?,
+        };
+        if let (Err(failure), Some(cache)) = (from_cache, &self.transfer.cache) {
+            self.transfer.vitals.cache_failures.add(1);
+            cache.pause(&failure, wasted);
+        }
+        self.transfer.meter.advance(bytes);
+        permit.end();
+        Ok(digest)
+    }
+
+    /// `None` if no cache is in use. One that asks the store for a block keeps other readers waiting for all of it, so
+    /// the limit is on the whole block, and twice that on a silent store.
+    async fn read_from_cache(&self, block: &Block) -> Result<Option<Digest>> {
+        let cache = self.transfer.cache.as_ref().filter(|cache| cache.is_in_use());
+        let Some((cache, object)) = cache.zip(block.cached.as_ref()) else { return Ok(None) };
+        let read = || async {
+            let Some(address) = object.address(&*self.transfer.store, &block.key).await? else {
+                return Ok(None);
+            };
+            let digest = self.write_body(block, cache.get(&address, &block.range).await?, None).await?;
+            if Some(digest) != block.expected {
+                return Err(Error::new(Kind::Damaged, "it sent other bytes than the manifest has"));
+            }
+            self.transfer.vitals.cached_bytes.add(block.range.end - block.range.start);
+            Ok(Some(digest))
+        };
+        let limit = self.transfer.stall * 2;
+        let late = |_| Error::new(Kind::TimedOut, format!("it took over {} for one block", spoken(limit)));
+        timeout(limit, Retry::AtOnce(&[Kind::Unreachable], 2).run(read)).await.map_err(late)?
+    }
+
+    async fn read_from_store(&self, block: &Block, permit: &mut Permit) -> Result<Digest> {
+        let bytes = block.range.end - block.range.start;
+        for read in 0..READS {
+            if read > 0 {
+                permit.begin(Way::Down, bytes, bytes).await;
+            }
             let digest = self
                 .transfer
-                .retry_watched(&block.key, Duration::ZERO, |dog| self.read_block(&block, dog))
+                .retry_watched(&block.key, Duration::ZERO, |dog| self.read_block(block, dog))
                 .await?;
             if block.expected.is_none_or(|expected| expected == digest) {
-                self.transfer.meter.advance(bytes);
-                permit.end(Way::Down, bytes);
                 return Ok(digest);
             }
         }
@@ -148,11 +213,10 @@ impl Downloader {
 
     async fn read_block(&self, block: &Block, dog: Watchdog) -> Result<Digest> {
         let place = || self.transfer.url.place(&block.key);
-        let broken = || Error::new(Kind::Unreachable, format!("the read of {} broke off", place()));
         let read = Read { range: Some(block.range.clone()), unless: None };
-        let mut object = match dog.guard(self.transfer.store.get(&block.key, read)).await {
+        let object = match dog.guard(self.transfer.store.get(&block.key, read)).await {
             Err(error) if error.kind == Kind::Missing => return Err(damaged(&place(), "it is missing")),
-            reply => reply?.ok_or_else(broken)?,
+            reply => reply?.ok_or_else(|| self.broken(block))?,
         };
         if object.size != block.object_size {
             return Err(damaged(
@@ -160,25 +224,39 @@ impl Downloader {
                 &format!("it has {} bytes, not {}", object.size, block.object_size),
             ));
         }
-        let (mut hasher, mut written, mut received) =
-            (Hasher::default(), block.range.start, block.range.start);
-        let mut batch: Vec<Bytes> = Vec::new();
-        while let Some(chunk) = dog.guard(object.body.try_next()).await? {
-            dog.moved.add(chunk.len() as u64);
+        self.write_body(block, object.body, Some(dog)).await
+    }
+
+    fn broken(&self, block: &Block) -> Error {
+        Error::new(
+            Kind::Unreachable,
+            format!("the read of {} broke off", self.transfer.url.place(&block.key)),
+        )
+    }
+
+    /// It writes nothing outside the block, whatever the body holds.
+    async fn write_body(&self, block: &Block, mut body: Body, dog: Option<Watchdog>) -> Result<Digest> {
+        let Range { start, end } = block.range;
+        let (mut hasher, mut written, mut received, mut batch) =
+            (Hasher::default(), start, start, Vec::<Bytes>::new());
+        while let Some(chunk) = match &dog {
+            Some(dog) => dog.guard(body.try_next()).await?,
+            None => body.try_next().await?,
+        } {
+            dog.iter().for_each(|dog| dog.moved.add(chunk.len() as u64));
             received += chunk.len() as u64;
-            if received > block.range.end {
-                return Err(broken());
+            if received > end {
+                return Err(self.broken(block));
             }
             batch.push(chunk);
-            if received - written >= CHUNK_BYTES || received == block.range.end {
-                let (chunks, sink, start) =
-                    (std::mem::take(&mut batch), block.sink.clone(), block.range.start);
+            if received - written >= CHUNK_BYTES || received == end {
+                let (chunks, sink) = (std::mem::take(&mut batch), block.sink.clone());
                 hasher = blocking(move || absorb(hasher, &chunks, sink.as_deref(), start, written)).await?;
                 self.transfer.vitals.downloaded_bytes.add(received - written);
                 written = received;
             }
         }
-        if written == block.range.end { Ok(hasher.finish()) } else { Err(broken()) }
+        if written == end { Ok(hasher.finish()) } else { Err(self.broken(block)) }
     }
 }
 

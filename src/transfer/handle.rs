@@ -2,10 +2,13 @@
 
 use std::ops::Range;
 use std::pin::pin;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use parking_lot::Mutex;
+
 use super::budget::{Budget, Permit};
+use super::cache::Cache;
 use super::in_flight::InFlight;
 use super::meter::Meter;
 use super::pacer::Priority;
@@ -14,17 +17,38 @@ use crate::config::{Settings, StoreUrl};
 use crate::disk::blocking;
 use crate::error::Result;
 use crate::model::digest;
-use crate::model::limits::MIB;
+use crate::model::limits::{MIB, MIN_PART_BYTES};
 use crate::store::Store;
 use crate::vitals::Vitals;
+
+/// Has the files of one upload or download enter the queue one after another, so that each ends as early as it can.
+#[derive(Clone, Default)]
+pub(super) struct FileOrder {
+    turn: Arc<tokio::sync::Mutex<()>>,
+    /// Each file that has the turn or waits for it holds a clone.
+    files: Arc<Mutex<Weak<()>>>,
+}
+
+impl FileOrder {
+    fn join(&self) -> Arc<()> {
+        let mut files = self.files.lock();
+        let own = files.upgrade().unwrap_or_default();
+        *files = Arc::downgrade(&own);
+        own
+    }
+}
 
 #[derive(Clone)]
 pub struct Transfer {
     pub url: Arc<StoreUrl>,
     pub meter: Arc<Meter>,
     pub vitals: Arc<Vitals>,
-    pub part_size: u64,
+    /// The size of the blocks that a file is hashed in.
+    pub block_size: u64,
+    /// Whether a part of an upload may have several blocks.
+    pub(super) joins_blocks: bool,
     pub(super) store: Arc<dyn Store>,
+    pub(super) cache: Option<Arc<Cache>>,
     pub(super) budget: Arc<Budget>,
     pub(super) in_flight: Arc<InFlight>,
     pub(super) stall: Duration,
@@ -39,8 +63,10 @@ impl Transfer {
             url: Arc::new(url.clone()),
             meter: Arc::default(),
             vitals: Arc::default(),
-            part_size: settings.part_size,
+            block_size: settings.part_size.unwrap_or(MIN_PART_BYTES),
+            joins_blocks: settings.part_size.is_none(),
             store,
+            cache: settings.cache.as_ref().map(|address| Arc::new(Cache::new(address))),
             budget,
             in_flight: Arc::default(),
             stall: settings.stall_timeout,
@@ -90,7 +116,7 @@ impl Transfer {
 
     /// A smaller file is sent sooner than its three requests for a copy.
     pub fn is_worth_reusing(&self, size: u64) -> bool {
-        size >= self.part_size.min(MIB)
+        size >= self.block_size.min(MIB)
     }
 
     /// Whether a copied part can be checked without reading it back.
@@ -142,17 +168,23 @@ impl Transfer {
     /// Like `each`, for the blocks of a file. Each starts only once it has its share, so a file's length costs no memory.
     pub(super) async fn each_block<T, Job>(
         &self,
-        size: u64,
-        block_size: u64,
+        (size, block_size): (u64, u64),
+        order: &FileOrder,
         job: impl Fn(usize, Range<u64>, Permit) -> Job + Send,
     ) -> Result<Vec<T>>
     where
         T: Send + 'static,
         Job: Future<Output = Result<T>> + Send + 'static,
     {
-        let mut running = Running::default();
+        let count = size.div_ceil(block_size) as usize;
+        if count == 1 {
+            return Ok(vec![job(0, 0..size, self.budget.take(size, self.priority).await).await?]);
+        }
+        let (mut running, files) = (Running::default(), order.join());
+        let turn = order.turn.lock().await;
         for (index, range) in digest::blocks(size, block_size).enumerate() {
-            let mut permit = pin!(self.budget.take(range.end - range.start, self.priority));
+            let more = if Arc::strong_count(&files) == 1 { count - index - 1 } else { usize::MAX / 2 };
+            let mut permit = pin!(self.budget.take_near_end(range.end - range.start, self.priority, more));
             let permit = loop {
                 tokio::select! {
                     biased;
@@ -160,11 +192,9 @@ impl Transfer {
                     permit = &mut permit => break permit,
                 }
             };
-            if size <= block_size {
-                return job(index, range, permit).await.map(|result| vec![result]);
-            }
             running.start(job(index, range, permit));
         }
+        drop((turn, files));
         running.finish().await
     }
 }

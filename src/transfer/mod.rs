@@ -3,6 +3,7 @@
 
 mod attempts;
 mod budget;
+mod cache;
 mod download;
 mod handle;
 mod in_flight;
@@ -10,6 +11,7 @@ mod known_blocks;
 mod meter;
 mod pacer;
 mod parallel;
+mod parts;
 mod pool;
 mod requests;
 mod unfenced;
@@ -23,7 +25,7 @@ pub use known_blocks::KnownBlocks;
 pub use meter::Meter;
 pub use requests::Fetched;
 pub use unfenced::Unfenced;
-pub use upload::Uploader;
+pub use upload::{Donor, Uploader};
 
 /// What a caller does once the retries of a request have not reached the store.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

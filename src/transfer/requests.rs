@@ -11,6 +11,7 @@ use super::handle::Transfer;
 use crate::error::{Kind, Result, Tolerate};
 use crate::model::document::damaged;
 use crate::model::keys;
+use crate::store::interface::ListPage;
 use crate::store::{Condition, Etag, Listed, MultipartUpload, Payload, Read};
 
 pub enum Fetched {
@@ -61,6 +62,11 @@ impl Transfer {
         self.write(key, bytes, old.cloned().map_or(Condition::Absent, Condition::Matches)).await
     }
 
+    /// Whether the store refuses to write over a version that the key never had.
+    pub async fn refuses_unknown_etag(&self, key: &str) -> Result<bool> {
+        Ok(self.write(key, "wrong", Condition::Impossible).await.tolerate(Kind::Conflict)?.is_none())
+    }
+
     pub(super) async fn write(
         &self,
         key: &str,
@@ -89,6 +95,10 @@ impl Transfer {
     /// Says whether it had to.
     pub async fn create_bucket(&self) -> Result<bool> {
         self.retry("", || self.store.create_bucket()).await
+    }
+
+    pub async fn first_page(&self, prefix: &str) -> Result<ListPage> {
+        self.retry(prefix, || self.store.list(prefix, None)).await
     }
 
     /// Sorted by key.

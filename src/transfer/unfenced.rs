@@ -53,7 +53,7 @@ impl Unfenced {
         let copied = digest::blocks(size, size.div_ceil(size.div_ceil(COPY_PART_BYTES).max(1)).max(1));
         let gained = file.size() - size;
         let sent =
-            digest::blocks(gained, digest::block_size_for(gained.saturating_mul(2), transfer.part_size));
+            digest::blocks(gained, digest::block_size_for(gained.saturating_mul(2), transfer.block_size));
         let ranges = copied.chain(sent.map(|range| size + range.start..size + range.end));
         let parts = ranges.zip(1..).map(|(range, number)| {
             let (transfer, uploader, upload, file) =
@@ -70,7 +70,10 @@ impl Unfenced {
                             .retry(&upload.key, || transfer.store.copy_part(&upload, &part, &upload.key))
                             .await
                     }
-                    false => Ok(uploader.upload_part(file, upload, part, permit).await?.1),
+                    false => {
+                        let hashed = uploader.hash(file, range.clone(), range.end - range.start).await?;
+                        uploader.send_part(&hashed, upload, part, permit).await
+                    }
                 }
             }
         });

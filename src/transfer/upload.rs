@@ -1,18 +1,24 @@
-//! Uploads a pinned file to a key that must be free, or hold a known version. The file is checked after each block is
+//! Uploads a pinned file to a key that must be free, or hold a known version. The file is checked after each part is
 //! hashed, and the store checks that hash, so an object is always one version of its file.
 
+use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
+use futures::FutureExt;
 use futures::future::{join, try_join};
+use tokio::sync::oneshot;
+use tokio_util::sync::CancellationToken;
 
 use super::attempts::PART_PATIENCE;
 use super::budget::Permit;
 use super::download::Downloader;
-use super::handle::Transfer;
+use super::handle::{FileOrder, Transfer};
 use super::known_blocks::KnownBlocks;
+use super::parts;
 use super::window::Way;
 use crate::disk::blocking;
-use crate::disk::open_file::OpenFile;
+use crate::disk::open_file::{CHUNK_BYTES, OpenFile};
 use crate::error::{Error, Kind, Result};
 use crate::model::digest::{self, Digest};
 use crate::model::manifest::Checksums;
@@ -23,19 +29,55 @@ enum Destination {
     Part(Arc<MultipartUpload>, Part),
 }
 
+/// A key that parts can be copied from.
+#[derive(Clone)]
+pub enum Donor {
+    /// It may have been damaged since its commit.
+    Earlier(String),
+    /// This upload has written it.
+    Fresh(String),
+}
+
+/// A stretch of a file, ready to be sent.
+pub(super) struct Hashed {
+    file: Arc<OpenFile>,
+    payload: Payload,
+    block_size: u64,
+    blocks: Vec<Digest>,
+}
+
 #[derive(Clone)]
 pub struct Uploader {
     transfer: Transfer,
-    in_store: Arc<KnownBlocks<String>>,
+    in_store: Arc<KnownBlocks<Donor>>,
+    /// The size of all the files that it is to send.
+    planned_bytes: u64,
+    /// No byte of a file is sent before this is cancelled.
+    go_ahead: Option<CancellationToken>,
+    order: FileOrder,
 }
 
 impl Uploader {
     pub fn new(transfer: &Transfer) -> Self {
-        Self::reusing(transfer, KnownBlocks::default())
+        let (in_store, planned_bytes, go_ahead, order) = Default::default();
+        Self { transfer: transfer.clone(), in_store, planned_bytes, go_ahead, order }
     }
 
-    pub fn reusing(transfer: &Transfer, in_store: KnownBlocks<String>) -> Self {
-        Self { transfer: transfer.clone(), in_store: Arc::new(in_store) }
+    /// One that also copies the blocks of these files inside the store.
+    pub fn reusing<'a>(&self, files: impl IntoIterator<Item = (Donor, &'a Checksums)>) -> Self {
+        let mut in_store = KnownBlocks::clone(&self.in_store);
+        files.into_iter().for_each(|(donor, sums)| in_store.add(donor, sums));
+        Self { in_store: Arc::new(in_store), ..self.clone() }
+    }
+
+    /// One that sizes its parts for an upload of this many bytes in all.
+    pub fn planning(&self, planned_bytes: u64) -> Self {
+        Self { planned_bytes, ..self.clone() }
+    }
+
+    /// One that only hashes, and opens multipart uploads, until `go_ahead` is cancelled. No reader can see either.
+    pub fn held_until(&self, go_ahead: CancellationToken) -> Self {
+        Self { go_ahead: Some(go_ahead), ..self.clone() }
     }
 
     /// Fails as `Conflict` if the key holds other bytes. One that holds these already is a success,
@@ -52,11 +94,20 @@ impl Uploader {
         old: Option<&Etag>,
     ) -> Result<(Checksums, Etag)> {
         let condition = old.cloned().map_or(Condition::Absent, Condition::Matches);
-        let (size, block_size) = (file.size(), digest::block_size_for(file.size(), self.transfer.part_size));
-        let sent = if size <= block_size {
+        let (size, block_size) = (file.size(), digest::block_size_for(file.size(), self.transfer.block_size));
+        let part_size = match self.transfer.joins_blocks {
+            true => parts::size(
+                block_size,
+                size,
+                self.planned_bytes,
+                self.transfer.budget.quick_bytes(block_size),
+            ),
+            false => block_size,
+        };
+        let sent = if size <= part_size {
             self.upload_whole(file, key, block_size, condition).await
         } else {
-            self.upload_parts(file, key, block_size, condition).await
+            Box::pin(self.upload_parts(file, key, (block_size, part_size), condition)).await
         };
         let error = match sent {
             Ok((sha256, etag)) => return Ok((Checksums { size, block_size, sha256 }, etag)),
@@ -76,6 +127,27 @@ impl Uploader {
         Err(if error.kind == Kind::Refused { error } else { error.with_kind(Kind::Conflict) })
     }
 
+    async fn await_go_ahead(&self) {
+        if let Some(go_ahead) = &self.go_ahead {
+            go_ahead.cancelled().await;
+        }
+    }
+
+    pub(super) async fn hash(
+        &self,
+        file: Arc<OpenFile>,
+        range: Range<u64>,
+        block_size: u64,
+    ) -> Result<Hashed> {
+        let is_small = range.end - range.start <= CHUNK_BYTES;
+        let hash = move || {
+            let (payload, blocks) = Payload::from_file(file.clone(), range, block_size)?;
+            Ok(Hashed { file, payload, block_size, blocks })
+        };
+        // A few at a time, so that the first are on the link while the rest are hashed.
+        if is_small { blocking(hash).await } else { self.transfer.compute(0, hash).await }
+    }
+
     async fn upload_whole(
         &self,
         file: &Arc<OpenFile>,
@@ -83,69 +155,81 @@ impl Uploader {
         block_size: u64,
         condition: Condition,
     ) -> Result<(Vec<Digest>, Etag)> {
+        self.await_go_ahead().await;
         let permit = self.transfer.budget.take(file.size(), self.transfer.priority).await;
-        let payload = Payload::from_file(file.clone(), 0..file.size()).await?;
+        let hashed = self.hash(file.clone(), 0..file.size(), block_size).await?;
         // Only a part's copy can be checked before it takes the key.
-        if self.in_store.find(0, payload.sha256).is_some() {
-            drop((permit, payload));
-            return self.upload_parts(file, key, block_size, condition).await;
+        if self.in_store.find(0, block_size, &hashed.blocks).is_some() {
+            drop((permit, hashed));
+            return Box::pin(self.upload_parts(file, key, (block_size, file.size()), condition)).await;
         }
         let destination = Destination::Whole(key.into(), self.transfer.sendable(key, condition).await?);
-        let etag = self.send(file, &payload, destination, permit).await?;
-        Ok(((file.size() > 0).then_some(payload.sha256).into_iter().collect(), etag))
+        let etag = self.send(&hashed, destination, permit).await?;
+        Ok((hashed.blocks, etag))
     }
 
     async fn upload_parts(
         &self,
         file: &Arc<OpenFile>,
         key: &str,
-        block_size: u64,
+        (block_size, part_size): (u64, u64),
         condition: Condition,
     ) -> Result<(Vec<Digest>, Etag)> {
-        let (present, upload) = join(
-            self.transfer.stat(key),
-            self.transfer.retry(key, || self.transfer.store.start_upload(key, Origin::File(file.readers))),
-        )
-        .await;
-        let upload = Arc::new(upload?);
-        let part = |index: usize, range, permit| {
-            let part = Part { number: index as u32 + 1, range };
-            self.clone().upload_part(file.clone(), upload.clone(), part, permit)
+        let (transfer, (opened, open), mut started) = (&self.transfer, oneshot::channel(), None);
+        let start = async {
+            let (present, upload) = join(
+                transfer.stat(key),
+                transfer.retry(key, || transfer.store.start_upload(key, Origin::File(file.readers))),
+            )
+            .await;
+            let upload = started.insert(Arc::new(upload?)).clone();
+            // The store judges the condition only at the end, when all the bytes have been sent.
+            condition.check(present?.map(|listed| listed.etag).as_ref(), &transfer.url.place(key))?;
+            self.await_go_ahead().await;
+            let _ = opened.send(upload.clone());
+            Ok::<_, Error>(upload)
+        };
+        let open = open.shared();
+        let part = |index: usize, range: Range<u64>, permit| {
+            let (uploader, file, open) = (self.clone(), file.clone(), open.clone());
+            async move {
+                let hashed = uploader.hash(file, range.clone(), block_size).await?;
+                let upload = open.await.map_err(|_| Error::new(Kind::Other, "the upload did not start"))?;
+                let etag =
+                    uploader.send_part(&hashed, upload, Part { number: index as u32 + 1, range }, permit);
+                etag.await.map(|etag| (hashed.blocks, etag))
+            }
         };
         let outcome = async {
-            // The store judges the condition only at the end, when all the bytes have been sent.
-            condition.check(present?.map(|listed| listed.etag).as_ref(), &self.transfer.url.place(key))?;
-            let (sha256, etags): (Vec<_>, Vec<_>) =
-                self.transfer.each_block(file.size(), block_size, part).await?.into_iter().unzip();
-            let condition = self.transfer.sendable(key, condition).await?;
-            Ok((
-                sha256,
-                self.transfer
-                    .retry(key, || self.transfer.store.finish_upload(&upload, &etags, condition.clone()))
-                    .await?,
-            ))
+            let (upload, parts) =
+                join(start, transfer.each_block((file.size(), part_size), &self.order, part)).await;
+            let upload = upload?;
+            let (sha256, etags): (Vec<_>, Vec<_>) = parts?.into_iter().unzip();
+            let condition = transfer.sendable(key, condition.clone()).await?;
+            let etag =
+                transfer.retry(key, || transfer.store.finish_upload(&upload, &etags, condition.clone()));
+            Ok((sha256.concat(), etag.await?))
         };
         let outcome = outcome.await;
-        if outcome.is_err() {
-            self.transfer.abandon(&upload).await;
+        if let Some(upload) = started.filter(|_| outcome.is_err()) {
+            transfer.abandon(&upload).await;
         }
         outcome
     }
 
-    pub(super) async fn upload_part(
-        self,
-        file: Arc<OpenFile>,
+    pub(super) async fn send_part(
+        &self,
+        hashed: &Hashed,
         upload: Arc<MultipartUpload>,
         part: Part,
         permit: Permit,
-    ) -> Result<(Digest, Etag)> {
-        let payload = Payload::from_file(file.clone(), part.range.clone()).await?;
-        if let Some(donor) = self.in_store.find(part.range.start, payload.sha256) {
-            match self.copy_known_part(&file, &upload, &part, &donor).await {
+    ) -> Result<Etag> {
+        if let Some(donor) = self.in_store.find(part.range.start, hashed.block_size, &hashed.blocks) {
+            match self.copy_known_part(&hashed.file, &upload, &part, donor).await {
                 Ok(etag) => {
-                    self.transfer.meter.advance(payload.size);
-                    self.transfer.vitals.reused_bytes.add(payload.size);
-                    return Ok((payload.sha256, etag));
+                    self.transfer.meter.advance(hashed.payload.size);
+                    self.transfer.vitals.reused_bytes.add(hashed.payload.size);
+                    return Ok(etag);
                 }
                 Err(error) if error.kind == Kind::Changed => return Err(error),
                 Err(error) if self.in_store.withdraw() => {
@@ -154,56 +238,62 @@ impl Uploader {
                 Err(_) => {}
             }
         }
-        Ok((payload.sha256, self.send(&file, &payload, Destination::Part(upload, part), permit).await?))
+        self.send(hashed, Destination::Part(upload, part), permit).await
     }
 
-    /// The donor may be damaged, and would pass that on to every later commit. So the store's MD5 of the copy
+    /// A damaged donor would pass that on to every later commit. So the store's MD5 of a copy from an earlier one
     /// must be that of our own bytes.
     async fn copy_known_part(
         &self,
         file: &Arc<OpenFile>,
         upload: &MultipartUpload,
         part: &Part,
-        donor: &str,
+        donor: &Donor,
     ) -> Result<Etag> {
-        let (file, range) = (file.clone(), part.range.clone());
-        let md5 = blocking(move || file.md5(range).and_then(|md5| file.check().map(|()| md5)));
+        let (Donor::Earlier(from) | Donor::Fresh(from)) = donor;
+        let (file, range, is_fresh) = (file.clone(), part.range.clone(), matches!(donor, Donor::Fresh(_)));
+        let md5 = blocking(move || {
+            let md5 = (!is_fresh).then(|| file.md5(range)).transpose()?;
+            file.check().map(|()| md5)
+        });
         let (md5, etag) = try_join(
             md5,
-            self.transfer.retry(&upload.key, || self.transfer.store.copy_part(upload, part, donor)),
+            self.transfer.retry(&upload.key, || self.transfer.store.copy_part(upload, part, from)),
         )
         .await?;
-        if etag.eq_ignore_ascii_case(&md5) {
+        if md5.is_none_or(|md5| etag.eq_ignore_ascii_case(&md5)) {
             return Ok(etag);
         }
         let message = format!(
             "a part copied from {} has another MD5; it is damaged, or encrypted with KMS",
-            self.transfer.url.place(donor)
+            self.transfer.url.place(from)
         );
         Err(Error::new(Kind::Damaged, message))
     }
 
     async fn send(
         &self,
-        file: &OpenFile,
-        payload: &Payload,
+        Hashed { file, payload, block_size, .. }: &Hashed,
         to: Destination,
         mut permit: Permit,
     ) -> Result<Etag> {
-        permit.begin(Way::Up, payload.size).await;
+        permit.begin(Way::Up, payload.size, *block_size).await;
         let (key, patience) = match &to {
-            Destination::Whole(key, _) => (key, std::time::Duration::ZERO),
+            Destination::Whole(key, _) => (key, Duration::ZERO),
             Destination::Part(upload, _) => (&upload.key, PART_PATIENCE),
         };
-        let (store, to) = (&self.transfer.store, &to);
+        let (store, to, running) = (&self.transfer.store, &to, &permit);
         let sent = self.transfer.retry_watched(key, patience, |dog| async move {
             file.check()?;
             let payload = payload.reporting_to(dog.moved.clone());
-            let outcome = match to {
-                Destination::Whole(key, condition) => {
-                    dog.guard(store.put(key, payload, condition.clone())).await
-                }
-                Destination::Part(upload, part) => dog.guard(store.put_part(upload, part, payload)).await,
+            let request = match to {
+                Destination::Whole(key, condition) => store.put(key, payload, condition.clone()),
+                Destination::Part(upload, part) => store.put_part(upload, part, payload),
+            };
+            let outcome = tokio::select! {
+                biased;
+                outcome = dog.guard(request) => outcome,
+                never = running.report_blocks(&dog.moved) => match never {},
             };
             // A store that refuses bytes which changed under us is not at fault.
             outcome.or_else(|error| file.check().and(Err(error)))
@@ -211,7 +301,7 @@ impl Uploader {
         let etag = sent.await?;
         self.transfer.meter.advance(payload.size);
         self.transfer.vitals.uploaded_bytes.add(payload.size);
-        permit.end(Way::Up, payload.size);
+        permit.end();
         Ok(etag)
     }
 }

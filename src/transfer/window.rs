@@ -65,6 +65,12 @@ impl Window {
             .min(self.patience / self.size as u32)
     }
 
+    /// How many bytes one transfer moves before it is too slow, going by those of this size.
+    pub fn bytes_in_good_time(&self, way: Way, bytes: u64) -> Option<u64> {
+        let pace = self.paces.get(&(way, bytes.max(1).ilog2()))?;
+        Some((self.patience.as_secs_f64() / pace.mean) as u64)
+    }
+
     pub fn learn(&mut self, way: Way, bytes: u64, took: Duration, began_among: Crowd) {
         // Smaller ones take a round trip whatever their size.
         let bytes = bytes.max(64 * 1024);
@@ -76,7 +82,7 @@ impl Window {
         let Crowd { window, was_full } = began_among;
         if took > self.patience {
             self.size = (self.size - 1).max(FEWEST.min(self.most));
-        } else if seen.min(pace.mean) > QUEUES_ABOVE * pace.best {
+        } else if seen.min(pace.mean) > crate::tune("QUEUES", QUEUES_ABOVE) * pace.best {
             if window <= FIRST {
                 // It is not our doing: the store or the link has become slower.
                 pace.best = pace.mean;
@@ -86,7 +92,7 @@ impl Window {
         } else if was_full
             && seen.max(pace.mean) <= HAS_ROOM_BELOW * pace.best
             && took * (1 + GROWTH as u32) <= self.patience
-            && self.size < window * (1 + GROWTH)
+            && (self.size as f64) < window as f64 * crate::tune("GROW", 3.0)
         {
             self.size = (self.size + GROWTH).min(self.most);
         }

@@ -79,7 +79,7 @@ impl<'a> Counterparts<'a> {
 
 /// Whether the file is worth a patch.
 pub fn is_large(transfer: &Transfer, node: &Node) -> bool {
-    node.stamp.size >= LEAST_PATCHED_BYTES.min(transfer.part_size)
+    node.stamp.size >= LEAST_PATCHED_BYTES.min(transfer.block_size)
 }
 
 /// The files that need not be sent whole. The inner error says why a delta does not pay.

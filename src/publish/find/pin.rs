@@ -124,7 +124,7 @@ impl Pinned {
     ) -> Result<BTreeMap<RelPath, Digest>> {
         let hashes = nodes.into_iter().map(|node| {
             let (pinned, block_size) =
-                (self.clone(), digest::block_size_for(node.stamp.size, transfer.part_size));
+                (self.clone(), digest::block_size_for(node.stamp.size, transfer.block_size));
             blocking(move || Ok((node.path.clone(), pinned.open(&node)?.checksums(block_size)?.identity())))
         });
         Ok(transfer.each(hashes.collect::<Vec<_>>()).await?.into_iter().collect())

@@ -40,7 +40,7 @@ use crate::publish::flush::FlushRequest;
 use crate::publish::role::{Role, Step};
 use crate::publish::setup::Setup;
 use crate::publish::start::duty::LeaderStart;
-use crate::repo::{CommitKind, SideKeys, View, Writer};
+use crate::repo::{CommitKind, Dropping, SideKeys, View, Writer};
 use crate::side;
 
 /// How often the alarm is looked at while nothing happens.
@@ -502,7 +502,7 @@ impl Role for Leader {
     /// No publisher need follow a `push`, so that leaves nothing undone.
     async fn prune(&mut self) -> Result<()> {
         let Saver { setup, prefix, deltas, .. } = &mut self.saver;
-        while prefix.prune().await? && setup.is_push() {}
+        while prefix.prune(Dropping::All).await? && setup.is_push() {}
         if setup.is_push() { prefix.sweep(deltas.as_ref()).await } else { Ok(()) }
     }
 

@@ -18,6 +18,7 @@ mod own_share;
 mod peers;
 mod prefix;
 mod problems;
+mod progress;
 mod queue;
 mod save;
 mod shares;

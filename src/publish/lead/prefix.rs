@@ -11,7 +11,7 @@ use crate::model::account::Account;
 use crate::model::commit::Commit;
 use crate::model::manifest::Manifest;
 use crate::publish::delta::chain::Deltas;
-use crate::repo::{Attempt, CommitKind, Uploaded, Writer, attempt};
+use crate::repo::{Attempt, CommitKind, Dropping, Uploaded, Writer, attempt};
 use crate::retry::Backoff;
 
 /// How often the plain keys are checked against head. It costs about seven requests.
@@ -39,10 +39,10 @@ impl HeldPrefix {
         // A deposed holder's requests land soon after it wakes, so the first checks come early.
         let soon = writer.fenced.lease.was_contested.then_some(writer.fenced.repo.settings.lease_ttl);
         Self {
+            wants_sweep: writer.may_have_leftovers,
             writer,
             is_in_doubt: false,
             attempt: None,
-            wants_sweep: true,
             is_check_asked: false,
             checked: Instant::now(),
             next_check_after: soon.unwrap_or(CHECK_EVERY).min(CHECK_EVERY),
@@ -142,7 +142,7 @@ impl HeldPrefix {
             return Ok(Some(Duration::MAX));
         }
         let pruned = async {
-            self.prune().await?;
+            self.prune(Dropping::InBatches).await?;
             if may_sweep { self.sweep(deltas).await } else { Ok(()) }
         };
         match pruned.await {
@@ -159,9 +159,9 @@ impl HeldPrefix {
     }
 
     /// Deletes one batch of commits, and says whether there was any.
-    pub async fn prune(&mut self) -> Result<bool> {
+    pub async fn prune(&mut self, dropping: Dropping) -> Result<bool> {
         let Writer { pruner, inventory, .. } = &mut self.writer;
-        pruner.drop_unkept(inventory).await?;
+        pruner.drop_unkept(inventory, dropping).await?;
         Ok(!pruner.purge(inventory).await?.is_empty())
     }
 

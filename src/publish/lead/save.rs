@@ -1,11 +1,16 @@
 //! Takes one pinned checkpoint through a commit: gather the other nodes' shares, plan, raise `.lock`, send, swap head,
 //! and bring the plain keys up to it. A single node takes the same steps, and has nobody to wait for.
 
+use std::convert::Infallible;
+use std::future::pending;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
+use futures::future::maybe_done;
 use tokio::time::{Instant, timeout};
+use tokio_util::sync::CancellationToken;
 
 use super::joint_delta::{JointDeltas, JointSave};
 use super::judge::{self, News, Novelty};
@@ -14,10 +19,10 @@ use super::peers::Peers;
 use super::prefix::HeldPrefix;
 use super::shares::Shares;
 use super::unconfirmed::{self, Unconfirmed};
-use super::{deliveries, merge};
+use super::{deliveries, merge, progress};
 use crate::disk::state_dir::StateDir;
 use crate::disk::{blocking, scan};
-use crate::error::{Kind, Result, Tolerate};
+use crate::error::{Error, Kind, Result, Tolerate};
 use crate::layout::Checkpoint;
 use crate::model::commit::Commit;
 use crate::model::id::CommitId;
@@ -134,9 +139,27 @@ impl Saver {
             }
             _ => None,
         };
-        let sender = self.sender(Save { delta: save.delta.or(joint_delta.as_ref()), ..save }).await?;
-        self.prefix.begin(&plan.attempt, kind).await?;
-        let manifest = match Box::pin(self.upload(save, &sender, &plan, shares, &order)).await? {
+        let (save_or_copy, go_ahead) =
+            (Save { delta: save.delta.or(joint_delta.as_ref()), ..save }, CancellationToken::new());
+        let sender = self.sender(save_or_copy).await?.held_until(go_ahead.clone());
+        let fenced = self.prefix.writer.fenced.clone();
+        // Followers want only the newest, and have a delta's files already.
+        let is_awaited = kind == CommitKind::Newest && save_or_copy.delta.is_none();
+        let mut sending = Box::pin(maybe_done(progress::send(&sender, &plan, is_awaited.then_some(&fenced))));
+        tokio::select! {
+            biased;
+            begun = self.prefix.begin(&plan.attempt, kind) => begun?,
+            never = sending.as_mut().then(|()| pending::<Infallible>()) => match never {},
+        }
+        go_ahead.cancel();
+        let own = async move {
+            sending.as_mut().await;
+            sending
+                .as_mut()
+                .take_output()
+                .unwrap_or_else(|| Err(Error::new(Kind::Other, "the upload has no result")))
+        };
+        let manifest = match Box::pin(self.upload(save, own, &plan, shares, &order)).await? {
             ControlFlow::Continue(manifest) => manifest,
             ControlFlow::Break(outcome) => return Ok(outcome),
         };
@@ -234,7 +257,7 @@ impl Saver {
     /// A write-once key that holds other bytes than some node is to send, and that is no leftover of ours.
     async fn overwrites(&self, plan: &SendPlan, shares: &Shares, order: &Order) -> Result<Option<RelPath>> {
         let inventory = &self.prefix.writer.inventory;
-        let may_differ = |node: &Node| plan.sends(node) && !inventory.is_leftover(&node.path);
+        let may_differ = |node: &Node| plan.sends(&node.path) && !inventory.is_leftover(&node.path);
         let own = write_once::overwrites(&self.setup.repo, &plan.pinned, may_differ).await?;
         let others = shares.of_peers().iter().flat_map(|(rank, offer)| {
             offer
@@ -262,15 +285,14 @@ impl Saver {
     async fn upload(
         &mut self,
         save: Save<'_>,
-        sender: &FileSender,
+        own: impl Future<Output = Result<Manifest>>,
         plan: &SendPlan,
         shares: &Shares,
         order: &Order,
     ) -> Result<ControlFlow<SaveOutcome, Manifest>> {
         let fenced = &self.prefix.writer.fenced;
         if let Shares::Offered(offered) = shares {
-            return deliveries::collect(&mut self.peers, fenced, offered, order, plan, sender.send(plan))
-                .await;
+            return deliveries::collect(&mut self.peers, fenced, offered, order, plan, own).await;
         }
         // A delta's files are being rewritten, so the save before it is current again. The rewrite may end first.
         let view = fenced.view();
@@ -281,7 +303,7 @@ impl Saver {
         let undone = undone.map(|last| last.id.clone());
         let own = tokio::select! {
             biased;
-            sent = sender.send(plan) => sent?,
+            sent = own => sent?,
             () = self.overtaken(save.pinned, undone.is_some() && undone != self.gave_way_for) => {
                 self.gave_way_for = undone;
                 return Ok(ControlFlow::Break(SaveOutcome::Overtaken));

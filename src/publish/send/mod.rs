@@ -2,6 +2,7 @@
 
 pub mod compare;
 pub mod plan;
+mod repeats;
 pub mod run_files;
 pub mod sender;
 pub mod write_once;

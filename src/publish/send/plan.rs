@@ -114,8 +114,8 @@ impl SendPlan {
     }
 
     /// Whether this node sends the member's bytes.
-    pub fn sends(&self, node: &Node) -> bool {
-        let index = self.pinned.checkpoint.members.binary_search_by(|member| member.path.cmp(&node.path));
+    pub fn sends(&self, path: &RelPath) -> bool {
+        let index = self.pinned.checkpoint.members.binary_search_by(|member| member.path.cmp(path));
         !index.is_ok_and(|index| matches!(self.routes[index], Route::NotOurs | Route::Unchanged(_)))
     }
 

@@ -5,8 +5,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use futures::future::try_join;
+use tokio::sync::mpsc::UnboundedSender;
+use tokio_util::sync::CancellationToken;
 
 use super::plan::{INLINE_FILE_BYTES, Route, SendPlan};
+use super::repeats;
 use crate::disk::access::Readers;
 use crate::disk::journal::{Journal, Sent};
 use crate::disk::open_file::OpenFile;
@@ -21,8 +24,9 @@ use crate::model::keys::{self, Name};
 use crate::model::limits::MAX_PART_BYTES;
 use crate::model::manifest::{Checksums, Content, Entry, Location, Manifest, Patch, Piece, Stored};
 use crate::model::node::{Node, NodeKind};
+use crate::model::progress::SentFile;
 use crate::patch::{self, Pair};
-use crate::transfer::{KnownBlocks, Transfer, Uploader};
+use crate::transfer::{Donor, Transfer, Uploader};
 
 #[derive(Clone)]
 pub struct FileSender {
@@ -52,17 +56,15 @@ impl FileSender {
         head: &Head,
         earlier: &[Arc<Manifest>],
     ) -> Result<Self> {
-        let mut known = KnownBlocks::default();
-        for (entry, stored) in earlier.iter().flat_map(|manifest| manifest.data_files()) {
-            if let Some(key) = stored.key(&entry.path).filter(|_| transfer.is_worth_reusing(stored.sums.size))
-            {
-                known.add(key, &stored.sums);
-            }
-        }
+        let files = earlier.iter().flat_map(|manifest| manifest.data_files());
+        let large = files.filter(|(_, stored)| transfer.is_worth_reusing(stored.sums.size));
+        let donors = large
+            .filter_map(|(entry, stored)| Some((Donor::Earlier(stored.key(&entry.path)?), &stored.sums)));
+        let uploader = Uploader::new(transfer).reusing(donors);
         let (owner, scope) =
             (state.clone(), format!("{:?}", (transfer.url.to_string(), name, head.sequence, head.sweeps)));
         let journal = blocking(move || Ok(Arc::new(Journal::open(&owner, &scope)))).await?;
-        Ok(Self { uploader: Uploader::reusing(transfer, known), journal, ..Self::new(transfer, state) })
+        Ok(Self { uploader, journal, ..Self::new(transfer, state) })
     }
 
     /// Deletes the journal, once what was sent has been committed.
@@ -70,14 +72,53 @@ impl FileSender {
         disk::best_effort(move || self.journal.clear()).await;
     }
 
+    /// One that sends no byte of a file until `go_ahead` is cancelled.
+    pub fn held_until(self, go_ahead: CancellationToken) -> Self {
+        Self { uploader: self.uploader.held_until(go_ahead), ..self }
+    }
+
     /// The manifest has the members that are ours.
     pub async fn send(&self, plan: &SendPlan) -> Result<Manifest> {
+        self.send_and_tell(plan, None).await
+    }
+
+    /// Like `send`, and `listener` gets each file as soon as its bytes are in the store.
+    pub async fn send_and_tell(
+        &self,
+        plan: &SendPlan,
+        listener: Option<UnboundedSender<SentFile>>,
+    ) -> Result<Manifest> {
         self.transfer.meter.plan(plan.bytes);
-        let is_whole = |index: &usize| !matches!(plan.routes[*index], Route::NotOurs | Route::Patch(..));
-        let whole: Vec<_> = (0..plan.routes.len()).filter(is_whole).collect();
-        let jobs = whole.into_iter().map(|index| {
+        let sender = Self { uploader: self.uploader.planning(plan.bytes), ..self.clone() };
+        let whole = async {
+            let (firsts, repeats) = repeats::split(&self.transfer, plan).await?;
+            let mut entries = sender.send_members(plan, firsts, &listener).await?;
+            if !repeats.is_empty() {
+                let sent = entries.iter().filter(|entry| plan.sends(&entry.path));
+                let keyed =
+                    sent.filter_map(|entry| Some((entry.file()?.key(&entry.path)?, &entry.file()?.sums)));
+                let large = keyed.filter(|(_, sums)| self.transfer.is_worth_reusing(sums.size));
+                let uploader = sender.uploader.reusing(large.map(|(key, sums)| (Donor::Fresh(key), sums)));
+                entries.extend(Self { uploader, ..sender.clone() }.send_members(plan, repeats, &None).await?);
+                entries.sort_by(|a, b| a.path.cmp(&b.path));
+            }
+            Ok(entries)
+        };
+        let (mut entries, patched) = try_join(Box::pin(whole), self.send_patches(plan)).await?;
+        entries.extend(patched);
+        Ok(plan.pinned.checkpoint.manifest(plan.attempt.id.clone(), entries))
+    }
+
+    async fn send_members(
+        &self,
+        plan: &SendPlan,
+        indices: Vec<usize>,
+        listener: &Option<UnboundedSender<SentFile>>,
+    ) -> Result<Vec<Entry>> {
+        let jobs = indices.into_iter().map(|index| {
             let (sender, pinned, id, route) =
                 (self.clone(), plan.pinned.clone(), plan.attempt.id.clone(), plan.routes[index].clone());
+            let listener = listener.clone();
             async move {
                 let node = &pinned.checkpoint.members[index];
                 let content = match (&node.kind, route) {
@@ -86,17 +127,19 @@ impl FileSender {
                     (_, Route::Unchanged(stored)) => Content::File(stored),
                     (_, route) => {
                         let (owner, member) = (pinned.clone(), node.clone());
-                        Content::File(
-                            sender.send_file(node, &id, route, blocking(move || owner.open(&member))).await?,
-                        )
+                        let stored =
+                            sender.send_file(node, &id, route, blocking(move || owner.open(&member))).await?;
+                        if let Some(listener) = listener.filter(|_| stored.key(&node.path).is_some()) {
+                            let _ =
+                                listener.send(SentFile { path: node.path.clone(), stored: stored.clone() });
+                        }
+                        Content::File(stored)
                     }
                 };
                 Ok(pinned.checkpoint.entry(node, content))
             }
         });
-        let (mut entries, patched) = try_join(self.transfer.each(jobs), self.send_patches(plan)).await?;
-        entries.extend(patched);
-        Ok(plan.pinned.checkpoint.manifest(plan.attempt.id.clone(), entries))
+        self.transfer.each(jobs).await
     }
 
     pub(super) async fn send_file(
@@ -167,7 +210,7 @@ impl FileSender {
         let (mut jobs, mut files) = (Vec::new(), Vec::new());
         for (index, node) in checkpoint.members.iter().enumerate() {
             let Route::Patch(pair, patch) = &plan.routes[index] else { continue };
-            let block_size = digest::block_size_for(node.stamp.size, transfer.part_size);
+            let block_size = digest::block_size_for(node.stamp.size, transfer.block_size);
             let before = jobs.len();
             jobs.extend(
                 patch::spans(node.stamp.size, block_size).enumerate().map(|(number, span)| {
@@ -178,7 +221,7 @@ impl FileSender {
         }
         let (mut whole, state) = (transfer.clone(), self.state.clone());
         // One request for each piece leaves no unfinished upload behind.
-        whole.part_size = MAX_PART_BYTES;
+        whole.block_size = MAX_PART_BYTES;
         let jobs = jobs.into_iter().map(move |job| send_piece(whole.clone(), state.clone(), job));
         let mut sent = transfer.each(jobs).await?.into_iter();
         let entry = |(node, patch, block_size, spans): (&Node, &Patch, u64, usize)| {

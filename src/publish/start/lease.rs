@@ -12,12 +12,12 @@ use crate::install::{self, Selection};
 use crate::model::head::Head;
 use crate::model::start::StartKind;
 use crate::publish::setup::Setup;
-use crate::repo::{Claim, SideKeys, Source, Writer, adopt};
+use crate::repo::{Claim, Findings, SideKeys, Source, Writer, adopt};
 use crate::side::announce;
 
 pub async fn take<'a>(setup: &Setup, slot: &'a mut Option<Writer>) -> Result<&'a mut Writer> {
-    let writer = acquire(setup, slot).await?;
-    while_held(writer, async |writer| recover(setup, writer).await).await.map(|()| writer)
+    let (writer, findings) = acquire(setup, slot).await?;
+    while_held(writer, async |writer| recover(setup, writer, findings).await).await.map(|()| writer)
 }
 
 /// Takes the lease, but gives up as soon as head no longer names us as the leader.
@@ -34,16 +34,16 @@ pub async fn take_while<'a>(
             }
         }
     };
-    let leads = tokio::select! {
+    let (leads, findings) = tokio::select! {
         biased;
-        writer = acquire(setup, slot) => names_us(&writer?.view().head),
-        leads = deposed => leads,
+        acquired = acquire(setup, slot) => acquired.map(|(writer, findings)| (names_us(&writer.view().head), findings))?,
+        leads = deposed => (leads, None),
     };
     if let Some(writer) = slot.take_if(|_| !leads) {
         writer.release().await;
     }
     let Some(writer) = slot else { return Ok(None) };
-    while_held(writer, async |writer| recover(setup, writer).await).await.map(|()| Some(writer))
+    while_held(writer, async |writer| recover(setup, writer, findings).await).await.map(|()| Some(writer))
 }
 
 pub async fn while_held<T>(
@@ -58,11 +58,14 @@ pub async fn while_held<T>(
     }
 }
 
-async fn acquire<'a>(setup: &Setup, slot: &'a mut Option<Writer>) -> Result<&'a mut Writer> {
+async fn acquire<'a>(
+    setup: &Setup,
+    slot: &'a mut Option<Writer>,
+) -> Result<(&'a mut Writer, Option<Findings>)> {
     if let Some(writer) = slot {
         // That settles any write of the try before.
         writer.fenced.lease.renew().await?;
-        return Ok(writer);
+        return Ok((writer, None));
     }
     setup.repo.create_bucket().await?;
     seed::refuse_used_prefix(setup).await?;
@@ -73,15 +76,27 @@ async fn acquire<'a>(setup: &Setup, slot: &'a mut Option<Writer>) -> Result<&'a 
     };
     tokio::select! {
         biased;
-        writer = Writer::acquire(&setup.repo, &claim) => Ok(slot.insert(writer?)),
+        acquired = Writer::acquire_reading_ahead(&setup.repo, &claim) => {
+            acquired.map(|(writer, findings)| (slot.insert(writer), findings))
+        }
         never = stage_ahead(setup) => match never {},
     }
 }
 
-async fn recover(setup: &Setup, writer: &mut Writer) -> Result<()> {
+async fn recover(setup: &Setup, writer: &mut Writer, findings: Option<Findings>) -> Result<()> {
+    // A trainer must not start on a store that cannot be pruned. A push hears of that with its first write.
+    if !setup.is_push() {
+        writer.end_probe().await?;
+    }
     announce::withdraw(&SideKeys::with_lease(&writer.fenced), &setup.state, setup.start).await?;
-    adopt::survey(writer, (!setup.is_push()).then(|| Staging::of(&setup.state)).as_ref()).await?;
-    match writer.recover().await {
+    let recovered = match findings {
+        Some(findings) => writer.recover_from(findings).await,
+        None => {
+            adopt::survey(writer, (!setup.is_push()).then(|| Staging::of(&setup.state)).as_ref()).await?;
+            writer.recover().await
+        }
+    };
+    match recovered {
         Err(error) if error.kind == Kind::Damaged => error.log(),
         recovered => recovered?,
     }

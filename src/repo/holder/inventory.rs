@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::fenced::Fenced;
 use super::key_set::{self, KeySet};
+use super::plain_contents::PlainContents;
 use crate::error::{Kind, Result, Tolerate};
 use crate::layout::Checkpoint;
 use crate::model::commit::Commit;
@@ -14,19 +15,6 @@ use crate::model::manifest::Manifest;
 use crate::model::path::RelPath;
 use crate::repo::attempt::Attempt;
 use crate::repo::foreign_keys::ForeignKeys;
-use crate::store::Etag;
-
-/// What the plain keys hold.
-#[derive(Default)]
-pub struct PlainContents {
-    /// The commit that they last agreed with.
-    pub manifest: Option<Arc<Manifest>>,
-    /// Those of its plain copies that are known to be right.
-    pub copies: BTreeMap<RelPath, Etag>,
-    pub state: BTreeMap<RelPath, Vec<u8>>,
-    pub ready: bool,
-    pub finished: bool,
-}
 
 pub struct Inventory {
     fenced: Fenced,

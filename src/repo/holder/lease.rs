@@ -6,12 +6,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-use crate::error::{Error, Kind, Result};
+use super::first_look::FirstLook;
+use crate::error::{Error, Kind, Result, Tolerate};
 use crate::model::account::{Account, NotSafe};
 use crate::model::commit::{Commit, Standing};
 use crate::model::digest::Digest;
@@ -19,6 +20,7 @@ use crate::model::head::{Head, Holder};
 use crate::model::id::{self, CommitId};
 use crate::model::keys;
 use crate::model::policy::Policy;
+use crate::model::progress::Uploading;
 use crate::model::series;
 use crate::model::team::Ranks;
 use crate::model::text::shortened;
@@ -33,6 +35,9 @@ use crate::vitals::LeaseState;
 const RENEWALS_PER_TTL: u32 = 3;
 /// A request for head is sent again after one renewal period of silence, but no sooner than this.
 const LEAST_PATIENCE: Duration = Duration::from_secs(2);
+
+/// How long an exit spends on giving up the lease.
+pub(super) const RELEASE_PATIENCE: Duration = Duration::from_millis(1500);
 
 pub struct Claim {
     /// A lease under the same id is taken over at once: the id's last user is known to be gone.
@@ -57,6 +62,7 @@ struct Notes {
     /// `None` leaves the last publisher's as it is.
     account: Option<Account>,
     was_emptied: bool,
+    uploading: Option<Uploading>,
 }
 
 pub struct Lease {
@@ -72,21 +78,30 @@ pub struct Lease {
     lost: CancellationToken,
     /// Whether it was taken from a holder that may still be alive.
     pub was_contested: bool,
+    /// The token of the head that it was taken from, which is empty if there was none.
+    pub(super) replaced: String,
     /// The deltas that our writes have taken out of head, and when.
     pub(super) dropped_deltas: Mutex<BTreeMap<CommitId, Instant>>,
 }
 
 impl Lease {
-    /// The lease is renewed until the handle is dropped.
-    pub(super) async fn acquire(repo: &Repo, claim: &Claim) -> Result<(Arc<Self>, AbortOnDropHandle<()>)> {
+    /// The lease is renewed until the handle is dropped. `known` has pages that need not be read again.
+    pub(super) async fn acquire(
+        repo: &Repo,
+        claim: &Claim,
+        first: &FirstLook,
+        known: impl Future<Output = Arc<View>>,
+    ) -> Result<(Arc<Self>, AbortOnDropHandle<()>)> {
         let ttl = repo.settings.lease_ttl;
         let mut repo = repo.clone();
         repo.transfer = repo.transfer.hurried(LEAST_PATIENCE.max(ttl / RENEWALS_PER_TTL));
         let holder = this_process::holder(&claim.id, ttl);
         repo.transfer.vitals.readings().lease = LeaseState::Waiting;
-        let (version, sent, was_contested) = loop {
-            let base = await_vacancy(&repo, claim).await?;
-            let mut head = base.as_ref().map(|base| base.head.clone()).unwrap_or_default();
+        let mut seen = first.head.clone();
+        let (version, sent, was_contested, replaced) = loop {
+            let base = await_vacancy(&repo, claim, seen).await?;
+            let mut head = base.as_ref().map_or_else(|| first.new_head(), |base| base.head.clone());
+            let replaced = std::mem::take(&mut head.token);
             let previous = head.lease.replace(Holder { renewed: Timestamp::now(), ..holder.clone() });
             head.epoch = head.epoch.saturating_add(1);
             if let Some(retention) = claim.retention {
@@ -94,28 +109,29 @@ impl Lease {
                 (head.retention, head.grace_ms) = (retention, grace_ms.or(head.grace_ms));
             }
             let sent = Instant::now();
-            if let Some(won) =
-                repo.swap(base.as_ref(), &mut head).await?.filter(|now| now.head.token == head.token)
-            {
-                break (won, sent, previous.is_some());
+            match repo.swap(base.as_ref(), &mut head).await? {
+                Some(won) if won.head.token == head.token => break (won, sent, previous.is_some(), replaced),
+                now => seen = now,
             }
         };
         let head = &version.head;
         let lease = Arc::new(Self {
             holder,
             epoch: head.epoch,
-            view: Mutex::new(Arc::new(repo.view_of(head.clone(), &View::default()).await?)),
+            view: Mutex::new(Arc::new(repo.view_of(head.clone(), &*known.await).await?)),
             notes: Mutex::new(Notes {
                 plain: (head.plain.clone(), head.plain_etags),
                 alarm: None,
                 missing: Ranks::default(),
                 account: None,
                 was_emptied: false,
+                uploading: None,
             }),
             version: Some(version).into(),
             confirmed: Mutex::new(sent),
             lost: CancellationToken::new(),
             was_contested,
+            replaced,
             dropped_deltas: Mutex::default(),
             repo,
         });
@@ -142,6 +158,14 @@ impl Lease {
                 }
                 sleep(period / 2).await;
             }
+        }
+    }
+
+    /// Lets the next publisher start at once, if the store answers in time. The renewals must have ended.
+    pub(super) async fn release(&self) {
+        let released = timeout(RELEASE_PATIENCE, self.update(|head, _| head.lease.take().is_some())).await;
+        if !released.is_ok_and(|released| released.tolerate(Kind::LeaseHeld).is_ok()) {
+            tracing::warn!("could not give up the lease; a publisher elsewhere must wait for it to run out");
         }
     }
 
@@ -181,6 +205,7 @@ impl Lease {
                 next.head.lease = Some(Holder {
                     renewed: Timestamp::now(),
                     alarm: notes.alarm.clone().or_else(|| self.repo.transfer.vitals.readings().stall.clone()),
+                    uploading: notes.uploading.clone(),
                     ..self.holder.clone()
                 });
             }
@@ -285,6 +310,15 @@ impl Lease {
         std::mem::take(&mut self.notes.lock().was_emptied)
     }
 
+    pub fn note_uploading(&self, uploading: Uploading) {
+        self.notes.lock().uploading = Some(uploading);
+    }
+
+    /// The next write then names no upload.
+    pub(super) fn take_uploading(&self) -> Option<Uploading> {
+        self.notes.lock().uploading.take()
+    }
+
     pub fn note_missing(&self, ranks: Ranks) {
         self.repo.transfer.vitals.readings().missing = ranks.clone();
         self.notes.lock().missing = ranks;
@@ -305,8 +339,11 @@ impl Lease {
 }
 
 /// Returns the head to swap, once its lease is absent, ours, or unchanged for its whole TTL.
-async fn await_vacancy(repo: &Repo, claim: &Claim) -> Result<Option<HeadVersion>> {
-    let mut seen = repo.head().await?;
+async fn await_vacancy(
+    repo: &Repo,
+    claim: &Claim,
+    mut seen: Option<HeadVersion>,
+) -> Result<Option<HeadVersion>> {
     let (mut since, mut is_announced) = (Instant::now(), false);
     loop {
         let Some(holder) =

@@ -4,28 +4,21 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use futures::future::try_join;
+use futures::future::join;
 
 use super::fenced::Fenced;
-use super::inventory::{Inventory, PlainContents};
+use super::inventory::Inventory;
 use super::key_set::may_share_keys;
 use super::lock::Lock;
+use super::plain_contents::{self, PlainContents, keys_of_marker, seal};
 use super::stale;
-use crate::error::{Kind, Result, Tolerate};
-use crate::model::digest::{Digest, Hasher};
+use crate::error::Result;
+use crate::model::keys;
 use crate::model::manifest::{Entry, Location, Manifest, Stored};
 use crate::model::path::RelPath;
-use crate::model::{keys, limits};
-use crate::repo::verify;
 use crate::store::Etag;
 
 type PlainCopy<'a> = (&'a Entry, &'a Stored);
-
-fn seal(copies: &BTreeMap<RelPath, Etag>) -> Option<Digest> {
-    let mut hasher = Hasher::default();
-    copies.values().for_each(|etag| hasher.field(etag));
-    (!copies.is_empty()).then(|| hasher.finish())
-}
 
 pub struct PlainKeys {
     fenced: Fenced,
@@ -51,13 +44,29 @@ impl PlainKeys {
         inventory: &mut Inventory,
         target: Option<Arc<Manifest>>,
     ) -> Result<()> {
+        if let Some(known) = inventory.plain_keys.take() {
+            return self.correct(inventory, target, known, false).await;
+        }
+        let (view, Fenced { repo, lease, .. }) = (self.fenced.view(), &self.fenced);
+        // After damage, `.lock` must still be lifted, so its answer is awaited in any case.
+        let (sensed, now) = join(
+            self.lock.sense(),
+            Box::pin(plain_contents::read(repo, &view.head, lease.plain(), target.as_ref())),
+        )
+        .await;
+        self.correct(inventory, target, sensed.and(now)?, true).await
+    }
+
+    /// `is_check` says that what the keys hold `now` has been read, and not remembered.
+    pub(super) async fn correct(
+        &mut self,
+        inventory: &mut Inventory,
+        target: Option<Arc<Manifest>>,
+        mut now: PlainContents,
+        is_check: bool,
+    ) -> Result<()> {
         let view = self.fenced.view();
         let (newest, previous) = (view.head.newest.as_ref(), self.fenced.lease.plain().0);
-        let is_check = inventory.plain_keys.is_none();
-        let mut now = match inventory.plain_keys.take() {
-            Some(known) => known,
-            None => self.inspect(target.as_ref()).await?,
-        };
         let wanted = target.as_deref();
         let state: BTreeMap<_, _> = wanted
             .into_iter()
@@ -108,46 +117,6 @@ impl PlainKeys {
         }
         inventory.plain_keys = Some(PlainContents { manifest: target, state, ..now });
         Ok(())
-    }
-
-    /// Reads what the plain keys hold, and checks that the newest commit's objects are all there.
-    async fn inspect(&mut self, target: Option<&Arc<Manifest>>) -> Result<PlainContents> {
-        let (previous, sealed) = self.fenced.lease.plain();
-        let manifest = match (previous, target) {
-            (Some(previous), Some(target)) if previous.id == target.id => Some(target.clone()),
-            (Some(previous), _) => self.fenced.repo.manifest(&previous).await.tolerate(Kind::Damaged)?,
-            (None, _) => None,
-        };
-        self.lock.sense().await?;
-        let (transfer, head) = (&self.fenced.repo.transfer, &self.fenced.view().head);
-        let (ready, finished) = try_join(
-            self.sense_marker(keys::READY, head.ready),
-            self.sense_marker(keys::FINISHED, head.finished),
-        )
-        .await?;
-        let mut now = PlainContents { manifest, ready, finished, ..PlainContents::default() };
-        let mut paths: Vec<_> = target
-            .into_iter()
-            .chain(&now.manifest)
-            .flat_map(|m| m.state_files())
-            .map(|(path, _)| path.clone())
-            .collect();
-        paths.dedup();
-        for path in paths {
-            // One too large to read is as wrong as an empty one.
-            let bytes =
-                transfer.read(path.as_str(), limits::STATE_FILE_BYTES).await.tolerate(Kind::Damaged)?;
-            now.state.extend(bytes.unwrap_or(Some(Vec::new())).map(|bytes| (path, bytes)));
-        }
-        let Some(target) = target else { return Ok(now) };
-        let present = verify::check_presence(&self.fenced.repo, target).await?;
-        if now.manifest.as_ref().is_some_and(|previous| previous.id == target.id) {
-            let etags = target.plain_copies().filter_map(|(Entry { path, .. }, _)| {
-                Some((path.clone(), present.get(path.as_str())?.etag.clone()))
-            });
-            now.copies = Some(etags.collect()).filter(|etags| seal(etags) == sealed).unwrap_or_default();
-        }
-        Ok(now)
     }
 
     /// Writes the plain copies of a commit that is not the newest. No reader is kept out meanwhile, so it must share no
@@ -223,25 +192,8 @@ impl PlainKeys {
         self.fenced.delete(key).await
     }
 
-    fn keys_of(&self, marker: &str) -> Vec<String> {
-        let head = &self.fenced.view().head;
-        let other = if marker == keys::READY { &head.ready_name } else { &head.finished_name };
-        let other = other.as_ref().filter(|name| !keys::is_reserved(name)).map(RelPath::as_str);
-        [marker].into_iter().chain(other).map(String::from).collect()
-    }
-
-    /// Whether the marker is up. One whose keys disagree counts as the opposite of `wanted`.
-    async fn sense_marker(&self, marker: &str, wanted: bool) -> Result<bool> {
-        for key in self.keys_of(marker) {
-            if self.fenced.repo.transfer.stat(&key).await?.is_some() != wanted {
-                return Ok(!wanted);
-            }
-        }
-        Ok(wanted)
-    }
-
     async fn set_marker(&mut self, inventory: &mut Inventory, marker: &str, is_up: bool) -> Result<bool> {
-        for key in self.keys_of(marker) {
+        for key in keys_of_marker(&self.fenced.view().head, marker) {
             inventory.rescue(&key).await?;
             if is_up {
                 self.fenced.put(&key, "").await?;

@@ -34,6 +34,27 @@ fn unkept(policy: &Policy, commits: &[Commit], head: &Head) -> BTreeSet<CommitId
     verdicts.filter(|(_, reasons)| reasons.is_empty()).map(|(commit, _)| commit.id.clone()).collect()
 }
 
+/// A change to an old commit writes every later one's entry again. Waiting for this share of them to be due keeps that
+/// to a few entries for each commit.
+const REWRITTEN_FOR_EACH: usize = 32;
+/// A commit larger than this many bytes for each such entry is not kept waiting: the entries are a fiftieth of its upload.
+const BYTES_FOR_EACH_ENTRY: u64 = 50_000;
+
+/// Whether the commits are so few and small, and so far back, that dropping them should wait for more.
+fn may_wait(commits: &[Commit], unkept: &BTreeSet<CommitId>) -> bool {
+    let rewritten = commits.iter().skip_while(|commit| !unkept.contains(&commit.id)).count();
+    let bytes = commits.iter().filter(|commit| unkept.contains(&commit.id)).map(|commit| commit.bytes);
+    unkept.len() < rewritten / REWRITTEN_FOR_EACH
+        && bytes.fold(0, u64::saturating_add) < rewritten as u64 * BYTES_FOR_EACH_ENTRY
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Dropping {
+    All,
+    /// For a publisher that will soon look again.
+    InBatches,
+}
+
 pub struct BucketPruner {
     fenced: Fenced,
     /// When we first saw each commit dropped.
@@ -52,11 +73,15 @@ impl BucketPruner {
     }
 
     /// Drops the commits that retention does not keep. It does nothing while the plain keys are in doubt.
-    pub async fn drop_unkept(&mut self, inventory: &mut Inventory) -> Result<()> {
+    pub async fn drop_unkept(&mut self, inventory: &mut Inventory, dropping: Dropping) -> Result<()> {
         let view = self.fenced.view();
         let policy = view.head.policy(self.fenced.repo.settings.retention());
         let head = Head { plain: self.fenced.lease.plain().0, ..view.head.clone() };
-        if inventory.plain_keys.is_none() || unkept(&policy, &view.commits, &head).is_empty() {
+        let due = unkept(&policy, &view.commits, &head);
+        if inventory.plain_keys.is_none()
+            || due.is_empty()
+            || dropping == Dropping::InBatches && may_wait(&view.commits, &due)
+        {
             return Ok(());
         }
         let best = self.best().await?;
@@ -169,7 +194,10 @@ impl BucketPruner {
             self.fenced.delete_all(lapsed).await?;
         }
         let due = self.graces(inventory).into_iter().filter(|(_, left)| left.is_zero());
-        let due: Vec<_> = due.map(|(commit, _)| commit).take(PURGE_BATCH).collect();
+        let due: Vec<_> = due
+            .map(|(commit, _)| commit)
+            .take(PURGE_BATCH.max(self.fenced.view().commits.len() / REWRITTEN_FOR_EACH))
+            .collect();
         if due.is_empty() {
             return Ok(due);
         }

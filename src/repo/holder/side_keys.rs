@@ -3,15 +3,19 @@
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+
 use super::fenced::Fenced;
 use crate::disk::open_file::OpenFile;
 use crate::error::Result;
 use crate::model::manifest::Checksums;
 use crate::model::path::RelPath;
 use crate::model::side::Record;
+use crate::model::side_changes::SideChange;
 use crate::model::{document, keys};
 use crate::repo::listing::Listing;
 use crate::repo::prefix::Repo;
+use crate::repo::side_changes::SideChangesVersion;
 use crate::repo::side_records;
 use crate::store::{Etag, Listed};
 use crate::transfer::Unfenced;
@@ -21,6 +25,9 @@ pub struct SideKeys {
     pub repo: Repo,
     pub fenced: Option<Fenced>,
     store: Unfenced,
+    /// The records that followers have yet to be told of.
+    untold: Arc<Mutex<Vec<SideChange>>>,
+    told: Arc<tokio::sync::Mutex<SideChangesVersion>>,
 }
 
 impl SideKeys {
@@ -29,7 +36,8 @@ impl SideKeys {
         reason = "side files stay off the keys of checkpoints, and replace only the version that was last seen"
     )]
     pub fn without_lease(repo: &Repo) -> Self {
-        Self { repo: repo.clone(), fenced: None, store: Unfenced::new(&repo.transfer) }
+        let (untold, told) = Default::default();
+        Self { repo: repo.clone(), fenced: None, store: Unfenced::new(&repo.transfer), untold, told }
     }
 
     pub fn with_lease(fenced: &Fenced) -> Self {
@@ -40,7 +48,8 @@ impl SideKeys {
     pub fn modest(&self) -> Self {
         let mut repo = self.repo.clone();
         repo.transfer = repo.transfer.modest();
-        Self { fenced: self.fenced.clone(), ..Self::without_lease(&repo) }
+        let Self { repo, store, .. } = Self::without_lease(&repo);
+        Self { repo, store, ..self.clone() }
     }
 
     async fn store(&self) -> Result<&Unfenced> {
@@ -72,9 +81,24 @@ impl SideKeys {
         self.store().await?.delete(key).await
     }
 
+    /// `tell_followers` must follow.
     pub async fn write_record(&self, record: &Record) -> Result<()> {
         let key = keys::side_record(record.path.as_str());
-        self.store().await?.put(&key, document::encode_sealed(record)?).await.map(drop)
+        self.store().await?.put(&key, document::encode_sealed(record)?).await?;
+        let Record { path, etag, sums, .. } = record.clone();
+        self.untold.lock().push(SideChange { path, etag, size: sums.size });
+        Ok(())
+    }
+
+    /// After a failure, the next call tells of those records too.
+    pub async fn tell_followers(&self) -> Result<()> {
+        let mut told = self.told.lock().await;
+        let untold = self.untold.lock().clone();
+        if !untold.is_empty() {
+            told.add(&self.repo, &untold).await?;
+            self.untold.lock().drain(..untold.len());
+        }
+        Ok(())
     }
 
     /// Marks the side files that `is_abandoned` picks, and no others. Their keys stay.
@@ -89,6 +113,7 @@ impl SideKeys {
             let side_keys = self.clone();
             async move { side_keys.write_record(&Record { abandoned: !record.abandoned, ..record }).await }
         });
-        self.repo.transfer.each(writes).await.map(drop)
+        self.repo.transfer.each(writes).await?;
+        self.tell_followers().await
     }
 }

@@ -5,61 +5,95 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
+use futures::future::{join, join3};
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::commit::{self, Uploaded};
 use super::displace::Displaced;
 use super::fenced::Fenced;
+use super::findings::Findings;
 use super::inventory::Inventory;
 use super::key_set::may_share_keys;
 use super::kind::CommitKind;
-use super::lease::{Claim, Lease};
+use super::lease::{Claim, RELEASE_PATIENCE};
+use super::opening::{self, Opening};
 use super::plain_keys::PlainKeys;
-use super::prune::BucketPruner;
+use super::prune::{BucketPruner, Dropping};
 use super::{manifests, sweep};
 use crate::config::ReadyWhen;
-use crate::error::{Kind, Result, Tolerate, log_error};
+use crate::error::{Error, Kind, Result, Tolerate, log_error};
 use crate::model::commit::{Commit, Standing};
 use crate::model::head::Head;
 use crate::model::keys;
 use crate::model::manifest::Manifest;
+use crate::model::progress::Uploading;
 use crate::repo::attempt::{self, Attempt};
 use crate::repo::catalog::View;
 use crate::repo::prefix::Repo;
-use crate::repo::{probe, verify};
-
-/// How long an exit spends on giving up the lease.
-const RELEASE_PATIENCE: Duration = Duration::from_millis(1500);
+use crate::repo::verify;
 
 pub struct Writer {
     pub fenced: Fenced,
     pub inventory: Inventory,
     pub plain_keys: PlainKeys,
     pub pruner: BucketPruner,
+    /// False if the prefix had nothing for a sweep when the lease was taken.
+    pub may_have_leftovers: bool,
+    /// The lists of finished files of the upload that was last committed.
+    sent_lists: Vec<String>,
     renewer: AbortOnDropHandle<()>,
+    probe_deletion: Option<AbortOnDropHandle<Result<()>>>,
 }
 
 impl Writer {
     /// Takes the lease. `adopt::survey` and then `recover` must follow before anything is committed.
     pub async fn acquire(repo: &Repo, claim: &Claim) -> Result<Self> {
-        probe::run(repo).await?;
-        let (lease, renewer) = Lease::acquire(repo, claim).await?;
+        let mut writer = Self::of(repo, Box::pin(opening::open(repo, claim, false)).await?).0;
+        match writer.end_probe().await {
+            Ok(()) => Ok(writer),
+            Err(error) => writer.release().map(|()| Err(error)).await,
+        }
+    }
+
+    /// Like `acquire`, but if there are findings, `recover_from` does the work of both. `end_probe` must follow too.
+    pub async fn acquire_reading_ahead(repo: &Repo, claim: &Claim) -> Result<(Self, Option<Findings>)> {
+        Ok(Self::of(repo, Box::pin(opening::open(repo, claim, true)).await?))
+    }
+
+    fn of(
+        repo: &Repo,
+        Opening { lease, renewer, probe_deletion, findings }: Opening,
+    ) -> (Self, Option<Findings>) {
         if let Some(gap) = &lease.view().gap {
             log_error!(gap.kind, "older commits cannot be listed, and stay as they are: {gap}");
         }
         let fenced = Fenced::new(repo, lease);
-        let (inventory, plain_keys) = (Inventory::new(&fenced), PlainKeys::new(&fenced));
-        Ok(Self { inventory, plain_keys, pruner: BucketPruner::new(&fenced), fenced, renewer })
+        let writer = Self {
+            inventory: Inventory::new(&fenced),
+            plain_keys: PlainKeys::new(&fenced),
+            pruner: BucketPruner::new(&fenced),
+            fenced,
+            may_have_leftovers: true,
+            sent_lists: Vec::new(),
+            renewer,
+            probe_deletion: Some(probe_deletion),
+        };
+        (writer, findings)
+    }
+
+    /// Fails if the store would not delete the probe's key. `begin` calls it too.
+    pub async fn end_probe(&mut self) -> Result<()> {
+        await_deletion(self.probe_deletion.take()).await
     }
 
     /// Lets the next publisher start at once, if the store answers in time.
     pub async fn release(self) {
         drop(self.renewer);
-        let released = timeout(RELEASE_PATIENCE, self.fenced.update(|head, _| head.lease = None)).await;
-        if !released.is_ok_and(|released| released.tolerate(Kind::LeaseHeld).is_ok()) {
-            tracing::warn!("could not give up the lease; a publisher elsewhere must wait for it to run out");
-        }
+        let _ =
+            join(self.fenced.lease.release(), timeout(RELEASE_PATIENCE, await_deletion(self.probe_deletion)))
+                .await;
     }
 
     pub fn view(&self) -> Arc<View> {
@@ -70,9 +104,24 @@ impl Writer {
     /// Fails as `Damaged`, with `.lock` lifted, if the newest commit lacks some of its bytes.
     pub async fn recover(&mut self) -> Result<()> {
         self.inventory.plain_keys = None;
+        self.fenced.lease.take_uploading();
         self.fenced.lease.renew().await?;
         self.inventory.attempts = attempt::unfinished(&self.fenced.repo, &self.view().head).await?;
-        match self.plain_keys.mirror(&mut self.inventory).await {
+        let mirrored = self.plain_keys.mirror(&mut self.inventory).await;
+        self.heed_damage(mirrored).await
+    }
+
+    /// Like `adopt::survey` and `recover`, where head has not been changed since the lease was taken.
+    pub async fn recover_from(&mut self, findings: Findings) -> Result<()> {
+        let Findings { found, attempts, newest, plain_keys, has_leftovers } = findings;
+        (self.inventory.found, self.inventory.attempts, self.may_have_leftovers) =
+            (found, attempts, has_leftovers);
+        let corrected = self.plain_keys.correct(&mut self.inventory, newest, plain_keys, true).await;
+        self.heed_damage(corrected).await
+    }
+
+    async fn heed_damage(&mut self, outcome: Result<()>) -> Result<()> {
+        match outcome {
             Err(error) if error.kind == Kind::Damaged => {
                 self.inventory
                     .suspects
@@ -196,12 +245,18 @@ impl Writer {
         self.recover().await
     }
 
+    /// No byte of the attempt may be sent before this has returned.
     pub async fn begin(&mut self, attempt: &Attempt, kind: CommitKind) -> Result<()> {
-        match kind {
-            CommitKind::Newest => self.plain_keys.lock.raise().await?,
-            _ => self.fenced.lease.confirm().await?,
-        }
-        attempt::announce(&self.fenced.repo, attempt).await
+        self.fenced.lease.confirm().await?;
+        let lock =
+            async { if kind == CommitKind::Newest { self.plain_keys.lock.raise().await } else { Ok(()) } };
+        let (locked, announced, deleted) = join3(
+            lock,
+            attempt::announce(&self.fenced.repo, attempt),
+            await_deletion(self.probe_deletion.take()),
+        )
+        .await;
+        locked.and(announced).and(deleted)
     }
 
     /// Swaps head. `conclude` must follow, and after an error `recover`.
@@ -213,6 +268,7 @@ impl Writer {
         if kind.has_plain_keys() {
             self.fenced.lease.note_sent(&manifest.name);
         }
+        self.sent_lists = self.fenced.lease.take_uploading().iter().flat_map(Uploading::list_keys).collect();
         let also = |head: &mut Head| {
             head.team.iter_mut().for_each(|team| team.call = None);
             uploaded.set_markers(head);
@@ -248,18 +304,25 @@ impl Writer {
         if gets_plain_keys { self.conclude(confirmed).await } else { Ok(()) }
     }
 
-    /// Brings the plain keys up to the commit, and lifts `.lock`.
+    /// Brings the plain keys up to the commit, and lifts `.lock`. Head now claims the attempt's keys, so its record can go meanwhile.
     pub async fn conclude(&mut self, Uploaded { manifest, kind, .. }: &Uploaded) -> Result<()> {
-        match kind {
-            CommitKind::Newest => {
-                self.plain_keys.mirror_to(&mut self.inventory, Some(manifest.clone())).await?
+        let plain_keys = async {
+            match kind {
+                CommitKind::Newest => {
+                    self.plain_keys.mirror_to(&mut self.inventory, Some(manifest.clone())).await
+                }
+                CommitKind::Beside | CommitKind::Backlog => {
+                    self.plain_keys.copy_quietly(&mut self.inventory, manifest).await
+                }
+                CommitKind::Behind | CommitKind::Pending => Ok(()),
             }
-            CommitKind::Beside | CommitKind::Backlog => {
-                self.plain_keys.copy_quietly(&mut self.inventory, manifest).await?
-            }
-            CommitKind::Behind | CommitKind::Pending => {}
-        }
-        self.fenced.delete(&keys::attempt(&manifest.id)).await
+        };
+        let record = async {
+            self.fenced.delete_all(std::mem::take(&mut self.sent_lists)).await?;
+            self.fenced.delete(&keys::attempt(&manifest.id)).await
+        };
+        let (mirrored, deleted) = join(Box::pin(plain_keys), record).await;
+        mirrored.and(deleted)
     }
 
     /// Frees the space of the multipart uploads that `recover` found unfinished. Finished files stay, for a new attempt.
@@ -274,7 +337,12 @@ impl Writer {
 
     /// Applies retention, waits up to `patience` for readers, and returns the commits that it deleted.
     pub async fn prune(&mut self, patience: Duration) -> Result<Vec<Commit>> {
-        self.pruner.drop_unkept(&mut self.inventory).await?;
+        self.pruner.drop_unkept(&mut self.inventory, Dropping::All).await?;
         self.pruner.purge_within(&mut self.inventory, patience).await
     }
+}
+
+async fn await_deletion(task: Option<AbortOnDropHandle<Result<()>>>) -> Result<()> {
+    let Some(task) = task else { return Ok(()) };
+    task.await.map_err(|cause| Error::new(Kind::Other, format!("the probe has failed: {cause}")))?
 }

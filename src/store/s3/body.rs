@@ -14,10 +14,10 @@ use futures::{StreamExt, TryStreamExt, stream};
 use http_body::{Frame, SizeHint};
 use parking_lot::Mutex;
 
-use super::errors::causes;
 use crate::error::{Error, Kind};
 use crate::model::digest::Digest;
 use crate::store::payload::{Body, Payload};
+use crate::store::web::causes;
 
 pub fn outgoing(payload: Payload) -> (ByteStream, SignedHash) {
     let (size, hash) = (payload.size, SignedHash(payload.sha256));

@@ -6,6 +6,7 @@ use aws_sdk_s3::error::{ProvideErrorMetadata, SdkError};
 
 use crate::error::{Error, Kind};
 use crate::model::text::printable;
+use crate::store::web::causes;
 
 const CREDENTIALS: &str = "check the credentials: AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, AWS_PROFILE, or the role of the pod or host";
 /// How the codes begin with which S3, KMS behind it, and their look-alikes ask for fewer requests.
@@ -78,14 +79,4 @@ fn unanswered(cause: &str, doing: &str, server: &str) -> Error {
         Error::new(Kind::Unreachable, format!("cannot {doing}: {server} is unreachable: {cause}"))
             .remedy(remedy)
     }
-}
-
-/// The chain of causes, without the SDK's wrappers that say nothing.
-pub fn causes(error: &dyn std::error::Error) -> String {
-    let chain = std::iter::successors(Some(error), |error| error.source()).map(ToString::to_string);
-    let is_empty_talk = |text: &String| {
-        matches!(text.as_str(), "dispatch failure" | "io error" | "other" | "streaming error")
-            || text.starts_with("client error (")
-    };
-    printable(&chain.filter(|text| !is_empty_talk(text)).collect::<Vec<_>>().join(": "))
 }

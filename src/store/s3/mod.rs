@@ -7,10 +7,12 @@ mod errors;
 mod options;
 
 use std::sync::OnceLock;
+use std::time::Duration;
 
 use async_trait::async_trait;
-use aws_sdk_s3::config::http::HttpResponse;
+use aws_sdk_s3::config::http::{HttpRequest, HttpResponse};
 use aws_sdk_s3::error::{ProvideErrorMetadata, SdkError};
+use aws_sdk_s3::presigning::PresigningConfig;
 use aws_sdk_s3::primitives::DateTime;
 use aws_sdk_s3::types::{CompletedMultipartUpload, CompletedPart, CreateBucketConfiguration, EncodingType};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
@@ -21,6 +23,7 @@ use super::interface::{
 use super::payload::Payload;
 use crate::config::Settings;
 use crate::error::{Error, Kind, Result, Tolerate};
+use crate::model::digest::Digest;
 use crate::model::keys;
 use credentials::{CredentialFiles, RenewedClient};
 use options::{WriteOptions, with_options};
@@ -175,6 +178,7 @@ fn condition_headers(condition: &Condition, spell: Spelling) -> (Option<String>,
         Condition::Always => (None, None),
         Condition::Absent => (Some("*".into()), None),
         Condition::Matches(etag) => (None, Some(spell(etag))),
+        Condition::Impossible => (None, Some(spell(&"0".repeat(32)))),
     }
 }
 
@@ -344,6 +348,18 @@ impl Store for S3 {
             self.client.get().await.abort_multipart_upload().bucket(&self.bucket).key(self.full(&upload.key));
         let reply = request.upload_id(&upload.id).send().await;
         reply.map_err(self.failed("abort the upload of", &upload.key)).tolerate(Kind::Missing).map(drop)
+    }
+
+    async fn signed_address(&self, key: &str, content: Digest, valid: Duration) -> Result<Option<String>> {
+        let expiry = PresigningConfig::expires_in(valid)
+            .map_err(|cause| Error::new(Kind::Other, cause.to_string()))?;
+        let request = self.client.get().await.get_object().bucket(&self.bucket).key(self.full(key));
+        // S3 ignores a parameter that starts with "x-", and the signature still covers it.
+        let name_content = move |request: &mut HttpRequest| {
+            let _ = request.set_uri(format!("{}&x-content={content}", request.uri()));
+        };
+        let signed = request.customize().mutate_request(name_content).presigned(expiry).await;
+        Ok(Some(signed.map_err(self.failed("sign a read of", key))?.uri().into()))
     }
 
     fn tags_parts_with_md5(&self) -> bool {

@@ -1,0 +1,62 @@
+//! Tells followers which files of an upload are finished. It writes a few lists whatever their number, and no failure of
+//! it touches the upload.
+
+use std::time::Duration;
+
+use futures::TryFutureExt;
+use futures::future::{Either, select};
+use tokio::sync::mpsc::{self, UnboundedReceiver};
+use tokio::time::timeout;
+
+use crate::error::Result;
+use crate::model::document;
+use crate::model::keys::Name;
+use crate::model::limits::MIB;
+use crate::model::manifest::Manifest;
+use crate::model::progress::{MOST_LISTS, SentFile, SentList, Uploading};
+use crate::publish::send::plan::SendPlan;
+use crate::publish::send::sender::FileSender;
+use crate::repo::Fenced;
+
+/// Fewer bytes than this reach a follower sooner than the three requests that tell it of them.
+const LEAST_LISTED_BYTES: u64 = 8 * MIB;
+
+/// How long a list that is on its way may hold up the commit.
+const LAST_LIST_PATIENCE: Duration = Duration::from_secs(1);
+
+/// Carries out the plan. With the lease, it tells followers meanwhile.
+pub async fn send(sender: &FileSender, plan: &SendPlan, fenced: Option<&Fenced>) -> Result<Manifest> {
+    let Some(fenced) = fenced.filter(|_| plan.bytes >= 2 * LEAST_LISTED_BYTES) else {
+        return sender.send(plan).await;
+    };
+    let (listener, sent) = mpsc::unbounded_channel();
+    let told = tell(fenced, plan, sent)
+        .unwrap_or_else(|error| tracing::debug!("cannot list the finished files: {error}"));
+    match select(Box::pin(sender.send_and_tell(plan, Some(listener))), Box::pin(told)).await {
+        Either::Left((manifest, told)) => {
+            let _ = timeout(LAST_LIST_PATIENCE, told).await;
+            manifest
+        }
+        Either::Right(((), sending)) => sending.await,
+    }
+}
+
+/// Returns once `sent` is closed. The last files are in no list, since the commit follows them at once.
+async fn tell(fenced: &Fenced, plan: &SendPlan, mut sent: UnboundedReceiver<SentFile>) -> Result<()> {
+    let mut uploading = Uploading { id: plan.attempt.id.clone(), bytes: plan.bytes, lists: 0 };
+    let least = LEAST_LISTED_BYTES.max(plan.bytes.div_ceil(MOST_LISTS.into()));
+    let (mut list, mut listed, mut finished) = (SentList::default(), 0, 0);
+    while let Some(file) = sent.recv().await {
+        finished += file.stored.sums.size;
+        list.files.push(file);
+        if sent.is_empty() && finished - listed >= least && fenced.repo.transfer.bytes_left() >= least {
+            let key = Name::sent_list(&uploading.id, uploading.lists).object_key();
+            (uploading.lists, listed) = (uploading.lists + 1, finished);
+            // Noted first, so that the list is deleted after the commit even if its reply is lost.
+            fenced.lease.note_uploading(uploading.clone());
+            fenced.put(&key, document::encode_sealed(&std::mem::take(&mut list))?).await?;
+            fenced.lease.renew().await?;
+        }
+    }
+    Ok(())
+}
