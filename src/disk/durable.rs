@@ -24,6 +24,9 @@ pub fn sync_directory(dir: &Path) -> Result<()> {
 /// Creates a directory and its missing parents, and syncs the entry of each.
 pub fn create_directories(dir: &Path) -> Result<()> {
     let missing: Vec<_> = dir.ancestors().take_while(|ancestor| !ancestor.is_dir()).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
     fs::create_dir_all(dir).at("create the directory", dir)?;
     missing.iter().rev().for_each(|created| access::inherit_owner(created));
     missing.iter().filter_map(|created| created.parent()).try_for_each(sync_directory)

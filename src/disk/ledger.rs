@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -137,7 +138,8 @@ pub struct Held {
     /// The directory has gone back from it, and it stays only for a server that may be reading it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_abandoned: bool,
-    pub paths: BTreeMap<RelPath, HeldPath>,
+    /// Shared, since each change to the ledger is made to a copy of it.
+    pub paths: Arc<BTreeMap<RelPath, HeldPath>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -194,7 +196,7 @@ impl Held {
             best: manifest.best.clone(),
             since: Timestamp::now(),
             is_abandoned: false,
-            paths: paths.collect(),
+            paths: Arc::new(paths.collect()),
         }
     }
 

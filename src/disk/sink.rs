@@ -69,6 +69,10 @@ impl Sink {
             .at("write", &self.path)
     }
 
+    pub fn sync(&self) -> Result<()> {
+        self.file.sync_all().at("write", &self.path)
+    }
+
     pub fn grow_to(&self, size: u64) -> Result<()> {
         self.file.set_len(size).at("write", &self.path)
     }

@@ -8,6 +8,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
+
 use super::sink::Sink;
 use super::state_dir::{STAGING, StateDir};
 use super::{access, blocking, durable};
@@ -25,11 +27,11 @@ pub fn bytes_in(file: &Path) -> u64 {
 }
 
 #[derive(Clone)]
-pub struct Staging(PathBuf);
+pub struct Staging(Arc<Path>);
 
 impl Staging {
     pub fn of(state: &StateDir) -> Self {
-        Self(state.path.join(STAGING))
+        Self(state.path.join(STAGING).into())
     }
 
     pub fn path(&self, path: &RelPath, content: Digest) -> PathBuf {
@@ -49,32 +51,53 @@ impl Staging {
     }
 
     pub async fn open(&self, file: PathBuf, size: u64) -> Result<Arc<Sink>> {
+        self.open_and(file, size, |sink| Ok(Arc::new(sink))).await
+    }
+
+    /// Writes and syncs a whole file in one go.
+    pub async fn put(&self, file: PathBuf, bytes: Bytes) -> Result<()> {
+        let size = bytes.len() as u64;
+        self.open_and(file, size, move |sink| sink.write(&bytes, 0).and_then(|()| sink.sync())).await
+    }
+
+    async fn open_and<T: Send + 'static>(
+        &self,
+        file: PathBuf,
+        size: u64,
+        work: impl FnOnce(Sink) -> Result<T> + Clone + Send + 'static,
+    ) -> Result<T> {
         loop {
-            let (folder, file) = (self.0.clone(), file.clone());
-            let opened = blocking(move || {
+            let (folder, file, work) = (self.0.clone(), file.clone(), work.clone());
+            let done = blocking(move || {
                 durable::create_private_folder(&folder)?;
                 // An earlier run may have got as far as making it read-only.
                 fs::set_permissions(&file, Permissions::from_mode(0o600)).if_present("open", &file)?;
-                Sink::open(&file, size).inspect(|_| access::inherit_owner(&file))
+                Sink::open(&file, size).inspect(|_| access::inherit_owner(&file))?.map(work).transpose()
             });
-            match opened.await? {
-                Some(sink) => return Ok(Arc::new(sink)),
+            match done.await? {
+                Some(outcome) => return Ok(outcome),
                 None => tokio::time::sleep(Duration::from_millis(10)).await,
             }
         }
     }
 
-    pub async fn keep_only(&self, wanted: HashSet<PathBuf>) -> Result<()> {
+    /// Deletes all that is not `wanted`, and gives the files that are left.
+    pub async fn keep_only(&self, wanted: impl IntoIterator<Item = PathBuf>) -> Result<HashSet<PathBuf>> {
         let folder = self.0.clone();
-        blocking(move || {
+        let mut unwanted: HashSet<_> = blocking(move || {
             let files = fs::read_dir(&folder).if_present("list", &folder)?.into_iter().flatten().flatten();
-            let mut unwanted = files.map(|entry| entry.path()).filter(|file| !wanted.contains(file));
-            unwanted.try_for_each(|file| fs::remove_file(&file).if_present("delete", &file).map(drop))
+            Ok(files.map(|entry| entry.path()).collect())
         })
-        .await
+        .await?;
+        let kept = match unwanted.is_empty() {
+            true => return Ok(unwanted),
+            false => wanted.into_iter().filter_map(|file| unwanted.take(&file)).collect(),
+        };
+        let delete = |file: &PathBuf| fs::remove_file(file).if_present("delete", file).map(drop);
+        blocking(move || unwanted.iter().try_for_each(delete)).await.map(|()| kept)
     }
 
     pub async fn clear(&self) -> Result<()> {
-        self.keep_only(HashSet::new()).await
+        self.keep_only([]).await.map(drop)
     }
 }

@@ -15,7 +15,11 @@ use crate::model::manifest::{Checksums, Location, Piece, Stored};
 use crate::model::path::RelPath;
 use crate::patch::{self, PatchFiles, PatchStack};
 use crate::repo::{Recipe, Start};
-use crate::transfer::{Downloader, Expected};
+use crate::transfer::{Downloader, Expected, Transfer};
+
+/// A file up to this size is read into memory and then written at once. Its time goes to system calls and to changes of
+/// thread, and hardly to its bytes.
+const SMALL_BYTES: u64 = 64 * 1024;
 
 pub struct Fetch {
     /// As the commit has it.
@@ -24,19 +28,26 @@ pub struct Fetch {
     recipe: Recipe<PathBuf>,
     /// For a file that is downloaded whole: the way from what an unfinished download has left of an earlier version. The
     /// blocks that come out right need no download, so a reader that the trainer outruns still gains ground.
-    pub head_start: Option<Recipe<PathBuf>>,
+    pub head_start: Option<Box<Recipe<PathBuf>>>,
+    /// Whether staging has some of the file already.
+    is_begun: bool,
     staging: Staging,
 }
 
 /// Leaves nothing else in staging, and returns how many bytes it needed from the store.
 pub async fn fetch_all(downloader: &Downloader, staging: &Staging, mut fetches: Vec<Fetch>) -> Result<u64> {
     let repeats = take_repeats(downloader, &mut fetches);
-    staging.keep_only(fetches.iter().chain(&repeats).flat_map(Fetch::files).collect()).await?;
+    let wanted: Box<dyn Iterator<Item = PathBuf> + Send> =
+        Box::new(fetches.iter().chain(&repeats).flat_map(Fetch::files));
+    let left = staging.keep_only(wanted).await?;
+    if !left.is_empty() {
+        fetches.iter_mut().for_each(|fetch| fetch.is_begun = left.contains(&fetch.file()));
+    }
     let bytes = fetches.iter().map(Fetch::bytes).fold(0, u64::saturating_add);
     downloader.transfer().meter.plan(bytes);
     // All pieces come first, since they are small and the first to be pruned.
     fetch_pieces(downloader, staging, fetches.iter().map(|fetch| &fetch.recipe).collect()).await?;
-    let head_starts = fetches.iter().flat_map(|fetch| &fetch.head_start).collect();
+    let head_starts = fetches.iter().flat_map(|fetch| fetch.head_start.as_deref()).collect();
     if fetch_pieces(downloader, staging, head_starts).await.tolerate(Kind::Damaged)?.is_some() {
         // Every part is brought forward before any download, or the next attempt would find some too far behind.
         for fetch in &mut fetches {
@@ -97,7 +108,7 @@ impl Fetch {
         if matches!(&recipe.start, Start::InStore(_, stored) if stored.sums == *sums) {
             recipe.patches.clear();
         }
-        Self { path, sums: sums.clone(), recipe, head_start: None, staging: staging.clone() }
+        Self { path, sums: sums.clone(), recipe, head_start: None, is_begun: false, staging: staging.clone() }
     }
 
     pub fn file(&self) -> PathBuf {
@@ -108,7 +119,7 @@ impl Fetch {
     fn files(&self) -> impl Iterator<Item = PathBuf> {
         let of_recipe =
             |recipe| pieces(recipe).map(|piece| self.staging.piece(piece)).chain([self.base_file(recipe)]);
-        self.head_start.iter().chain([&self.recipe]).flat_map(of_recipe).chain([self.file()])
+        self.head_start.as_deref().into_iter().chain([&self.recipe]).flat_map(of_recipe).chain([self.file()])
     }
 
     /// How many it downloads, if it has no head start.
@@ -135,24 +146,42 @@ impl Fetch {
     async fn take_head_start(&mut self, downloader: &Downloader) -> Result<()> {
         let Some(recipe) = self.head_start.take() else { return Ok(()) };
         let sink = self.staging.open(self.file(), self.sums.size).await?;
+        self.is_begun = true;
         self.patch(downloader, &recipe, &sink).await.tolerate(Kind::Damaged).tolerate(Kind::Changed)?;
         let part = self.base_file(&recipe);
         blocking(move || std::fs::remove_file(&part).if_present("delete", &part).map(drop)).await
     }
 
     pub async fn run(self, downloader: Downloader) -> Result<()> {
-        let sink = self.staging.open(self.file(), self.sums.size).await?;
-        let filled = match &self.recipe.start {
-            Start::InStore(path, stored) if !self.is_patched() => {
-                download(&downloader, path, stored, &sink).await
-            }
-            _ => Box::pin(self.fill_by_patches(&downloader, &sink)).await,
+        let filled = match self.small_object(downloader.transfer()) {
+            Some(key) => match downloader.read(&key, &self.sums).await {
+                Ok(bytes) => self.staging.put(self.file(), bytes).await,
+                Err(error) => Err(error),
+            },
+            None => Box::pin(self.fill(&downloader)).await,
         };
         filled.map_err(|error| match error.kind {
             Kind::Other => error.context(format!("cannot download {:?}", self.path)),
             _ => error,
-        })?;
-        blocking(move || sink.file.sync_all().at("write", &sink.path)).await
+        })
+    }
+
+    /// The key of a small file that can come from nowhere else.
+    fn small_object(&self, transfer: &Transfer) -> Option<String> {
+        let Start::InStore(path, stored) = &self.recipe.start else { return None };
+        let is_small = self.sums.size <= SMALL_BYTES && !transfer.is_worth_reusing(self.sums.size);
+        stored.key(path).filter(|_| is_small && !self.is_begun && !self.is_patched())
+    }
+
+    async fn fill(&self, downloader: &Downloader) -> Result<()> {
+        let sink = self.staging.open(self.file(), self.sums.size).await?;
+        match &self.recipe.start {
+            Start::InStore(path, stored) if !self.is_patched() => {
+                download(downloader, path, stored, &sink).await?
+            }
+            _ => Box::pin(self.fill_by_patches(downloader, &sink)).await?,
+        }
+        blocking(move || sink.sync()).await
     }
 
     async fn fill_by_patches(&self, downloader: &Downloader, sink: &Arc<Sink>) -> Result<()> {

@@ -132,7 +132,7 @@ async fn untouched_files(state: &Arc<StateDir>) -> Result<HashMap<Digest, PathBu
     let state = state.clone();
     blocking(move || {
         let ledger = state.ledger();
-        let untouched = ledger.held.iter().flat_map(|held| &held.paths).filter_map(|(path, known)| {
+        let untouched = ledger.held.iter().flat_map(|held| held.paths.iter()).filter_map(|(path, known)| {
             let (content, now) = (known.content?, inspect::within(&state.dir, path).ok()??);
             scan::stamp(&now).is_same_write(known.stamp).then(|| (content, path.under(&state.dir)))
         });
@@ -173,19 +173,24 @@ async fn files_in_place(
         )
         .remedy("choose another --state-dir"));
     }
-    let data: Vec<_> =
-        (0..manifest.entries.len()).filter(|index| manifest.entries[*index].file().is_some()).collect();
-    let searches = (0..data.len()).map(|n| {
-        let (state, manifest, index) = (state.clone(), manifest.clone(), data[n]);
-        blocking(move || {
-            let entry = &manifest.entries[index];
-            entry
-                .file()
-                .filter(|_| !entry.state && !entry.marker)
-                .map_or(Ok(None), |stored| find_in_place(&state, &entry.path, stored))
-        })
-    });
-    repo.transfer.each(searches).await
+    let (owner, listed) = (state.clone(), manifest.clone());
+    let present: Vec<_> = blocking(move || {
+        let files = listed.entries.iter().enumerate().filter(|(_, entry)| entry.file().is_some());
+        let found = |(index, entry): (usize, &Entry)| {
+            let metadata =
+                if entry.state || entry.marker { None } else { inspect::within(&owner.dir, &entry.path)? };
+            Ok(metadata.filter(std::fs::Metadata::is_file).map(|metadata| (index, scan::stamp(&metadata))))
+        };
+        files.map(found).collect()
+    })
+    .await?;
+    let compare = |(index, stamp): (usize, Stamp)| {
+        let (state, manifest) = (state.clone(), manifest.clone());
+        blocking(move || Ok(has_bytes_of(&state, &manifest.entries[index], stamp)))
+    };
+    let candidates: Vec<(usize, Stamp)> = present.iter().flatten().copied().collect();
+    let mut is_same = repo.transfer.each(candidates.into_iter().map(compare)).await?.into_iter();
+    Ok(present.into_iter().map(|found| Some(found?.1).filter(|_| is_same.next() == Some(true))).collect())
 }
 
 /// Also returns how many bytes it needed.
@@ -221,22 +226,20 @@ async fn stage(
             && !fetch.is_patched()
             && part_of(&in_store, stored.sums.identity()).is_none()
         {
-            fetch.head_start = navigator.head_start(&in_store, part_of).await?;
+            fetch.head_start = navigator.head_start(&in_store, part_of).await?.map(Box::new);
         }
         files.insert(entry.path.clone(), Whereabouts::Staged(fetches.push_mut(fetch).file()));
     }
     fetch_all(downloader, &staging, fetches).await.map(|bytes| (files, bytes))
 }
 
-fn find_in_place(state: &StateDir, path: &RelPath, stored: &Stored) -> Result<Option<Stamp>> {
-    let Some(metadata) = inspect::within(&state.dir, path)?.filter(std::fs::Metadata::is_file) else {
-        return Ok(None);
-    };
-    let stamp = scan::stamp(&metadata);
-    // A file that cannot be read now is simply fetched.
-    let is_same = state.ledger().saved_or_run_file_content(path, stamp) == Some(stored.sums.identity())
-        || OpenFile::open(&path.under(&state.dir), stamp)
+/// A file that cannot be read now is simply fetched.
+fn has_bytes_of(state: &StateDir, entry: &Entry, stamp: Stamp) -> bool {
+    let matches = |stored: &Stored| {
+        OpenFile::open(&entry.path.under(&state.dir), stamp)
             .and_then(|file| file.matches(&stored.sums))
-            .unwrap_or(false);
-    Ok(is_same.then_some(stamp))
+            .unwrap_or(false)
+    };
+    state.ledger().saved_or_run_file_content(&entry.path, stamp) == Some(entry.identity())
+        || entry.file().is_some_and(matches)
 }

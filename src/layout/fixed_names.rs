@@ -273,7 +273,7 @@ async fn note_writes(context: SurveyContext<'_>, run: &str, files: &[RunFile<'_>
         let (is_watched, known) = (context.has_watched(node), context.ledger.known(&node.path));
         let alike = || {
             let (kind, paths) =
-                (family(node.path.as_str()), context.ledger.held.iter().flat_map(|held| &held.paths));
+                (family(node.path.as_str()), context.ledger.held.iter().flat_map(|held| held.paths.iter()));
             paths
                 .filter(|(path, _)| family(path.as_str()) == kind)
                 .map(|(_, known)| known)

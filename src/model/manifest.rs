@@ -134,7 +134,7 @@ pub enum Location {
     Object(Name),
     Inline(#[serde(serialize_with = "to_base64", deserialize_with = "from_base64")] Vec<u8>),
     /// Only in a delta commit.
-    Patch(Patch),
+    Patch(Box<Patch>),
 }
 
 impl Checksums {

@@ -4,15 +4,17 @@
 use std::borrow::Borrow;
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use super::limits;
 use super::text::shortened;
 
+/// Its text is shared, since a scan, a manifest and the ledger each list every file.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String")]
-pub struct RelPath(String);
+pub struct RelPath(Arc<str>);
 
 impl RelPath {
     pub fn new(text: impl Into<String>) -> Result<Self, String> {
@@ -24,7 +26,7 @@ impl RelPath {
         } else if text.split('/').any(|name| matches!(name, "" | "." | "..") || name.contains('\0')) {
             "is not a plain relative path".into()
         } else {
-            return Ok(Self(text));
+            return Ok(Self(text.into()));
         };
         Err(format!("the path {:?} {fault}", shortened(&text, 200)))
     }
@@ -34,7 +36,7 @@ impl RelPath {
     }
 
     pub fn under(&self, root: &Path) -> PathBuf {
-        root.join(&self.0)
+        root.join(self.as_str())
     }
 
     pub fn file_name(&self) -> &str {
@@ -52,7 +54,7 @@ impl RelPath {
 
     /// The directories that hold this path, outermost first.
     pub fn ancestors(&self) -> impl Iterator<Item = Self> + '_ {
-        self.0.match_indices('/').map(|(end, _)| Self(self.0[..end].to_owned()))
+        self.0.match_indices('/').map(|(end, _)| Self(self.0[..end].into()))
     }
 
     pub fn is_inside(&self, folder: &str) -> bool {
@@ -60,7 +62,7 @@ impl RelPath {
     }
 
     pub fn is_at_or_inside(&self, name: &str) -> bool {
-        self.0 == name || self.is_inside(name)
+        self.as_str() == name || self.is_inside(name)
     }
 
     /// Where a symlink here leads, for a target that stays inside.

@@ -93,7 +93,7 @@ impl<'a, Place: Clone> Navigator<'a, Place> {
                 Some(Stored { at: Location::Patch(patch), sums, .. }) => {
                     (path, content) = (patch.base.clone(), patch.base_content);
                     spent = spent.saturating_add(patch.bytes());
-                    patches.push((patch, sums.size));
+                    patches.push((*patch, sums.size));
                 }
                 whole => {
                     ways.extend(whole.map(|stored| in_store(&path, stored)));
@@ -122,7 +122,7 @@ impl<'a, Place: Clone> Navigator<'a, Place> {
             let Some(Stored { at: Location::Patch(patch), sums, .. }) = stored else { break };
             let part = part_of(&patch.base, patch.base_content);
             (path, spent) = (patch.base.clone(), spent.saturating_add(patch.bytes()));
-            patches.push((patch, sums.size));
+            patches.push((*patch, sums.size));
             if let Some((place, bytes)) = part {
                 return Ok((spent < bytes).then_some(Recipe { start: Start::OnDisk(place), patches }));
             }

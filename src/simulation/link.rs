@@ -11,7 +11,7 @@ use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep};
 
 use super::checker;
-use super::world::{World, one_in, up_to};
+use super::world::{CountedRequest, World, one_in, up_to};
 use crate::disk::access::Readers;
 use crate::error::{Error, Kind, Result};
 use crate::model::keys;
@@ -36,7 +36,7 @@ pub struct Link {
     fuse: Mutex<Option<(u32, Health)>>,
     /// Bytes that read wrong three times count as damaged, so one process gets one corruption at a time.
     corrupted_at: Mutex<Option<Instant>>,
-    /// How long a request may wait before it is sent.
+    /// How long a request may wait before it is sent. In a world that is not checked, how long each one takes.
     pub lag: Mutex<Duration>,
 }
 
@@ -110,8 +110,15 @@ impl Link {
         self.step().await;
         let (world, is_write) = (self.world.clone(), !matches!(verb, "GET" | "HEAD" | "LIST"));
         if !world.is_checked {
-            world.facts.lock().requests.push((Instant::now(), verb, key == keys::HEAD));
-            sleep(up_to(60)).await;
+            let (is_for_head, is_from_follower) = (key == keys::HEAD, self.name.starts_with("follower"));
+            world.facts.lock().requests.push(CountedRequest {
+                sent: Instant::now(),
+                verb,
+                is_for_head,
+                is_from_follower,
+            });
+            let lag = *self.lag.lock();
+            sleep(if lag.is_zero() { up_to(60) } else { lag }).await;
             return apply(world.store.clone()).await;
         }
         let fault = self.is_unlucky().then(|| fastrand::u8(..if world.allows_lateness { 5 } else { 4 }));
@@ -203,7 +210,11 @@ async fn on_the_wire(payload: Payload) -> Result<Payload> {
 impl Store for Link {
     async fn get(&self, key: &str, read: Read) -> Result<Option<Object>> {
         let owned = key.to_owned();
-        match self.request("GET", key, async move |store| store.get(&owned, read).await).await? {
+        let range = read.range.clone();
+        let object = self.request("GET", key, async move |store| store.get(&owned, read).await).await?;
+        self.world.facts.lock().bytes.0 +=
+            object.as_ref().map_or(0, |object| range.map_or(object.size, |range| range.end - range.start));
+        match object {
             Some(object) if object.size > 0 && self.is_unlucky() => self.spoil(key, object).await.map(Some),
             object => Ok(object),
         }
@@ -221,6 +232,7 @@ impl Store for Link {
 
     async fn put(&self, key: &str, payload: Payload, condition: Condition) -> Result<Etag> {
         let (owned, payload) = (key.to_owned(), on_the_wire(payload).await?);
+        self.world.facts.lock().bytes.1 += payload.size;
         match self.request("PUT", key, async move |store| store.put(&owned, payload, condition).await).await {
             Err(error) if self.world.reorders && error.kind == Kind::Other => Ok(Etag::new()),
             outcome => outcome,

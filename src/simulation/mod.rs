@@ -4,6 +4,7 @@
 //! the trace of each, so that `diff -r` shows what a change does to the requests. `LOG` adds the log to it.
 
 mod checker;
+mod costs;
 mod deltas;
 mod generated;
 mod link;

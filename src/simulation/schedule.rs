@@ -112,6 +112,16 @@ pub fn stage(
     })
 }
 
+/// Runs on a store that never fails, and whose requests are counted.
+pub fn count(direct: impl AsyncFnOnce(&Arc<World>) + Send) {
+    let calm = async |world: &Arc<World>| {
+        world.facts.lock().fault_rate = 0.0;
+        direct(world).await;
+    };
+    let violation = stage(0, |root| World { is_checked: false, ..create(root, false) }, calm).violation;
+    assert_eq!(violation, None);
+}
+
 fn play(seed: u64, create: impl FnOnce(&Path) -> World, direct: impl AsyncFnOnce(&Arc<World>)) -> Outcome {
     record_panics();
     fastrand::seed(seed);

@@ -42,6 +42,20 @@ pub struct Outcome {
     pub trace: Vec<String>,
 }
 
+pub struct CountedRequest {
+    pub sent: Instant,
+    pub verb: &'static str,
+    pub is_for_head: bool,
+    pub is_from_follower: bool,
+}
+
+impl CountedRequest {
+    /// S3 prices a listing as a write, and names no rate for it.
+    pub fn is_read(&self) -> bool {
+        matches!(self.verb, "GET" | "HEAD")
+    }
+}
+
 #[derive(Default)]
 pub struct Facts {
     /// Every save that was completed, on any node. A version is an index here.
@@ -63,8 +77,10 @@ pub struct Facts {
     pub has_stragglers: bool,
     /// Each directory whose process dies after so many more changes to it.
     pub fuses: BTreeMap<PathBuf, (u32, Arc<super::link::Link>)>,
-    /// When each request was sent, its verb, and whether it was for head. Only in a world that is not checked.
-    pub requests: Vec<(Instant, &'static str, bool)>,
+    /// Only in a world that is not checked.
+    pub requests: Vec<CountedRequest>,
+    /// The bytes of the bodies that have been read and written, in the same.
+    pub bytes: (u64, u64),
     /// The only commit is half a save, and says that it may be. Readers then take it, so nothing more can be checked.
     pub is_excused: bool,
     /// Only a trainer with run files signals it.

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::TryStreamExt;
+use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
 use super::attempts::Watchdog;
@@ -37,12 +38,21 @@ pub enum Expected<'a> {
     Size(u64),
 }
 
+#[derive(Clone)]
+enum Output {
+    /// The point is to check what the store itself has.
+    Nowhere,
+    File(Arc<Sink>),
+    /// As long as the object.
+    Memory(Arc<Mutex<Vec<u8>>>),
+}
+
 struct Block {
     key: Arc<str>,
     object_size: u64,
     range: Range<u64>,
     expected: Option<Digest>,
-    sink: Option<Arc<Sink>>,
+    output: Output,
     cached: Option<Arc<CachedObject>>,
 }
 
@@ -73,6 +83,17 @@ impl Downloader {
         expected: Expected<'_>,
         sink: Option<Arc<Sink>>,
     ) -> Result<Checksums> {
+        self.download_to(key, expected, sink.map_or(Output::Nowhere, Output::File)).await
+    }
+
+    /// Like `download`, for an object that the caller knows to be small.
+    pub async fn read(&self, key: &str, sums: &Checksums) -> Result<Bytes> {
+        let memory = Arc::new(Mutex::new(vec![0; sums.size as usize]));
+        self.download_to(key, Expected::Checksums(sums), Output::Memory(memory.clone())).await?;
+        Ok(std::mem::take(&mut *memory.lock()).into())
+    }
+
+    async fn download_to(&self, key: &str, expected: Expected<'_>, output: Output) -> Result<Checksums> {
         let (size, block_size, digests) = match expected {
             Expected::Checksums(sums) => (sums.size, sums.block_size, sums.sha256.as_slice()),
             Expected::Size(size) => {
@@ -80,9 +101,10 @@ impl Downloader {
             }
         };
         let key: Arc<str> = key.into();
-        // With no sink, the point is to check what the store itself has.
         let cached = match expected {
-            Expected::Checksums(sums) if sink.is_some() && self.transfer.cache.is_some() => {
+            Expected::Checksums(sums)
+                if !matches!(output, Output::Nowhere) && self.transfer.cache.is_some() =>
+            {
                 Some(Arc::new(CachedObject::new(sums.identity())))
             }
             _ => None,
@@ -95,7 +117,7 @@ impl Downloader {
                     object_size: size,
                     range,
                     expected,
-                    sink: sink.clone(),
+                    output: output.clone(),
                     cached: cached.clone(),
                 },
                 permit,
@@ -121,7 +143,9 @@ impl Downloader {
 
     /// Whether the sink has the block by now: from an earlier try, or from an earlier checkpoint's file.
     async fn find_on_disk(&self, block: &Block) -> Result<bool> {
-        let Some((sink, expected)) = block.sink.clone().zip(block.expected) else { return Ok(false) };
+        let (Output::File(sink), Some(expected)) = (block.output.clone(), block.expected) else {
+            return Ok(false);
+        };
         let (range, donor) =
             (block.range.clone(), self.on_disk.find(block.range.start, 0, &[expected]).cloned());
         if donor.is_none() && !sink.may_hold(&range) {
@@ -250,8 +274,10 @@ impl Downloader {
             }
             batch.push(chunk);
             if received - written >= CHUNK_BYTES || received == end {
-                let (chunks, sink) = (std::mem::take(&mut batch), block.sink.clone());
-                hasher = blocking(move || absorb(hasher, &chunks, sink.as_deref(), start, written)).await?;
+                let (chunks, output) = (std::mem::take(&mut batch), block.output.clone());
+                let work = move || absorb(hasher, &chunks, &output, start, written);
+                hasher =
+                    if matches!(block.output, Output::Memory(_)) { work()? } else { blocking(work).await? };
                 self.transfer.vitals.downloaded_bytes.add(received - written);
                 written = received;
             }
@@ -263,13 +289,17 @@ impl Downloader {
 fn absorb(
     mut hasher: Hasher,
     chunks: &[Bytes],
-    sink: Option<&Sink>,
+    output: &Output,
     start: u64,
     mut offset: u64,
 ) -> Result<Hasher> {
     for chunk in chunks {
         hasher.update(chunk);
-        sink.map_or(Ok(()), |sink| sink.append(chunk, offset, start))?;
+        match output {
+            Output::Nowhere => {}
+            Output::File(sink) => sink.append(chunk, offset, start)?,
+            Output::Memory(memory) => memory.lock()[offset as usize..][..chunk.len()].copy_from_slice(chunk),
+        }
         offset += chunk.len() as u64;
     }
     Ok(hasher)

@@ -83,6 +83,8 @@ fn the_development_overlay_runs_to_its_end_and_the_example_is_accepted() {
     assert!(accepted.lines().count() == 4 && known.matches("serviceAccountName: ckpt-sync").count() == 2);
     let as_root = known.replace("runAsNonRoot: true", "runAsNonRoot: false");
     tenant.apply_text(&as_root, &["--dry-run=server"]).exits(1).said("restricted");
+    let cache = kustomize(&in_project("k8s/cache"));
+    assert_eq!(tenant.apply_text(&cache, &["--dry-run=server"]).exits(0).out().lines().count(), 4);
 }
 
 #[test]

@@ -124,7 +124,7 @@ pub async fn shortcuts(
     choices.extend(choose(small).await?);
     let shortcut = |(Node { path, .. }, choice)| match choice {
         Choice::Unchanged(stored) => Some((path, Route::Unchanged(stored))),
-        Choice::Patched(pair, patch, _) => Some((path, Route::Patch(Arc::new(pair), patch))),
+        Choice::Patched(pair, patch, _) => Some((path, Route::Patch(Arc::new(pair), patch.into()))),
         Choice::Whole | Choice::Baseless => None,
     };
     Ok(Ok(choices.into_iter().filter_map(shortcut).collect()))
@@ -145,7 +145,7 @@ fn choose(
     let (file, was) = (pinned.open(node)?, base.pinned.as_ref().and_then(|pinned| pinned.member(&old.path)));
     if was.is_some_and(|was| was.stamp == node.stamp) || !is_large && file.matches(&stored.sums)? {
         return Ok(Choice::Unchanged(Stored {
-            at: Location::Patch(patch),
+            at: Location::Patch(patch.into()),
             copied: false,
             sums: stored.sums.clone(),
         }));

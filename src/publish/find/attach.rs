@@ -116,7 +116,7 @@ pub fn detach_doubtful(survey: &mut Survey, state: &StateDir, now: &Circumstance
 /// Whether it is as large as the one that was last committed with a checkpoint, and so has not been cut short.
 fn has_usual_size(node: &Node, ledger: &Ledger) -> bool {
     let kind = layout::family(node.path.as_str());
-    let mut committed = ledger.held.iter().rev().flat_map(|held| &held.paths);
+    let mut committed = ledger.held.iter().rev().flat_map(|held| held.paths.iter());
     let before = committed.find(|(path, known)| known.outside && layout::family(path.as_str()) == kind);
     before.is_some_and(|(_, known)| known.stamp.size == node.stamp.size)
 }

@@ -14,5 +14,6 @@ pub mod scanner;
 pub mod scans;
 pub mod share;
 mod spared;
+mod spot_check;
 mod strays;
 pub mod versions;

@@ -17,12 +17,13 @@ use super::pin::Pinned;
 use super::recorder::{self, Recorder, RecorderInput};
 use super::remarks::LayoutNotices;
 use super::scans::{Scan, Scans};
+use super::spot_check::{self, Spots};
 use super::strays::{self, LinkSearch};
 use crate::disk::watch::Hints;
 use crate::disk::{self, blocking, scan, watched};
 use crate::error::{Error, Kind, Result};
 use crate::host;
-use crate::layout::{Checkpoint, LONGEST_PAUSE, Layout, Status, Survey, files};
+use crate::layout::{Checkpoint, LONGEST_PAUSE, Layout, Status, Survey, Tree, files};
 use crate::model::account::{Cause, NotSafe};
 use crate::model::digest::Digest;
 use crate::model::keys;
@@ -60,6 +61,8 @@ pub struct Scanner {
     no_checkpoint: NoCheckpointWarning,
     /// The latest, and those before it that are still in use.
     pins: Vec<Weak<Pinned>>,
+    /// Those of the last scan, and since when they have been the same.
+    spots: (Arc<Spots>, Instant),
 }
 
 impl Scanner {
@@ -81,6 +84,7 @@ impl Scanner {
             notices,
             no_checkpoint,
             pins,
+            spots: (Arc::default(), Instant::now()),
         };
         AbortOnDropHandle::new(tokio::spawn(scanner.run().in_current_span()))
     }
@@ -110,8 +114,11 @@ impl Scanner {
                 self.pins.push(Arc::downgrade(pinned));
                 vitals.note_waiting();
             }
-            vitals.skipped.add(self.scans.end(scan, pinned).into());
             let took = started.elapsed();
+            let is_at_rest = pause == self.setup.settings().scan && scan.failure.is_none();
+            let rest =
+                if is_at_rest { spot_check::rest(took, self.spots.1.elapsed()) } else { Duration::ZERO };
+            vitals.skipped.add(self.scans.end(scan, pinned).into());
             let hinted = async {
                 match &self.hints {
                     Some(hints) => hints.next().await,
@@ -123,9 +130,30 @@ impl Scanner {
             tokio::select! {
                 biased;
                 () = self.scans.until_asked() => {}
-                () = sleep(pause) => {}
+                () = self.await_next_scan(pause, rest) => {}
                 () = hinted => {}
             }
+        }
+    }
+
+    /// Waits for one `pause`, and for more of them within `rest` while the spots stand still.
+    async fn await_next_scan(&self, pause: Duration, rest: Duration) {
+        let (since, trainer) = (Instant::now(), self.setup.trainer.state());
+        sleep(pause).await;
+        while since.elapsed() < rest
+            && self.setup.trainer.state() == trainer
+            && !self.setup.hurry.is_cancelled()
+        {
+            let (state, spots, is_watching) =
+                (self.setup.state.clone(), self.spots.0.clone(), self.watched_until.is_none());
+            let stand_still = blocking(move || {
+                is_watching.then(|| watched::end_in(&state, pause));
+                Ok(spots.stand_still())
+            });
+            if !stand_still.await.unwrap_or(false) {
+                return;
+            }
+            sleep(pause).await;
         }
     }
 
@@ -139,11 +167,15 @@ impl Scanner {
             None => Some(*pause),
         };
         let (state, next_scan) = (self.setup.state.clone(), next_scan.filter(|_| !self.setup.is_push()));
-        let (was_replaced, finished, is_ready) = blocking(move || {
+        let attached =
+            self.setup.settings().attach.iter().map(|attachment| state.dir.join(&attachment.folder));
+        let folders = attached.chain([state.dir.clone()]).collect();
+        let (was_replaced, spots, finished, is_ready) = blocking(move || {
             next_scan.inspect(|time| watched::end_in(&state, *time));
             let marker = |usual| scan::inspect(&state.marker(usual));
             Ok((
                 state.reclaim()?,
+                Spots::of_folders(folders),
                 marker(keys::FINISHED)?,
                 marker(keys::READY)?.is_some_and(|ready| ready.is_file()),
             ))
@@ -164,6 +196,10 @@ impl Scanner {
         let mut found = self.inspector.look(trainer).await?;
         (scan.has_own_marker, scan.has_own_weights) = (found.has_own_marker(), found.has_own_weights());
         let Inspected { tree, survey, circumstances } = &mut found;
+        let spots = spots.with_latest(tree.nodes(), &state.dir);
+        if spots != *self.spots.0 {
+            self.spots = (Arc::new(spots), Instant::now());
+        }
         if std::mem::replace(&mut self.layout, survey.layout()) != survey.layout()
             && may_write_on
             && finished.is_some()

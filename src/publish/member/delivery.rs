@@ -113,7 +113,7 @@ impl OrderedUpload {
                 state: false,
                 outside: false,
             };
-            held.paths.insert(node.path.clone(), known);
+            Arc::make_mut(&mut held.paths).insert(node.path.clone(), known);
         }
         let noted = state
             .record(|ledger| ledger.membership.iter_mut().for_each(|own| own.delivered = Some(held.clone())));

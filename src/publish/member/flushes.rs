@@ -43,7 +43,7 @@ pub struct MemberProgress<'a> {
 }
 
 pub fn is_protected(file: &Node, ledger: &Ledger) -> bool {
-    let mut committed = ledger.held.iter().flat_map(|held| &held.paths);
+    let mut committed = ledger.held.iter().flat_map(|held| held.paths.iter());
     let (kind, now_ns) = (family(file.path.as_str()), time::now_nanos());
     ledger.content(&file.path, file.stamp).is_some()
         || committed.any(|(path, known)| {

@@ -35,7 +35,7 @@ pub enum Route {
     Plain,
     Object,
     /// As its difference from a file of the commit before.
-    Patch(Arc<Pair>, Patch),
+    Patch(Arc<Pair>, Box<Patch>),
 }
 
 /// The keys that a checkpoint's bytes may go to.

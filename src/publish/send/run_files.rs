@@ -85,7 +85,7 @@ fn reuse(path: &RelPath, stored: &Stored, purpose: Purpose) -> Stored {
         _ => {
             let patch =
                 Patch { base: path.clone(), base_content: stored.sums.identity(), pieces: Vec::new() };
-            Stored { at: Location::Patch(patch), copied: false, sums: stored.sums.clone() }
+            Stored { at: Location::Patch(patch.into()), copied: false, sums: stored.sums.clone() }
         }
     }
 }

@@ -217,7 +217,7 @@ impl FileSender {
                     (pair.clone(), span, block_size, Name::piece(id, &node.path, number))
                 }),
             );
-            files.push((node, patch, block_size, jobs.len() - before));
+            files.push((node, &**patch, block_size, jobs.len() - before));
         }
         let (mut whole, state) = (transfer.clone(), self.state.clone());
         // One request for each piece leaves no unfinished upload behind.
@@ -226,8 +226,10 @@ impl FileSender {
         let mut sent = transfer.each(jobs).await?.into_iter();
         let entry = |(node, patch, block_size, spans): (&Node, &Patch, u64, usize)| {
             let (sha256, pieces): (Vec<_>, Vec<_>) = sent.by_ref().take(spans).unzip();
-            let at =
-                Location::Patch(Patch { pieces: pieces.into_iter().flatten().collect(), ..patch.clone() });
+            let at = Location::Patch(Box::new(Patch {
+                pieces: pieces.into_iter().flatten().collect(),
+                ..patch.clone()
+            }));
             let sums = Checksums { size: node.stamp.size, block_size, sha256: sha256.concat() };
             checkpoint.entry(node, Content::File(Stored { sums, at, copied: false }))
         };

@@ -6,6 +6,7 @@ pub mod engine;
 mod fuse;
 pub mod model;
 pub mod namespaces;
+pub mod nginx;
 pub mod nodes;
 mod process;
 pub mod proxy;
