@@ -33,7 +33,7 @@ def nginx(rig: Rig, link: str) -> Iterator[str]:
     for name, value in values.items():
         site = site.replace(f"${{{name}}}", value)
     paths = "".join(f"{kind}_temp_path {home};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
-    start = f"daemon off; master_process off; pid {home}/pid; events {{ worker_connections 4096; }}"
+    start = f"user root; daemon off; master_process off; pid {home}/pid; events {{ worker_connections 4096; }}"
     (home / "nginx.conf").write_text(f"{start} http {{ access_log off; sendfile on; {paths}\n{site} }}")
     with subprocess.Popen(["nginx", "-e", "stderr", "-c", home / "nginx.conf"]) as server:
         try:

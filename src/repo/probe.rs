@@ -17,13 +17,13 @@ const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
 
 /// Writes, reads and deletes one key of its own.
 pub async fn run(repo: &Repo) -> Result<()> {
-    let probe = Probe::begin(repo).await?;
+    let probe = StoreProbe::begin(repo).await?;
     probe.finish().await?;
     probe.delete().await
 }
 
 /// A test in two round trips, so that other requests can go beside each. A step that finds a fault deletes the key.
-pub struct Probe {
+pub struct StoreProbe {
     repo: Repo,
     key: String,
     etag: Etag,
@@ -31,7 +31,7 @@ pub struct Probe {
     pub has_refused_create: bool,
 }
 
-impl Probe {
+impl StoreProbe {
     /// Creates the key twice at once, so one of the two should be refused.
     pub async fn begin(repo: &Repo) -> Result<Self> {
         let key = format!("{}probe-{}", keys::PROBES, id::token());

@@ -74,11 +74,11 @@ pub(super) struct Permit {
     place: Option<OwnedSemaphorePermit>,
     _others: [Option<OwnedSemaphorePermit>; 3],
     beyond_window: Option<Arc<()>>,
-    begun: Option<Begun>,
+    begun: Option<Transferring>,
 }
 
 #[derive(Clone, Copy)]
-struct Begun {
+struct Transferring {
     way: Way,
     bytes: u64,
     /// Transfers are compared by the time that they take for a block, however many they have.
@@ -233,7 +233,7 @@ impl Permit {
         }
         if self
             .begun
-            .replace(Begun { way, bytes, block_size, at: Instant::now(), window: budget.window() })
+            .replace(Transferring { way, bytes, block_size, at: Instant::now(), window: budget.window() })
             .is_none()
         {
             budget.running.fetch_add(1, Relaxed);
@@ -246,7 +246,7 @@ impl Permit {
     /// Reports the blocks of a long transfer as they cross the link, so that the window need not wait for its end. The
     /// first one is left out, since the kernel's buffers may take all of it at once.
     pub async fn report_blocks(&self, moved: &ByteCount) -> Infallible {
-        let Some(Begun { way, block_size, .. }) =
+        let Some(Transferring { way, block_size, .. }) =
             self.begun.filter(|begun| begun.bytes > 2 * begun.block_size)
         else {
             return pending().await;
@@ -271,7 +271,7 @@ impl Permit {
 
     /// Reports a transfer that has crossed the link, so that the window can adapt.
     pub fn end(self) {
-        if let Some(Begun { way, bytes, block_size, at, window }) = self.begun {
+        if let Some(Transferring { way, bytes, block_size, at, window }) = self.begun {
             let share = if bytes > block_size { block_size as f64 / bytes as f64 } else { 1.0 };
             self.budget.learn(way, block_size, at.elapsed().mul_f64(share), window);
         }

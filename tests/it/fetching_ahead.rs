@@ -23,7 +23,7 @@ fn start(site: &Site, gate: &Gate) -> (Process, Process) {
     site.await_model("worker", 1);
     let downloaded = || follower.metric("downloaded_bytes_total", "").unwrap() as usize;
     let before = downloaded();
-    site.proxy().spoil(Fault::Hold(gate.clone()), |seen| seen.is("PUT", SHARDS[1]));
+    site.proxy().spoil(Fault::Hold(gate.clone()), |seen| seen.is("POST", SHARDS[1]));
     model::save_as(&site.dir("trainer"), "checkpoint-2", 2, SHARD);
     let push = site.start("push trainer URL --lease-ttl 3s");
     eventually("the first shard is fetched", || downloaded() >= before + SHARD);

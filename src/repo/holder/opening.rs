@@ -14,7 +14,7 @@ use super::lease::{Claim, Lease};
 use crate::error::{Error, Result};
 use crate::repo::catalog::View;
 use crate::repo::prefix::Repo;
-use crate::repo::probe::Probe;
+use crate::repo::probe::StoreProbe;
 
 pub struct Opening {
     pub lease: Arc<Lease>,
@@ -25,7 +25,7 @@ pub struct Opening {
 
 /// With `reads_ahead`, the findings are read meanwhile, unless another holder must be waited for.
 pub async fn open(repo: &Repo, claim: &Claim, reads_ahead: bool) -> Result<Opening> {
-    let (probe, first) = join(Probe::begin(repo), FirstLook::take(repo)).await;
+    let (probe, first) = join(StoreProbe::begin(repo), FirstLook::take(repo)).await;
     let (probe, first) = match (probe?, first) {
         (probe, Ok(first)) => (probe, first),
         (probe, Err(error)) => return probe.delete().await.and(Err(error)),
@@ -67,6 +67,6 @@ pub async fn open(repo: &Repo, claim: &Claim, reads_ahead: bool) -> Result<Openi
     Ok(Opening { lease, renewer, probe_deletion, findings })
 }
 
-fn delete_meanwhile(probe: Probe) -> AbortOnDropHandle<Result<()>> {
+fn delete_meanwhile(probe: StoreProbe) -> AbortOnDropHandle<Result<()>> {
     AbortOnDropHandle::new(tokio::spawn(probe.delete().in_current_span()))
 }

@@ -36,7 +36,7 @@ impl Nginx {
             });
             let paths = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
                 .map(|kind| format!("{kind}_temp_path {folder};"));
-            let start = format!("daemon off; master_process off; pid {folder}/pid; events {{}}");
+            let start = format!("user root; daemon off; master_process off; pid {folder}/pid; events {{}}");
             std::fs::write(
                 home.path().join("conf"),
                 format!("{start} http {{ access_log off; {}\n{site} }}", paths.concat()),
