@@ -37,7 +37,6 @@ class Rig:
         """With no link, the commands talk to MinIO itself."""
         address = f"127.0.0.1:{self.links[link].port if link else self.port}"
         return {
-            **{k: v for k, v in os.environ.items() if k.startswith(("TUNE_", "MALLOC", "LD_PRE"))},  # TEMPORARY
             "PATH": os.environ["PATH"],
             "HOME": str(self.home),
             "AWS_ACCESS_KEY_ID": KEY,

@@ -55,7 +55,3 @@ mod simulation;
 #[cfg(test)]
 #[path = "../tests/it/harness/weights.rs"]
 mod weights;
-
-pub(crate) fn tune(name: &str, default: f64) -> f64 {
-    std::env::var(format!("TUNE_{name}")).ok().and_then(|text| text.parse().ok()).unwrap_or(default)
-}

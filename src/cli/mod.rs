@@ -111,6 +111,7 @@ fn execute(command: Command, overrides: &Layer) -> Result<u8> {
     }
     args::warn_of_misspelt_variables();
     daemon::raise_descriptor_limit();
+    daemon::limit_heaps();
     let runtime = tokio::runtime::Runtime::new()
         .map_err(|cause| Error::new(Kind::Other, format!("cannot start threads: {cause}")))?;
     let outcome = runtime.block_on(Box::pin(dispatch(command, config)));

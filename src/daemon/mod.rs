@@ -1,5 +1,6 @@
 //! What only a real process has: signals, the command, threads, the control socket, health checks and systemd.
 
+mod allocator;
 mod child;
 pub mod control;
 mod exec;
@@ -21,6 +22,7 @@ mod supervisor;
 mod sync_thread;
 mod systemd;
 
+pub use allocator::limit_heaps;
 pub use child::{CommandSetup, TRAMPOLINE, raise_descriptor_limit, run_under_init};
 pub use exec::exec;
 pub use keeper::unblock_signals;

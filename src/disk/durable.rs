@@ -21,6 +21,10 @@ pub fn sync_directory(dir: &Path) -> Result<()> {
     }
 }
 
+pub fn sync_file(path: &Path) -> Result<()> {
+    File::options().write(true).open(path).and_then(|file| file.sync_all()).at("write", path)
+}
+
 /// Creates a directory and its missing parents, and syncs the entry of each.
 pub fn create_directories(dir: &Path) -> Result<()> {
     let missing: Vec<_> = dir.ancestors().take_while(|ancestor| !ancestor.is_dir()).collect();

@@ -19,6 +19,9 @@ use crate::model::time::{self, Timestamp};
 
 /// How many commits the ledger describes. More than trainers keep on disk; an older one is only hashed again.
 const HELD: usize = 16;
+/// It describes fewer where they have more paths than this, since each commit writes all of them again.
+const HELD_PATHS: usize = 100_000;
+const FEWEST_HELD: usize = 3;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Ledger {
@@ -332,7 +335,7 @@ impl Ledger {
         }
     }
 
-    /// Notes a commit that was made from here, and forgets all but the last `HELD` and the last of each series.
+    /// Notes a commit that was made from here, and forgets all but the last few and the last of each series.
     pub fn hold(&mut self, held: Held, is_newest: bool) {
         if is_newest {
             self.continue_from(held);
@@ -344,8 +347,10 @@ impl Ledger {
         let mut by_step: Vec<_> = by_step.map(|(index, (held, number))| (held.step, number, index)).collect();
         by_step.sort();
         let last: BTreeMap<_, _> = by_step.into_iter().map(|(_, number, index)| (number, index)).collect();
+        let most_paths = self.held.iter().map(|held| held.paths.len()).max().unwrap_or(0);
+        let kept = (HELD_PATHS / most_paths.max(1)).clamp(FEWEST_HELD, HELD);
         let (last, old): (BTreeSet<_>, _) =
-            (last.into_values().collect(), self.held.len().saturating_sub(HELD));
+            (last.into_values().collect(), self.held.len().saturating_sub(kept));
         let mut indexes = 0..;
         self.held.retain(|_| indexes.next().is_some_and(|index| index >= old || last.contains(&index)));
     }

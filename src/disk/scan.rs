@@ -59,7 +59,8 @@ pub fn scan(
         nodes.extend(matches!(verdict, Visit::Take).then(|| node.clone()));
         Ok(verdict)
     })?;
-    nodes.sort_by(|a, b| a.path.cmp(&b.path));
+    nodes.sort_unstable_by(|a, b| a.path.cmp(&b.path));
+    nodes.shrink_to_fit();
     Ok(nodes)
 }
 

@@ -69,6 +69,12 @@ impl Sink {
             .at("write", &self.path)
     }
 
+    /// Returns once the disk has taken the bytes. They are not durable before `durable::sync_file`.
+    pub fn write_out(&self, bytes: &[u8]) -> Result<()> {
+        self.write(bytes, 0)?;
+        write_back(&self.file, 0..bytes.len() as u64, true).at("write", &self.path)
+    }
+
     pub fn sync(&self) -> Result<()> {
         self.file.sync_all().at("write", &self.path)
     }

@@ -54,10 +54,10 @@ impl Staging {
         self.open_and(file, size, |sink| Ok(Arc::new(sink))).await
     }
 
-    /// Writes and syncs a whole file in one go.
+    /// Writes a whole file in one go, and leaves its sync to the caller.
     pub async fn put(&self, file: PathBuf, bytes: Bytes) -> Result<()> {
         let size = bytes.len() as u64;
-        self.open_and(file, size, move |sink| sink.write(&bytes, 0).and_then(|()| sink.sync())).await
+        self.open_and(file, size, move |sink| sink.write_out(&bytes)).await
     }
 
     async fn open_and<T: Send + 'static>(

@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use crate::disk::blocking;
 use crate::disk::open_file::OpenFile;
 use crate::disk::sink::Sink;
 use crate::disk::staging::Staging;
+use crate::disk::{blocking, durable};
 use crate::error::{Error, IoContext, Kind, Result, Tolerate};
 use crate::model::digest::Digest;
 use crate::model::manifest::{Checksums, Location, Piece, Stored};
@@ -20,6 +20,8 @@ use crate::transfer::{Downloader, Expected, Transfer};
 /// A file up to this size is read into memory and then written at once. Its time goes to system calls and to changes of
 /// thread, and hardly to its bytes.
 const SMALL_BYTES: u64 = 64 * 1024;
+/// Enough to keep a network disk busy.
+const SYNC_THREADS: usize = 16;
 
 pub struct Fetch {
     /// As the commit has it.
@@ -55,10 +57,25 @@ pub async fn fetch_all(downloader: &Downloader, staging: &Staging, mut fetches: 
         }
     }
     for fetches in [fetches, repeats] {
-        let shared = downloader.clone();
-        downloader.transfer().each(fetches.into_iter().map(move |fetch| fetch.run(shared.clone()))).await?;
+        // Files that may only need a check do not keep the others from the link.
+        let [fresh, begun] = [downloader.clone(), downloader.with_own_order()];
+        let run = move |fetch: Fetch| {
+            let downloader = if fetch.is_begun { begun.clone() } else { fresh.clone() };
+            fetch.run(downloader)
+        };
+        let unsynced = downloader.transfer().each(fetches.into_iter().map(run)).await?;
+        sync_all(downloader.transfer(), unsynced.into_iter().flatten().collect()).await?;
     }
     Ok(bytes)
+}
+
+/// Once all are written, one sync does most of the work for its neighbours.
+async fn sync_all(transfer: &Transfer, files: Vec<PathBuf>) -> Result<()> {
+    let sync =
+        |files: Vec<PathBuf>| blocking(move || files.iter().try_for_each(|file| durable::sync_file(file)));
+    let batches: Vec<_> =
+        files.chunks(files.len().div_ceil(SYNC_THREADS).max(1)).map(<[_]>::to_vec).collect();
+    transfer.each(batches.into_iter().map(sync)).await.map(drop)
 }
 
 /// Takes out the large files that have the bytes of an earlier one, and has each of them copied from that.
@@ -152,13 +169,14 @@ impl Fetch {
         blocking(move || std::fs::remove_file(&part).if_present("delete", &part).map(drop)).await
     }
 
-    pub async fn run(self, downloader: Downloader) -> Result<()> {
+    /// Gives the file if it has yet to be synced.
+    pub async fn run(self, downloader: Downloader) -> Result<Option<PathBuf>> {
         let filled = match self.small_object(downloader.transfer()) {
             Some(key) => match downloader.read(&key, &self.sums).await {
-                Ok(bytes) => self.staging.put(self.file(), bytes).await,
+                Ok(bytes) => self.staging.put(self.file(), bytes).await.map(|()| Some(self.file())),
                 Err(error) => Err(error),
             },
-            None => Box::pin(self.fill(&downloader)).await,
+            None => Box::pin(self.fill(&downloader)).await.map(|()| None),
         };
         filled.map_err(|error| match error.kind {
             Kind::Other => error.context(format!("cannot download {:?}", self.path)),

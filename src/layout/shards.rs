@@ -1,5 +1,6 @@
 //! TensorFlow's file group, which Coach uses too: `NAME.index` and `NAME.data-00000-of-00002` up.
 
+use std::cell::LazyCell;
 use std::collections::BTreeSet;
 
 use super::{files, numbers};
@@ -23,17 +24,14 @@ pub fn stands_for_weights(node: &Node) -> bool {
 
 /// Why one of a checkpoint's members could not travel with it.
 pub fn stranger(members: &[Node]) -> Option<String> {
+    let no_links = || members.iter().filter(|other| !matches!(other.kind, NodeKind::Symlink(_)));
+    let targets = LazyCell::new(|| no_links().map(|other| other.path.as_str()).collect::<BTreeSet<_>>());
     for node in members {
         match &node.kind {
             NodeKind::Alien(_) | NodeKind::Symlink(_) if !stands_for_weights(node) => {}
             NodeKind::Alien(what) => return Some(format!("{:?} is {what}", node.path)),
             NodeKind::Unusable(why) => return Some(why.clone()),
-            NodeKind::Symlink(target)
-                if !members.iter().any(|other| {
-                    !matches!(other.kind, NodeKind::Symlink(_))
-                        && node.path.resolve(target) == other.path.as_str()
-                }) =>
-            {
+            NodeKind::Symlink(target) if !targets.contains(node.path.resolve(target).as_str()) => {
                 return Some(format!(
                     "{:?} is a link to {target:?}, which is no file of the checkpoint and would not travel with it",
                     node.path

@@ -42,6 +42,9 @@ const CALM_TIME: Duration = Duration::from_secs(5);
 /// The requests that were under way together are throttled together, and count as one.
 const BETWEEN_HALVINGS: Duration = Duration::from_secs(1);
 
+/// The share of a window that may start early at the end of a transfer, as found by benchmark.
+const LAST_ROUND: f64 = 0.4;
+
 /// Half the time that one connection to S3 takes for a block.
 const BETWEEN_SAMPLES: Duration = Duration::from_millis(25);
 
@@ -183,7 +186,7 @@ impl Budget {
         more: usize,
     ) -> Permit {
         let window = self.window();
-        let last_round = (window as f64 * crate::tune("LAST", 0.4)) as usize;
+        let last_round = (window as f64 * LAST_ROUND) as usize;
         let is_among_last = more + Arc::strong_count(&self.beyond_window) <= last_round;
         if priority != Priority::Usual || window <= FIRST || self.is_slowed() || !is_among_last {
             return self.take(bytes, priority).await;
@@ -227,7 +230,7 @@ impl Permit {
         if bytes > CHUNK_BYTES && self.begun.is_none() && self.beyond_window.is_none() {
             let spacing = || {
                 let of_block = budget.window.lock().0.spacing(way, block_size, budget.running.load(Relaxed));
-                of_block.mul_f64(bytes as f64 / block_size as f64 * crate::tune("SPACE", 1.0))
+                of_block.mul_f64(bytes as f64 / block_size as f64)
             };
             budget.starts.pass(self.priority, spacing).await;
         }

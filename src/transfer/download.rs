@@ -72,6 +72,11 @@ impl Downloader {
         Self { transfer: transfer.clone(), on_disk: Arc::new(on_disk), order: FileOrder::default() }
     }
 
+    /// One whose files do not wait for this one's to enter the queue.
+    pub fn with_own_order(&self) -> Self {
+        Self { order: FileOrder::default(), ..self.clone() }
+    }
+
     pub fn transfer(&self) -> &Transfer {
         &self.transfer
     }

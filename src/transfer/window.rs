@@ -10,6 +10,8 @@ pub const FIRST: usize = 16;
 const FEWEST: usize = 4;
 /// Each transfer that ends makes room for this many more, which triples their number in one round.
 const GROWTH: usize = 2;
+/// A round this short only doubles them, since the next comes soon. With fewer at once, the first file ends earlier.
+const SHORT_ROUND: Duration = Duration::from_secs(1);
 /// Bounds on how many times slower than its best a transfer is. Between the two, the link is full, and stays so through
 /// the pauses between requests.
 const HAS_ROOM_BELOW: f64 = 1.5;
@@ -82,7 +84,7 @@ impl Window {
         let Crowd { window, was_full } = began_among;
         if took > self.patience {
             self.size = (self.size - 1).max(FEWEST.min(self.most));
-        } else if seen.min(pace.mean) > crate::tune("QUEUES", QUEUES_ABOVE) * pace.best {
+        } else if seen.min(pace.mean) > QUEUES_ABOVE * pace.best {
             if window <= FIRST {
                 // It is not our doing: the store or the link has become slower.
                 pace.best = pace.mean;
@@ -92,7 +94,7 @@ impl Window {
         } else if was_full
             && seen.max(pace.mean) <= HAS_ROOM_BELOW * pace.best
             && took * (1 + GROWTH as u32) <= self.patience
-            && (self.size as f64) < window as f64 * crate::tune("GROW", 3.0)
+            && self.size < window * if took < SHORT_ROUND { 2 } else { 1 + GROWTH }
         {
             self.size = (self.size + GROWTH).min(self.most);
         }

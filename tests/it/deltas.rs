@@ -429,6 +429,7 @@ fn the_collection_of_leftovers_spares_a_delta_that_is_under_way() {
     let lists_attempts = |seen: &Seen| seen.query.contains("attempts");
     let is_manifest = |seen: &Seen| seen.method == "PUT" && seen.key.contains("manifests/commit-");
     let (gates, mut listings) = ([listed.clone(), described.clone(), run.gate.clone()], 0);
+    site.put(".ckpt-sync/manifests/page-left-over.json", "{}");
     site.proxy().take();
     // The first listing is the recovery's, and the second the collection's.
     site.proxy().rule(move |seen| {

@@ -124,7 +124,9 @@ fn a_proxy_that_strips_conditions_is_found_out_at_the_start() {
     {
         site.proxy().spoil(Fault::Rewrite(rewrite), |seen| seen.method == "PUT");
         site.fails("publish trainer URL -- touch started", 13).said(fault);
-        assert!(site.keys("").is_empty() && !site.dir("").has("started"));
+        // The first head is created beside the test of If-Match, since it needs only the other condition.
+        assert!(site.keys("").iter().all(|key| key == ".ckpt-sync/head") && !site.dir("").has("started"));
+        assert!(!site.text(".ckpt-sync/head").contains("ttl_ms"), "the lease is still held");
     }
     site.run("push trainer URL --single-writer");
     trainer.save_as(1, "second", 1000);

@@ -91,7 +91,7 @@ fn head_stays_small_however_many_commits_are_kept() {
     site.run("push trainer URL");
     assert_eq!(site.steps(), (1..=60).rev().collect::<Vec<_>>());
     assert!(site.get(".ckpt-sync/head").unwrap().len() < 5000);
-    assert_eq!(site.keys(".ckpt-sync/manifests/page-").len(), 1);
+    assert_eq!(site.keys(".ckpt-sync/manifests/page-").len(), 3);
     site.delete(&site.keys(".ckpt-sync/manifests/page-")[0]);
     site.fails("ls URL", 12).said("older commits");
     site.push([61]);

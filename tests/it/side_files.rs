@@ -148,7 +148,7 @@ fn no_part_of_a_checkpoint_travels_as_a_side_file() {
     trainer.write("tmp-checkpoint-6/config.json", "{}");
     site.fails("flush trainer", 14);
     publisher.terminate();
-    assert_eq!(site.keys(".ckpt-sync/side/").len(), 2);
+    assert_eq!(site.keys(".ckpt-sync/side/file-").len(), 2);
     assert!(site.keys("checkpoint-4").is_empty() && site.keys("tmp-").is_empty());
     site.put("checkpoint-8/config.json", "{}");
     site.put("data/set.bin", "someone's");

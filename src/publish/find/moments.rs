@@ -1,7 +1,7 @@
 //! Chooses which version of each run file belongs to each save. It is the one written nearest to the save, before or just
 //! after it. Later, only new files and those that keep a pace of their own join it, until the directory is at rest.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -128,11 +128,12 @@ fn saved_files(checkpoint: &Checkpoint) -> Vec<&Node> {
 
 /// When the save was written. `saved` are its weights.
 fn span_of(checkpoint: &Checkpoint, saved: &[Node]) -> Option<Range<i64>> {
+    let own: HashSet<_> = checkpoint.nodes().map(|node| &node.path).collect();
     let is_dating = |node: &&Node| {
         !checkpoint.layout.is_snapshot()
             && !files::is_log(node)
             && (checkpoint.layout != Layout::Numbered || !is_report(node.path.file_name()))
-            && checkpoint.nodes().any(|own| own == *node)
+            && own.contains(&node.path)
     };
     // Fixed names may be of any age, so only the last of those dates a save.
     let has_fixed_names = checkpoint.layout.is_snapshot() || checkpoint.layout == Layout::Numbered;
