@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+import signal
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -34,10 +35,18 @@ class Case:
     # Whether the save comes as soon as the follower has the one before.
     overlaps: bool = False
     is_warm: bool = True
+    # Whether the full copy is held back, so that the follower has the cores to itself, as on a machine of its own.
+    pauses_publisher: bool = False
+
+    @property
+    def has_baseline(self) -> bool:
+        """Without --delta, the variants of a save take as long as the save itself."""
+        return self.is_warm and not self.overlaps and not self.pauses_publisher
 
 
 CASES = [
     Case("1% of the values moved", nudge),
+    Case("the same, with the publisher paused once the delta is there", nudge, pauses_publisher=True),
     Case("the same, with cold memory", nudge, is_warm=False),
     Case("the same, right after another save", nudge, overlaps=True),
     Case("every byte new", Workload.write),
@@ -78,7 +87,14 @@ def timed(rig: Rig, workload: Workload, flags: list[str], case: Case) -> dict[st
             link.take()
             started = time.monotonic()
             workload.seal(trainer, step)
-            await_step(workers, step)
+            if case.pauses_publisher:
+                while not any((workers[0] / ".ckpt-sync/staging").iterdir()):
+                    time.sleep(0.005)
+                os.kill(ids[0], signal.SIGSTOP)
+            try:
+                await_step(workers, step)
+            finally:
+                os.kill(ids[0], signal.SIGCONT)
         figures = {"wall_seconds": time.monotonic() - started, "down_percent": 100 * link.take().down / workload.size}
         rig.run([rig.binary, "flush", trainer], None)
         figures["until_full_copy"] = max(figures["wall_seconds"], time.monotonic() - started)
@@ -90,6 +106,6 @@ def timed(rig: Rig, workload: Workload, flags: list[str], case: Case) -> dict[st
 def delta(rig: Rig, scale: float) -> Iterator[Row]:
     workload = Workload(1, 1000 * MB).scaled(scale)
     for case in CASES:
-        for flags in [], ["--delta"]:
+        for flags in [[], ["--delta"]] if case.has_baseline else [["--delta"]]:
             figures = timed(rig, workload, flags, case)
             yield Row("delta", f"{workload.size / MB:g} MB, {case.name}", " ".join(["ckpt-sync", *flags]), figures)

@@ -203,7 +203,7 @@ settings! {
 
     Files side_files: SideFiles [MODE] = "mirror", "What happens to files that are in no checkpoint: mirror, upload (they never come down) or off",
         |text| switch(text).map_or_else(|_| choice(text, SIDE_FILES), |on| Ok(if on { SideFiles::Mirror } else { SideFiles::Off }))?;
-    Files side_interval: Duration [TIME] = "30s", "How often side files go up, or a follower lists for them",
+    Files side_interval: Duration [TIME] = "30s", "How often side files go up, or a follower asks for new ones",
         |text| duration(text, MILLISECOND)?;
     Files include: Patterns [GLOBS], "Take only the files that match one of these; a publisher applies it to side files alone",
         |text| Patterns::parse(text)?;

@@ -9,7 +9,7 @@ pub fn limit_heaps() {
     /// Above a transfer's buffers, which are used again, and below the list of 10,000 files.
     const RETURNED_AT_ONCE_BYTES: i32 = 768 * 1024;
     /// Setting the above would otherwise fix this at 128 KiB, and each buffer would be given back and asked for again.
-    const SPARE_BYTES: i32 = 8 * 1024 * 1024;
+    const SPARE_BYTES: i32 = 4 * 1024 * 1024;
 
     for (option, value) in
         [(M_ARENA_MAX, 2), (M_MMAP_THRESHOLD, RETURNED_AT_ONCE_BYTES), (M_TRIM_THRESHOLD, SPARE_BYTES)]

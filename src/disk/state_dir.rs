@@ -44,6 +44,8 @@ pub struct StateDir {
     /// Who else is to read what is installed here.
     pub read_access: Option<ReadAccess>,
     timeline: Mutex<Timeline>,
+    /// Those of the last scan, sorted. The next one shares their text.
+    scanned_paths: Mutex<Vec<RelPath>>,
     /// What this directory's programs call `.ready` and `.finished`.
     marker_names: [Option<RelPath>; 2],
     /// The handshake and the alias.
@@ -123,6 +125,7 @@ impl StateDir {
             room: Room::on(&dir),
             read_access: None,
             timeline: Mutex::default(),
+            scanned_paths: Mutex::default(),
             is_optional: false,
             dir,
             path,
@@ -144,6 +147,7 @@ impl StateDir {
     pub fn scan(&self) -> Result<Vec<Node>> {
         let mut nodes = self.withheld.scan(&self.dir, &self.path)?;
         nodes.retain(|node| self.signals().all(|signal| *signal != node.path));
+        share_paths(&mut nodes, &mut self.scanned_paths.lock());
         self.timeline.lock().date(&mut nodes, Reading::now());
         Ok(nodes)
     }
@@ -222,6 +226,18 @@ impl StateDir {
         let folder = self.path.join(SCRATCH);
         durable::create_private_folder(&folder).map(|()| folder.join(format!("s{}", id::token())))
     }
+}
+
+fn share_paths(nodes: &mut [Node], known: &mut Vec<RelPath>) {
+    let mut earlier = std::mem::take(known).into_iter().peekable();
+    for node in nodes.iter_mut() {
+        while let Some(path) = earlier.next_if(|path| *path <= node.path) {
+            if path == node.path {
+                node.path = path;
+            }
+        }
+    }
+    *known = nodes.iter().map(|node| node.path.clone()).collect();
 }
 
 /// The locked owner file, and the directory's id.

@@ -49,7 +49,9 @@ async fn tell(fenced: &Fenced, plan: &SendPlan, mut sent: UnboundedReceiver<Sent
     while let Some(file) = sent.recv().await {
         finished += file.stored.sums.size;
         list.files.push(file);
-        if sent.is_empty() && finished - listed >= least && fenced.repo.transfer.bytes_left() >= least {
+        // Bytes that the store has not acknowledged may be waiting in the kernel's buffers.
+        let (acknowledged, planned) = fenced.repo.transfer.meter.progress();
+        if sent.is_empty() && finished - listed >= least && planned.saturating_sub(acknowledged) >= least {
             let key = Name::sent_list(&uploading.id, uploading.lists).object_key();
             (uploading.lists, listed) = (uploading.lists + 1, finished);
             // Noted first, so that the list is deleted after the commit even if its reply is lost.
