@@ -1,7 +1,7 @@
 //! Changes that survive a power cut whole or not at all.
 
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{BufWriter, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
@@ -10,6 +10,9 @@ use nix::libc::O_NOFOLLOW;
 use super::access;
 use crate::error::{IoContext, Result};
 use crate::model::{id, keys};
+
+/// Large enough that the ledger of a few hundred files is one write.
+const BUFFER_BYTES: usize = 64 * 1024;
 
 pub fn sync_directory(dir: &Path) -> Result<()> {
     // The parent of a relative path of one name is empty.
@@ -43,13 +46,23 @@ pub fn create_private_folder(folder: &Path) -> Result<()> {
 
 /// Only one process may write `path` this way at a time.
 pub fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
+    replace_with(path, |file| file.write_all(bytes))
+}
+
+pub fn replace_with(
+    path: &Path,
+    write: impl FnOnce(&mut BufWriter<File>) -> std::io::Result<()>,
+) -> Result<()> {
     let draft = path.with_extension("new");
     // We may be root in a user's directory, where a link could lead anywhere.
     let opened =
         File::options().write(true).create(true).truncate(true).custom_flags(O_NOFOLLOW).open(&draft);
-    let mut file = opened.at("create", &draft)?;
+    let mut file = BufWriter::with_capacity(BUFFER_BYTES, opened.at("create", &draft)?);
     access::inherit_owner(&draft);
-    file.write_all(bytes).and_then(|()| file.sync_all()).at("write", &draft)?;
+    write(&mut file)
+        .and_then(|()| file.flush())
+        .and_then(|()| file.get_ref().sync_all())
+        .at("write", &draft)?;
     fs::rename(&draft, path).at("replace", path)?;
     path.parent().map_or(Ok(()), sync_directory)
 }

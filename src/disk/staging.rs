@@ -38,7 +38,9 @@ impl Staging {
         let mut hasher = Hasher::default();
         hasher.field(path.as_str());
         hasher.update(content.as_bytes());
-        self.0.join(format!("s{}", hasher.finish()))
+        let mut file = self.0.join(format!("s{}", hasher.finish()));
+        file.shrink_to_fit();
+        file
     }
 
     pub fn piece(&self, piece: &Piece) -> PathBuf {

@@ -199,7 +199,7 @@ impl StateDir {
         let written = blocking(move || {
             let _turn = owner.lock();
             let latest = ledger.lock().clone();
-            durable::replace(&path, &document::encode(&*latest)?)
+            durable::replace_with(&path, |file| document::write(&*latest, file))
         });
         match written.await {
             Err(error) if self.is_optional => {

@@ -397,7 +397,7 @@ impl Follower {
         let Self { repo, state, selection, setbacks, .. } = &*self;
         let verified =
             Download { repo, state, selection, setbacks, room: self.room_maker(latest) }.run(source).await;
-        // It has run beside the download, so that no block on its way was lost.
+        // Fetching ahead ends only now, or the blocks that it had under way would be downloaded again.
         self.prefetch = None;
         let verified = verified?;
         self.setbacks.was_recalled = verified.is_none();

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
@@ -22,6 +22,9 @@ use crate::error::Result;
 use crate::model::progress::{SentFile, Uploading};
 use crate::repo::{Recipe, Repo, Start};
 use crate::transfer::Downloader;
+
+/// Few enough to leave the limit on open files to the install, which may run at the same time.
+const FILES_AT_ONCE: usize = 16;
 
 /// It runs until it is dropped.
 pub struct Prefetch {
@@ -72,6 +75,7 @@ async fn run(
     let downloader = Downloader::reusing(&repo.transfer, known_blocks(&repo, &state, &id).await);
     let (staging, mut lists_read, mut contents, mut running) =
         (Staging::of(&state), 0, HashSet::new(), FuturesUnordered::new());
+    let places = Arc::new(Semaphore::new(FILES_AT_ONCE));
     loop {
         let keys: Vec<_> = news.borrow_and_update().list_keys().skip(lists_read).collect();
         lists_read += keys.len();
@@ -79,14 +83,18 @@ async fn run(
         let is_wanted = |SentFile { path, stored }: &SentFile| {
             let is_repeat =
                 repo.transfer.is_worth_reusing(stored.sums.size) && !contents.insert(stored.sums.identity());
-            stored.sums.cover_size() && selection.wants(path) && !is_repeat
+            stored.sums.covers_size() && selection.wants(path) && !is_repeat
         };
         let fetch = |SentFile { path, stored }| {
             let sums = stored.sums.clone();
             let recipe = Recipe { start: Start::InStore(path.clone(), stored), patches: Vec::new() };
             let fetch = Fetch::new(&staging, path, &sums, recipe);
             staged.lock().push(fetch.file());
-            fetch.run(downloader.clone())
+            let (downloader, places) = (downloader.clone(), places.clone());
+            async move {
+                let _place = places.acquire().await;
+                fetch.run(downloader).await
+            }
         };
         let fetches: Vec<_> = lists
             .into_iter()

@@ -37,6 +37,11 @@ pub fn encode<T: Serialize>(body: &T) -> Result<Vec<u8>> {
     encode_as(FIRST_FORMAT, body)
 }
 
+/// Like `encode`, for a document that is too large to hold twice.
+pub fn write<T: Serialize>(body: &T, to: impl std::io::Write) -> std::io::Result<()> {
+    Ok(serde_json::to_writer(to, &Versioned { format: FIRST_FORMAT, body })?)
+}
+
 fn encode_as<T: Serialize>(format: u32, body: &T) -> Result<Vec<u8>> {
     serde_json::to_vec(&Versioned { format, body })
         .map_err(|cause| Error::new(Kind::Other, format!("cannot encode a document: {cause}")))

@@ -147,7 +147,7 @@ impl Checksums {
         digest::blocks(self.size, self.block_size)
     }
 
-    pub fn cover_size(&self) -> bool {
+    pub fn covers_size(&self) -> bool {
         (1..=limits::MAX_PART_BYTES).contains(&self.block_size)
             && self.size.div_ceil(self.block_size) == self.sha256.len() as u64
     }
@@ -253,7 +253,7 @@ impl Entry {
                 Err("is a link that leads out of the directory")
             }
             Content::File(Stored { sums, at, .. }) => {
-                if !sums.cover_size() {
+                if !sums.covers_size() {
                     return Err("has checksums that do not cover its size");
                 }
                 match at {

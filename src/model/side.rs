@@ -34,6 +34,6 @@ impl Record {
     }
 
     pub fn speaks_for(&self, etag: &str, size: u64) -> bool {
-        self.etag == etag && self.sums.size == size && self.sums.cover_size()
+        self.etag == etag && self.sums.size == size && self.sums.covers_size()
     }
 }

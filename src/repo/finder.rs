@@ -47,7 +47,8 @@ pub struct Latest {
     /// The upload that is to become the newest commit.
     pub uploading: Option<Uploading>,
     /// The newest commit's, if it has been read. While it is here, an install need not read it again.
-    pub _manifest: Option<Arc<Manifest>>,
+    #[expect(dead_code, reason = "`Repo::shared_manifest` finds it for as long as it is held")]
+    pub manifest_at_hand: Option<Arc<Manifest>>,
 }
 
 #[derive(Clone)]
@@ -115,7 +116,7 @@ impl Finder {
         let manifest = OptionFuture::from(newest.as_ref().map(|newest| repo.shared_manifest(newest)));
         Ok(match Box::pin(join(self.look(), manifest)).await {
             (Ok(Look::Seen(latest)), Some(Ok(manifest))) => {
-                Look::Seen(Latest { _manifest: Some(manifest), ..latest })
+                Look::Seen(Latest { manifest_at_hand: Some(manifest), ..latest })
             }
             (look, _) => look?,
         })
@@ -285,6 +286,6 @@ fn latest_in(head: &Head, commit: Option<&Commit>) -> Latest {
         full_copies: full.filter_map(|commit| Some((commit.copy_of.clone()?, commit.id.clone()))).collect(),
         tag_move: None,
         uploading: head.lease.as_ref().and_then(|holder| holder.uploading.clone()),
-        _manifest: None,
+        manifest_at_hand: None,
     }
 }

@@ -33,7 +33,8 @@ pub use catalog::View;
 pub use chain::{Navigator, Recipe, Start};
 pub use finder::{Finder, Latest, Look, NO_TAG, OTHER_RUN};
 pub use holder::{
-    Claim, CommitKind, Dropping, Fenced, Findings, SideKeys, Uploaded, Writer, adopt, commit_delta, rewind,
+    Claim, CommitKind, Dropping, Fenced, PrefixFindings, SideKeys, Uploaded, Writer, adopt, commit_delta,
+    rewind,
 };
 pub use integrations::Integrations;
 pub use listing::Listing;

@@ -19,6 +19,10 @@ use crate::store::Listed;
 const KEYS_IN_PAGE: usize = 1000;
 /// Listings for another program's files cost one request in this many rounds, however long the run's history is.
 const ROUNDS_FOR_EACH_PAGE: u32 = 10;
+/// With no sign of such a program and no new checkpoint, a listing is only there so that no file stays away for ever.
+/// With the default interval that is one request an hour.
+const IDLE_FACTOR: u32 = 12;
+const LEAST_IDLE_PAUSE: Duration = Duration::from_secs(3600);
 
 #[derive(Clone)]
 pub struct Candidate {
@@ -30,9 +34,9 @@ pub struct Candidate {
 /// Who may write side files without telling of them.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum OtherWriter {
-    /// The prefix has no head, or its files are all that the reader wants.
+    /// The prefix has no head, or its files are all that the reader wants. Every round lists it.
     #[default]
-    AtWork,
+    Expected,
     /// The prefix has files of theirs.
     Seen,
     Unseen,
@@ -59,9 +63,12 @@ impl Candidates {
         // Read before the listing, so that no change falls between the two.
         let now = self.changes.refreshed(repo).await?;
         let is_due = self.last.as_ref().is_none_or(|last| match self.other_writer {
-            OtherWriter::AtWork => true,
+            OtherWriter::Expected => true,
             OtherWriter::Seen => last.at.elapsed() >= last.pause,
-            OtherWriter::Unseen => last.at.elapsed() >= last.pause && last.installed != installed,
+            OtherWriter::Unseen if last.installed != installed => last.at.elapsed() >= last.pause,
+            OtherWriter::Unseen => {
+                last.at.elapsed() >= last.pause.saturating_mul(IDLE_FACTOR).max(LEAST_IDLE_PAUSE)
+            }
         });
         let changes = now.changes.since(&self.changes.changes).filter(|_| !must_list && !is_due);
         let changed: Option<Vec<_>> = changes.map(|changes| changes.filter_map(of_change).collect());
@@ -87,7 +94,7 @@ impl Candidates {
         self.open =
             recorded.chain(others.filter(|(_, other)| takes_all || is_loose_note(&other.node))).collect();
         self.other_writer =
-            if takes_all || !listing.has_head { OtherWriter::AtWork } else { OtherWriter::Unseen };
+            if takes_all || !listing.has_head { OtherWriter::Expected } else { OtherWriter::Unseen };
         let pages = u32::try_from(listing.length.div_ceil(KEYS_IN_PAGE)).unwrap_or(u32::MAX);
         let pause = repo.settings.side_interval.saturating_mul(pages.saturating_mul(ROUNDS_FOR_EACH_PAGE));
         self.last = Some(LastListing { at: Instant::now(), pause, installed });

@@ -54,6 +54,8 @@ pub struct Budget {
     /// As many as the limit on open files allows.
     most_jobs: usize,
     cores: Arc<Semaphore>,
+    /// Apart from `cores`: a part waits for one of these with its memory, and a job on a core waits for memory.
+    hashers: Arc<Semaphore>,
     modest: Arc<Semaphore>,
     urgent: Arc<Semaphore>,
     places: Arc<Semaphore>,
@@ -98,7 +100,8 @@ impl Budget {
 
     pub fn for_syncs(settings: &Settings, syncs: usize) -> Vec<Arc<Self>> {
         let semaphore = |permits| Arc::new(Semaphore::new(permits));
-        let cores = semaphore(JOBS_PER_CORE * std::thread::available_parallelism().map_or(1, usize::from));
+        let [cores, hashers] =
+            [JOBS_PER_CORE * std::thread::available_parallelism().map_or(1, usize::from); 2].map(semaphore);
         let cap = settings.bandwidth.map(|rate| (rate, Arc::default()));
         let most_jobs = (descriptors::transfers() / syncs.max(1)).max(1);
         let budget = |(memory, concurrency)| {
@@ -109,6 +112,7 @@ impl Budget {
                 concurrency,
                 most_jobs,
                 cores: cores.clone(),
+                hashers: hashers.clone(),
                 modest: semaphore(MODEST_PLACES),
                 urgent: semaphore(URGENT_PLACES.min(settings.concurrency).min(most_jobs)),
                 places: semaphore(size),
@@ -152,6 +156,11 @@ impl Budget {
     pub(super) async fn take_core(&self, bytes: u64) -> [Option<OwnedSemaphorePermit>; 2] {
         let core = self.cores.clone().acquire_owned().await.ok();
         [core, self.memory.take(bytes / UNIT).await]
+    }
+
+    /// The right to hash a part whose transfer has its permit.
+    pub(super) async fn take_hasher(&self) -> Option<OwnedSemaphorePermit> {
+        self.hashers.clone().acquire_owned().await.ok()
     }
 
     pub(super) async fn take(self: &Arc<Self>, bytes: u64, priority: Priority) -> Permit {
@@ -338,6 +347,18 @@ mod tests {
             }
         }
         assert_eq!(held.map(|shares| shares.len()), [6, 2]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_part_that_has_the_memory_is_hashed_while_every_core_waits_for_memory() {
+        let budget = Budget::new(&Settings { memory: 2 * MIB, ..Settings::standard(&[]) });
+        let permit = budget.take(5 * MIB, Priority::Usual).await;
+        let part = async {
+            sleep(Duration::from_secs(1)).await;
+            drop((budget.take_hasher().await, permit));
+        };
+        let diffs = join_all((0..1024).map(async |_| drop(budget.take_core(6 * MIB).await)));
+        assert!(timeout(Duration::from_secs(5), async { tokio::join!(part, diffs) }).await.is_ok());
     }
 
     #[tokio::test(start_paused = true)]

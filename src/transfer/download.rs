@@ -7,9 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, timeout_at};
 
 use super::attempts::Watchdog;
 use super::budget::Permit;
@@ -203,20 +203,26 @@ impl Downloader {
     async fn read_from_cache(&self, block: &Block) -> Result<Option<Digest>> {
         let cache = self.transfer.cache.as_ref().filter(|cache| cache.is_in_use());
         let Some((cache, object)) = cache.zip(block.cached.as_ref()) else { return Ok(None) };
+        let limit = self.transfer.stall * 2;
+        // Only waits for the cache are cut short. A write that was left running could land after the store's good bytes.
+        let deadline = Instant::now() + limit;
+        let late =
+            move |_| Error::new(Kind::TimedOut, format!("it took over {} for one block", spoken(limit)));
         let read = || async {
-            let Some(address) = object.address(&*self.transfer.store, &block.key).await? else {
-                return Ok(None);
-            };
-            let digest = self.write_body(block, cache.get(&address, &block.range).await?, None).await?;
+            let address = timeout_at(deadline, object.address(&*self.transfer.store, &block.key));
+            let Some(address) = address.await.map_err(late)?? else { return Ok(None) };
+            let body = timeout_at(deadline, cache.get(&address, &block.range)).await.map_err(late)??;
+            let in_time = stream::try_unfold(body, move |mut body| async move {
+                Ok(timeout_at(deadline, body.try_next()).await.map_err(late)??.map(|chunk| (chunk, body)))
+            });
+            let digest = self.write_body(block, in_time.boxed(), None).await?;
             if Some(digest) != block.expected {
                 return Err(Error::new(Kind::Damaged, "it sent other bytes than the manifest has"));
             }
             self.transfer.vitals.cached_bytes.add(block.range.end - block.range.start);
             Ok(Some(digest))
         };
-        let limit = self.transfer.stall * 2;
-        let late = |_| Error::new(Kind::TimedOut, format!("it took over {} for one block", spoken(limit)));
-        timeout(limit, Retry::AtOnce(&[Kind::Unreachable], 2).run(read)).await.map_err(late)?
+        Retry::AtOnce(&[Kind::Unreachable], 2).run(read).await
     }
 
     async fn read_from_store(&self, block: &Block, permit: &mut Permit) -> Result<Digest> {

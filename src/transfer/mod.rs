@@ -5,6 +5,7 @@ mod attempts;
 mod budget;
 mod cache;
 mod download;
+mod go_ahead;
 mod handle;
 mod in_flight;
 mod known_blocks;
@@ -20,11 +21,12 @@ mod window;
 
 pub use budget::Budget;
 pub use download::{Downloader, Expected, READS};
+pub use go_ahead::GoAhead;
 pub use handle::Transfer;
 pub use known_blocks::KnownBlocks;
 pub use meter::Meter;
 pub use requests::Fetched;
-pub use unfenced::Unfenced;
+pub use unfenced::{COPY_PART_BYTES, Unfenced};
 pub use upload::{Donor, Uploader};
 
 /// What a caller does once the retries of a request have not reached the store.

@@ -16,7 +16,7 @@ use crate::model::manifest::Checksums;
 use crate::store::{Condition, Etag, Origin, Part};
 
 /// A copy shows no progress until it ends, so one request moves no more than fits a timeout.
-const COPY_PART_BYTES: u64 = 256 * MIB;
+pub const COPY_PART_BYTES: u64 = 256 * MIB;
 
 #[derive(Clone)]
 pub struct Unfenced {

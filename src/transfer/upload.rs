@@ -8,11 +8,11 @@ use std::time::Duration;
 use futures::FutureExt;
 use futures::future::{join, try_join};
 use tokio::sync::oneshot;
-use tokio_util::sync::CancellationToken;
 
 use super::attempts::PART_PATIENCE;
 use super::budget::Permit;
 use super::download::Downloader;
+use super::go_ahead::GoAhead;
 use super::handle::{FileOrder, Transfer};
 use super::known_blocks::KnownBlocks;
 use super::parts;
@@ -52,8 +52,8 @@ pub struct Uploader {
     in_store: Arc<KnownBlocks<Donor>>,
     /// The size of all the files that it is to send.
     planned_bytes: u64,
-    /// No byte of a file is sent before this is cancelled.
-    go_ahead: Option<CancellationToken>,
+    /// No byte of a file is sent before this is given.
+    go_ahead: Option<GoAhead>,
     order: FileOrder,
 }
 
@@ -75,8 +75,8 @@ impl Uploader {
         Self { planned_bytes, ..self.clone() }
     }
 
-    /// One that only hashes, and opens multipart uploads, until `go_ahead` is cancelled. No reader can see either.
-    pub fn held_until(&self, go_ahead: CancellationToken) -> Self {
+    /// One that only hashes, and opens multipart uploads, until `go_ahead` is given. No reader can see either.
+    pub fn held_until(&self, go_ahead: GoAhead) -> Self {
         Self { go_ahead: Some(go_ahead), ..self.clone() }
     }
 
@@ -129,7 +129,7 @@ impl Uploader {
 
     async fn await_go_ahead(&self) {
         if let Some(go_ahead) = &self.go_ahead {
-            go_ahead.cancelled().await;
+            go_ahead.given().await;
         }
     }
 
@@ -145,7 +145,8 @@ impl Uploader {
             Ok(Hashed { file, payload, block_size, blocks })
         };
         // A few at a time, so that the first are on the link while the rest are hashed.
-        if is_small { blocking(hash).await } else { self.transfer.compute(0, hash).await }
+        let _turn = if is_small { None } else { self.transfer.budget.take_hasher().await };
+        blocking(hash).await
     }
 
     async fn upload_whole(

@@ -10,8 +10,10 @@ pub const FIRST: usize = 16;
 const FEWEST: usize = 4;
 /// Each transfer that ends makes room for this many more, which triples their number in one round.
 const GROWTH: usize = 2;
-/// A round this short only doubles them, since the next comes soon. With fewer at once, the first file ends earlier.
+/// After a round this short the next comes soon, so the window takes a smaller step: just enough to show whether the
+/// link is full. With fewer transfers at once, each file ends earlier, and a follower can fetch it ahead.
 const SHORT_ROUND: Duration = Duration::from_secs(1);
+const SHORT_ROUND_FACTOR: f64 = 1.6;
 /// Bounds on how many times slower than its best a transfer is. Between the two, the link is full, and stays so through
 /// the pauses between requests.
 const HAS_ROOM_BELOW: f64 = 1.5;
@@ -94,7 +96,8 @@ impl Window {
         } else if was_full
             && seen.max(pace.mean) <= HAS_ROOM_BELOW * pace.best
             && took * (1 + GROWTH as u32) <= self.patience
-            && self.size < window * if took < SHORT_ROUND { 2 } else { 1 + GROWTH }
+            && (self.size as f64)
+                < window as f64 * if took < SHORT_ROUND { SHORT_ROUND_FACTOR } else { (1 + GROWTH) as f64 }
         {
             self.size = (self.size + GROWTH).min(self.most);
         }
@@ -130,7 +133,7 @@ mod tests {
             let needed = (total_rate / connection_rate) as usize;
             let sizes = rounds(&mut window(), connection_rate, total_rate);
             let settled = needed..=5 * needed.max(FIRST);
-            assert!(sizes[3..].iter().all(|size| settled.contains(size)), "{needed}: {sizes:?}");
+            assert!(sizes[6..].iter().all(|size| settled.contains(size)), "{needed}: {sizes:?}");
         }
     }
 
@@ -139,7 +142,7 @@ mod tests {
         let mut window = window();
         let sizes = rounds(&mut window, 1e9, 2.5e6);
         assert!(sizes[1..].iter().all(|size| *size as f64 * PART / 2.5e6 <= 15.0), "{sizes:?}");
-        assert!(rounds(&mut window, 90e6, 12.5e9)[5..].iter().all(|size| *size >= 138));
+        assert!(rounds(&mut window, 90e6, 12.5e9)[8..].iter().all(|size| *size >= 138));
     }
 
     #[test]

@@ -3,10 +3,10 @@
 
 use std::time::Duration;
 
-use futures::TryFutureExt;
-use futures::future::{Either, select};
 use tokio::sync::mpsc::{self, UnboundedReceiver};
 use tokio::time::timeout;
+use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
 
 use crate::error::Result;
 use crate::model::document;
@@ -17,6 +17,7 @@ use crate::model::progress::{MOST_LISTS, SentFile, SentList, Uploading};
 use crate::publish::send::plan::SendPlan;
 use crate::publish::send::sender::FileSender;
 use crate::repo::Fenced;
+use crate::transfer::GoAhead;
 
 /// Fewer bytes than this reach a follower sooner than the three requests that tell it of them.
 const LEAST_LISTED_BYTES: u64 = 8 * MIB;
@@ -24,27 +25,41 @@ const LEAST_LISTED_BYTES: u64 = 8 * MIB;
 /// How long a list that is on its way may hold up the commit.
 const LAST_LIST_PATIENCE: Duration = Duration::from_secs(1);
 
-/// Carries out the plan. With the lease, it tells followers meanwhile.
-pub async fn send(sender: &FileSender, plan: &SendPlan, fenced: Option<&Fenced>) -> Result<Manifest> {
-    let Some(fenced) = fenced.filter(|_| plan.bytes >= 2 * LEAST_LISTED_BYTES) else {
+/// Carries out the plan. With the lease, it tells followers meanwhile, once the attempt has the go-ahead.
+pub async fn send(
+    sender: &FileSender,
+    plan: &SendPlan,
+    fenced: Option<&Fenced>,
+    go_ahead: &GoAhead,
+) -> Result<Manifest> {
+    let Some(fenced) = fenced.filter(|_| plan.bytes >= 2 * LEAST_LISTED_BYTES).cloned() else {
         return sender.send(plan).await;
     };
-    let (listener, sent) = mpsc::unbounded_channel();
-    let told = tell(fenced, plan, sent)
-        .unwrap_or_else(|error| tracing::debug!("cannot list the finished files: {error}"));
-    match select(Box::pin(sender.send_and_tell(plan, Some(listener))), Box::pin(told)).await {
-        Either::Left((manifest, told)) => {
-            let _ = timeout(LAST_LIST_PATIENCE, told).await;
-            manifest
-        }
-        Either::Right(((), sending)) => sending.await,
+    let ((listener, sent), go_ahead) = (mpsc::unbounded_channel(), go_ahead.clone());
+    let uploading = Uploading { id: plan.attempt.id.clone(), bytes: plan.bytes, lists: 0 };
+    let told = async move {
+        go_ahead.given().await;
+        tell(&fenced, uploading, sent)
+            .await
+            .unwrap_or_else(|error| tracing::debug!("cannot list the finished files: {error}"));
+    };
+    // It has a task of its own since it writes head. The caller may do that too while it does not poll this future.
+    let mut told = AbortOnDropHandle::new(tokio::spawn(Box::pin(told).in_current_span()));
+    let manifest = Box::pin(sender.send_and_tell(plan, Some(listener))).await;
+    if timeout(LAST_LIST_PATIENCE, &mut told).await.is_err() {
+        told.abort();
+        let _ = told.await;
     }
+    manifest
 }
 
 /// Returns once `sent` is closed. The last files are in no list, since the commit follows them at once.
-async fn tell(fenced: &Fenced, plan: &SendPlan, mut sent: UnboundedReceiver<SentFile>) -> Result<()> {
-    let mut uploading = Uploading { id: plan.attempt.id.clone(), bytes: plan.bytes, lists: 0 };
-    let least = LEAST_LISTED_BYTES.max(plan.bytes.div_ceil(MOST_LISTS.into()));
+async fn tell(
+    fenced: &Fenced,
+    mut uploading: Uploading,
+    mut sent: UnboundedReceiver<SentFile>,
+) -> Result<()> {
+    let least = LEAST_LISTED_BYTES.max(uploading.bytes.div_ceil(MOST_LISTS.into()));
     let (mut list, mut listed, mut finished) = (SentList::default(), 0, 0);
     while let Some(file) = sent.recv().await {
         finished += file.stored.sums.size;

@@ -10,7 +10,6 @@ use std::time::Duration;
 use futures::FutureExt;
 use futures::future::maybe_done;
 use tokio::time::{Instant, timeout};
-use tokio_util::sync::CancellationToken;
 
 use super::joint_delta::{JointDeltas, JointSave};
 use super::judge::{self, News, Novelty};
@@ -41,6 +40,7 @@ use crate::publish::send::sender::{self, FileSender};
 use crate::publish::send::write_once;
 use crate::publish::setup::Setup;
 use crate::repo::{CommitKind, Uploaded};
+use crate::transfer::GoAhead;
 
 /// How often an upload that a newer checkpoint waits for is checked for progress.
 const BETWEEN_LOOKS: Duration = Duration::from_millis(500);
@@ -140,18 +140,19 @@ impl Saver {
             _ => None,
         };
         let (save_or_copy, go_ahead) =
-            (Save { delta: save.delta.or(joint_delta.as_ref()), ..save }, CancellationToken::new());
+            (Save { delta: save.delta.or(joint_delta.as_ref()), ..save }, GoAhead::default());
         let sender = self.sender(save_or_copy).await?.held_until(go_ahead.clone());
         let fenced = self.prefix.writer.fenced.clone();
         // Followers want only the newest, and have a delta's files already.
         let is_awaited = kind == CommitKind::Newest && save_or_copy.delta.is_none();
-        let mut sending = Box::pin(maybe_done(progress::send(&sender, &plan, is_awaited.then_some(&fenced))));
+        let mut sending =
+            Box::pin(maybe_done(progress::send(&sender, &plan, is_awaited.then_some(&fenced), &go_ahead)));
         tokio::select! {
             biased;
             begun = self.prefix.begin(&plan.attempt, kind) => begun?,
             never = sending.as_mut().then(|()| pending::<Infallible>()) => match never {},
         }
-        go_ahead.cancel();
+        go_ahead.give();
         let own = async move {
             sending.as_mut().await;
             sending

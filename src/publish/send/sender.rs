@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use futures::future::try_join;
 use tokio::sync::mpsc::UnboundedSender;
-use tokio_util::sync::CancellationToken;
 
 use super::plan::{INLINE_FILE_BYTES, Route, SendPlan};
 use super::repeats;
@@ -26,7 +25,7 @@ use crate::model::manifest::{Checksums, Content, Entry, Location, Manifest, Patc
 use crate::model::node::{Node, NodeKind};
 use crate::model::progress::SentFile;
 use crate::patch::{self, Pair};
-use crate::transfer::{Donor, Transfer, Uploader};
+use crate::transfer::{Donor, GoAhead, Transfer, Uploader};
 
 #[derive(Clone)]
 pub struct FileSender {
@@ -72,8 +71,8 @@ impl FileSender {
         disk::best_effort(move || self.journal.clear()).await;
     }
 
-    /// One that sends no byte of a file until `go_ahead` is cancelled.
-    pub fn held_until(self, go_ahead: CancellationToken) -> Self {
+    /// One that sends no byte of a file until `go_ahead` is given.
+    pub fn held_until(self, go_ahead: GoAhead) -> Self {
         Self { uploader: self.uploader.held_until(go_ahead), ..self }
     }
 

@@ -12,7 +12,7 @@ use crate::install::{self, Selection};
 use crate::model::head::Head;
 use crate::model::start::StartKind;
 use crate::publish::setup::Setup;
-use crate::repo::{Claim, Findings, SideKeys, Source, Writer, adopt};
+use crate::repo::{Claim, PrefixFindings, SideKeys, Source, Writer, adopt};
 use crate::side::announce;
 
 pub async fn take<'a>(setup: &Setup, slot: &'a mut Option<Writer>) -> Result<&'a mut Writer> {
@@ -61,7 +61,7 @@ pub async fn while_held<T>(
 async fn acquire<'a>(
     setup: &Setup,
     slot: &'a mut Option<Writer>,
-) -> Result<(&'a mut Writer, Option<Findings>)> {
+) -> Result<(&'a mut Writer, Option<PrefixFindings>)> {
     if let Some(writer) = slot {
         // That settles any write of the try before.
         writer.fenced.lease.renew().await?;
@@ -83,7 +83,7 @@ async fn acquire<'a>(
     }
 }
 
-async fn recover(setup: &Setup, writer: &mut Writer, findings: Option<Findings>) -> Result<()> {
+async fn recover(setup: &Setup, writer: &mut Writer, findings: Option<PrefixFindings>) -> Result<()> {
     // A trainer must not start on a store that cannot be pruned. A push hears of that with its first write.
     if !setup.is_push() {
         writer.end_probe().await?;

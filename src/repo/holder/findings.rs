@@ -17,7 +17,7 @@ use crate::repo::foreign_keys::ForeignKeys;
 use crate::repo::prefix::Repo;
 use crate::repo::{probe, state_files};
 
-pub struct Findings {
+pub struct PrefixFindings {
     pub(super) found: ForeignKeys,
     pub(super) attempts: Vec<Attempt>,
     pub(super) newest: Option<Arc<Manifest>>,
@@ -31,7 +31,7 @@ pub async fn read(
     repo: &Repo,
     head: &Head,
     view: impl Future<Output = Arc<View>> + Clone,
-) -> Result<Option<Findings>> {
+) -> Result<Option<PrefixFindings>> {
     if !head.surveyed {
         return Ok(None);
     }
@@ -68,5 +68,11 @@ pub async fn read(
         try_join(read, async { Ok(view.clone().await.page_keys()) }).await?;
     let has_leftovers =
         !attempts.is_empty() || !probes.is_empty() || pages.iter().any(|page| !in_use.contains(&page.key));
-    Ok((is_ours && lock.is_none()).then_some(Findings { found, attempts, newest, plain_keys, has_leftovers }))
+    Ok((is_ours && lock.is_none()).then_some(PrefixFindings {
+        found,
+        attempts,
+        newest,
+        plain_keys,
+        has_leftovers,
+    }))
 }

@@ -24,7 +24,7 @@ mod writer;
 
 pub use commit::{Uploaded, commit_delta};
 pub use fenced::Fenced;
-pub use findings::Findings;
+pub use findings::PrefixFindings;
 pub use kind::CommitKind;
 pub use lease::Claim;
 pub(super) use manifests::describe;

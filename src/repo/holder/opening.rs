@@ -8,7 +8,7 @@ use futures::future::{Either, join, ready, select};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-use super::findings::{self, Findings};
+use super::findings::{self, PrefixFindings};
 use super::first_look::FirstLook;
 use super::lease::{Claim, Lease};
 use crate::error::{Error, Result};
@@ -20,7 +20,7 @@ pub struct Opening {
     pub lease: Arc<Lease>,
     pub renewer: AbortOnDropHandle<()>,
     pub probe_deletion: AbortOnDropHandle<Result<()>>,
-    pub findings: Option<Findings>,
+    pub findings: Option<PrefixFindings>,
 }
 
 /// With `reads_ahead`, the findings are read meanwhile, unless another holder must be waited for.

@@ -34,10 +34,10 @@ fn unkept(policy: &Policy, commits: &[Commit], head: &Head) -> BTreeSet<CommitId
     verdicts.filter(|(_, reasons)| reasons.is_empty()).map(|(commit, _)| commit.id.clone()).collect()
 }
 
-/// A change to an old commit writes every later one's entry again. Waiting for this share of them to be due keeps that
-/// to a few entries for each commit.
+/// Dropping a commit rewrites the catalog from there on. So commits wait until one is due for each this many entries
+/// that would be rewritten.
 const REWRITTEN_FOR_EACH: usize = 32;
-/// A commit larger than this many bytes for each such entry is not kept waiting: the entries are a fiftieth of its upload.
+/// They do not wait if they hold this many bytes for each such entry. The rewrite is then small beside what their upload cost.
 const BYTES_FOR_EACH_ENTRY: u64 = 50_000;
 
 /// Whether the commits are so few and small, and so far back, that dropping them should wait for more.

@@ -13,7 +13,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::commit::{self, Uploaded};
 use super::displace::Displaced;
 use super::fenced::Fenced;
-use super::findings::Findings;
+use super::findings::PrefixFindings;
 use super::inventory::Inventory;
 use super::key_set::may_share_keys;
 use super::kind::CommitKind;
@@ -33,6 +33,7 @@ use crate::repo::attempt::{self, Attempt};
 use crate::repo::catalog::View;
 use crate::repo::prefix::Repo;
 use crate::repo::verify;
+use crate::transfer::COPY_PART_BYTES;
 
 pub struct Writer {
     pub fenced: Fenced,
@@ -58,14 +59,14 @@ impl Writer {
     }
 
     /// Like `acquire`, but if there are findings, `recover_from` does the work of both. `end_probe` must follow too.
-    pub async fn acquire_reading_ahead(repo: &Repo, claim: &Claim) -> Result<(Self, Option<Findings>)> {
+    pub async fn acquire_reading_ahead(repo: &Repo, claim: &Claim) -> Result<(Self, Option<PrefixFindings>)> {
         Ok(Self::of(repo, Box::pin(opening::open(repo, claim, true)).await?))
     }
 
     fn of(
         repo: &Repo,
         Opening { lease, renewer, probe_deletion, findings }: Opening,
-    ) -> (Self, Option<Findings>) {
+    ) -> (Self, Option<PrefixFindings>) {
         if let Some(gap) = &lease.view().gap {
             log_error!(gap.kind, "older commits cannot be listed, and stay as they are: {gap}");
         }
@@ -112,8 +113,8 @@ impl Writer {
     }
 
     /// Like `adopt::survey` and `recover`, where head has not been changed since the lease was taken.
-    pub async fn recover_from(&mut self, findings: Findings) -> Result<()> {
-        let Findings { found, attempts, newest, plain_keys, has_leftovers } = findings;
+    pub async fn recover_from(&mut self, findings: PrefixFindings) -> Result<()> {
+        let PrefixFindings { found, attempts, newest, plain_keys, has_leftovers } = findings;
         (self.inventory.found, self.inventory.attempts, self.may_have_leftovers) =
             (found, attempts, has_leftovers);
         let corrected = self.plain_keys.correct(&mut self.inventory, newest, plain_keys, true).await;
@@ -304,7 +305,8 @@ impl Writer {
         if gets_plain_keys { self.conclude(confirmed).await } else { Ok(()) }
     }
 
-    /// Brings the plain keys up to the commit, and lifts `.lock`. Head now claims the attempt's keys, so its record can go meanwhile.
+    /// Brings the plain keys up to the commit, and lifts `.lock`. Head now claims the attempt's keys, so its record can go
+    /// meanwhile, unless a copy in parts is to come: only the record tells a sweep of that.
     pub async fn conclude(&mut self, Uploaded { manifest, kind, .. }: &Uploaded) -> Result<()> {
         let plain_keys = async {
             match kind {
@@ -321,6 +323,10 @@ impl Writer {
             self.fenced.delete_all(std::mem::take(&mut self.sent_lists)).await?;
             self.fenced.delete(&keys::attempt(&manifest.id)).await
         };
+        if manifest.files().any(|(_, stored)| stored.copied && stored.sums.size > COPY_PART_BYTES) {
+            Box::pin(plain_keys).await?;
+            return record.await;
+        }
         let (mirrored, deleted) = join(Box::pin(plain_keys), record).await;
         mirrored.and(deleted)
     }
