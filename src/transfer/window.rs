@@ -12,11 +12,11 @@ const FEWEST: usize = 4;
 const GROWTH: usize = 2;
 /// After a round this short the next comes soon, so the window takes a smaller step: just enough to show whether the
 /// link is full. With fewer transfers at once, each file ends earlier, and a follower can fetch it ahead.
-const SHORT_ROUND: Duration = Duration::from_secs(1);
+const SHORT_ROUND: Duration = Duration::from_secs(2);
 const SHORT_ROUND_FACTOR: f64 = 1.6;
 /// Bounds on how many times slower than its best a transfer is. Between the two, the link is full, and stays so through
 /// the pauses between requests.
-const HAS_ROOM_BELOW: f64 = 1.5;
+const HAS_ROOM_BELOW: f64 = 1.3;
 const QUEUES_ABOVE: f64 = 3.0;
 /// The weight of one transfer in the mean, so that no lucky one sets the standard.
 const WEIGHT: f64 = 1.0 / 8.0;
