@@ -18,6 +18,7 @@ use super::window::{Crowd, FIRST, Way, Window};
 use crate::config::Settings;
 use crate::disk::descriptors;
 use crate::disk::open_file::CHUNK_BYTES;
+use crate::model::limits::MIN_PART_BYTES;
 use crate::store::ByteCount;
 
 /// A streamed body holds about this much, however long it is: a chunk at the disk, and the HTTP
@@ -42,7 +43,8 @@ const CALM_TIME: Duration = Duration::from_secs(5);
 /// The requests that were under way together are throttled together, and count as one.
 const BETWEEN_HALVINGS: Duration = Duration::from_secs(1);
 
-/// The share of a window that may start early at the end of a transfer, as found by benchmark.
+/// The share of a window that may start early at the end of a transfer, as found by benchmark. Parts of several blocks take
+/// so long on one connection that a whole window of them does.
 const LAST_ROUND: f64 = 0.4;
 
 /// Half the time that one connection to S3 takes for a block.
@@ -195,7 +197,7 @@ impl Budget {
         more: usize,
     ) -> Permit {
         let window = self.window();
-        let last_round = (window as f64 * LAST_ROUND) as usize;
+        let last_round = if bytes > MIN_PART_BYTES { window } else { (window as f64 * LAST_ROUND) as usize };
         let is_among_last = more + Arc::strong_count(&self.beyond_window) <= last_round;
         if priority != Priority::Usual || window <= FIRST || self.is_slowed() || !is_among_last {
             return self.take(bytes, priority).await;
