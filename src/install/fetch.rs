@@ -17,9 +17,6 @@ use crate::patch::{self, PatchFiles, PatchStack};
 use crate::repo::{Recipe, Start};
 use crate::transfer::{Downloader, Expected, Transfer};
 
-/// A file up to this size is read into memory and then written at once. Its time goes to system calls and to changes of
-/// thread, and hardly to its bytes.
-const SMALL_BYTES: u64 = 64 * 1024;
 /// Enough to keep a network disk busy.
 const SYNC_THREADS: usize = 16;
 
@@ -184,11 +181,10 @@ impl Fetch {
         })
     }
 
-    /// The key of a small file that can come from nowhere else.
+    /// The key of a small file that can come from nowhere else. It is read into memory and then written at once.
     fn small_object(&self, transfer: &Transfer) -> Option<String> {
         let Start::InStore(path, stored) = &self.recipe.start else { return None };
-        let is_small = self.sums.size <= SMALL_BYTES && !transfer.is_worth_reusing(self.sums.size);
-        stored.key(path).filter(|_| is_small && !self.is_begun && !self.is_patched())
+        stored.key(path).filter(|_| transfer.is_small(self.sums.size) && !self.is_begun && !self.is_patched())
     }
 
     async fn fill(&self, downloader: &Downloader) -> Result<()> {

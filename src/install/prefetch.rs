@@ -73,9 +73,19 @@ async fn run(
         return Ok(());
     }
     let downloader = Downloader::reusing(&repo.transfer, known_blocks(&repo, &state, &id).await);
-    let (staging, mut lists_read, mut contents, mut running) =
-        (Staging::of(&state), 0, HashSet::new(), FuturesUnordered::new());
-    let places = Arc::new(Semaphore::new(FILES_AT_ONCE));
+    let (staging, places) = (Staging::of(&state), Arc::new(Semaphore::new(FILES_AT_ONCE)));
+    let fetch = |SentFile { path, stored }| {
+        let sums = stored.sums.clone();
+        let recipe = Recipe { start: Start::InStore(path.clone(), stored), patches: Vec::new() };
+        let fetch = Fetch::new(&staging, path, &sums, recipe);
+        staged.lock().push(fetch.file());
+        let (downloader, places) = (downloader.clone(), places.clone());
+        async move {
+            let _place = places.acquire().await;
+            fetch.run(downloader).await
+        }
+    };
+    let (mut lists_read, mut contents, mut running) = (0, HashSet::new(), FuturesUnordered::new());
     loop {
         let keys: Vec<_> = news.borrow_and_update().list_keys().skip(lists_read).collect();
         lists_read += keys.len();
@@ -85,26 +95,9 @@ async fn run(
                 repo.transfer.is_worth_reusing(stored.sums.size) && !contents.insert(stored.sums.identity());
             stored.sums.covers_size() && selection.wants(path) && !is_repeat
         };
-        let fetch = |SentFile { path, stored }| {
-            let sums = stored.sums.clone();
-            let recipe = Recipe { start: Start::InStore(path.clone(), stored), patches: Vec::new() };
-            let fetch = Fetch::new(&staging, path, &sums, recipe);
-            staged.lock().push(fetch.file());
-            let (downloader, places) = (downloader.clone(), places.clone());
-            async move {
-                let _place = places.acquire().await;
-                fetch.run(downloader).await
-            }
-        };
-        let fetches: Vec<_> = lists
-            .into_iter()
-            .flatten()
-            .flat_map(|list| list.files)
-            .filter(is_wanted)
-            .map(fetch)
-            .map(Box::pin)
-            .collect();
-        running.push(repo.transfer.each(fetches));
+        let wanted: Vec<_> =
+            lists.into_iter().flatten().flat_map(|list| list.files).filter(is_wanted).collect();
+        running.push(repo.transfer.each(wanted.into_iter().map(fetch)));
         loop {
             tokio::select! {
                 biased;

@@ -43,7 +43,7 @@ pub struct Renaming {
 
 impl Renaming {
     pub fn in_store(&self, path: &RelPath) -> RelPath {
-        let rest = path.as_str().strip_prefix(&self.local);
+        let rest = path.as_str().strip_prefix(&self.local).filter(|_| self.local != self.stored);
         rest.and_then(|rest| RelPath::new(format!("{}{rest}", self.stored)).ok())
             .unwrap_or_else(|| path.clone())
     }

@@ -119,6 +119,11 @@ impl Transfer {
         size >= self.block_size.min(MIB)
     }
 
+    /// Whether a file's time goes to system calls and to changes of thread, and hardly to its bytes.
+    pub fn is_small(&self, size: u64) -> bool {
+        size <= 64 * 1024 && !self.is_worth_reusing(size)
+    }
+
     /// Whether a copied part can be checked without reading it back.
     pub fn can_reuse_keys(&self) -> bool {
         self.store.tags_parts_with_md5()

@@ -36,13 +36,17 @@ impl Amender {
         let mut commits = view.head.newest.iter().chain(others);
         commits.find_map(|commit| {
             let held = ledger.held.iter().find(|held| held.is(&commit.id))?;
+            let may_differ = |moment: &Arc<Moment>| {
+                let is_bare = moment.groups.is_empty()
+                    && moment.departed.is_empty()
+                    && moment.spared.as_ref().is_none_or(|spared| *spared == commit.spared);
+                !is_bare && self.0.get(&commit.id).is_none_or(|known| known.as_ptr() != Arc::as_ptr(moment))
+            };
+            // An idle leader asks at every step, and to match a save with a commit takes a look at each of its files.
+            moments.all.iter().find(|moment| moment.name == held.name && may_differ(moment))?;
             let moment = moments.all.iter().find(|moment| moment.is_of_commit(held))?;
-            let is_bare = moment.groups.is_empty()
-                && moment.departed.is_empty()
-                && moment.spared.as_ref().is_none_or(|spared| *spared == commit.spared);
-            let is_known = self.0.get(&commit.id).is_some_and(|known| known.as_ptr() == Arc::as_ptr(moment));
             let is_suspect = saver.prefix.writer.inventory.is_suspect(&commit.id);
-            (!is_bare && !is_known && !is_suspect).then(|| (commit.clone(), moment.clone()))
+            (may_differ(moment) && !is_suspect).then(|| (commit.clone(), moment.clone()))
         })
     }
 

@@ -128,7 +128,10 @@ impl FileSender {
                         let (owner, member) = (pinned.clone(), node.clone());
                         let stored =
                             sender.send_file(node, &id, route, blocking(move || owner.open(&member))).await?;
-                        if let Some(listener) = listener.filter(|_| stored.key(&node.path).is_some()) {
+                        // To check a small file that it has fetched ahead would cost a follower as much as to fetch it.
+                        let is_listed =
+                            stored.key(&node.path).is_some() && !sender.transfer.is_small(stored.sums.size);
+                        if let Some(listener) = listener.filter(|_| is_listed) {
                             let _ =
                                 listener.send(SentFile { path: node.path.clone(), stored: stored.clone() });
                         }

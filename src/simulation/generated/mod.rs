@@ -65,9 +65,9 @@ fn nor_does_one_that_saves_on_several_nodes() {
     super::run_all(|seed| life::run(seed, nodes_for(seed)), 60, &events);
 }
 
-/// Fewer than one schedule in a hundred has a first save that all nodes end cleanly, so this one is chosen for it.
+/// Few schedules have a first save that all nodes end cleanly, so this one is chosen for it.
 #[test]
 fn a_clean_end_on_several_nodes_confirms_a_first_save() {
-    let Outcome { violation, tally, .. } = life::run(564, nodes_for(564));
+    let Outcome { violation, tally, .. } = life::run(1, nodes_for(1));
     assert_eq!((violation, tally.get("confirmed by clean end")), (None, Some(&1)));
 }
