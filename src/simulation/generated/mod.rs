@@ -68,6 +68,6 @@ fn nor_does_one_that_saves_on_several_nodes() {
 /// Few schedules have a first save that all nodes end cleanly, so this one is chosen for it.
 #[test]
 fn a_clean_end_on_several_nodes_confirms_a_first_save() {
-    let Outcome { violation, tally, .. } = life::run(1, nodes_for(1));
+    let Outcome { violation, tally, .. } = life::run(48, nodes_for(48));
     assert_eq!((violation, tally.get("confirmed by clean end")), (None, Some(&1)));
 }

@@ -96,7 +96,28 @@ fn follower(world: &Arc<World>, number: u64, poll: Duration) -> Process {
     )
 }
 
-/// From the save until it is committed and every follower has it, and then while all are idle.
+/// From the save until it is committed and every follower has it.
+async fn save(world: &World, step: u64, nodes: u32, followers: u64) -> Traffic {
+    let saved = Instant::now();
+    for rank in (0..nodes).rev() {
+        let dir = world.root.join(format!("node{rank}"));
+        job::share(rank, step, 0).iter().for_each(|(path, bytes)| write(world, &dir.join(path), bytes));
+    }
+    let has_it =
+        |number| world.root.join(format!("worker{number}/checkpoint-{step}/model.safetensors")).exists();
+    while world.store.peek(keys::READY).is_none()
+        || world.store.peek(keys::LOCK).is_some()
+        || !(0..followers).all(has_it)
+    {
+        assert!(saved.elapsed() < Duration::from_secs(120), "the save has not arrived");
+        sleep(Duration::from_millis(100)).await;
+    }
+    let head: Head = document::decode(&world.store.peek(keys::HEAD).unwrap(), "head").unwrap();
+    assert_eq!(head.newest.unwrap().files, 2 * u64::from(nodes) + 4);
+    Traffic::take(world, saved)
+}
+
+/// One save, and then a time in which all are idle.
 async fn measure(world: &Arc<World>, nodes: u32, followers: u64, poll: Duration) -> (Traffic, Traffic) {
     let dir = |rank: u32| world.root.join(format!("node{rank}"));
     let start = |rank| {
@@ -118,24 +139,15 @@ async fn measure(world: &Arc<World>, nodes: u32, followers: u64, poll: Duration)
     sleep(Duration::from_secs(if followers > 0 { 6 } else { 0 })).await;
     Traffic::take(world, world.started);
 
-    let saved = Instant::now();
-    for rank in (0..nodes).rev() {
-        job::share(rank, 1, 0).iter().for_each(|(path, bytes)| write(world, &dir(rank).join(path), bytes));
+    let mut commit = save(world, 1, nodes, followers).await;
+    if followers > 0 {
+        // A follower's start ends with one listing, which no later save has.
+        println!("the first save: {commit:?}");
+        let committed = Instant::now();
+        sleep(Duration::from_secs(10)).await;
+        Traffic::take(world, committed);
+        commit = save(world, 2, nodes, followers).await;
     }
-    let has_it = |number| world.root.join(format!("worker{number}/checkpoint-1/model.safetensors")).exists();
-    while world.store.peek(keys::READY).is_none()
-        || world.store.peek(keys::LOCK).is_some()
-        || !(0..followers).all(has_it)
-    {
-        assert!(saved.elapsed() < Duration::from_secs(120), "the save has not arrived");
-        sleep(Duration::from_millis(100)).await;
-    }
-    let (commit, committed) = (Traffic::take(world, saved), Instant::now());
-    let head: Head = document::decode(&world.store.peek(keys::HEAD).unwrap(), "head").unwrap();
-    assert_eq!(head.newest.unwrap().files, 2 * u64::from(nodes) + 4);
-    // A follower's start ends with one listing.
-    sleep(Duration::from_secs(if followers > 0 { 10 } else { 0 })).await;
-    Traffic::take(world, committed);
     let at_rest = Instant::now();
     sleep(if followers > 0 { IDLE } else { IDLE / 3 }).await;
     (commit, Traffic::take(world, at_rest))
@@ -169,8 +181,8 @@ fn requests_grow_linearly_up_to_1024_nodes_and_idle_traffic_is_within_the_rates_
 fn an_idle_fleet_lists_nothing_and_each_follower_reads_once_in_a_poll() {
     let (nodes, followers) = (setting("NODES", 16), setting("FOLLOWERS", 40));
     let poll = Duration::from_millis(setting("POLL_MS", 500));
-    let (_, idle) = run(nodes as u32, followers, poll);
-    assert_eq!(idle.listings_by_followers, 0);
+    let (save, idle) = run(nodes as u32, followers, poll);
+    assert_eq!((save.listings_by_followers, idle.listings_by_followers), (0, 0));
     let polls = followers * 1000u64.div_ceil(poll.as_millis() as u64);
     assert!(idle.reads <= polls + followers / 2 + 3 * nodes, "{} reads in a second", idle.reads);
 }
