@@ -75,7 +75,9 @@ def latency(rig: Rig, scale: float) -> Iterator[Row]:
                 wall = time.monotonic() - started
                 workload.check(trainer, workers[0], step)
                 figures = {"wall_seconds": wall, "transfers": wall * SHAPES["s3"].total_rate / workload.size}
-                yield Row("latency", f"save to install, {workload.files} x {workload.file_bytes / MB:g} MB", TOOL, figures)
+                yield Row(
+                    "latency", f"save to install, {workload.files} x {workload.file_bytes / MB:g} MB", TOOL, figures
+                )
 
 
 def round_trips(rig: Rig, _: float) -> Iterator[Row]:

@@ -87,7 +87,7 @@ fn print_flushed(settings: &Settings, flushed: Flushed) -> Result<u8> {
 pub async fn pull(spec: &SyncSpec, name: Option<&str>, if_exists: bool) -> Result<u8> {
     let repo = session::open(&spec.url, &spec.settings, Budget::new(&spec.settings)).await?;
     let progress = ProgressLine::show(repo.transfer.meter.clone());
-    let pulled = persist(&repo, || session::pull(&repo, spec, name, if_exists)).await;
+    let pulled = persist(&repo, || Box::pin(session::pull(&repo, spec, name, if_exists))).await;
     drop(progress);
     let dir = state_dir::absolute(&spec.dir)?;
     let manifest = match pulled? {
