@@ -73,8 +73,8 @@ fn run_all(run: impl Fn(u64) -> Outcome + Sync, usual: u64, events: &[&str]) {
         (0..std::thread::available_parallelism().unwrap().get()).for_each(|_| drop(scope.spawn(work)))
     });
     let (total, failures) = (total.into_inner(), failures.into_inner());
+    println!("{} schedules, {} violations: {total:#?}", next.into_inner().min(end) - first, failures.len());
     assert!(failures.is_empty(), "these seeds failed: {failures:?}");
-    println!("{} schedules, no violation: {total:#?}", end - first);
     let unmet: Vec<_> =
         events.iter().filter(|event| total.get(*event).is_none_or(|count| *count == 0)).collect();
     assert!(end - first < usual || unmet.is_empty(), "no schedule had {unmet:?}");
