@@ -142,12 +142,15 @@ pub async fn delete_checkpoints(state: &Arc<StateDir>, ids: Vec<HeldId>) -> Resu
                 };
                 if folder.inspect(&path)?.is_some_and(|now| now.is_dir() || is_unchanged(&now)) {
                     folder.remove(&path)?;
+                } else if held.paths.get(&path).is_some_and(|known| known.state && !known.outside) {
+                    // Left in place, a marker would say that the rest is still there.
+                    folder.move_aside(&path)?;
                 }
             }
             held.outer_folders().iter().rev().try_for_each(|outer| folder.remove_if_empty(outer))?;
             tracing::debug!("deleted {:?} from the directory", held.name);
         }
-        folder.sync()
+        folder.finish()
     })
     .await?;
     state.record(|ledger| ledger.held.retain(|held| !ids.contains(&held.id()))).await

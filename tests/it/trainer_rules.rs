@@ -282,6 +282,22 @@ fn a_first_save_that_is_cut_off_leaves_no_empty_folder() {
 }
 
 #[test]
+fn a_marker_that_has_been_rewritten_does_not_outlive_its_weights() {
+    let site = Site::directory();
+    let (trainer, worker) = (site.dir("trainer"), site.dir("worker"));
+    save(&trainer, 2, None);
+    site.run("push trainer URL");
+    site.run("pull URL worker");
+    let edited = r#"{"edited": true}"#;
+    worker.write("checkpoint-2/trainer_state.json", edited);
+    save(&trainer, 4, None);
+    site.run("push trainer URL");
+    site.run("pull URL worker --keep 1 --grace 0s");
+    assert_eq!(top_names(&worker), ["checkpoint-4"]);
+    assert!(worker.all_files().iter().any(|file| std::fs::read(file).unwrap() == edited.as_bytes()));
+}
+
+#[test]
 fn a_folder_that_a_cut_off_install_has_changed_is_not_pruned_by_halves() {
     let site = Site::directory();
     let (trainer, worker) = (site.dir("trainer"), site.dir("worker"));
