@@ -281,18 +281,23 @@ fn a_first_save_that_is_cut_off_leaves_no_empty_folder() {
     assert_eq!(site.run("publish trainer URL -- ls trainer").out(), "");
 }
 
-#[test]
-fn a_marker_that_has_been_rewritten_does_not_outlive_its_weights() {
-    let site = Site::directory();
+/// A worker whose checkpoint has been changed, and which has then pulled the next and kept only that.
+fn prune_after(site: &Site, change: impl FnOnce(&Dir)) -> Dir {
     let (trainer, worker) = (site.dir("trainer"), site.dir("worker"));
     save(&trainer, 2, None);
     site.run("push trainer URL");
     site.run("pull URL worker");
-    let edited = r#"{"edited": true}"#;
-    worker.write("checkpoint-2/trainer_state.json", edited);
+    change(&worker);
     save(&trainer, 4, None);
     site.run("push trainer URL");
     site.run("pull URL worker --keep 1 --grace 0s");
+    worker
+}
+
+#[test]
+fn a_marker_that_has_been_rewritten_does_not_outlive_its_weights() {
+    let (site, edited) = (Site::directory(), r#"{"edited": true}"#);
+    let worker = prune_after(&site, |worker| worker.write("checkpoint-2/trainer_state.json", edited));
     assert_eq!(top_names(&worker), ["checkpoint-4"]);
     assert!(worker.all_files().iter().any(|file| std::fs::read(file).unwrap() == edited.as_bytes()));
 }
@@ -300,16 +305,12 @@ fn a_marker_that_has_been_rewritten_does_not_outlive_its_weights() {
 #[test]
 fn a_folder_that_a_cut_off_install_has_changed_is_not_pruned_by_halves() {
     let site = Site::directory();
-    let (trainer, worker) = (site.dir("trainer"), site.dir("worker"));
-    save(&trainer, 2, None);
-    site.run("push trainer URL");
-    site.run("pull URL worker");
-    let mut ledger: serde_json::Value = serde_json::from_str(&worker.text(".ckpt-sync/state.json")).unwrap();
-    ledger["installing"] = json!(worker.names());
-    worker.write(".ckpt-sync/state.json", ledger.to_string());
-    worker.write("checkpoint-2/trainer_state.json", r#"{"of": "a second save"}"#);
-    save(&trainer, 4, None);
-    site.run("push trainer URL");
-    site.run("pull URL worker --keep 1 --grace 0s");
+    let worker = prune_after(&site, |worker| {
+        let mut ledger: serde_json::Value =
+            serde_json::from_str(&worker.text(".ckpt-sync/state.json")).unwrap();
+        ledger["installing"] = json!(worker.names());
+        worker.write(".ckpt-sync/state.json", ledger.to_string());
+        worker.write("checkpoint-2/trainer_state.json", r#"{"of": "a second save"}"#);
+    });
     assert_eq!(top_names(&worker), ["checkpoint-4"]);
 }

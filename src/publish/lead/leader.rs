@@ -24,7 +24,7 @@ use super::save::{Save, Saver};
 use super::succession::Succession;
 use super::unconfirmed::{self, Proof, Unconfirmed};
 use super::{full_copy, judge};
-use crate::error::{Error, Kind, Result, log_error};
+use crate::error::{Error, Kind, Result};
 use crate::layout::{Checkpoint, Layout, Status};
 use crate::model::account::{Account, Cause, NotSafe};
 use crate::model::commit::Commit;
@@ -245,26 +245,10 @@ impl Leader {
                 );
                 return Ok(Step::Again);
             }
-            Ok(SaveOutcome::Incomplete(why) | SaveOutcome::Awaiting { why, .. }) if is_current => {
-                self.problems.others.insert(name.clone(), NotSafe::save(Cause::Incomplete, &name, &why));
-            }
-            Ok(SaveOutcome::Pending(why)) if is_current => {
-                self.problems.others.insert(name.clone(), NotSafe::save(Cause::Unconfirmed, &name, &why));
-            }
-            Ok(SaveOutcome::Refused(error)) if is_current => self.problems.refusal = Some(error),
-            // The scan has said why it is not safe.
-            Ok(SaveOutcome::Incomplete(_) | SaveOutcome::Pending(_) | SaveOutcome::Awaiting { .. })
-                if kind == CommitKind::Pending => {}
-            Ok(
-                SaveOutcome::Incomplete(why) | SaveOutcome::Pending(why) | SaveOutcome::Awaiting { why, .. },
-            ) => {
-                tracing::warn!("leaving out the earlier checkpoint {name:?}: {why}");
-                if self.queue.kept_names(&self.saver).contains(&name) {
-                    self.problems.others.insert(name.clone(), NotSafe::save(Cause::Incomplete, &name, &why));
-                }
-            }
-            Ok(SaveOutcome::Refused(error)) => {
-                log_error!(error.kind, "leaving out the earlier checkpoint {name:?}: {error}")
+            Ok(outcome) if is_current => self.problems.note_other_series(&name, outcome),
+            Ok(outcome) => {
+                let is_kept = self.queue.kept_names(&self.saver).contains(&name);
+                self.problems.note_left_out(&name, outcome, kind, is_kept)
             }
             // The trainer has rotated it away.
             Err(error) if error.kind == Kind::Changed && kind == CommitKind::Backlog => {}

@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::error::{Error, Kind};
+use super::outcome::SaveOutcome;
+use crate::error::{Error, Kind, log_error};
 use crate::model::account::{Account, Cause, NotSafe};
 use crate::publish::find::scans::Scan;
-use crate::repo::View;
+use crate::repo::{CommitKind, View};
 
 /// One upload lost to a rewrite is normal; this many in a row mean that the trainer outruns us.
 const LOST_RACES_FOR_ALARM: u32 = 3;
@@ -34,6 +35,34 @@ pub struct Problems {
 }
 
 impl Problems {
+    /// For the current checkpoint of a series that does not lead.
+    pub fn note_other_series(&mut self, name: &str, outcome: SaveOutcome) {
+        let (cause, why) = match outcome {
+            SaveOutcome::Incomplete(why) | SaveOutcome::Awaiting { why, .. } => (Cause::Incomplete, why),
+            SaveOutcome::Pending(why) => (Cause::Unconfirmed, why),
+            SaveOutcome::Refused(error) => return self.refusal = Some(error),
+            SaveOutcome::Done | SaveOutcome::Overtaken => return,
+        };
+        self.others.insert(name.into(), NotSafe::save(cause, name, &why));
+    }
+
+    /// For any other checkpoint. It is a problem only if it `is_kept` by the trainer.
+    pub fn note_left_out(&mut self, name: &str, outcome: SaveOutcome, kind: CommitKind, is_kept: bool) {
+        match outcome {
+            SaveOutcome::Refused(error) => {
+                log_error!(error.kind, "leaving out the earlier checkpoint {name:?}: {error}")
+            }
+            SaveOutcome::Done | SaveOutcome::Overtaken => {}
+            // The scan has said why it is not safe.
+            _ if kind == CommitKind::Pending => {}
+            SaveOutcome::Incomplete(why) | SaveOutcome::Pending(why) | SaveOutcome::Awaiting { why, .. } => {
+                tracing::warn!("leaving out the earlier checkpoint {name:?}: {why}");
+                self.others
+                    .extend(is_kept.then(|| (name.into(), NotSafe::save(Cause::Incomplete, name, &why))));
+            }
+        }
+    }
+
     pub fn note_commit(&mut self, is_still_damaged: bool) {
         let before = std::mem::take(self);
         let damage = before.damage.filter(|_| is_still_damaged);

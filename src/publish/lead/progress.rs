@@ -60,15 +60,15 @@ async fn tell(
     mut sent: UnboundedReceiver<SentFile>,
 ) -> Result<()> {
     let least = LEAST_LISTED_BYTES.max(uploading.bytes.div_ceil(MOST_LISTS.into()));
-    let (mut list, mut listed, mut finished) = (SentList::default(), 0, 0);
+    let (mut list, mut unlisted) = (SentList::default(), 0);
     while let Some(file) = sent.recv().await {
-        finished += file.stored.sums.size;
+        unlisted += file.stored.sums.size;
         list.files.push(file);
         // Bytes that the store has not acknowledged may be waiting in the kernel's buffers.
         let (acknowledged, planned) = fenced.repo.transfer.meter.progress();
-        if sent.is_empty() && finished - listed >= least && planned.saturating_sub(acknowledged) >= least {
+        if sent.is_empty() && unlisted >= least && planned.saturating_sub(acknowledged) >= least {
             let key = Name::sent_list(&uploading.id, uploading.lists).object_key();
-            (uploading.lists, listed) = (uploading.lists + 1, finished);
+            (uploading.lists, unlisted) = (uploading.lists + 1, 0);
             // Noted first, so that the list is deleted after the commit even if its reply is lost.
             fenced.lease.note_uploading(uploading.clone());
             fenced.put(&key, document::encode_sealed(&std::mem::take(&mut list))?).await?;

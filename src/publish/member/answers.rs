@@ -1,19 +1,18 @@
 //! The step of a node that does not lead: read head, answer its call, and send the share that it orders. Once its
 //! generation is over it sends nothing more, and says so.
 
-use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use tokio::time::{Instant, timeout};
 use tokio_util::task::AbortOnDropHandle;
-use tracing::Instrument;
 
-use super::delivery::{Delivered, OrderedUpload, SentBefore};
+use super::delivery::{Delivered, OrderedUpload};
 use super::flushes::{self, MemberFlush, MemberProgress};
 use super::held_share::{self, ShareWatch};
 use super::last_call::LastCall;
+use super::own_upload::OwnUpload;
 use super::shards;
 use crate::config::Place;
 use crate::disk::ledger::{Held, Membership};
@@ -23,7 +22,6 @@ use crate::layout::save_names::{self, Reach, SaveNames};
 use crate::layout::{Layout, LocalTree, Tree, files, shares};
 use crate::model::commit::{Commit, Standing};
 use crate::model::head::Head;
-use crate::model::id::CommitId;
 use crate::model::node::Node;
 use crate::model::series_id::LEARNED;
 use crate::model::share::{Answer, Message};
@@ -37,20 +35,13 @@ use crate::publish::flush::FlushRequest;
 use crate::publish::job;
 use crate::publish::leader_link::LeaderLink;
 use crate::publish::role::{Role, Step};
-use crate::publish::send::sender::FileSender;
 use crate::publish::setup::Setup;
 use crate::publish::start::duty::MemberStart;
 use crate::publish::trainer::{Ending, TrainerState};
 use crate::repo::reports;
-use crate::retry::Backoff;
 
 /// How long an exit spends on telling the leader.
 const CLOSING_PATIENCE: Duration = Duration::from_millis(1500);
-
-enum Sending {
-    UnderWay(AbortOnDropHandle<Result<Delivered>>),
-    Over(Answer),
-}
 
 pub struct Member {
     setup: Setup,
@@ -62,10 +53,7 @@ pub struct Member {
     flushes: Vec<MemberFlush>,
     share: ShareWatch,
     _note_watch: Option<AbortOnDropHandle<()>>,
-    sending: Option<(CommitId, Sending)>,
-    sent: SentBefore,
-    /// The sender and the start of the last upload, until it is committed.
-    uncommitted: Option<(FileSender, Instant)>,
+    upload: OwnUpload,
     /// The names of the last checkpoint that was called or committed, of a series in which this node has a part.
     series: Option<SaveNames>,
     last_call: LastCall,
@@ -77,9 +65,6 @@ pub struct Member {
     moved: Instant,
     superseded: Option<Error>,
     failure: Option<Error>,
-    /// Why our last upload failed, and the pause before the next.
-    refusal: Option<Error>,
-    refusals: Backoff,
 }
 
 /// What this node knows of where the trainer writes its marker.
@@ -116,9 +101,7 @@ impl Member {
             link,
             flushes: Vec::new(),
             share,
-            sending: None,
-            sent: SentBefore::default(),
-            uncommitted: None,
+            upload: OwnUpload::default(),
             series: None,
             last_call: LastCall::default(),
             marker: MarkerPlace::default(),
@@ -127,8 +110,6 @@ impl Member {
             moved: Instant::now(),
             superseded: None,
             failure: None,
-            refusal: None,
-            refusals: Backoff::default(),
         }
     }
 
@@ -161,10 +142,10 @@ impl Member {
         if team.is_none() || self.asks_to_lead() {
             self.flushes.iter_mut().for_each(|waiting| waiting.unsent_shards = Some(Vec::new()));
         }
-        self.sending.take_if(|(id, _)| call.is_none_or(|call| call.id != *id));
+        self.upload.drop_unless_for(call);
         let is_due = has_new_flush
             || self.scanned.is_none_or(|scanned| scanned.elapsed() >= self.setup.settings().scan);
-        let is_sending = matches!(self.sending, Some((_, Sending::UnderWay(_))));
+        let is_sending = self.upload.is_under_way();
         let tree = if is_due || call.is_some() && !is_sending { Some(self.scan().await?) } else { None };
         if self.asks_to_lead() && !self.marker.is_at_leader && self.link.is_leader_gone() {
             self.link.take_lead(&self.membership.generation).await?;
@@ -279,7 +260,7 @@ impl Member {
             ledger.hold(held.clone(), head.is_newest(&held.commit));
         });
         recorded.await.unwrap_or_else(|error| tracing::warn!("{error}"));
-        if let Some((sender, started)) = self.uncommitted.take() {
+        if let Some((sender, started)) = self.upload.uncommitted.take() {
             sender.forget().await;
             let bytes = held.files().iter().map(|node| node.stamp.size).sum();
             self.setup.repo.transfer.vitals.note_arrival(bytes, started.elapsed());
@@ -348,20 +329,17 @@ impl Member {
             self.moved = Instant::now();
         }
         // Another node's upload may take much longer than ours.
-        if let (Some((_, Sending::Over(Answer::Delivered(_)))), Some(tree), Some(pinned)) =
-            (&self.sending, &tree, self.share.pinned())
+        if let (Some(Answer::Delivered(_)), Some(tree), Some(pinned)) =
+            (self.upload.answer(), &tree, self.share.pinned())
             && let Some(names) = held_share::names_in(&self.setup, call)
             && let Err(error) = share::check_unchanged(tree, &names, &pinned.checkpoint)
         {
             self.note_sent(Err(error));
         }
-        let answer = match (&self.sending, tree) {
-            (Some((_, Sending::Over(answer))), _) => answer.clone(),
-            (None, Some(_)) if !self.refusals.left().is_zero() => {
-                Answer::Waiting("its last upload failed; see its log".into())
-            }
+        let answer = match (self.upload.answer(), tree) {
+            (Some(answer), _) => answer,
             (None, Some(tree)) => self.offer_or_send(call, head, &tree).await?,
-            _ => Answer::Sending,
+            (None, None) => Answer::Sending,
         };
         // The leader does nothing with that one, and it would be a third of all reports.
         Ok(Some(answer).filter(|answer| *answer != Answer::Settling || call.order.is_some()))
@@ -379,7 +357,7 @@ impl Member {
         let Some(order) = order.filter(|order| order.accepts(rank, pinned.fingerprint)) else {
             return Ok(Answer::Waiting("its share is not the one that was ordered".into()));
         };
-        let (setup, sent) = (self.setup.clone(), self.sent.clone());
+        let (setup, sent) = (self.setup.clone(), self.upload.sent.clone());
         let upload = OrderedUpload {
             setup,
             rank,
@@ -390,32 +368,15 @@ impl Member {
             head: head.clone(),
             sent,
         };
-        let task = AbortOnDropHandle::new(tokio::spawn(upload.run().in_current_span()));
-        self.sending = Some((call.id.clone(), Sending::UnderWay(task)));
+        self.upload.start(upload);
         Ok(Answer::Sending)
     }
 
     fn note_sent(&mut self, sent: Result<Delivered>) {
-        let answer = match sent {
-            Ok(Delivered { delivery, sent, sender, started }) => {
-                self.refusals.succeed();
-                (self.refusal, self.sent, self.uncommitted) = (None, sent, Some((sender, started)));
-                Answer::Delivered(delivery)
-            }
-            Err(error) => {
-                tracing::warn!("discarding the upload of this node's share: {error}");
-                if error.kind == Kind::Changed {
-                    self.share.let_go();
-                } else {
-                    self.refusals.fail();
-                    self.refusal = Some(error.clone());
-                }
-                Answer::Waiting(error.to_string())
-            }
-        };
-        if let Some((_, sending)) = &mut self.sending {
-            *sending = Sending::Over(answer);
+        if sent.as_ref().is_err_and(|error| error.kind == Kind::Changed) {
+            self.share.let_go();
         }
+        self.upload.note_end(sent);
     }
 
     fn answer_flushes(&mut self) {
@@ -453,7 +414,7 @@ impl Role for Member {
         if self.follow_leader().await.tolerate(Kind::Changed)? == Some(false) {
             return Ok(Step::ChangeRole);
         }
-        self.failure = self.refusal.clone();
+        self.failure = self.upload.refusal.clone();
         self.answer_flushes();
         Ok(Step::Idle(job::poll_period(self.setup.settings())))
     }
@@ -468,8 +429,7 @@ impl Role for Member {
     }
 
     async fn news(&mut self) {
-        let Some((_, Sending::UnderWay(task))) = &mut self.sending else { return pending().await };
-        let sent = task.await.unwrap_or_else(|cause| Err(Error::new(Kind::Other, cause.to_string())));
+        let sent = self.upload.end().await;
         self.note_sent(sent);
     }
 
@@ -493,7 +453,7 @@ impl Role for Member {
 
     /// Tells the leader not to wait.
     async fn close(mut self: Box<Self>) {
-        self.sending = None;
+        self.upload.drop_unless_for(None);
         if self.superseded.is_none() && self.team().is_none_or(|team| team.leader != self.place.rank) {
             let trainer = self.setup.trainer.facts();
             let has_finished =

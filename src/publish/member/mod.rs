@@ -6,4 +6,5 @@ mod flushes;
 mod held_share;
 mod last_call;
 mod own_files;
+mod own_upload;
 mod shards;
