@@ -250,13 +250,9 @@ async fn note_writes(context: SurveyContext<'_>, run: &str, files: &[RunFile<'_>
     let news: Vec<_> = {
         let mut memory = context.memory.lock();
         let rewrites = memory.rewrites.entry(run.into()).or_insert_with(|| {
-            let committed = files.iter().copied().filter(|(node, ..)| context.is_committed(node));
-            Rewrites::new(
-                remembered(context, run),
-                committed,
-                context.rules.start != StartKind::BeforeTrainer,
-            )
+            Rewrites::new(remembered(context, run), context.rules.start != StartKind::BeforeTrainer)
         });
+        rewrites.take_as_seen(files, |node| context.is_committed(node));
         files.iter().copied().filter(|(node, ..)| rewrites.is_news(node)).collect()
     };
     let mut told = told_writes(context, run, files, &news).await?;

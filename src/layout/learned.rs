@@ -14,7 +14,7 @@ use super::numbers::Meaning;
 use super::pointers::OwnPointer;
 use super::survey::Series;
 use super::weigh;
-use super::{continuation, files, in_step, names, numbered, numbers, passing, pointers};
+use super::{continuation, files, in_step, names, numbered, numbers, passing, pointers, run_files};
 use crate::error::Result;
 use crate::model::evidence::Evidence;
 use crate::model::habits::{FileRole, Makeup};
@@ -262,7 +262,7 @@ async fn one(
         may_fall_back = !files.iter().any(has_moved_on);
         // A note may open each save although no two saves have shown that yet.
         let is_rewritten = |node: &&&Node| {
-            context.ledger.known(&node.path).is_some()
+            (context.ledger.known(&node.path).is_some() || run_files::is_fixed_state(node))
                 && !context.is_committed(node)
                 && !numbers::is_report(node.path.as_str())
         };

@@ -39,16 +39,23 @@ pub struct Rewrites {
 }
 
 impl Rewrites {
-    /// `committed` are the files that are in the bucket already, each with whether it is weights.
-    pub fn new<'a>(
-        before: Vec<Makeup>,
-        committed: impl Iterator<Item = (&'a Node, bool, Option<u64>)>,
-        may_continue: bool,
-    ) -> Self {
-        let seen = committed.map(|(node, is_weights, step)| {
-            (node.path.clone(), (Written { step, ..Written::of(node, Wholeness::Closed) }, is_weights))
-        });
-        Self { seen: seen.collect(), before, may_continue, ..Self::default() }
+    pub fn new(before: Vec<Makeup>, may_continue: bool) -> Self {
+        Self { before, may_continue, ..Self::default() }
+    }
+
+    /// A file that is in the bucket when it first shows here is no write, and must not be learned as a save of its own.
+    /// Each comes with whether it is weights, and with the step of its numbered save.
+    pub fn take_as_seen(
+        &mut self,
+        files: &[(&Node, bool, Option<u64>)],
+        is_committed: impl Fn(&Node) -> bool,
+    ) {
+        for &(node, is_weights, step) in files {
+            if !self.seen.contains_key(&node.path) && is_committed(node) {
+                let written = Written { step, ..Written::of(node, Wholeness::Closed) };
+                self.seen.insert(node.path.clone(), (written, is_weights));
+            }
+        }
     }
 
     pub fn is_news(&self, node: &Node) -> bool {

@@ -72,6 +72,19 @@ pub fn is_state(path: &RelPath) -> bool {
     numbers::has_word(path.file_name(), &STATE_WORDS) && !is_setup(path.as_str())
 }
 
+/// Whether it is such a file, holds no weights, and has a name that each save writes over.
+pub fn is_fixed_state(node: &Node) -> bool {
+    !has_number(node.path.as_str()) && is_state(&node.path) && !files::is_weights(node) && !is_log(node)
+}
+
+/// The folder of its run does not count.
+fn has_number(path: &str) -> bool {
+    let is_digit = |c: char| c.is_ascii_digit();
+    let (folder, name) = names::split(path);
+    name.contains(is_digit)
+        || folder.contains(is_digit) && path[numbers::run_folder(path).len()..].contains(is_digit)
+}
+
 /// `name` is that of a group.
 pub fn timing(name: &str, kind: GroupKind) -> Timing {
     let is_own = match kind {
@@ -94,8 +107,7 @@ pub fn is_report(node: &Node) -> bool {
     let name = node.path.file_name();
     numbers::is_report(name)
         && !(files::is_weights(node) || files::is_media(node) || is_setup(name))
-        && !node.path.as_str()[numbers::run_folder(node.path.as_str()).len()..]
-            .contains(|c: char| c.is_ascii_digit())
+        && !has_number(node.path.as_str())
 }
 
 /// Whether it is weights by its name too, and no mere data.

@@ -42,14 +42,21 @@ pub struct Succeeded {
     pub is_snapshot: bool,
 }
 
+fn is_in(stamps: &Stamps, checkpoint: &Checkpoint) -> bool {
+    stamps
+        .iter()
+        .all(|(path, stamp)| checkpoint.member(path).is_some_and(|node| node.stamp.is_same_write(*stamp)))
+}
+
 impl Succeeded {
+    /// For a save whose own files are whole, and which something else has put in doubt.
+    pub fn withdraw(&mut self, checkpoint: &Checkpoint) {
+        self.saves.retain(|stamps| !is_in(stamps, checkpoint));
+    }
+
     /// Whether the checkpoint, as it was once found, is one of those saves.
     pub fn includes(&self, checkpoint: &Checkpoint) -> bool {
-        let is_in_it = |stamps: &&Stamps| {
-            stamps.iter().all(|(path, stamp)| {
-                checkpoint.member(path).is_some_and(|node| node.stamp.is_same_write(*stamp))
-            })
-        };
+        let is_in_it = |stamps: &&Stamps| is_in(stamps, checkpoint);
         let rewrites: Vec<_> = self.rewrites.iter().filter(is_in_it).collect();
         let is_covered = |node: &Node| {
             !files::is_saved(node) || rewrites.iter().any(|stamps| stamps.contains_key(&node.path))

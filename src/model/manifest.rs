@@ -102,6 +102,16 @@ pub struct RunFileHabit {
     pub late: u8,
 }
 
+impl RunFileHabit {
+    /// A file that has followed this many saves in a row is a part of them.
+    pub const SETTLED: u8 = 2;
+
+    /// After a save that it has not followed. The trainer may have died there, so the next save still waits for it.
+    pub fn after_miss(self) -> Self {
+        Self { late: u8::from(self.late >= Self::SETTLED) }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Content {

@@ -12,12 +12,10 @@ use crate::layout::{
 };
 use crate::model::evidence::Evidence;
 use crate::model::keys;
+use crate::model::manifest::RunFileHabit;
 use crate::model::node::{Node, Stamp};
 use crate::model::path::RelPath;
 use crate::publish::trainer::{Ending, TrainerFacts, TrainerState};
-
-/// A file that has followed this many saves in a row is a part of them.
-const LATE_HABIT: u8 = 2;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Readiness {
@@ -93,7 +91,7 @@ pub fn check(checkpoint: &Checkpoint, now: &Circumstances, observed: Observed) -
 
 /// A trainer that has died right after its signal may have yet to write a file that has always followed that. The
 /// save is then only stored.
-pub fn heed_late_files(checkpoint: &mut Checkpoint, tree: &dyn Tree, now: &Circumstances) {
+pub fn missing_late_file(checkpoint: &Checkpoint, tree: &dyn Tree, now: &Circumstances) -> Option<String> {
     let is_dead = match now.trainer.state {
         TrainerState::Ended(how) => how == Ending::Killed,
         _ => {
@@ -106,22 +104,20 @@ pub fn heed_late_files(checkpoint: &mut Checkpoint, tree: &dyn Tree, now: &Circu
         && (checkpoint.layout.description().is_some() || checkpoint.layout == Layout::Numbered);
     if !is_dead || !is_last || was_seen(checkpoint, &now.ledger) || now.ledger.is_synced(&checkpoint.members)
     {
-        return;
+        return None;
     }
     let (start_ns, home) = (checkpoint.written().start, run_folder(&checkpoint.name));
     let mut late = now
         .ledger
         .run_files
         .iter()
-        .filter(|(path, known)| known.late >= LATE_HABIT && run_folder(path.as_str()) == home);
+        .filter(|(path, known)| known.late >= RunFileHabit::SETTLED && run_folder(path.as_str()) == home);
     let is_outdated = |path: &RelPath| {
         !is_report(path.as_str())
             && tree.file(path.as_str()).is_some_and(|node| node.written_ns < start_ns || node.stamp.size == 0)
     };
-    if let Some((path, _)) = late.find(|(path, known)| known.stamp.size > 0 && is_outdated(path)) {
-        let why = format!("the trainer ended before it wrote {path:?}, as it did after the saves before");
-        (checkpoint.status, checkpoint.evidence) = (Status::Unconfirmed, Evidence::Lacking(why));
-    }
+    let (path, _) = late.find(|(path, known)| known.stamp.size > 0 && is_outdated(path))?;
+    Some(format!("the trainer ended before it wrote {path:?}, as it did after the saves before"))
 }
 
 pub fn is_open(path: &RelPath) -> String {

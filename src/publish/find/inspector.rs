@@ -15,6 +15,7 @@ use crate::layout::{
     Checkpoint, LastStop, Layout, LocalTree, Rules, Status, Survey, SurveyContext, SurveyMemory, TrainerSeen,
     Tree, files,
 };
+use crate::model::evidence::Evidence;
 use crate::model::head::Head;
 use crate::model::node::Node;
 use crate::model::start::StartKind;
@@ -82,13 +83,16 @@ impl Inspector {
         now.ledger = ledger;
         let inspected = blocking(move || {
             now.has_finished_marker = state.marker(keys::FINISHED).exists();
-            let mut is_between_saves = false;
+            let (mut is_between_saves, mut succeeded) = (false, std::mem::take(&mut survey.succeeded));
             for checkpoint in survey
                 .checkpoints_mut()
                 .filter(|checkpoint| !matches!(checkpoint.status, Status::Incomplete(_)))
             {
                 completeness::heed_resume_marker(checkpoint, &now);
-                completeness::heed_late_files(checkpoint, &tree, &now);
+                if let Some(why) = completeness::missing_late_file(checkpoint, &tree, &now) {
+                    (checkpoint.status, checkpoint.evidence) = (Status::Unconfirmed, Evidence::Lacking(why));
+                    succeeded.withdraw(checkpoint);
+                }
                 drop_busy_logs(checkpoint, &state, &now);
                 checkpoint.carries = completeness::missing_resume_marker(checkpoint, &now).cloned();
                 if checkpoint.layout.description().is_some_and(|description| description.absolute_paths) {
@@ -100,7 +104,7 @@ impl Inspector {
                     checkpoint.mark_incomplete(why);
                 }
             }
-            survey.is_between_saves = is_between_saves;
+            (survey.is_between_saves, survey.succeeded) = (is_between_saves, succeeded);
             survey.elect(now.rules.since_ns);
             attach::attach(&mut survey, &now.settings.attach, &tree, &state.dir)?;
             attach::detach_doubtful(&mut survey, &state, &now);

@@ -15,5 +15,6 @@ pub mod scans;
 pub mod share;
 mod spared;
 mod spot_check;
+mod state_history;
 mod strays;
 pub mod versions;

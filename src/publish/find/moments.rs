@@ -116,7 +116,7 @@ fn dating_weights<'a>(nodes: impl Iterator<Item = &'a Node>, is_snapshot: bool) 
     weights
 }
 
-fn saved_files(checkpoint: &Checkpoint) -> Vec<&Node> {
+pub fn saved_files(checkpoint: &Checkpoint) -> Vec<&Node> {
     let unattached = checkpoint.files().filter(|node| !checkpoint.attached.contains_key(&node.path));
     let weights = dating_weights(unattached, checkpoint.layout.is_snapshot());
     if weights.is_empty() {
@@ -127,7 +127,7 @@ fn saved_files(checkpoint: &Checkpoint) -> Vec<&Node> {
 }
 
 /// When the save was written. `saved` are its weights.
-fn span_of(checkpoint: &Checkpoint, saved: &[Node]) -> Option<Range<i64>> {
+fn span_of(checkpoint: &Checkpoint, saved: &[Node], ledger: &Ledger) -> Option<Range<i64>> {
     let own: HashSet<_> = checkpoint.nodes().map(|node| &node.path).collect();
     let is_dating = |node: &&Node| {
         !checkpoint.layout.is_snapshot()
@@ -135,10 +135,13 @@ fn span_of(checkpoint: &Checkpoint, saved: &[Node]) -> Option<Range<i64>> {
             && (checkpoint.layout != Layout::Numbered || !is_report(node.path.file_name()))
             && own.contains(&node.path)
     };
-    // Fixed names may be of any age, so only the last of those dates a save.
+    // Fixed names may be of any age, so only the last of those dates a save, and those written over since the last commit.
     let has_fixed_names = checkpoint.layout.is_snapshot() || checkpoint.layout == Layout::Numbered;
     let last_ns = saved.iter().map(|node| node.written_ns).max().filter(|_| has_fixed_names);
-    let times = || checkpoint.own_files().filter(is_dating).map(|node| node.written_ns).chain(last_ns);
+    let is_rewritten =
+        |node: &&Node| ledger.known(&node.path).is_some_and(|known| !known.stamp.is_same_write(node.stamp));
+    let dating = || checkpoint.own_files().filter(is_dating).chain(saved.iter().filter(is_rewritten));
+    let times = || dating().map(|node| node.written_ns).chain(last_ns);
     // A pointer may still be that of the save before.
     let signals = checkpoint.signals().filter(|node| !has_fixed_names && is_dating(node));
     let signals = signals.map(|node| node.written_ns).chain(checkpoint.signal_ns);
@@ -154,14 +157,15 @@ fn is_unknown(version: &Version, ledger: &Ledger) -> bool {
     !version.group.nodes.iter().any(is_known)
 }
 
-/// Whether it was written within `settle` after the weights of the last commit.
-fn follows_last_commit(version: &Version, ledger: &Ledger, settle: Duration) -> bool {
+/// Whether it was written after all the weights of the last commit, and within that time of one of its files.
+fn follows_last_commit(version: &Version, ledger: &Ledger, within_ns: i64) -> bool {
     let committed = ledger.held.last().map(Held::files).unwrap_or_default();
-    let saved_ns = dating_weights(committed.iter(), false).into_iter().map(|node| node.stamp.mtime_ns).max();
-    let written_ns = version.group.nodes.iter().map(|node| node.stamp.mtime_ns).max();
-    saved_ns.zip(written_ns).is_some_and(|(saved_ns, written_ns)| {
-        (1..settle.as_nanos() as i64).contains(&written_ns.saturating_sub(saved_ns))
-    })
+    let Some(written_ns) = version.group.nodes.iter().map(|node| node.stamp.mtime_ns).max() else {
+        return false;
+    };
+    let after_ns = |node: &Node| written_ns.saturating_sub(node.stamp.mtime_ns);
+    dating_weights(committed.iter(), false).into_iter().all(|node| after_ns(node) > 0)
+        && committed.iter().any(|node| (1..within_ns).contains(&after_ns(node)))
 }
 
 /// The folder of the run that a checkpoint or a note belongs to, where a directory holds several runs.
@@ -172,7 +176,7 @@ pub fn own_folder(path: &str) -> Option<&str> {
 impl Moment {
     pub fn of_save(checkpoint: &Checkpoint, ledger: &Ledger) -> Self {
         let saved: Vec<_> = saved_files(checkpoint).into_iter().cloned().collect();
-        let span = span_of(checkpoint, &saved);
+        let span = span_of(checkpoint, &saved, ledger);
         let mut moment = Self { saved, span, ..Self::unwatched(&checkpoint.name) };
         if ledger.held.iter().any(|held| moment.is_of_commit(held)) {
             moment.span = None;
@@ -182,7 +186,7 @@ impl Moment {
 
     /// The same save with the later end that it has now, if the trainer has added its last notes or its signal since.
     pub fn extended(&self, checkpoint: &Checkpoint, ledger: &Ledger) -> Option<Self> {
-        let (known, now) = (self.span.as_ref()?, span_of(checkpoint, &self.saved)?);
+        let (known, now) = (self.span.as_ref()?, span_of(checkpoint, &self.saved, ledger)?);
         let is_over = ledger.held.iter().any(|held| held.evidence.confirms() && self.is_of_commit(held));
         (now.end > known.end && !is_over).then(|| Self {
             span: Some(known.start..now.end),
@@ -209,6 +213,13 @@ impl Moment {
             departed: BTreeMap::new(),
             spared: None,
         }
+    }
+
+    /// When the save ended, if its version of that file has yet to be found. A commit that has the save and the file has settled that.
+    pub fn end_if_undecided(&self, name: &str, ledger: &Ledger) -> Option<i64> {
+        let is_decided = self.groups.contains_key(name)
+            || ledger.run_files.contains_key(name) && self.was_committed(ledger);
+        self.span.as_ref().filter(|_| !is_decided).map(|span| span.end)
     }
 
     pub fn is_of(&self, checkpoint: &Checkpoint) -> bool {
@@ -390,12 +401,11 @@ impl Moment {
         let span = self.span.as_ref()?;
         self.groups.keys().filter_map(|name| Some((name, known.get(name)?))).find_map(|(name, versions)| {
             let whole = versions.whole.as_ref()?;
-            let habits = whole.group.nodes.iter().filter_map(|node| ledger.run_files.get(&node.path));
-            // A file that has been one of a save's fixed names has no habit yet.
-            let was_late = habits
-                .map(|habit| habit.late > 0)
-                .max()
-                .unwrap_or_else(|| follows_last_commit(whole, ledger, settle));
+            let mut habits = whole.group.nodes.iter().filter_map(|node| ledger.run_files.get(&node.path));
+            // A file that was one of the fixed names of the last save has no habit, but its time tells.
+            let nearer_ns = span.start.saturating_sub(whole.written_ns).min(settle.as_nanos() as i64);
+            let was_late =
+                habits.any(|habit| habit.late > 0) || follows_last_commit(whole, ledger, nearer_ns);
             let is_outdated = run_files::timing(name, whole.group.kind) == Timing::WithSaves
                 && whole.written_ns < span.start;
             let (why, quiet) = match &versions.later {

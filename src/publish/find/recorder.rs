@@ -9,6 +9,7 @@ use super::completeness::Circumstances;
 use super::departures;
 use super::moments::{Moment, Recorded, SaveStanding, ScanFacts, own_folder};
 use super::spared::Rotation;
+use super::state_history::StateHistory;
 use super::versions::{self, Taker, Version, Versions};
 use crate::disk::blocking;
 use crate::disk::state_dir::StateDir;
@@ -56,6 +57,7 @@ pub struct RecorderInput<'a> {
 #[derive(Default)]
 pub struct Recorder {
     versions: BTreeMap<String, Versions>,
+    history: StateHistory,
     moments: Vec<Arc<Moment>>,
     rotation: Rotation,
     /// As of the scan before.
@@ -133,6 +135,7 @@ impl Recorder {
         // The version before the present one may be the nearer to a save that this scan is the first to see.
         let before = self.versions.clone();
         versions::refresh(&mut self.versions, groups, taker).await;
+        Box::pin(self.history.update(taker)).await;
         facts.unsettled = versions::until_settled(&self.versions, facts.settle);
         let spoiled =
             self.spoiled(subjects.iter().map(|(moment, ..)| moment.clone()).collect(), &before).await?;
@@ -173,8 +176,11 @@ impl Recorder {
             }
             for (name, versions) in &in_scope {
                 let earlier = before.get(*name).and_then(|was| was.whole.as_ref()).filter(|_| *is_first_look);
-                let offered =
-                    earlier.into_iter().chain(&versions.whole).filter(|version| !is_spoiled(version));
+                let end_ns =
+                    moment.end_if_undecided(name, &now.ledger).filter(|_| !subject.standing.is_earlier);
+                let since_save = end_ns.map(|at_ns| self.history.since(name, at_ns)).unwrap_or_default();
+                let offered = since_save.iter().chain(earlier.filter(|_| since_save.is_empty()));
+                let offered = offered.chain(&versions.whole).filter(|version| !is_spoiled(version));
                 Moment::offer(moment, name, offered, (subject.standing, &facts, &now.ledger));
             }
             if let Some(own) = moment.share_of(&departed, (*is_first_look, subject.standing), &facts) {

@@ -71,12 +71,6 @@ fn entry_of(node: &Node, content: Content, habit: RunFileHabit) -> (RelPath, Ent
     (node.path.clone(), Entry { shared: true, run_file: Some(habit), ..Entry::new(node, content) })
 }
 
-fn is_fixed_state(entry: &Entry) -> bool {
-    run_files::is_state(&entry.path)
-        && !files::is_weights(&entry.node())
-        && !entry.path.as_str().contains(|c: char| c.is_ascii_digit())
-}
-
 /// The same bytes for another commit. A delta may outlive the objects of its base, so it names that file instead.
 fn reuse(path: &RelPath, stored: &Stored, purpose: Purpose) -> Stored {
     match &stored.at {
@@ -151,9 +145,11 @@ impl RunFilePlan {
             self.entries.extend(version.folders.iter().map(|node| entry_of(node, Content::Directory, none)));
             for node in &version.group.nodes {
                 let old = before.get(&node.path).copied();
-                let was_late = old.and_then(|old| old.run_file).map_or(0, |habit| habit.late);
-                let habit =
-                    RunFileHabit { late: if *fit == Fit::Late { was_late.saturating_add(1) } else { 0 } };
+                let old_habit = old.and_then(|old| old.run_file).unwrap_or_default();
+                let habit = match fit {
+                    Fit::Late => RunFileHabit { late: old_habit.late.saturating_add(1) },
+                    Fit::Due | Fit::StandIn => old_habit.after_miss(),
+                };
                 self.nodes.push(node.clone());
                 self.written_here.extend((!ledger.was_at_barrier(node)).then(|| node.path.clone()));
                 if let NodeKind::Symlink(target) = &node.kind {
@@ -178,8 +174,7 @@ impl RunFilePlan {
                     Some(stored) if is_known(stored) || open()?.matches(&stored.sums)? => {
                         let copied =
                             has_plain_copy && keys::can_be_plain(&node.path, setup.repo.url().prefix_bytes());
-                        let habit =
-                            if purpose.is_amendment() { RunFileHabit { late: was_late } } else { habit };
+                        let habit = if purpose.is_amendment() { old_habit } else { habit };
                         let stored = Stored { copied, ..reuse(&node.path, stored, purpose) };
                         self.entries.extend([entry_of(node, Content::File(stored), habit)]);
                     }
@@ -231,7 +226,7 @@ impl RunFilePlan {
             };
             entry.file().is_some_and(|stored| stored.at != Location::Plain)
                 && (moment.is_some_and(|moment| moment.groups.iter().any(is_as_committed))
-                    || was_snapshot && is_fixed_state(entry))
+                    || was_snapshot && run_files::is_fixed_state(&entry.node()))
         };
         let (folders, leaves): (Vec<_>, Vec<_>) = base
             .run_files()
@@ -247,7 +242,8 @@ impl RunFilePlan {
             };
             let stored = entry.file().map(|stored| Stored { copied: is_copied(stored), ..stored.clone() });
             let content = stored.map(|stored| Content::File(reuse(&entry.path, &stored, purpose)));
-            let run_file = Some(entry.run_file.filter(|_| purpose.is_amendment()).unwrap_or_default());
+            let habit = entry.run_file.unwrap_or_default();
+            let run_file = Some(if purpose.is_amendment() { habit } else { habit.after_miss() });
             let content = content.unwrap_or_else(|| entry.content.clone());
             self.entries.entry(entry.path.clone()).or_insert(Entry {
                 content,

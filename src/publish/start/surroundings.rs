@@ -10,8 +10,8 @@ use crate::install::{self, Selection, Spare};
 use crate::layout::{Checkpoint, Layout, LocalTree, Series, files};
 use crate::model::head::Head;
 use crate::model::{keys, series, series_id};
-use crate::publish::find::attach;
 use crate::publish::find::inspector::Inspector;
+use crate::publish::find::{attach, moments};
 use crate::publish::setup::Setup;
 use crate::publish::trainer::TrainerFacts;
 use crate::repo::{Source, View};
@@ -63,7 +63,10 @@ pub async fn bring_run_files(setup: &Setup, view: &View) -> Result<()> {
     let survey = assess::look(setup, &view.head).await?.survey;
     for commit in commits {
         let is_resumed = |found: &Checkpoint| {
+            // A later save may have only added weights to a snapshot.
+            let held = ledger.held.iter().find(|held| held.is(&commit.id) && held.step.is_none());
             found.name == commit.name
+                && held.is_none_or(|held| held.has(moments::saved_files(found)))
                 && found.files().filter(|node| files::is_saved(node)).all(|node| {
                     ledger.known(&node.path).is_none_or(|known| known.stamp.is_same_write(node.stamp))
                 })

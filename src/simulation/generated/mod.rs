@@ -20,12 +20,13 @@ fn a_restore_is_the_run_at_one_save_and_loses_nothing_that_was_called_safe() {
 }
 
 /// In these a cursor follows a closing note or a link, a pointer comes early, a file proves to be state only after its first
-/// commit, an export would take the lead, or numbered saves pass for a snapshot at first.
+/// commit, an export would take the lead, numbered saves pass for a snapshot at first, or a restart finds half a rotation.
 #[test]
 fn so_is_one_at_a_rare_timing() {
     let seeds = [
         233, 458, 667, 797, 1047, 1178, 1266, 1307, 1375, 1884, 2196, 2287, 2307, 2362, 2528, 2649, 2711,
-        3148, 3511, 3556, 3699, 4166, 6869, 6941, 7818, 8301, 8376, 9070, 9805,
+        3148, 3511, 3556, 3699, 4166, 6869, 6941, 7818, 8301, 8376, 9070, 9805, 1480, 2356, 4044, 4374, 5264,
+        5958, 7261, 8160, 2_003_515, 2_004_541, 8880,
     ];
     assert_eq!(seeds.map(|seed| life::run_with_run_files(seed).violation), seeds.map(|_| None));
 }
