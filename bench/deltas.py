@@ -1,11 +1,13 @@
 """What --delta changes: the bytes that reach a follower, and the time from a save to its install."""
 
+import hashlib
 import os
 import random
 import shutil
 import signal
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from rig import Rig
 from scenarios import await_step, job, peak_mib
 from workloads import Workload
 
+FRAME_BYTES = 2**20
 Save = Callable[[Workload, Path, int], None]
 
 
@@ -103,8 +106,40 @@ def timed(rig: Rig, workload: Workload, flags: list[str], case: Case) -> dict[st
         return {**figures, "publisher_mib": peak_mib(ids[0]), "follower_mib": peak_mib(ids[1])}
 
 
+def least_work(rig: Rig, workload: Workload) -> dict[str, float]:
+    """What no delta can do without, on all cores and with no network. The publisher reads both versions and hashes the
+    new one. The follower reads the old one, and hashes, writes and syncs the new one."""
+    folder = workload.save(rig.folder(), 2)
+    workload.write(folder, 3)
+    [old], [new] = workload.paths(folder, 2), workload.paths(folder, 3)
+    os.sync()
+    warm([old, new], 2 * workload.size)
+    with old.open("rb") as base, new.open("rb") as save, (folder / "copy").open("wb") as copy:
+
+        def publish(offset: int) -> None:
+            os.pread(base.fileno(), FRAME_BYTES, offset)
+            hashlib.sha256(os.pread(save.fileno(), FRAME_BYTES, offset))
+
+        def follow(offset: int) -> None:
+            frame = os.pread(base.fileno(), FRAME_BYTES, offset)
+            hashlib.sha256(frame)
+            os.pwrite(copy.fileno(), frame, offset)
+            # On Linux this has the disk begin on it, so that the sync overlaps the rest.
+            os.posix_fadvise(copy.fileno(), offset, len(frame), os.POSIX_FADV_DONTNEED)
+
+        started, ends = time.monotonic(), []
+        for work in publish, follow:
+            with ThreadPoolExecutor(2 * (os.cpu_count() or 1)) as pool:
+                list(pool.map(work, range(0, workload.size, FRAME_BYTES)))
+            os.fsync(copy.fileno())
+            ends.append(time.monotonic() - started)
+    shutil.rmtree(folder)
+    return {"wall_seconds": ends[1], "publisher_seconds": ends[0]}
+
+
 def delta(rig: Rig, scale: float) -> Iterator[Row]:
     workload = Workload(1, 1000 * MB).scaled(scale)
+    yield Row("delta", f"{workload.size / MB:g} MB, read, hashed and written", "Python", least_work(rig, workload))
     for case in CASES:
         for flags in [[], ["--delta"]] if case.has_baseline else [["--delta"]]:
             figures = timed(rig, workload, flags, case)

@@ -8,7 +8,7 @@ import re
 import socket
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import inf
 
 MB = 1_000_000
@@ -55,6 +55,13 @@ class Traffic:
     writes: int = 0
     up: int = 0
     down: int = 0
+    request_times: list[float] = field(default_factory=list)
+
+    def steady_rate(self) -> float:
+        """Requests a second, without the first and the last tenth of them."""
+        margin = len(self.request_times) // 10
+        middle = self.request_times[margin : len(self.request_times) - margin]
+        return (len(middle) - 1) / (middle[-1] - middle[0])
 
 
 class Link:
@@ -105,6 +112,7 @@ class Link:
                     time.sleep(wait)
                 with self.lock:
                     self.traffic.requests += is_request
+                    self.traffic.request_times += [time.monotonic()] * is_request
                     self.traffic.writes += is_request and BILLED_AS_WRITE.match(data) is not None
                     self.traffic.up += len(data) * is_up
                     self.traffic.down += len(data) * (not is_up)

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from link import MB
 from rig import Rig, Word
 from workloads import Workload
 
@@ -59,7 +58,7 @@ def mc(variables: str, flags: str) -> Tool:
 def every_tool(rig: Rig, workload: Workload) -> dict[str, Tool]:
     """A tuned tool has 8 MiB parts, and 32 of them in flight, or 128 small files."""
     parts = max(1, 32 // workload.files)
-    files = 128 if workload.file_bytes < MB else workload.files
+    files = 128 if workload.is_small else workload.files
     rclone_flags = (
         f"--transfers {files} --checkers {files} --no-check-dest --s3-no-check-bucket --s3-no-head --use-server-modtime"
         f" --s3-disable-checksum --s3-upload-cutoff 8M --s3-chunk-size 8M --s3-upload-concurrency {parts}"

@@ -38,6 +38,8 @@ def round_trip(
             if link:
                 traffic = rig.links[link].take()
                 figures[direction] |= {"requests": traffic.requests, "writes": traffic.writes}
+                if workload.is_small:
+                    figures[direction]["steady_requests"] = traffic.steady_rate()
     if not only_up:
         workload.check(source, copy)
     shutil.rmtree(copy)
@@ -53,7 +55,8 @@ def compare(rig: Rig, link: str, name: str, workload: Workload, tools: str, roun
         chosen = {name: tool for name, tool in chosen.items() if name == "ckpt-sync"}
     is_bare = link == "loopback"
     slow_readers: set[str] = set()
-    for turn in range(rounds):
+    # The time of small files varies far more.
+    for turn in range(2 * rounds + 1 if workload.is_small else rounds):
         walls: dict[str, dict[str, float]] = {"up": {}, "down": {}}
         for tool_name, tool in chosen.items():
             figures = round_trip(rig, tool, workload, source, None if is_bare else link, tool_name in slow_readers)

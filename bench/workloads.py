@@ -19,8 +19,12 @@ class Workload:
     def size(self) -> int:
         return self.files * self.file_bytes
 
+    @property
+    def is_small(self) -> bool:
+        return self.file_bytes < MB
+
     def scaled(self, share: float) -> "Workload":
-        if self.file_bytes < MB:
+        if self.is_small:
             return Workload(round(self.files * share), self.file_bytes, self.has_fixed_name)
         return Workload(self.files, round(self.file_bytes * share), self.has_fixed_name)
 
