@@ -50,12 +50,15 @@ class Pace:
 
 @dataclass
 class Traffic:
-    requests: int = 0
     # PUT, POST and listings, which S3 bills at twelve times the price of a read.
     writes: int = 0
     up: int = 0
     down: int = 0
     request_times: list[float] = field(default_factory=list)
+
+    @property
+    def requests(self) -> int:
+        return len(self.request_times)
 
     def steady_rate(self) -> float:
         """Requests a second, without the first and the last tenth of them."""
@@ -111,8 +114,8 @@ class Link:
                 if wait > 0:
                     time.sleep(wait)
                 with self.lock:
-                    self.traffic.requests += is_request
-                    self.traffic.request_times += [time.monotonic()] * is_request
+                    if is_request:
+                        self.traffic.request_times.append(time.monotonic())
                     self.traffic.writes += is_request and BILLED_AS_WRITE.match(data) is not None
                     self.traffic.up += len(data) * is_up
                     self.traffic.down += len(data) * (not is_up)

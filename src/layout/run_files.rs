@@ -74,11 +74,11 @@ pub fn is_state(path: &RelPath) -> bool {
 
 /// Whether it is such a file, holds no weights, and has a name that each save writes over.
 pub fn is_fixed_state(node: &Node) -> bool {
-    !has_number(node.path.as_str()) && is_state(&node.path) && !files::is_weights(node) && !is_log(node)
+    !has_digit(node.path.as_str()) && is_state(&node.path) && !files::is_weights(node) && !is_log(node)
 }
 
 /// The folder of its run does not count.
-fn has_number(path: &str) -> bool {
+fn has_digit(path: &str) -> bool {
     let is_digit = |c: char| c.is_ascii_digit();
     let (folder, name) = names::split(path);
     name.contains(is_digit)
@@ -107,7 +107,7 @@ pub fn is_report(node: &Node) -> bool {
     let name = node.path.file_name();
     numbers::is_report(name)
         && !(files::is_weights(node) || files::is_media(node) || is_setup(name))
-        && !has_number(node.path.as_str())
+        && !has_digit(node.path.as_str())
 }
 
 /// Whether it is weights by its name too, and no mere data.

@@ -401,11 +401,12 @@ impl Moment {
         let span = self.span.as_ref()?;
         self.groups.keys().filter_map(|name| Some((name, known.get(name)?))).find_map(|(name, versions)| {
             let whole = versions.whole.as_ref()?;
-            let mut habits = whole.group.nodes.iter().filter_map(|node| ledger.run_files.get(&node.path));
-            // A file that was one of the fixed names of the last save has no habit, but its time tells.
-            let nearer_ns = span.start.saturating_sub(whole.written_ns).min(settle.as_nanos() as i64);
-            let was_late =
-                habits.any(|habit| habit.late > 0) || follows_last_commit(whole, ledger, nearer_ns);
+            let was_late = || {
+                let mut habits = whole.group.nodes.iter().filter_map(|node| ledger.run_files.get(&node.path));
+                // A file that was one of the fixed names of the last save has no habit, but its time tells.
+                let nearer_ns = span.start.saturating_sub(whole.written_ns).min(settle.as_nanos() as i64);
+                habits.any(|habit| habit.late > 0) || follows_last_commit(whole, ledger, nearer_ns)
+            };
             let is_outdated = run_files::timing(name, whole.group.kind) == Timing::WithSaves
                 && whole.written_ns < span.start;
             let (why, quiet) = match &versions.later {
@@ -414,7 +415,7 @@ impl Moment {
                     (later.fault.why.clone(), later.seen.elapsed())
                 }
                 Some(later) => (later.fault.why.clone(), waited),
-                None if was_late => {
+                None if was_late() => {
                     (format!("{name:?} has yet to be written, as it was after the save before"), waited)
                 }
                 None => return None,
